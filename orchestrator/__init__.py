@@ -1,0 +1,16 @@
+"""sweepctl's Python interface: `measure` a region of code, or `load` a sweep's results."""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+__all__ = ["load", "measure"]
+
+_HOMES = {"measure": "orchestrator.meter.regions", "load": "orchestrator.results.loaded"}
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that the command line starts without NumPy.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,1 @@
+"""Pure functions from runs and traces to answers."""

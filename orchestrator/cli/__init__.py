@@ -1,0 +1,79 @@
+"""The command line. Commands import what they need when they run, so that `status` stays quick."""
+
+import json
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from orchestrator import __version__
+from orchestrator.cli import control, ingest, launch, machine, measuring, output, reading, service, upkeep, watching
+from orchestrator.errors import SweepctlError
+
+COMMANDS = (
+    *(launch.init, launch.plan, launch.run, launch.submit, control.pause, control.resume, control.cancel),
+    *(watching.status, watching.watch, watching.wait, watching.logs),
+    *(reading.best, reading.show, reading.report, reading.plot, reading.compare, reading.export, ingest.extract),
+    *(measuring.measure, measuring.profile, ingest.analyze, ingest.import_),
+    *(machine.gpus, machine.doctor, machine.workloads, machine.restore, service.daemon, service.ping, service.deploy),
+)
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in COMMANDS:
+    # Everything after `measure`'s first argument belongs to the measured command.
+    settings = {"allow_interspersed_args": command is not measuring.measure}
+    app.command(command.__name__.rstrip("_"), context_settings=settings)(command)
+app.command("slurm-job", hidden=True)(service.slurm_job)
+app.add_typer(upkeep.app, name="db")
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(f"sweepctl {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Find the GPU clock and power limit at which your job uses least energy.
+
+    \b
+    sweepctl measure -- python train.py
+    sweepctl run --clocks 900:max:105 -- python train.py
+    sweepctl run --simulate h100 --caps 300:700:100 --builtin gemm
+    """
+
+
+def _fail(message: str, status: int) -> None:
+    output.warn(message, "error")
+    ours = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
+    if "--json" in ours and not output.emitted:
+        print(json.dumps({"error": message}))
+    sys.exit(status)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        try:
+            app(prog_name="sweepctl")
+        finally:
+            sys.stdout.flush()
+    except SweepctlError as error:
+        _fail(str(error), error.exit_status)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would complain again as it exits
+        sys.exit(1)
+    except OSError as error:
+        _fail(f"{error.filename or 'A system call failed'}: {error.strerror or error}", 2 if error.filename else 1)

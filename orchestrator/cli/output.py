@@ -1,0 +1,123 @@
+"""What commands share: options, and printing in which users' text stays text."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Annotated, Any
+
+import typer
+
+from orchestrator.errors import InputError, suggest
+from orchestrator.units import cell_text
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
+SweepName = Annotated[str, typer.Argument(metavar="SWEEP", help="An id, or a name for the newest of that name.")]
+Simulate = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="h100, a100, v100, p100, or TABLE.csv[:WORKLOAD] to replay.")
+]
+emitted = False
+
+
+def printable(text: str) -> str:
+    """Without the control characters through which text could drive a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
+
+
+def say(text: str = "") -> None:
+    print(printable(text))
+
+
+def warn(message: str, kind: str = "warning") -> None:
+    print(printable(f"{kind}: {message}" if kind else message), file=sys.stderr)
+
+
+def emit(value: Any) -> None:
+    global emitted
+    emitted = True
+    print(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
+
+
+def tell(as_json: bool, value: Any, text: str) -> None:
+    emit(value) if as_json else say(text)
+
+
+def console(stderr: bool = False) -> Any:
+    from rich.console import Console
+
+    # In a pipe nothing is wrapped or cut, so that grep finds whole rows.
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 100_000
+    return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
+
+
+def grid(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Any:
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for column in columns:
+        table.add_column(Text(printable(column)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell_text(cell))) for cell in row))
+    return table
+
+
+def table(title: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    """Print a table, or in a terminal too narrow for it, one paragraph for each row."""
+    if not rows:
+        return
+    if title:
+        say(f"\n{title}")
+    screen = console()
+    words = [
+        max(len(w) for cell in column for w in [*cell_text(cell).split(), ""])
+        for column in zip(columns, *rows, strict=True)
+    ]
+    if sum(words) + 2 * len(columns) > screen.width:
+        for first, *rest in rows:
+            pairs = (
+                f"{name} {cell_text(cell)}"
+                for name, cell in zip(columns[1:], rest, strict=True)
+                if cell not in (None, "")
+            )
+            screen.print(printable(f"{cell_text(first).strip()}: {', '.join(pairs)}"))
+        return
+    with screen.capture() as captured:
+        screen.print(grid(columns, rows))
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def parsed(option: str, parse: Callable[[Any], float], text: str | None) -> float | None:
+    try:
+        return None if text is None else parse(text)
+    except ValueError as error:
+        raise InputError(f"{option}: {error}.") from None
+
+
+def one_of(option: str, value: str, choices: Sequence[str]) -> str:
+    if value.lower() not in choices:
+        raise InputError(f"{option}: {value!r} is not known. {suggest(value, choices)}")
+    return value.lower()
+
+
+@contextlib.contextmanager
+def replacing(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
+    """Write a file whole or not at all."""
+    special = path.is_symlink() or (path.exists() and not path.is_file())
+    draft = path if special else path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open(
+            mode, encoding=None if "b" in mode else "utf-8", errors=None if "b" in mode else "replace"
+        ) as file:
+            yield file
+        if not special:
+            draft.replace(path)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
+    finally:
+        if not special:
+            with contextlib.suppress(OSError):
+                draft.unlink()

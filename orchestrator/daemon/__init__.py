@@ -1,0 +1,1 @@
+"""The supervisor, as a service or in the foreground."""

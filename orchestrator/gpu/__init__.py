@@ -1,0 +1,1 @@
+"""GPUs, real and simulated, and the custody that puts them back."""

@@ -1,0 +1,1 @@
+"""Sampling a GPU and turning its readings into joules."""

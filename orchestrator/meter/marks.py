@@ -1,0 +1,94 @@
+"""Region marks, which a measured program writes as lines to the pipe named by SWEEPCTL_MARKS.
+
+    begin SECONDS NAME      end SECONDS NAME      metric VALUE NAME
+
+SECONDS is CLOCK_MONOTONIC. `measure()` and sweepctl.h both write these.
+"""
+
+import contextlib
+import os
+from collections import defaultdict
+from pathlib import Path
+
+from orchestrator.meter.meter import Meter, Window
+from orchestrator.units import finite
+
+VARIABLE = "SWEEPCTL_MARKS"
+MOST_REGIONS = 100_000
+MOST_NAMES = 1000
+
+
+def send(kind: str, value: float, name: str) -> None:
+    if path := os.environ.get(VARIABLE):
+        # With no reader the pipe cannot be opened, and the program simply runs unobserved.
+        with contextlib.suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as pipe:
+            os.set_blocking(pipe.fileno(), True)
+            pipe.write(f"{kind} {value!r} {' '.join(name.split())[:200]}\n".encode(errors="replace"))
+
+
+def merge(windows: list[Window], gap_s: float = 0.0) -> list[Window]:
+    """The union of windows: nested regions, or the ranks of one job, count once."""
+    merged: list[Window] = []
+    for start_s, end_s in sorted(windows):
+        if merged and start_s <= merged[-1][1] + gap_s:
+            merged[-1] = (merged[-1][0], max(end_s, merged[-1][1]))
+        else:
+            merged.append((start_s, end_s))
+    return merged
+
+
+class MarkReader:
+    def __init__(self, path: Path, meter: Meter) -> None:
+        os.mkfifo(path, 0o600)
+        self.path, self._meter = path, meter
+        # Opened for writing too, so that the pipe does not report its end each time a writer closes it.
+        self._fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+        meter.readers[self._fd] = self.read
+        self.reset()
+
+    def reset(self) -> None:
+        self._partial = b""
+        self._open: dict[str, list[float]] = defaultdict(list)
+        self.regions: list[tuple[str, float, float]] = []
+        self.metrics: dict[str, float] = {}
+        self.ready_s = 0.0
+        self.overflowed = False
+
+    @property
+    def inside(self) -> bool:
+        return any(self._open.values())
+
+    def read(self) -> None:
+        try:
+            *lines, partial = (self._partial + os.read(self._fd, 1 << 20)).split(b"\n")
+        except BlockingIOError:
+            return
+        self._partial = partial[-4096:]
+        for line in lines:
+            kind, _, rest = line.decode(errors="replace").partition(" ")
+            text, _, name = rest.partition(" ")
+            if (value := finite(text)) is not None:
+                self._take(kind, value, name[:200])
+        self._meter.mark()
+
+    def _take(self, kind: str, value: float, name: str) -> None:
+        if len(self.regions) >= MOST_REGIONS or len(self._open) + len(self.metrics) > MOST_NAMES:
+            self.overflowed = True
+        elif kind == "metric":
+            self.metrics[name] = self.metrics.get(name, 0.0) + value
+        elif not -60 < value - self._meter.clock.now() < 0.01:
+            return  # another clock's time
+        elif kind == "begin":
+            self._open[name].append(value)
+        elif kind == "end" and self._open[name] and (start_s := self._open[name].pop()) < value:
+            self.regions.append((name, start_s, value))
+            self.ready_s = self._meter.close_after(value)
+
+    def windows(self, name: str | None = None) -> list[Window]:
+        # Regions less than a millisecond apart are one stretch of work to any sensor.
+        return merge([(start_s, end_s) for label, start_s, end_s in self.regions if name in (None, label)], 0.001)
+
+    def close(self) -> None:
+        del self._meter.readers[self._fd]
+        os.close(self._fd)
+        self.path.unlink(missing_ok=True)

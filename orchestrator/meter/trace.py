@@ -1,0 +1,137 @@
+"""What a sampler has seen of one GPU."""
+
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from orchestrator.gpu.device import State
+from orchestrator.meter.sensor import Edge
+from orchestrator.records import Sample
+
+MOST_POWER_SAMPLES = 400_000
+MOST_STATES = 100_000
+
+
+class Reading(NamedTuple):
+    """One read of the energy counter, which happened within `error_s` of `t_s`."""
+
+    t_s: float
+    error_s: float
+    energy_j: float
+
+
+class Curve:
+    """Power over time. Each sample stands for the interval that ends at it, and the ends extend outwards."""
+
+    def __init__(self, t_s: np.ndarray, power_w: np.ndarray, buffered: bool) -> None:
+        self.t_s, self.power_w, self.buffered = t_s, power_w, buffered
+        self._energy_j = np.concatenate(([0.0], np.cumsum(np.diff(t_s) * power_w[1:])))
+
+    def _until(self, t_s: float) -> float:
+        i = min(int(np.searchsorted(self.t_s, t_s)), len(self.t_s) - 1)
+        return float(self._energy_j[i] + (t_s - self.t_s[i]) * self.power_w[i])
+
+    def integral_j(self, start_s: float, end_s: float) -> float:
+        return self._until(end_s) - self._until(start_s)
+
+    def between(self, start_s: float, end_s: float) -> np.ndarray:
+        return self.power_w[np.searchsorted(self.t_s, start_s) : np.searchsorted(self.t_s, end_s, side="right")]
+
+    def level_w(self, start_s: float, end_s: float) -> float | None:
+        """The power between two times, if it is flat there."""
+        values = self.between(start_s, end_s)
+        if not len(values):
+            return None
+        level_w = float(np.median(values))
+        return level_w if np.ptp(values) <= 0.06 * level_w + 1 else None
+
+
+def _time(item: State | Reading) -> float:
+    return item.t_s
+
+
+class Trace:
+    def __init__(self) -> None:
+        self._t_s, self._power_w = array("d"), array("d")
+        self.states: list[State] = []
+        self.readings: list[Reading] = []
+        self.edge: Edge | None = None
+
+    def add_power(self, samples: list[tuple[float, float]]) -> None:
+        for t_s, power_w in samples:
+            if not self._t_s or t_s > self._t_s[-1]:
+                self._t_s.append(t_s)
+                self._power_w.append(power_w)
+        if len(self._t_s) > MOST_POWER_SAMPLES:
+            self._halve_power()
+
+    def _halve_power(self) -> None:
+        """Bound the memory of a run that lasts hours, keeping its integral."""
+        curve = Curve(np.array(self._t_s), np.array(self._power_w), True)
+        kept_s = np.linspace(curve.t_s[0], curve.t_s[-1000], MOST_POWER_SAMPLES // 2)
+        means_w = np.diff(np.interp(kept_s, curve.t_s, curve._energy_j)) / np.diff(kept_s)
+        self._t_s = array("d", kept_s.tolist()) + self._t_s[-999:]
+        self._power_w = array("d", [self._power_w[0], *means_w.tolist()]) + self._power_w[-999:]
+
+    def add_state(self, state: State) -> None:
+        self.states.append(state)
+        if len(self.states) > MOST_STATES:
+            del self.states[1:-100:2]
+
+    def forget_before(self, t_s: float) -> None:
+        cut = bisect_left(self._t_s, t_s)
+        del self._t_s[:cut], self._power_w[:cut]
+        del self.states[: bisect_left(self.states, t_s, key=_time)]
+        del self.readings[: bisect_left(self.readings, t_s, key=_time)]
+
+    def states_between(self, start_s: float, end_s: float) -> list[State]:
+        return self.states[bisect_left(self.states, start_s, key=_time) : bisect_right(self.states, end_s, key=_time)]
+
+    def readings_near(self, t_s: float, reach_s: float) -> list[Reading]:
+        low, high = (bisect_left(self.readings, t_s + side * reach_s, key=_time) for side in (-1, 1))
+        return self.readings[low:high]
+
+    def curve(self, start_s: float, end_s: float, margin_s: float = 3.0) -> Curve | None:
+        """Power around a window: the driver's buffer where it covers the window, with polls filling its gaps."""
+        low, high = bisect_left(self._t_s, start_s - margin_s), bisect_right(self._t_s, end_s + margin_s)
+        t_s, power_w = np.array(self._t_s[low:high]), np.array(self._power_w[low:high])
+        states = self.states_between(start_s - margin_s, end_s + margin_s)
+        polled = np.array([(state.t_s, state.power_w) for state in states if state.power_w]).reshape(-1, 2)
+        if len(t_s) > 1 and t_s[0] < start_s + 0.3 and t_s[-1] > end_s - 0.3:
+            gaps_s = np.diff(t_s)
+            inside = np.searchsorted(t_s, polled[:, 0]).clip(1, len(t_s) - 1) - 1
+            wide = gaps_s[inside] > max(0.5, 3 * float(np.median(gaps_s)))
+            fill = polled[wide & (polled[:, 0] > t_s[0]) & (polled[:, 0] < t_s[-1])]
+            t_s, power_w = np.concatenate((t_s, fill[:, 0])), np.concatenate((power_w, fill[:, 1]))
+            order = np.argsort(t_s, kind="stable")
+            return Curve(t_s[order], power_w[order], True)
+        covered = len(polled) and polled[0, 0] < end_s + 0.5 and polled[-1, 0] > start_s - 0.5
+        return Curve(polled[:, 0], polled[:, 1], False) if covered else None
+
+    def samples(self, gpu: int, origin_s: float, start_s: float, end_s: float) -> Iterator[Sample]:
+        """One row per power sample. A state or a counter reading rides on the first row after it."""
+        curve = self.curve(start_s, end_s, margin_s=0)
+        states = self.states_between(start_s, end_s)
+        rows: Iterator[tuple[float, float | None]] = (
+            zip(map(float, curve.t_s), map(float, curve.power_w), strict=True)
+            if curve
+            else ((state.t_s, None) for state in states)
+        )
+        events: list[State | Reading] = [*states, *(r for r in self.readings if start_s <= r.t_s <= end_s)]
+        riders = iter(sorted(events, key=_time))
+        rider, last_us = next(riders, None), None
+        for t_s, power_w in rows:
+            state: tuple[int | None, ...] = (None,) * 5
+            energy_mj = None
+            while rider and rider.t_s <= t_s:
+                if isinstance(rider, State):
+                    state = rider[2:]
+                else:
+                    energy_mj = round(rider.energy_j * 1000)
+                rider = next(riders, None)
+            if (t_us := round((t_s - origin_s) * 1e6)) != last_us:
+                yield Sample._make((gpu, t_us, power_w and round(power_w * 1000), *state, energy_mj))
+            last_us = t_us

@@ -1,0 +1,76 @@
+"""Where sweepctl keeps things."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+SYSTEM_ROOT = Path("/var/lib/sweepctl")
+SYSTEM_SOCKET = Path("/run/sweepctl/sweepctl.sock")
+SYSTEM_CONFIG = Path("/etc/sweepctl/config.toml")
+
+
+@dataclass(frozen=True)
+class Home:
+    """One installation's database, socket, spool and logs."""
+
+    root: Path
+    socket: Path
+    config: Path
+
+    @classmethod
+    def at(cls, root: Path) -> "Home":
+        return cls(root, root / "sweepctl.sock", root / "config.toml")
+
+    @classmethod
+    def find(cls) -> "Home":
+        if chosen := os.environ.get("SWEEPCTL_HOME"):
+            return cls.at(Path(chosen).absolute())
+        if os.geteuid() == 0:
+            return cls(SYSTEM_ROOT, SYSTEM_SOCKET, SYSTEM_CONFIG)
+        return cls.at(Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "sweepctl")
+
+    def sockets(self) -> list[Path]:
+        """Where a client looks for a daemon: its own, then the system's."""
+        return [self.socket] if os.environ.get("SWEEPCTL_HOME") else list(dict.fromkeys([self.socket, SYSTEM_SOCKET]))
+
+    @property
+    def database(self) -> Path:
+        return self.root / "sweepctl.db"
+
+    def private(self, name: str) -> Path:
+        """A folder that only this home's owner can enter."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        (self.root / name).mkdir(mode=0o700, exist_ok=True)
+        return self.root / name
+
+    def log(self, sweep_id: str) -> Path:
+        return self.root / "logs" / f"{sweep_id}.log"
+
+    def output(self, sweep_id: str, name: str) -> Path:
+        return self.root / "logs" / sweep_id / f"{name}.json"
+
+
+def shipped(name: str) -> Path:
+    """A folder that sits inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).parent
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+def write_durably(path: Path, value: Any, mode: int = 0o600) -> None:
+    """Replace a JSON file so that a crash leaves the old content or the new, never a mixture."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, mode), "w") as file:
+            file.write(json.dumps(value))
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)

@@ -1,0 +1,140 @@
+"""Starting workloads as their owner, and making sure that none outlives its sweep."""
+
+import contextlib
+import ctypes
+import os
+import pwd
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+MARKER = "SWEEPCTL_JOB"
+GUARDS = ("SWEEPCTL_READ_ONLY", "SWEEPCTL_SETTER_UUID_PREFIX")
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_prctl = ctypes.CDLL(None).prctl
+
+
+@dataclass
+class Identity:
+    """Who a workload runs as, where, and with which environment."""
+
+    uid: int
+    gid: int
+    groups: list[int]
+    cwd: str
+    env: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of_caller(cls) -> "Identity":
+        """This process's user, or under sudo the user who called it."""
+        env = dict(os.environ)
+        caller = env.get("SUDO_UID", "")
+        if os.geteuid() != 0 or not caller.isdigit() or int(caller) == 0:
+            return cls(os.geteuid(), os.getegid(), os.getgroups(), os.getcwd(), env)
+        uid = int(caller)
+        gid = int(env["SUDO_GID"]) if env.get("SUDO_GID", "").isdigit() else uid
+        groups = [gid]
+        with contextlib.suppress(KeyError):
+            user = pwd.getpwuid(uid)
+            groups = os.getgrouplist(user.pw_name, gid)
+            env |= {"HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name}
+        return cls(uid, gid, groups, os.getcwd(), env)
+
+    @property
+    def name(self) -> str:
+        try:
+            return pwd.getpwuid(self.uid).pw_name
+        except KeyError:
+            return str(self.uid)
+
+    def give(self, path: os.PathLike[str]) -> None:
+        """Hand over a file that we made inside a folder of ours."""
+        if os.geteuid() == 0:
+            os.chown(path, self.uid, self.gid, follow_symlinks=False)
+
+    def start(self, argv: Sequence[str], env: dict[str, str], cwd: str | None = None, **streams: Any) -> Any:
+        """Start `argv` in a session of its own. It dies with this process."""
+        directory, parent = os.path.join(self.cwd, cwd or ""), os.getpid()
+
+        def enter() -> None:
+            # Popen's own cwd= would enter the folder before giving up root.
+            die_with_parent(signal.SIGKILL, parent)
+            try:
+                os.chdir(directory)
+            except OSError as error:
+                os.write(2, f"cannot enter {directory}: {error.strerror}\n".encode(errors="replace"))
+                os._exit(126)
+
+        if os.geteuid() == 0:
+            streams |= {"user": self.uid, "group": self.gid, "extra_groups": self.groups}
+        guards = {name: os.environ[name] for name in GUARDS if name in os.environ}
+        return subprocess.Popen(
+            argv,
+            env=self.env | env | guards,
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+            preexec_fn=enter,
+            **streams,
+        )
+
+
+def die_with_parent(signal_number: int, parent_pid: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, int(signal_number), 0, 0, 0)
+    if os.getppid() != parent_pid:
+        os.kill(os.getpid(), signal_number)
+
+
+def adopt_orphans() -> None:
+    """Make detached descendants our children instead of init's, so that they can be found."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def descendants() -> list[psutil.Process]:
+    return psutil.Process().children(recursive=True)
+
+
+def marker_of(process: psutil.Process) -> str:
+    try:
+        return process.environ().get(MARKER, "")
+    except (psutil.Error, OSError):
+        return ""
+
+
+def alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def end(find: Callable[[], Iterable[psutil.Process]], grace_s: float, beat: Callable[[], None] = lambda: None) -> None:
+    """Ask the processes that `find` lists to end, then kill them and whatever they started meanwhile."""
+    for number, patience_s in ((signal.SIGTERM, grace_s), *[(signal.SIGKILL, 0.5)] * 4):
+        victims = [process for process in find() if alive(process)]
+        if not victims:
+            return
+        for process in victims:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+        deadline = time.monotonic() + patience_s
+        while time.monotonic() < deadline and any(map(alive, victims)):
+            beat()
+            time.sleep(0.005)
+
+
+def end_marked(token: str) -> None:
+    """Kill what a dead runner left behind: every process that carries its token, and their descendants."""
+
+    def find() -> list[psutil.Process]:
+        marked = [p for p in psutil.process_iter() if p.pid != os.getpid() and marker_of(p).startswith(token)]
+        for process in list(marked):
+            with contextlib.suppress(psutil.Error):
+                marked += process.children(recursive=True)
+        return marked
+
+    end(find, grace_s=0.1)

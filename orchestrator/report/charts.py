@@ -1,0 +1,152 @@
+"""Every chart, defined once for HTML, SVG, PNG and PDF. Data has fixed field names, so users' names stay text."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import altair as alt
+
+Rows = list[dict[str, Any]]
+# Okabe and Ito's palette, which every common kind of colour blindness can tell apart.
+BLUE, VERMILION, GREEN, ORANGE, SKY, PURPLE, BLACK, GREY = (
+    "#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9", "#CC79A7", "#222222", "#8A8F98",
+)  # fmt: skip
+PALETTE = [BLUE, ORANGE, GREEN, PURPLE, SKY, VERMILION, BLACK, GREY]
+WIDTH, HEIGHT = 440, 250
+
+
+class Figure(NamedTuple):
+    name: str
+    section: str
+    spec: dict[str, Any]
+
+
+def finish(name: str, section: str, chart: Any, title: str, subtitle: str | list[str]) -> Figure:
+    styled = (
+        chart.properties(title=alt.Title(title, subtitle=subtitle), width=WIDTH, height=HEIGHT)
+        .configure(font="Helvetica, Arial, sans-serif", background="white", padding=8)
+        .configure_title(
+            anchor="start", fontSize=14, subtitleColor="#5B6270", subtitleFontSize=11, offset=10, limit=WIDTH + 40
+        )
+        .configure_axis(
+            gridColor="#ECEEF1",
+            domainColor=GREY,
+            tickColor=GREY,
+            labelFontSize=11,
+            titleFontSize=12,
+            titleFontWeight=400,
+        )
+        .configure_legend(orient="bottom", labelFontSize=11, labelLimit=WIDTH, titleFontWeight=400, symbolOpacity=1)
+        .configure_view(stroke=None)
+    )
+    return Figure(name, section, styled.to_dict(validate=False))
+
+
+def _base(rows: Rows) -> Any:
+    return alt.Chart({"values": rows})
+
+
+def _scale(rows: Rows, field: str) -> Any:
+    values = [row[field] for row in rows if isinstance(row.get(field), int | float)]
+    wide = values and min(values) > 0 and max(values) > 40 * min(values)
+    return alt.Scale(type="log" if wide else "linear", zero=False, nice=not wide, padding=8)
+
+
+def _colour(rows: Rows) -> Any:
+    series = list(dict.fromkeys(row["series"] for row in rows))
+    if len(series) < 2:
+        return alt.value(BLUE)
+    colours: dict[str, Any] = {"range": PALETTE} if len(series) <= len(PALETTE) else {"scheme": "viridis"}
+    columns = max(1, 64 // (max(map(len, series)) + 4))
+    legend = alt.Legend(title=None, columns=columns, symbolLimit=16)
+    return alt.Color("series:N", scale=alt.Scale(domain=series, **colours), legend=legend)
+
+
+def _tips(*pairs: tuple[str, str]) -> list[Any]:
+    return [
+        alt.Tooltip("label:N", title="point"),
+        *(alt.Tooltip(f"{f}:Q", title=title, format=",.5~r") for f, title in pairs),
+    ]
+
+
+def _ring(base: Any) -> Any:
+    return base.transform_filter("datum.winner").mark_point(size=190, color=VERMILION, strokeWidth=2.5, opacity=1)
+
+
+def curve(rows: Rows, x_title: str, y_title: str, baselines: Rows, diagonal: bool = False) -> Any:
+    """Rows have x, y, low, high, series, label and winner."""
+    numeric = all(type(row["x"]) in (int, float) for row in rows)
+    x = (
+        alt.X("x:Q", title=x_title, scale=_scale(rows, "x"))
+        if numeric
+        else alt.X("x:N", title=x_title, sort=None, axis=alt.Axis(labelAngle=-30))
+    )
+    y, colour = alt.Y("y:Q", title=y_title, scale=_scale(rows + baselines, "y")), _colour(rows)
+    base = _base(rows).encode(x=x, y=y)
+    tips = _tips(("y", y_title), ("low", "95% from"), ("high", "95% to"))
+    layers = [
+        base.mark_rule(opacity=0.55, clip=True).encode(y=alt.Y("low:Q", title=y_title), y2="high:Q", color=colour),
+        base.mark_circle(size=14 if len(rows) > 60 else 45, opacity=1).encode(color=colour, tooltip=tips),
+        _ring(base),
+    ]
+    if numeric:
+        layers.insert(0, base.mark_line(strokeWidth=1.5).encode(color=colour))
+    if baselines:
+        layers.insert(0, _base(baselines).mark_rule(strokeDash=[5, 4], color=GREY).encode(y=y, tooltip=tips[:2]))
+    if diagonal:
+        layers.insert(0, base.mark_line(strokeDash=[5, 4], color=GREY).encode(y=alt.Y("x:Q", title=y_title)))
+    return alt.layer(*layers)
+
+
+def pareto(rows: Rows) -> Any:
+    """Rows have slowdown x, saving y, front, series, label and winner."""
+    x = alt.X("x:Q", title="Slowdown (%)", scale=alt.Scale(padding=10, nice=False))
+    base, colour = _base(rows).encode(x=x, y=alt.Y("y:Q", title="Energy saving (%)")), _colour(rows)
+    tips = _tips(("y", "saving %"), ("x", "slowdown %"))
+    return alt.layer(
+        base.transform_filter("!datum.front").mark_circle(size=24, opacity=0.3).encode(color=colour, tooltip=tips),
+        base.transform_filter("datum.front").mark_line(strokeWidth=1.5).encode(color=colour),
+        base.transform_filter("datum.front").mark_circle(size=40, opacity=1).encode(color=colour, tooltip=tips),
+        _ring(base),
+    )
+
+
+def heat_map(rows: Rows, x_title: str, y_title: str, title: str) -> Any:
+    x = alt.X("x:O", title=x_title, axis=alt.Axis(labelOverlap=True, labelAngle=0, labelSeparation=6))
+    base = _base(rows).encode(x=x, y=alt.Y("y:O", title=y_title, sort="descending", axis=alt.Axis(labelOverlap=True)))
+    colour = alt.Color("value:Q", title=title, scale=alt.Scale(scheme="viridis", reverse=True))
+    return alt.layer(base.mark_rect().encode(color=colour, tooltip=_tips(("value", title))), _ring(base))
+
+
+def trace(rows: Rows, bands: Rows) -> Any:
+    """Rows have t, power and series; bands have start, end and phase."""
+    phases = alt.Scale(domain=["ramp-up", "stable", "ramp-down", "measured"], range=[ORANGE, SKY, PURPLE, BLACK])
+    base = _base(bands).encode(
+        x=alt.X("start:Q", title="Time from the window's start (s)", scale=alt.Scale(nice=False)),
+        x2="end:Q",
+        fill=alt.Fill("phase:N", title=None, scale=phases),
+        tooltip=["phase:N", alt.Tooltip("start:Q", format=".2f"), alt.Tooltip("end:Q", format=".2f")],
+    )
+    tips = [alt.Tooltip("t:Q", title="s", format=".2f"), alt.Tooltip("power:Q", title="W", format=".1f")]
+    return alt.layer(
+        base.transform_filter("datum.phase != 'measured'").mark_rect(opacity=0.28),
+        base.transform_filter("datum.phase == 'measured'").mark_rect(y=HEIGHT - 5, y2=HEIGHT),
+        _base(rows)
+        .mark_line(strokeWidth=1.3)
+        .encode(x="t:Q", y=alt.Y("power:Q", title="Power (W)"), color=_colour(rows), tooltip=tips),
+    )
+
+
+def scatter(rows: Rows, x_title: str, y_title: str, order: Sequence[str]) -> Any:
+    colour = alt.Color("series:N", title=None, scale=alt.Scale(domain=list(order), range=[GREY, VERMILION]))
+    size = alt.Size("series:N", legend=None, scale=alt.Scale(domain=list(order), range=[16, 70]))
+    return (
+        _base(rows)
+        .mark_circle(opacity=0.8)
+        .encode(
+            x=alt.X("x:Q", title=x_title),
+            y=alt.Y("y:Q", title=y_title),
+            color=colour,
+            size=size,
+            tooltip=_tips(("y", y_title)),
+        )
+    )

@@ -1,0 +1,1 @@
+"""Reading results, wherever they are kept."""

@@ -1,0 +1,78 @@
+"""One sweep's results in memory."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from orchestrator.analysis import export
+from orchestrator.analysis.best import best, goal_of
+from orchestrator.analysis.summary import Summary, point_rows, summarise
+from orchestrator.errors import InputError
+from orchestrator.meter.tracefile import sample_row
+from orchestrator.records import Run, Sweep
+from orchestrator.results.sources import Source, locate
+from orchestrator.spec.load import validate
+from orchestrator.spec.model import Goal
+
+
+class Results:
+    """`runs`, `points` and `samples()` are lists of dicts, ready for `pandas.DataFrame`."""
+
+    def __init__(self, source: Source, sweep_id: str) -> None:
+        self.source = source
+        self.sweep: Sweep = source.sweep(sweep_id)
+        self.attempts: list[Run] = list(source.runs(sweep_id))
+
+    @cached_property
+    def summaries(self) -> list[Summary]:
+        return summarise(self.attempts)
+
+    def run_rows(self, failed_too: bool = False) -> list[export.Row]:
+        columns = export.run_columns(self.sweep, self.attempts)
+        rows = (export.run_row(self.sweep, run) for run in self.attempts if failed_too or run.status == "finished")
+        return [{name: row.get(name) for name in columns} for row in rows]
+
+    @property
+    def runs(self) -> list[export.Row]:
+        return self.run_rows()
+
+    @property
+    def points(self) -> list[export.Row]:
+        return [{"sweep": self.sweep.id, "simulated": self.sweep.simulated} | row for row in point_rows(self.summaries)]
+
+    def sample_rows(self, run_id: int | None = None) -> Iterator[export.Row]:
+        for run in self.attempts:
+            if run.id is not None and run_id in (None, run.id):
+                label = {"run_id": run.id, "simulated": self.sweep.simulated}
+                yield from (label | sample_row(sample) for sample in self.source.samples(run.id))
+
+    def samples(self, run_id: int | None = None) -> list[export.Row]:
+        return list(self.sample_rows(run_id))
+
+    def goal(self, **changes: Any) -> Goal:
+        """The sweep's goal with some of its keys replaced. "none" lifts a limit."""
+        data = goal_of(self.sweep).model_dump(by_alias=True, exclude_none=True)
+        changes = {key: value for key, value in changes.items() if value not in (None, [])}
+        if changes.keys() & {"minimize", "maximize"}:
+            data = {key: value for key, value in data.items() if key not in ("minimize", "maximize")}
+        return validate(Goal, {key: value for key, value in (data | changes).items() if value != "none"}, "The goal")
+
+    def best(self, per: str | list[str] | None = None, **goal: Any) -> dict[str, Any]:
+        """As `sweepctl best --json`, for example `best(minimize="edp", max_slowdown="5%")`."""
+        return best(self.sweep, self.attempts, self.goal(**goal), [per] if isinstance(per, str) else per or [])
+
+    def to_pandas(self) -> Any:
+        try:
+            import pandas
+        except ImportError:
+            raise InputError("to_pandas() needs pandas: pip install pandas. `runs` is a plain list.") from None
+        return pandas.DataFrame(self.runs)
+
+    def __repr__(self) -> str:
+        return f"<Results of {self.sweep.title}: {self.sweep.state}, {self.sweep.runs_done} runs>"
+
+
+def load(sweep: str) -> Results:
+    """The results of a sweep, by its id or as the newest of a name."""
+    source, status = locate(sweep)
+    return Results(source, status["id"])

@@ -1,0 +1,293 @@
+"""The spec: everything a user can ask of a sweep. docs/spec.md describes each key."""
+
+import re
+import time
+from datetime import date
+from datetime import time as time_of_day
+from typing import Annotated, Any, Literal, Self
+
+import regex
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictInt, field_validator, model_validator
+
+from orchestrator.errors import suggest
+from orchestrator.records import KNOBS, Scalar
+from orchestrator.spec import nights
+from orchestrator.spec.fields import (
+    Celsius,
+    ClockAxis,
+    Command,
+    Name,
+    ParamValues,
+    Pattern,
+    Percent,
+    PowerAxis,
+    Seconds,
+    Section,
+    Watts,
+    listed,
+)
+from orchestrator.spec.rules import Rule
+from orchestrator.spec.template import PROVIDED, placeholders
+
+OBJECTIVES = ("energy", "edp", "ed2p", "time", "power")
+RUN_FIGURES = ("time_s", "energy_j", "power_w", "achieved_mhz", "temperature_c", "utilization_pct")
+WORK_METRICS = ("energy_per_unit_j", "units_per_s")
+Rules = Annotated[list[Annotated[str, AfterValidator(lambda text: Rule(text).text)]], BeforeValidator(listed)]
+Count = Annotated[StrictInt, Field(ge=1, le=10_000)]
+
+
+class Repeats(Section):
+    min: Count = 2
+    max: Count = 8
+    precision: Percent = 1.0
+    """Stop repeating a point once the 95% interval of its energy is this narrow on either side."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max}); raise max")
+        return self
+
+
+class Axes(Section):
+    graphics_mhz: ClockAxis | None = None
+    memory_mhz: ClockAxis | None = None
+    power_limit_w: PowerAxis | None = None
+    mechanism: Literal["auto", "lock", "application"] = "auto"
+    """How clocks are set: locks where the card has them, or application clocks."""
+    params: dict[Name, ParamValues] = {}
+
+
+class Metric(Section):
+    regex: Pattern | None = None
+    """A pattern whose first group is the number."""
+    key: str | None = Field(None, alias="json")
+    """A dotted key in JSON."""
+    file: str | None = None
+    """Read this file instead of the output."""
+    take: Literal["last", "first", "sum", "mean", "min", "max", "count"] = "last"
+    reported: StrictBool = False
+    """The program reports it itself, through measure() or sweepctl.h."""
+    allow_zero: StrictBool = False
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if sum((self.regex is not None, self.key is not None, self.reported)) != 1:
+            raise ValueError("give exactly one of `regex`, `json` and `reported = true`")
+        if self.regex is not None and self.take != "count" and not regex.compile(self.regex).groups:
+            raise ValueError(r"the regex needs a group around the number, like 'rate: ([\d.]+)'")
+        return self
+
+
+class Markers(Section):
+    start: Pattern | None = None
+    end: Pattern | None = None
+    region: str | None = None
+    """Measure only the marked regions of this name."""
+
+
+class Ready(Section):
+    http: str | None = None
+    """A URL on this machine that answers 2xx once the server is ready."""
+    port: StrictInt | str | None = None
+    log: Pattern | None = None
+    timeout_s: Seconds = Field(600.0, alias="timeout")
+
+
+class Server(Section):
+    command: Command
+    ready: Ready = Field(default_factory=lambda: Ready.model_validate({"port": "{port}"}))
+
+    @model_validator(mode="after")
+    def _awaitable(self) -> Self:
+        if not (self.ready.http or self.ready.port or self.ready.log):
+            raise ValueError("`ready` needs one of http, port and log")
+        if self.ready.http and not re.match(r"http://(localhost|127\.0\.0\.1|\[::1\])[:/]", self.ready.http):
+            raise ValueError("ready.http must be on this machine: http://127.0.0.1:{port}/…")
+        return self
+
+
+class Progress(Section):
+    regex: Pattern
+    """Its first group is the running total of work. With no group, each match is one unit."""
+    unit: str = "step"
+
+
+class Workload(Section):
+    builtin: Annotated[list[str], BeforeValidator(listed), Field(min_length=1)] | None = None
+    params: dict[Name, Scalar] = {}
+    """Parameters that stay the same at every point."""
+    command: Command | None = None
+    server: Server | None = None
+    progress: Progress | None = None
+    """Makes the command one continuous job that keeps running while settings step."""
+    setup: Command | None = None
+    before_run: Command | None = None
+    after_run: Command | None = None
+    teardown: Command | None = None
+    cwd: str | None = None
+    env: dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Scalar] = {}
+    timeout_s: Seconds = Field(3600.0, alias="timeout", gt=0)
+    window: Markers = Field(default_factory=Markers)
+    metrics: dict[Name, Metric] = {}
+    work: str | None = None
+    """The metric that counts units of work, such as tokens."""
+    valid_if: Rules = []
+    output_limit_mb: float = Field(2.0, ge=0.01, le=16)
+
+    @model_validator(mode="after")
+    def _one_shape(self) -> Self:
+        if (self.builtin is None) == (self.command is None):
+            raise ValueError('give either `command = […]` or `builtin = "gemm"`; see `sweepctl workloads`')
+        if self.builtin and (self.server or self.progress or self.metrics or self.work):
+            raise ValueError("`server`, `progress`, `metrics` and `work` go with `command`, not with `builtin`")
+        if self.progress and (self.server or self.work):
+            raise ValueError("a continuous job takes no `server` or `work`: `progress` counts its work")
+        if self.work is not None and self.work not in self.metrics:
+            raise ValueError(f"work: there is no metric {self.work!r}. {suggest(self.work, self.metrics)}")
+        return self
+
+    def templates(self) -> list[str]:
+        """Every text in which placeholders are filled."""
+        commands = (self.command, self.setup, self.before_run, self.after_run, self.teardown)
+        texts = [*(word for argv in commands for word in argv or ()), *map(str, self.env.values()), self.cwd or ""]
+        if self.server:
+            texts += [*self.server.command, self.server.ready.http or "", str(self.server.ready.port)]
+        return texts + [metric.file for metric in self.metrics.values() if metric.file]
+
+
+class Protocol(Section):
+    settle_s: Seconds = Field(1.0, alias="settle")
+    warmup_runs: Annotated[StrictInt, Field(ge=0, le=100)] = 1
+    min_measure_s: Seconds = Field(2.0, alias="min_measure")
+    steady_timeout_s: Seconds = Field(8.0, alias="steady_timeout")
+    """The longest wait, under load, for power to become steady."""
+    cool_to_c: Celsius | None = Field(None, alias="cool_to")
+    cool_timeout_s: Seconds = Field(300.0, alias="cool_timeout")
+    retries: Annotated[StrictInt, Field(ge=0, le=20)] = 1
+    max_failures: Count = 5
+    """Halt after this many failures in a row."""
+    when_busy: Literal["wait", "measure"] | None = None
+    sample_period_s: Seconds | None = Field(None, alias="sample_period", ge=0.005, le=1)
+
+
+class Goal(Section):
+    minimize: str | None = None
+    maximize: str | None = None
+    max_slowdown_pct: Percent | None = Field(None, alias="max_slowdown")
+    max_power_w: Watts | None = Field(None, alias="max_power")
+    require: Rules = []
+    """Limits on metrics, such as "p99_ms < 200"."""
+
+    @model_validator(mode="after")
+    def _one_direction(self) -> Self:
+        if self.minimize and self.maximize:
+            raise ValueError("give `minimize` or `maximize`, not both; limits go in `require`")
+        return self
+
+    @property
+    def objective(self) -> str:
+        name = self.maximize or self.minimize or "energy"
+        plain = {"energy_j": "energy", "time_s": "time", "power_w": "power"}.get(name, name.lower())
+        return plain if plain in OBJECTIVES else name
+
+
+class Search(Section):
+    strategy: Literal["grid", "adaptive"] = "grid"
+    budget: Annotated[StrictInt, Field(ge=1, le=100)] | None = None
+
+
+class ExtraSensor(Section):
+    command: Command | None = None
+    """Prints watts. Leave it out to use the sensor of this name that the administrator declared."""
+    regex: Pattern = r"(\d+(?:\.\d+)?)"
+    period_s: Seconds = Field(1.0, alias="period", ge=0.05)
+
+
+def _time_text(value: Any) -> Any:
+    return value.isoformat() if isinstance(value, date | time_of_day) else value
+
+
+class Schedule(Section):
+    window: Annotated[list[str], BeforeValidator(listed), Field(max_length=50)] = []
+    timezone: str | None = None
+    start_at: Annotated[str, BeforeValidator(_time_text)] | None = None
+    stop_by: Annotated[str, BeforeValidator(_time_text)] | None = None
+    cron: str | None = None
+    priority: Annotated[StrictInt, Field(ge=-100, le=100)] = 0
+    on_end: Command | None = None
+
+    @model_validator(mode="after")
+    def _readable(self) -> Self:
+        tz, now = nights.zone(self.timezone), time.time()
+        for text in self.window:
+            nights.Window.parse(text)
+        for text in filter(None, (self.start_at, self.stop_by)):
+            nights.moment(text, now, tz)
+        if self.cron is not None:
+            nights.next_recurrence(self.cron, now, tz)
+        return self
+
+
+class Spec(Section):
+    """A sweepctl campaign."""
+
+    name: str = Field("sweep", min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]+$")
+    gpus: Annotated[list[StrictInt | str], BeforeValidator(listed), Field(min_length=1, max_length=64)] = [0]
+    together: StrictBool = False
+    repeats: Repeats = Field(default_factory=lambda: Repeats(min=3, max=3))
+    seed: Annotated[StrictInt, Field(ge=0, lt=2**31)] | None = None
+    sweep: Axes = Field(default_factory=Axes)
+    workload: Workload | None = None
+    protocol: Protocol = Field(default_factory=lambda: Protocol.model_validate({}))
+    goal: Goal = Field(default_factory=lambda: Goal.model_validate({}))
+    search: Search = Field(default_factory=Search)
+    sensors: Annotated[dict[Name, ExtraSensor], Field(max_length=8)] = {}
+    schedule: Schedule = Field(default_factory=Schedule)
+
+    @field_validator("repeats", mode="before", json_schema_input_type=Count | Repeats)
+    @classmethod
+    def _fixed_count(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return value
+        if type(value) is not int or not 1 <= value <= 10_000:
+            raise ValueError('give a whole number from 1 to 10,000, or { min = 2, max = 8, precision = "1%" }')
+        return {"min": value, "max": value}
+
+    @model_validator(mode="after")
+    def _names_agree(self) -> Self:
+        if self.workload is None:
+            return self
+        params = {*self.sweep.params, *self.workload.params}
+        if both := set(self.sweep.params) & set(self.workload.params):
+            raise ValueError(f"{min(both)!r} is in both sweep.params and workload.params; keep one")
+        if both := params & self.metric_names():
+            raise ValueError(f"{min(both)!r} names both a parameter and a metric; rename one")
+        for name in placeholders(self.workload.templates()) - params - set(PROVIDED):
+            hint = suggest(name, params | set(PROVIDED))
+            raise ValueError(f"workload: {{{name}}} is not a parameter. {hint} Write {{{{ and }}}} for literal braces")
+        once = (self.workload.setup or []) + (self.workload.teardown or [])
+        for name in placeholders(once) & set(self.sweep.params):
+            raise ValueError(f"workload: setup and teardown run once, so they cannot use {{{name}}}; use before_run")
+        return self
+
+    def metric_names(self) -> set[str]:
+        """The metrics that the spec itself defines. Built-in workloads add their own."""
+        names = {f"{sensor}_{figure}" for sensor in self.sensors for figure in ("power_w", "energy_j")}
+        if self.workload:
+            names |= {*self.workload.metrics, *(WORK_METRICS if self.workload.work or self.workload.progress else ())}
+        return names
+
+    @property
+    def changes_settings(self) -> bool:
+        return any(getattr(self.sweep, knob) is not None for knob in KNOBS)
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+    def for_the_record(self) -> dict[str, Any]:
+        """The spec as the database keeps it: environment values may be secrets, so only their names stay."""
+        data = self.to_json()
+        if self.workload:
+            data["workload"]["env"] = dict.fromkeys(self.workload.env, "(not recorded)")
+        return data

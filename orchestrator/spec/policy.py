@@ -1,0 +1,59 @@
+"""The site's configuration file, and the bounds it puts on sweeps."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, StrictBool, StrictInt
+
+from orchestrator.errors import DeniedError
+from orchestrator.gpu.device import GpuInfo
+from orchestrator.records import Setting
+from orchestrator.spec.fields import Celsius, Megahertz, Name, Seconds, Section, Watts
+from orchestrator.spec.load import read_document, validate
+from orchestrator.spec.model import ExtraSensor
+
+
+class Policy(Section):
+    gpus: list[StrictInt | str] | None = None
+    min_graphics_mhz: Megahertz | None = None
+    max_graphics_mhz: Megahertz | None = None
+    min_memory_mhz: Megahertz | None = None
+    max_memory_mhz: Megahertz | None = None
+    min_power_limit_w: Watts | None = None
+    max_power_limit_w: Watts | None = None
+    allow_raising_power_limit: StrictBool = False
+    max_temperature_c: Celsius | None = None
+    return_lock_mhz: Annotated[list[StrictInt], Field(min_length=2, max_length=2)] | None = None
+    max_sweeps_per_user: StrictInt = 2000
+
+    def check(self, gpus: list[GpuInfo], settings: list[Setting]) -> None:
+        allowed = [str(one).lower() for one in self.gpus or ()]
+        for gpu in gpus:
+            if self.gpus is not None and str(gpu.index) not in allowed and gpu.uuid.lower() not in allowed:
+                raise DeniedError(f"gpus: site policy does not allow {gpu}. Allowed: {', '.join(allowed) or 'none'}.")
+        for knob in Setting._fields:
+            low, high = getattr(self, f"min_{knob}"), getattr(self, f"max_{knob}")
+            for value in filter(None, (getattr(setting, knob) for setting in settings)):
+                if value < (low or 0) or value > (high or value):
+                    bounds = " and ".join(f"{w} {v:g}" for w, v in (("at least", low), ("at most", high)) if v)
+                    raise DeniedError(f"sweep.{knob}: site policy allows {bounds}, not {value:g}. Narrow the range.")
+
+
+class Metrics(Section):
+    enabled: StrictBool = False
+    host: str = "127.0.0.1"
+    port: Annotated[StrictInt, Field(ge=1, le=65535)] = 9835
+
+
+class Config(Section):
+    socket_group: str | None = None
+    database_url: str | None = None
+    driver_timeout_s: Seconds = Field(30.0, alias="driver_timeout", ge=1)
+    requests_per_s: float = Field(100.0, gt=0)
+    policy: Policy = Field(default_factory=Policy)
+    metrics: Metrics = Field(default_factory=Metrics)
+    sensors: dict[Name, ExtraSensor] = {}
+
+
+def load_config(path: Path, required: bool = False) -> Config:
+    return validate(Config, read_document(path) if required or path.exists() else {}, str(path))

@@ -1,0 +1,1 @@
+"""Sweeps, runs and samples in SQLite or Postgres."""

@@ -1,0 +1,1 @@
+"""The runner: choose, apply, settle, measure, judge, record."""

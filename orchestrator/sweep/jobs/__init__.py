@@ -1,0 +1,1 @@
+"""The shapes of work that a runner can measure."""

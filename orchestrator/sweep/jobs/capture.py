@@ -1,0 +1,59 @@
+"""Keeping a bounded part of output that may run to gigabytes."""
+
+from collections import deque
+from collections.abc import Sequence
+
+import regex
+
+from orchestrator.sweep.extract import plain
+
+SEARCH_TIMEOUT_S = 0.25
+
+
+class Capture:
+    """The beginning, the end, and from the middle only the lines that one of `patterns` matches."""
+
+    def __init__(self, limit_bytes: int, patterns: Sequence[str] = ()) -> None:
+        self._quarter = limit_bytes // 4
+        self._patterns = [regex.compile(pattern, regex.MULTILINE) for pattern in patterns]
+        self._head, self._tail = bytearray(), bytearray()
+        self._saved: deque[str] = deque()
+        self._saved_size = self._dropped = 0
+        self.complete = True
+
+    def add(self, lines: bytes) -> None:
+        if not self._tail and len(self._head) + len(lines) <= self._quarter:
+            self._head += lines
+            return
+        self._tail += lines
+        if (excess := len(self._tail) - 2 * self._quarter) > 0:
+            cut = self._tail.find(b"\n", excess + self._quarter // 4, excess + self._quarter) + 1 or excess
+            if self._patterns:
+                self._salvage(plain(bytes(self._tail[:cut])))
+            self._dropped += cut
+            del self._tail[:cut]
+
+    def _salvage(self, text: str) -> None:
+        spans = set()
+        try:
+            for pattern in self._patterns:
+                for match in pattern.finditer(text, timeout=SEARCH_TIMEOUT_S):
+                    start = text.rfind("\n", max(0, match.start() - 4096), match.start()) + 1
+                    end = text.find("\n", max(match.start(), match.end() - 1), match.end() + 4096)
+                    spans.add((start or max(0, match.start() - 4096), match.end() if end < 0 else end))
+        except TimeoutError:
+            self._patterns, self.complete = [], False
+        for start, end in sorted(spans):
+            self._saved.append(text[start:end] + "\n")
+            self._saved_size += end - start + 1
+        while self._saved_size > self._quarter:
+            self._saved_size -= len(self._saved.popleft())
+            self.complete = False
+
+    def text(self) -> str:
+        middle = f"[… output cut: {self._dropped:,} bytes …]\n{''.join(self._saved)}" if self._dropped else ""
+        return plain(bytes(self._head)) + middle + plain(bytes(self._tail))
+
+    def last_lines(self, count: int = 10) -> str:
+        recent = bytes(self._head[-2000:] + self._tail[-2000:])[-2000:]
+        return "\n".join(plain(recent).strip().split("\n")[-count:])

@@ -1,0 +1,60 @@
+"""What the bench needs from any kind of work."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from orchestrator.meter.meter import Window
+from orchestrator.records import Params
+from orchestrator.sweep.extract import Output
+
+
+class RunFailure(Exception):
+    """This attempt gave no measurement."""
+
+    def __init__(self, message: str, unsupported: bool = False) -> None:
+        super().__init__(message)
+        self.unsupported = unsupported
+
+
+class Request(NamedTuple):
+    params: Params
+    name: str
+    """Unique to this attempt, and safe as a file name."""
+    seed: int
+    least_s: float
+
+
+@dataclass
+class Measured:
+    windows: list[Window] = field(default_factory=list)
+    executions: float = 0
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    outputs: list[Output] = field(default_factory=list)
+    wrong: bool = False
+    bursts: bool = False
+    """The windows may end while the sensor still lags, so it is given time to go quiet."""
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+class Job:
+    sustained = False
+    """Whether `load` starts a load that runs on into the window."""
+    never_rests = False
+
+    def prepare(self, request: Request) -> None:
+        """Everything that stays outside the window: starting, loading, compiling."""
+
+    def load(self) -> None:
+        """Put the GPU under the load that will be measured."""
+
+    def measure(self, request: Request) -> Measured:
+        raise RunFailure("this job measures nothing")
+
+    def finish(self, request: Request) -> None:
+        """After the window and the sensor's tail, whether or not the run succeeded."""
+
+    def abort(self) -> None:
+        """End every process. The next `prepare` starts afresh."""
+
+    def close(self) -> None:
+        self.abort()

@@ -1,0 +1,65 @@
+"""Modelled work on a simulated GPU."""
+
+import math
+
+from orchestrator.gpu.cards import Card, Load
+from orchestrator.gpu.simulator import SimulatedGpu
+from orchestrator.meter.meter import Meter
+from orchestrator.records import Params
+from orchestrator.spec import builtins
+from orchestrator.spec.model import Workload
+from orchestrator.sweep.jobs.job import Job, Measured, Request
+
+ANY_COMMAND = Load(compute_s=0.6, memory_s=0.8, fixed_s=0.1, activity=0.7)
+GEMM_ACTIVITY = {"fp64": 1.0, "fp32": 0.59, "tf32": 1.3, "fp16": 1.52}
+MEMORY_ACTIVITY = 0.18
+ISSUE_SHARE = 0.66
+"""Below this share of the top clock, cores no longer issue requests fast enough to keep memory busy."""
+LAUNCH_S = 3e-6
+SYNC_S = 8e-6
+LINK_BYTES_PER_S = 12e9
+
+
+def load_of(card: Card, name: str, params: Params) -> Load:
+    """A built-in workload's place on the card's roofline."""
+    workload = builtins.find(name)(params)
+    cost = workload.cost()
+    arithmetic_s = cost.flops / (card.tflops[cost.precision] * 1e12)
+    memory_s = cost.bytes / (card.terabytes_per_s * 1e12)
+    compute_s = max(arithmetic_s, ISSUE_SHARE * memory_s)
+    activity = MEMORY_ACTIVITY + (GEMM_ACTIVITY[cost.precision] - MEMORY_ACTIVITY) * arithmetic_s / compute_s
+    each_s = LAUNCH_S + SYNC_S * (getattr(workload.p, "policy", "") == "sync")
+    return Load(compute_s, memory_s, cost.launches * each_s + cost.link_bytes / LINK_BYTES_PER_S, activity)
+
+
+class SimulatedJob(Job):
+    sustained = True
+
+    def __init__(self, workload: Workload, gpus: list[SimulatedGpu], meter: Meter) -> None:
+        self._workload, self._gpus, self._meter = workload, gpus, meter
+        self._load = ANY_COMMAND
+
+    def prepare(self, request: Request) -> None:
+        if self._workload.builtin:
+            self._load = load_of(self._gpus[0].card, *builtins.resolve(self._workload.builtin, request.params))
+
+    def load(self) -> None:
+        for gpu in self._gpus:
+            gpu.run(self._load)
+
+    def measure(self, request: Request) -> Measured:
+        meter, time_s = self._meter, max(gpu.operating.time_s for gpu in self._gpus)
+        executions, start_s = max(1, math.ceil(request.least_s / time_s)), meter.clock.now()
+        meter.mark()
+        meter.sleep(executions * time_s)
+        meter.mark()
+        measured = Measured([(start_s, start_s + executions * time_s)], executions)
+        if self._workload.builtin:
+            name, params = builtins.resolve(self._workload.builtin, request.params)
+            measured.metrics |= builtins.find(name)(params).rates(time_s)
+        self.abort()
+        return measured
+
+    def abort(self) -> None:
+        for gpu in self._gpus:
+            gpu.run(None)

@@ -1,0 +1,90 @@
+"""Passes over a built-in workload that are kept apart from energy runs: hardware counters, and a timeline."""
+
+import csv
+import json
+import os
+import shutil
+import subprocess
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from orchestrator import boot
+from orchestrator.errors import InputError, SweepctlError
+from orchestrator.records import Params
+from orchestrator.units import finite
+
+TIMEOUT_S = 1800
+_FLOPS = {
+    f"smsp__sass_thread_inst_executed_op_{kind}{op}_pred_on.sum": (total, 2 if op == "fma" else 1)
+    for kind, total in (("f", "fp32_flops"), ("d", "fp64_flops"))
+    for op in ("add", "mul", "fma")
+}
+COUNTERS = {
+    "gpu__time_duration.sum": ("time_s", 1e-9),
+    "dram__bytes.sum": ("dram_bytes", 1),
+    "lts__t_bytes.sum": ("l2_bytes", 1),
+    "sm__inst_executed.sum": ("instructions", 1),
+    "sm__cycles_active.sum": ("active_cycles", 1),
+    **_FLOPS,
+}
+
+
+def _run(argv: list[str], uuid: str) -> str:
+    try:
+        done = subprocess.run(
+            argv, env=os.environ | {"CUDA_VISIBLE_DEVICES": uuid}, capture_output=True, text=True, timeout=TIMEOUT_S
+        )
+    except subprocess.TimeoutExpired:
+        raise SweepctlError("Profiling took over half an hour. Choose a smaller size or fewer iterations.") from None
+    if "ERR_NVGPUCTRPERM" in done.stdout + done.stderr:
+        raise InputError(
+            "This user may not read GPU performance counters. Use sudo, or load the driver with "
+            "NVreg_RestrictProfilingToAdminUsers=0."
+        )
+    if done.returncode:
+        raise SweepctlError("Profiling failed: " + "\n".join((done.stderr.strip() or done.stdout).splitlines()[-5:]))
+    return done.stdout
+
+
+def _once(name: str, params: Params, *more: str) -> list[str]:
+    return boot.command("workloads.inspect_once", name, json.dumps(params), *more)
+
+
+def write_timeline(name: str, params: Params, uuid: str, path: Path) -> None:
+    _run(_once(name, params, str(path)), uuid)
+
+
+def _with_rates(totals: dict[str, float]) -> dict[str, float | None]:
+    def ratio(top: str, bottom: str, scale: float = 1) -> float | None:
+        return totals[top] / totals[bottom] * scale if top in totals and totals.get(bottom) else None
+
+    rates = {f"{level}_gbytes_per_s": ratio(f"{level}_bytes", "time_s", 1e-9) for level in ("dram", "l2")}
+    return {**totals, **rates, "ipc": ratio("instructions", "active_cycles")}
+
+
+def parse_counters(text: str) -> dict[str, Any]:
+    """Nsight Compute's CSV, summed for each kernel and in all."""
+    lines = [line for line in text.splitlines() if line.startswith('"')]
+    kernels: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    total: dict[str, float] = defaultdict(float)
+    for row in csv.DictReader(lines):
+        value = finite((row.get("Metric Value") or "").replace(",", ""))
+        if value is not None and row.get("Metric Name") in COUNTERS:
+            name, scale = COUNTERS[row["Metric Name"]]
+            for sums in (total, kernels[row["Kernel Name"]]):
+                sums[name] += value * scale
+    if not kernels:
+        raise SweepctlError("Nsight Compute measured no kernel: " + " ".join(text.split())[-300:])
+    return {"total": _with_rates(total), "kernels": {name: _with_rates(sums) for name, sums in kernels.items()}}
+
+
+def read_counters(name: str, params: Params, uuid: str) -> dict[str, Any]:
+    ncu = shutil.which("ncu") or shutil.which("ncu", path="/usr/local/cuda/bin")
+    if not ncu:
+        raise InputError("Counters need Nsight Compute's `ncu` on PATH. It comes with the CUDA toolkit.")
+    # Unless told not to, ncu locks the GPU's clocks, and nothing would journal that.
+    options = ["--clock-control", "none", "--profile-from-start", "off", "--csv", "--print-units", "base"]
+    return parse_counters(
+        _run(["env", "LC_ALL=C", ncu, *options, "--metrics", ",".join(COUNTERS), *_once(name, params)], uuid)
+    )

@@ -1,0 +1,62 @@
+"""Saving runs so that none is lost, even while the database is away."""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+
+from orchestrator.errors import UnavailableError
+from orchestrator.paths import Home, write_durably
+from orchestrator.records import Run, Sample
+from orchestrator.store.store import Store
+from orchestrator.sweep.bench import Result, run_name
+from orchestrator.sweep.link import Link
+
+RETRY_S = 1.0
+
+
+class Recorder:
+    def __init__(self, store: Store, home: Home, sweep_id: str, link: Link) -> None:
+        self._store, self._home, self._sweep_id, self._link = store, home, sweep_id, link
+        self._unsaved = home.private("spool") / f"{sweep_id}.unsaved"
+
+    def recover(self) -> None:
+        """Save the run that an earlier runner had to leave on disk."""
+        if self._unsaved.exists():
+            kept = json.loads(self._unsaved.read_text())
+            self._store.add_run(self._sweep_id, Run(**kept["run"]), map(Sample._make, kept["samples"]))
+            self._unsaved.unlink()
+
+    def _keep_output(self, result: Result) -> None:
+        path = self._home.output(self._sweep_id, run_name(result.run))
+        with contextlib.suppress(OSError):  # only `extract` needs it, and says so if it is missing
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(json.dumps([asdict(output) for output in result.outputs]))
+
+    def _try(self, result: Result) -> str | None:
+        self._link.emit("beat", extra_s=5 + (result.run.window_s or 0) / 100)
+        try:
+            self._store.add_run(self._sweep_id, result.run, result.samples())
+        except UnavailableError as error:
+            return str(error)
+        return None
+
+    def save(self, result: Result, rest: Callable[[], None]) -> None:
+        """Return only once the run is committed. Meanwhile the GPU is put back and the run waits on disk."""
+        if result.outputs:
+            self._keep_output(result)
+        if (problem := self._try(result)) is None:
+            return
+        with contextlib.suppress(OSError):
+            write_durably(self._unsaved, {"run": asdict(result.run), "samples": list(result.samples())})
+        rest()
+        self._link.log(f"{problem}; waiting with the GPU restored")
+        while problem:
+            self._link.emit("state", state="waiting", reason=problem)
+            for _ in range(10):
+                self._link.check()
+                time.sleep(RETRY_S / 10)
+            problem = self._try(result)
+        self._unsaved.unlink(missing_ok=True)
+        self._link.emit("state", state="running", reason=None)

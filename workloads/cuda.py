@@ -1,0 +1,73 @@
+"""The thin layer over CuPy that all workloads share. Only workers import it."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workloads.source import compile_options, kernel_source
+
+_began_s = time.perf_counter()
+import cupy  # noqa: E402
+
+STARTUP_S = {"import_cupy": time.perf_counter() - _began_s}
+runtime = cupy.cuda.runtime
+
+
+def _once(name: str, action: Callable[[], Any]) -> None:
+    if name not in STARTUP_S:
+        began_s = time.perf_counter()
+        action()
+        STARTUP_S[name] = time.perf_counter() - began_s
+
+
+def start(needed_bytes: int, managed: bool = False, blas: bool = False) -> None:
+    """Create the context and check that the workload fits."""
+    _once("cuda_context", lambda: runtime.free(0))
+    if blas:
+        _once("cublas", lambda: cupy.cuda.Device().cublas_handle)
+    cupy.get_default_memory_pool().free_all_blocks()
+    # Managed memory never fails to allocate: it pages, and slows everything on the node.
+    room_bytes = runtime.memGetInfo()[0] * (0.5 if managed else 0.98)
+    if needed_bytes > room_bytes:
+        kind = "half of the free memory, the limit for managed memory," if managed else "the GPU's free memory"
+        raise MemoryError(
+            f"this needs {needed_bytes / 2**30:.1f} GiB and {kind} is {room_bytes / 2**30:.1f}. Choose a smaller size"
+        )
+
+
+def synchronise() -> None:
+    runtime.deviceSynchronize()
+
+
+@functools.cache
+def _module(path: Path, options: tuple[str, ...]) -> Any:
+    return cupy.RawModule(code=kernel_source(path), options=options)
+
+
+def kernel(path: Path, name: str, defines: dict[str, Any] | None = None) -> Any:
+    return _module(path, compile_options(defines or {})).get_function(name)
+
+
+def allocate(shape: Sequence[int], dtype: Any, managed: bool = False) -> Any:
+    """An array straight from the driver, so that allocating and freeing are real and not a pool's."""
+    size_bytes = max(1, math.prod(shape)) * np.dtype(dtype).itemsize
+    memory = cupy.cuda.ManagedMemory(size_bytes) if managed else cupy.cuda.Memory(size_bytes)
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+
+def pinned(values: np.ndarray) -> np.ndarray:
+    """A page-locked copy of a host array."""
+    memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(max(1, values.nbytes)), 0)
+    copy = np.frombuffer(memory, values.dtype, values.size).reshape(values.shape)
+    copy[...] = values
+    return copy
+
+
+def elapsed_s(begin: Any, end: Any) -> float:
+    end.synchronize()
+    return float(cupy.cuda.get_elapsed_time(begin, end)) / 1000

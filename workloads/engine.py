@@ -1,0 +1,177 @@
+"""Running a pipeline's steps under each execution policy and kind of memory."""
+
+import ctypes
+import time
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workloads import cuda
+from workloads.cuda import cupy
+from workloads.schedule import ZERO, Access, Step, place
+
+if TYPE_CHECKING:
+    from workloads.pipeline import Arrays, Pipeline
+
+Launch = Callable[[Any], None]
+
+
+class Engine:
+    def __init__(self, pipeline: "Pipeline", inputs: "Arrays") -> None:
+        # Held weakly, so that dropping the workload frees the device at once.
+        self._pipeline = weakref.proxy(pipeline)
+        self._inputs, self._p, self._stats = inputs, pipeline.p, pipeline.stats
+        self._steps = pipeline.steps()
+        self._kernel_count = sum(step.kernel != ZERO for step in self._steps)
+        p = self._p
+        self._placements = place(self._steps, p.streams == "reuse", p.parent_stream, p.read_dependencies)
+        last_on = {placement.stream: index for index, placement in enumerate(self._placements)}
+        self._streams = [cupy.cuda.Stream(non_blocking=True) for _ in last_on]
+        self._joined = [index for stream, index in last_on.items() if stream]
+        first_on = {placement.stream: index for index, placement in reversed(list(enumerate(self._placements)))}
+        self._forked = [
+            self._streams[s] for s, index in first_on.items() if s and not self._placements[index].waits_for
+        ]
+        awaited = {*self._joined, *(index for placement in self._placements for index in placement.waits_for)}
+        self._events = {index: cupy.cuda.Event(disable_timing=True) for index in awaited}
+        self._fork = cupy.cuda.Event(disable_timing=True)
+        with self._stats.setting_up("compile"):
+            names = {step.kernel for step in self._steps} - {ZERO}
+            self._kernels = {name: cuda.kernel(pipeline.kernel_file(), name, pipeline.defines()) for name in names}
+        self.arrays: Arrays = {}
+        with self._stats.setting_up("allocate"):
+            self._allocate()
+        with self._stats.setting_up("initialise"):
+            self._initialise()
+
+    def _allocate(self) -> None:
+        self._graph: Any = None
+        self._launches: list[Launch] = []
+        while self.arrays:
+            with self._stats.timed("free"):
+                self.arrays.popitem()
+        for name, (shape, dtype) in self._pipeline.buffers().items():
+            with self._stats.timed("allocate"):
+                self.arrays[name] = cuda.allocate(shape, dtype, self._p.memory == "managed")
+        self._launches = [self._bind(step) for step in self._steps]
+
+    def _upload(self, name: str) -> None:
+        values, array = np.ascontiguousarray(self._inputs[name]), self.arrays[name]
+        if self._p.memory == "managed":  # written by the host, so that the pages have to migrate
+            ctypes.memmove(array.data.ptr, values.ctypes.data, values.nbytes)
+        else:
+            array.set(values, self._streams[0])
+            self._streams[0].synchronize()
+
+    def _initialise(self) -> None:
+        for name in self._inputs:
+            with self._stats.timed("to_device"):
+                self._upload(name)
+
+    def _argument(self, argument: Access | int | float) -> Any:
+        if not isinstance(argument, Access):
+            return np.int64(argument) if isinstance(argument, int) else np.float32(argument)
+        array = self.arrays[argument.buffer]
+        return array if argument.slot is None else array[argument.slot : argument.slot + 1]
+
+    def _bind(self, step: Step) -> Launch:
+        p, arguments = self._p, tuple(map(self._argument, step.arguments))
+        if step.kernel == ZERO:
+            return lambda stream: arguments[0].data.memset_async(0, arguments[0].nbytes, stream)
+        grid: tuple[int, ...]
+        block: tuple[int, ...]
+        if isinstance(step.threads, tuple):
+            block = (p.block_x, p.block_y)
+            grid = tuple(min(p.blocks or -(-n // size), 65535) for n, size in zip(step.threads, block, strict=True))
+        elif step.threads == 1:
+            grid, block = (1,), (1024,)
+        else:
+            grid, block = (self._pipeline.grid_size(step.threads),), (p.block,)
+        kernel = self._kernels[step.kernel].kernel
+        return lambda stream: kernel(grid, block, arguments, stream=stream)
+
+    def _enqueue(self, launches: list[Launch]) -> None:
+        """Fork from the first stream and join it again, so that executions follow each other."""
+        main, events = self._streams[0], self._events
+        if self._forked:
+            self._fork.record(main)
+            for stream in self._forked:
+                stream.wait_event(self._fork)
+        for index, (launch, placement) in enumerate(zip(launches, self._placements, strict=True)):
+            stream = self._streams[placement.stream]
+            for parent in placement.waits_for:
+                stream.wait_event(events[parent])
+            launch(stream)
+            if index in events:
+                events[index].record(stream)
+        for index in self._joined:
+            main.wait_event(events[index])
+
+    def execute(self) -> None:
+        p, main = self._p, self._streams[0]
+        if p.refresh != "none":
+            cuda.synchronise()
+            if p.refresh == "reallocate":
+                self._allocate()
+            self._initialise()
+        if p.prefetch and p.memory == "managed":
+            for array in self.arrays.values():
+                array.data.mem.prefetch(main)
+        if p.policy == "sync":
+            for launch in self._launches:
+                launch(main)
+                main.synchronize()
+            self._stats.count("synchronise", len(self._launches))
+        elif p.policy == "async":
+            self._enqueue(self._launches)
+        else:
+            if self._graph is None:
+                main.begin_capture()
+                self._enqueue(self._launches)
+                self._graph = main.end_capture()
+            self._graph.launch(main)
+        self._stats.count("kernels", self._kernel_count)
+        self._stats.count("memset", len(self._steps) - self._kernel_count)
+
+    def time_each_step(self) -> None:
+        main, begin, end = self._streams[0], cupy.cuda.Event(), cupy.cuda.Event()
+        for step, launch in zip(self._steps, self._launches, strict=True):
+            began_s = time.perf_counter()
+            begin.record(main)
+            launch(main)
+            end.record(main)
+            device_s = cuda.elapsed_s(begin, end)
+            parts = self._stats.operations[step.kernel]
+            parts["device"].add(device_s)
+            parts["launch_and_synchronise"].add(max(0.0, time.perf_counter() - began_s - device_s))
+
+    def timeline(self) -> list[dict[str, Any]]:
+        """One execution with its uploads, as (name, stream, start, end) spans. A graph is shown as its streams."""
+        spans = []
+
+        def traced(name: str, launch: Launch) -> Launch:
+            def run(stream: Any) -> None:
+                begin = stream.record()
+                launch(stream)
+                spans.append((name, self._streams.index(stream), begin, stream.record()))
+
+            return run
+
+        cuda.synchronise()
+        main = self._streams[0]
+        origin = main.record()
+        for name in self._inputs:
+            traced(f"copy {name} to device", lambda _, name=name: self._upload(name))(main)  # type: ignore[misc]
+        launches = [traced(step.kernel, launch) for step, launch in zip(self._steps, self._launches, strict=True)]
+        if self._p.policy == "sync":
+            for launch in launches:
+                launch(main)
+                main.synchronize()
+        else:
+            self._enqueue(launches)
+        return [
+            {"name": name, "stream": stream, "start_s": cuda.elapsed_s(origin, b), "end_s": cuda.elapsed_s(origin, e)}
+            for name, stream, b, e in spans
+        ]

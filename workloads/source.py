@@ -1,0 +1,14 @@
+"""Kernel source as the compiler sees it."""
+
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).parent
+
+
+def kernel_source(path: Path) -> str:
+    return (HERE / "common.cuh").read_text() + path.read_text()
+
+
+def compile_options(defines: dict[str, Any]) -> tuple[str, ...]:
+    return ("--std=c++17", *(f"-D{name}={value}" for name, value in defines.items()))

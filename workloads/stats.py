@@ -1,0 +1,93 @@
+"""Counts and times of what a workload does."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+COUNTERS = (
+    *("kernels", "allocate", "free", "memset", "to_device", "from_device", "evict"),
+    *("sparse_to_dense", "dense_to_sparse", "sparse_to_sparse", "synchronise"),
+)
+
+
+class Tally:
+    """A count, and the mean and spread of the times that came with it."""
+
+    def __init__(self) -> None:
+        self.count = self._timed = 0
+        self._total_s = self._squares = 0.0
+
+    def add(self, time_s: float) -> None:
+        self.count += 1
+        self._timed += 1
+        self._total_s += time_s
+        self._squares += time_s * time_s
+
+    @property
+    def total_s(self) -> float | None:
+        return self._total_s if self._timed else None
+
+    @property
+    def mean_s(self) -> float | None:
+        return self._total_s / self._timed if self._timed else None
+
+    @property
+    def sd_s(self) -> float | None:
+        if self._timed < 2:
+            return None
+        return math.sqrt(max(0.0, self._squares - self._total_s**2 / self._timed) / (self._timed - 1))
+
+
+class Stats:
+    """Counters cover the window and cost an addition each. Operations come from a separate, synchronised pass."""
+
+    def __init__(self, enabled: bool = True) -> None:
+        self.enabled = enabled
+        self.observer: Callable[[str], None] | None = None
+        """Told the name of each thing once it has been queued; a timeline is built from that."""
+        self.setup_s: dict[str, float] = defaultdict(float)
+        self.reset()
+
+    def reset(self) -> None:
+        self.counters: dict[str, Tally] = defaultdict(Tally)
+        self.operations: dict[str, dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
+
+    def count(self, name: str, times: int = 1) -> None:
+        if self.enabled:
+            self.counters[name].count += times
+            if self.observer:
+                self.observer(name)
+
+    @contextmanager
+    def timed(self, name: str) -> Iterator[None]:
+        began_s = time.perf_counter()
+        yield
+        self.counters[name].add(time.perf_counter() - began_s)
+        if self.observer:
+            self.observer(name)
+
+    @contextmanager
+    def setting_up(self, phase: str) -> Iterator[None]:
+        began_s = time.perf_counter()
+        yield
+        self.setup_s[phase] += time.perf_counter() - began_s
+
+    def window(self) -> dict[str, Any]:
+        """The counters so far. Work that is only queued has a count and no time."""
+        return {name: {"count": self.counters[name].count, "time_s": self.counters[name].total_s} for name in COUNTERS}
+
+    def heaviest(self) -> list[dict[str, Any]]:
+        """The operations of one execution, longest first, each with its sub-timers."""
+        ranked: list[dict[str, Any]] = [
+            {
+                "name": name,
+                "count": max(tally.count for tally in parts.values()),
+                "time_s": sum(tally.total_s or 0.0 for tally in parts.values()),
+                "parts": {part: {"count": tally.count, "time_s": tally.total_s} for part, tally in parts.items()},
+            }
+            for name, parts in self.operations.items()
+        ]
+        return sorted(ranked, key=lambda operation: -operation["time_s"])
