@@ -1,0 +1,68 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests import standin
+from tests.standin import postgres
+
+# Before anything else: no process of this suite, or child of one, may set anything on a GPU that is not a stand-in.
+os.environ["SWEEPCTL_SETTER_UUID_PREFIX"] = standin.UUID_PREFIX
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ.pop("SWEEPCTL_DATABASE_URL", None)
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=int(os.environ.get("EXAMPLES", 150)))
+settings.load_profile("quick")
+
+REPOSITORY = Path(__file__).parents[1]
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+
+
+def reachable_folder():
+    """Unlike pytest's own folders, other users can enter it."""
+    folder = Path(tempfile.mkdtemp(prefix="sweepctl-test-"))
+    folder.chmod(0o755)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def library():
+    folder = standin.build(reachable_folder())
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def machine(library):
+    machine = standin.Machine(reachable_folder(), library)
+    yield machine
+    machine.close()
+    shutil.rmtree(machine.root, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    if postgres.binaries() is None:
+        pytest.skip("needs Postgres")
+    server = postgres.Postgres()
+    yield server
+    server.close()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database_url(request, tmp_path):
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/test.db"
+    return request.getfixturevalue("postgres_server").new_database()
+
+
+@pytest.fixture(scope="session")
+def recordings():
+    """Third-party sweeps and logs, which are not part of this repository."""
+    folder = Path(os.environ.get("SWEEPCTL_DATA", REPOSITORY.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("needs the public recordings; set SWEEPCTL_DATA")
+    return folder

@@ -1,0 +1,204 @@
+"""Building the stand-in NVML library, and a machine that runs the real command line against it."""
+
+import csv
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from orchestrator import boot
+
+HERE = Path(__file__).parent
+UUID_PREFIX = "GPU-57a2d100-"
+HANG, CRASH, IGNORE = -1, -2, -3
+NOT_SUPPORTED, NO_PERMISSION, UNKNOWN = 3, 4, 999
+QUICK = {"settle": 0, "warmup_runs": 0, "min_measure": 0, "steady_timeout": 0}
+CONTROLS = ("limit_mw", "lock_mhz", "memory_lock_mhz", "app_memory_mhz", "app_graphics_mhz")
+
+
+def build(folder, *defines):
+    folder.mkdir(exist_ok=True)
+    compiler = [os.environ.get("CC", "cc"), "-O1", "-pthread", *defines]
+    subprocess.run([*compiler, "-shared", "-fPIC", HERE / "nvml.c", "-o", folder / "libnvidia-ml.so.1"], check=True)
+    subprocess.run([*compiler, HERE / "tool.c", "-o", folder / "standin"], check=True)
+    return folder
+
+
+def until(condition, timeout_s=40, what="the condition"):
+    deadline_s = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline_s, f"{what} did not hold within {timeout_s} s"
+        time.sleep(0.02)
+    return value
+
+
+class Machine:
+    """A folder with its own stand-in GPUs, home and locks."""
+
+    def __init__(self, root, library, gpus=2):
+        self.root, self.home, self.library = root, root / "home", library
+        self.started = []
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("SWEEPCTL_", "SUDO_", "SLURM_", "CUDA_"))}
+        self.env = inherited | {
+            "LD_LIBRARY_PATH": str(library),
+            "PATH": f"{library}:{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "STANDIN_STATE": str(root / "gpus"),
+            "SWEEPCTL_HOME": str(self.home),
+            "SWEEPCTL_CUSTODY_DIR": str(root / "custody"),
+            "SWEEPCTL_SETTER_UUID_PREFIX": UUID_PREFIX,
+            "SWEEPCTL_RAPL_DIR": str(root / "rapl"),
+            "OPENBLAS_NUM_THREADS": "1",
+        }
+        (root / "gpus").touch()
+        self.tool("create", gpus)
+        self.set(limit_mw=650_000)  # not the factory default, so that a mere reset would show
+        self.found = self.controls()
+
+    def tool(self, *words):
+        argv = [self.library / "standin", *map(str, words)]
+        return subprocess.run(argv, env=self.env, check=True, capture_output=True, text=True).stdout
+
+    def set(self, gpu=0, **fields):
+        for name, value in fields.items():
+            self.tool("set", gpu, name, value)
+
+    def fault(self, call, action, times=-1, gpu=0):
+        self.tool("fault", gpu, call, action, times)
+
+    def controls(self, gpu=0):
+        shown = json.loads(self.tool("show", gpu))
+        return {name: shown[name] for name in CONTROLS}
+
+    def restored(self):
+        return self.controls() == self.found
+
+    def calls(self, gpu=0):
+        path = self.root / "gpus.calls"
+        lines = path.read_text().splitlines() if path.exists() else []
+        return [line.split(" ", 1)[1] for line in lines if line.startswith(f"{gpu} ")]
+
+    def journals(self):
+        return list((self.root / "custody").glob("*/*.json"))
+
+    def spec(self, command=("sleep", "0.15"), name="test", workload=None, protocol=None, **keys):
+        """Write a spec that takes as little time as it can, and return its path."""
+        work = ({"command": list(command)} if command else {}) | (workload or {})
+        data = {"name": name, "repeats": 1, "workload": work, "protocol": QUICK | (protocol or {}), **keys}
+        path = self.root / f"spec-{len(list(self.root.glob('spec-*')))}.json"
+        path.write_text(json.dumps(data))
+        return path
+
+    def configure(self, text):
+        self.home.mkdir(exist_ok=True)
+        (self.home / "config.toml").write_text(text)
+
+    def start(self, *words, env=None, **options):
+        argv = boot.command("orchestrator.cli", *map(str, words))
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.root} | options
+        self.started.append(subprocess.Popen(argv, env=self.env | (env or {}), text=True, errors="replace", **options))
+        return self.started[-1]
+
+    def finish(self, process, status=0, timeout_s=120):
+        stdout, stderr = process.communicate(timeout=timeout_s)
+        assert "Traceback" not in (stderr or ""), stderr
+        assert status is None or process.returncode == status, f"exit {process.returncode}\n{stdout}\n{stderr}"
+        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+    def cli(self, *words, status=0, **options):
+        return self.finish(self.start(*words, **options), status)
+
+    def json(self, command, *words, **options):
+        return json.loads(self.cli(command, "--json", *words, **options).stdout)
+
+    def python(self, code):
+        """Run a program against the stand-in, and return the JSON that it prints."""
+        done = subprocess.run([sys.executable, "-c", code], env=self.env, cwd=self.root, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def rows(self, sweep="test", *more):
+        return list(csv.DictReader(io.StringIO(self.cli("export", sweep, "--format", "csv", *more).stdout)))
+
+    def client(self):
+        from orchestrator.daemon.client import Client
+
+        return Client(self.home / "sweepctl.sock")
+
+    def daemon(self, *words, **options):
+        from orchestrator.errors import UnavailableError
+
+        with (self.root / "daemon.log").open("a") as log:
+            process = self.start("daemon", *words, stdout=log, stderr=log, **options)
+
+        def answers():
+            assert process.poll() is None, (self.root / "daemon.log").read_text()
+            try:
+                return self.client().call("ping")
+            except UnavailableError:
+                return False
+
+        until(answers, what="the daemon's start")
+        return process
+
+    def submit(self, spec):
+        """Straight through the API, which is quicker than a process. Returns the first sweep's id."""
+        body = {"spec": json.loads(spec.read_text()), "cwd": str(self.root), "env": self.env}
+        return self.client().call("sweeps", body=body)["sweeps"][0]["id"]
+
+    def status(self, sweep="test"):
+        return self.client().call("sweeps", sweep)
+
+    def reach(self, state, sweep="test", reason="", timeout_s=60):
+        def there():
+            status = self.status(sweep)
+            return status if status["state"] == state and reason in (status["reason"] or "") else None
+
+        try:
+            return until(there, timeout_s)
+        except AssertionError:
+            raise AssertionError(f"never {state} ({reason}): {self.status(sweep)}") from None
+
+    def processes(self, containing=""):
+        """Every live process that was started on this machine."""
+        found = []
+        for process in psutil.process_iter():
+            try:
+                ours = process.environ().get("STANDIN_STATE") == self.env["STANDIN_STATE"]
+                if ours and process.status() != "zombie" and containing in " ".join(process.cmdline()):
+                    found.append(process)
+            except (psutil.Error, OSError):
+                continue
+        return found
+
+    def workloads(self):
+        return [process for process in self.processes() if _is_workload(process)]
+
+    def kill(self, processes):
+        """As good as all at once: none gets to react to another's death."""
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in processes:
+                try:
+                    process.send_signal(number)
+                except psutil.Error:
+                    continue
+
+    def close(self):
+        self.kill(self.processes())
+        for process in self.started:
+            process.kill()
+            process.wait()
+            for stream in filter(None, (process.stdout, process.stderr)):
+                stream.close()
+
+
+def _is_workload(process):
+    try:
+        return "SWEEPCTL_JOB" in process.environ()
+    except (psutil.Error, OSError):
+        return False
