@@ -14,7 +14,9 @@ os.environ["SWEEPCTL_SETTER_UUID_PREFIX"] = standin.UUID_PREFIX
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ.pop("SWEEPCTL_DATABASE_URL", None)
 
-settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=int(os.environ.get("EXAMPLES", 150)))
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, max_examples=int(os.environ.get("EXAMPLES", 150))
+)
 settings.load_profile("quick")
 
 REPOSITORY = Path(__file__).parents[1]

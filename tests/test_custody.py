@@ -20,7 +20,10 @@ def changed_and_working(machine):
 
 def test_every_point_runs_under_exactly_its_setting(machine):
     other = machine.controls(1)
-    machine.cli("run", machine.spec(LOOK, workload=SEEN, repeats=2, sweep={"graphics_mhz": [905, 1200], "power_limit_w": [350, 500]}))
+    machine.cli(
+        "run",
+        machine.spec(LOOK, workload=SEEN, repeats=2, sweep={"graphics_mhz": [905, 1200], "power_limit_w": [350, 500]}),
+    )
     rows = machine.rows()
     wanted = [("", ""), ("900", "350"), ("900", "500"), ("1200", "350"), ("1200", "500")]
     assert sorted((row["graphics_mhz"], row["power_limit_w"]) for row in rows) == sorted(wanted * 2)
@@ -63,7 +66,10 @@ def test_after_all_are_killed_whoever_comes_next_restores(machine, then):
     changed_and_working(machine)
     machine.kill(machine.processes("orchestrator."))
     assert not machine.restored()
-    elsewhere = {"SWEEPCTL_HOME": str(machine.root / "another"), "SWEEPCTL_DATABASE_URL": "postgresql://@/x?host=/missing"}
+    elsewhere = {
+        "SWEEPCTL_HOME": str(machine.root / "another"),
+        "SWEEPCTL_DATABASE_URL": "postgresql://@/x?host=/missing",
+    }
     if then == "restore":
         machine.cli("restore", env=elsewhere)
         calls = machine.calls()
@@ -167,7 +173,11 @@ def test_an_unsupported_lock_gives_way_to_application_clocks_which_return_to_wha
     machine.set(app_graphics_mhz=1500)
     machine.fault("SetGpuLockedClocks", NOT_SUPPORTED)
     machine.cli("run", machine.spec(sweep={"graphics_mhz": [900]}))
-    assert machine.calls() == ["SetGpuLockedClocks 900 900", "SetApplicationsClocks 2619 900", "SetApplicationsClocks 2619 1500"]
+    assert machine.calls() == [
+        "SetGpuLockedClocks 900 900",
+        "SetApplicationsClocks 2619 900",
+        "SetApplicationsClocks 2619 1500",
+    ]
 
 
 def test_site_policy_names_the_lock_to_return_to(machine):
@@ -210,13 +220,20 @@ def test_a_second_run_is_refused_and_leaves_the_first_alone(machine):
 
 def test_a_sweep_stops_early_when_no_clock_is_ever_applied(machine):
     machine.fault("SetGpuLockedClocks", IGNORE)
-    assert "clock_not_applied" in machine.cli("run", machine.spec(sweep={"graphics_mhz": "600:1500:45"}), status=1).stderr
-    assert [(row["verdict"], row["flags"]) for row in machine.rows() if row["graphics_mhz"]] == [("invalid", "clock_not_applied")] * 3
+    assert (
+        "clock_not_applied" in machine.cli("run", machine.spec(sweep={"graphics_mhz": "600:1500:45"}), status=1).stderr
+    )
+    assert [(row["verdict"], row["flags"]) for row in machine.rows() if row["graphics_mhz"]] == [
+        ("invalid", "clock_not_applied")
+    ] * 3
 
 
 def test_settings_that_revert_between_runs_are_set_again(machine):
     revert = {"after_run": ["sh", "-c", "standin set 0 lock_mhz 0"]}
-    machine.cli("run", machine.spec(LOOK, workload=SEEN | revert, sweep={"graphics_mhz": [900], "power_limit_w": [400, 450, 500]}))
+    machine.cli(
+        "run",
+        machine.spec(LOOK, workload=SEEN | revert, sweep={"graphics_mhz": [900], "power_limit_w": [400, 450, 500]}),
+    )
     assert [row["seen_lock_mhz"] for row in machine.rows() if row["graphics_mhz"]] == ["900"] * 3
 
 

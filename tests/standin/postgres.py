@@ -26,7 +26,9 @@ class Postgres:
         self.start()
 
     def _run(self, program, *words, check=True):
-        subprocess.run([binaries() / program, *words], cwd=self.folder, check=check, stdout=subprocess.DEVNULL, **self._user)
+        subprocess.run(
+            [binaries() / program, *words], cwd=self.folder, check=check, stdout=subprocess.DEVNULL, **self._user
+        )
 
     def start(self):
         self._run("pg_ctl", "-D", "data", "-l", "log", "-w", "-o", f"-k {self.folder} -c listen_addresses=''", "start")
