@@ -13,13 +13,15 @@ from benchmarks.common import prepared, show
 from orchestrator import measure
 
 WORKLOADS = {"stream": {}, "gemm": {"n": 1024, "precision": "fp32"}}
-BURSTS = {0.03: 10, 0.1: 20, 1.0: 12}
+BURSTS = {0.03: 8, 0.1: 20, 1.0: 10}
 LONG_S = 10
+UNRECORDED = 4
+"""Bursts before each series, in which the chip reaches the temperature of that series' duty cycle."""
 
 
 def burst(workload, iterations, zeus):
     """Joules per iteration: ours, our uncertainty, and Zeus's."""
-    time.sleep(random.uniform(0.6, 0.7))
+    time.sleep(random.uniform(0.4, 0.5))
     zeus.begin_window("burst", sync_execution=False)
     with measure() as region:
         for _ in range(iterations):
@@ -46,6 +48,8 @@ def main():
         each_s = burst(workload, 2000, zeus)[3]
         long_j = burst(workload, round(LONG_S / each_s), zeus)[0]
         for length_s, count in BURSTS.items():
+            for _ in range(UNRECORDED):
+                burst(workload, round(length_s / each_s), zeus)
             ours, doubts, theirs, _ = zip(
                 *(burst(workload, round(length_s / each_s), zeus) for _ in range(count)), strict=True
             )

@@ -18,7 +18,6 @@ from workloads.cuda import pinned
 from workloads.data import Source
 from workloads.pipeline import Pipeline
 
-LIBRARIES = SimpleNamespace(xp=cupy, sparse=sparse, ndimage=ndimage, special=special)
 LARGE = {
     "stream": {"n": 1 << 27},
     "vector-sum": {"n": 1 << 27},
@@ -62,7 +61,17 @@ def time_s(step, least_s=0.3):
 
 def idiomatic(name, workload):
     if isinstance(workload, Pipeline):
-        return lambda: workload.reference(LIBRARIES, workload.engine.arrays)
+        built = {}
+
+        def csr_matrix(parts, shape):
+            """Built once, outside the timing, as ours is."""
+            if id(parts[1]) not in built:
+                built[id(parts[1])] = sparse.csr_matrix(parts, shape=shape, copy=True)
+                built[id(parts[1])].sum_duplicates()
+            return built[id(parts[1])]
+
+        lib = SimpleNamespace(xp=cupy, sparse=SimpleNamespace(csr_matrix=csr_matrix), ndimage=ndimage, special=special)
+        return lambda: workload.reference(lib, workload.engine.arrays)
     if name == "transfer":
         a, b, c = workload.arrays
         return lambda: (cupy.asarray(a) + cupy.asarray(b)).get(out=c)

@@ -1,5 +1,6 @@
-"""On a GPU: what sampling costs the CPU and the workload, beside `nvidia-smi -lms 20`."""
+"""On a GPU: what a runner's sampling costs the CPU, beside `nvidia-smi -lms 20`, and what sampling costs the workload."""
 
+import itertools
 import statistics
 import subprocess
 import sys
@@ -7,58 +8,65 @@ import time
 
 import psutil
 
-from benchmarks.common import prepared, show
+from benchmarks.common import prepared, scratch_home, show, sweepctl_json
+from orchestrator import boot
+from workloads.timing import Loop
+
+LONG_S, WINDOW_S, PAIRS = 15, 1.0, 6
+SAMPLER = """
 from orchestrator.clock import Clock
 from orchestrator.gpu.nvml import open_gpus
 from orchestrator.meter.meter import Meter
-from workloads.timing import Loop
-
-LONG_S, WINDOW_S, PAIRS = 20, 1.0, 6
-
-
-def watch():
-    """A runner's sampling, with the window's two counter reads."""
-    meter = Meter(open_gpus([0]), Clock())
-    print("ready", flush=True)
-    start_s, cpu_s = time.monotonic(), time.process_time()
-    meter.mark()
-    meter.sleep(LONG_S)
-    meter.mark()
-    meter.drain()
-    used_pct = 100 * (time.process_time() - cpu_s) / LONG_S
-    print(used_pct, sum(1 for _ in meter.samples(start_s, start_s, start_s + LONG_S)) / LONG_S)
+meter = Meter(open_gpus([0]), Clock(), period_s=0.1)
+print(flush=True)
+meter.sleep(600)
+"""
 
 
-def each_s(loop, seconds):
-    start_s, end_s, executions = loop.measure(seconds)
-    return (end_s - start_s) / executions
+def cpu_s(process):
+    return time.clock_gettime(~process.pid << 3 | 2)  # the process's own CPU clock, as clock_getcpuclockid gives it
 
 
-def main():
-    loop = Loop(prepared("stream", validate=False))
+def cost():
+    options = ["--repeats=1", "--set=protocol.warmup_runs=0", f"--set=protocol.min_measure={LONG_S + 8}"]
+    argv = boot.command("orchestrator.cli", "run", "--builtin=stream", "--param=validate=false", *options)
+    run = psutil.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     query = ["nvidia-smi", "-i", "0", "--query-gpu=power.draw.instant", "--format=csv,noheader", "-lms", "20"]
     smi = psutil.Popen(query, stdout=subprocess.PIPE, text=True)
-    ours = psutil.Popen([sys.executable, "-m", "benchmarks.sampling", "watch"], stdout=subprocess.PIPE, text=True)
-    ours.stdout.readline()
-    smi_s = sum(smi.cpu_times()[:2])
-    each_s(loop, LONG_S)
-    smi_pct = 100 * (sum(smi.cpu_times()[:2]) - smi_s) / LONG_S
+    while (
+        int(subprocess.check_output([*query[:3], "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"])) < 90
+    ):
+        time.sleep(0.2)
+    time.sleep(7)  # well into the window
+    (runner,) = [child for child in run.children() if "orchestrator.sweep.runner" in child.cmdline()]
+    before = cpu_s(runner), cpu_s(smi)
+    time.sleep(LONG_S)
+    ours_pct, theirs_pct = (100 * (cpu_s(p) - then) / LONG_S for p, then in zip((runner, smi), before, strict=True))
     smi.kill()
-    lines = smi.stdout.read().splitlines()[-50 * (LONG_S - 2) :]
-    distinct = sum(a != b for a, b in zip(lines, lines[1:], strict=False)) / (LONG_S - 2)
-    used_pct, rate = map(float, ours.communicate()[0].split())
-    rows = [{"sampler": "sweepctl", "% of a core": used_pct, "samples/s": rate}]
-    show("Cost of sampling", [*rows, {"sampler": "nvidia-smi -lms 20", "% of a core": smi_pct, "samples/s": distinct}])
+    run.wait()
+    distinct = sum(a != b for a, b in itertools.pairwise(smi.stdout.read().splitlines()[-500:])) / 10
+    samples = [s for s in sweepctl_json("export", "stream", "--what", "samples") if 0 <= s["t_s"] < LONG_S]
+    rows = [{"sampler": "sweepctl's runner", "% of a core": ours_pct, "samples/s": len(samples) / LONG_S}]
+    show(
+        "Cost of sampling", [*rows, {"sampler": "nvidia-smi -lms 20", "% of a core": theirs_pct, "samples/s": distinct}]
+    )
 
-    ours = psutil.Popen(ours.args, stdout=subprocess.PIPE, text=True)
-    ours.stdout.readline()
-    slowdowns = []
+
+def slowdown():
+    loop, slowdowns = Loop(prepared("stream", validate=False)), []
+    sampler = psutil.Popen([sys.executable, "-c", SAMPLER], stdout=subprocess.PIPE)
+    sampler.stdout.readline()
+
+    def each_s():
+        start_s, end_s, executions = loop.measure(WINDOW_S)
+        return (end_s - start_s) / executions
+
     for _ in range(PAIRS):
-        sampled_s = each_s(loop, WINDOW_S)
-        ours.suspend()
-        slowdowns.append(100 * (sampled_s / each_s(loop, WINDOW_S) - 1))
-        ours.resume()
-    ours.kill()
+        sampled_s = each_s()
+        sampler.suspend()
+        slowdowns.append(100 * (sampled_s / each_s() - 1))
+        sampler.resume()
+    sampler.kill()
     show(
         "Slowdown of `stream` while sampled",
         [{"mean %": statistics.fmean(slowdowns), "sd %": statistics.stdev(slowdowns)}],
@@ -66,4 +74,6 @@ def main():
 
 
 if __name__ == "__main__":
-    watch() if sys.argv[1:] == ["watch"] else main()
+    scratch_home()
+    cost()
+    slowdown()

@@ -50,8 +50,7 @@ def in_child(function):
         return pool.apply(function)
 
 
-def main():
-    scratch_home()
+def beside_bare_loops():
     rows = []
     for name, metric, bare in (("gemm", "gflops", bare_gemm), ("stream", "gbytes_per_s", bare_triad)):
         before = in_child(bare)
@@ -63,6 +62,9 @@ def main():
             {"workload": name, "unit": metric, "sweepctl": ours, "bare loop": theirs, "share %": 100 * ours / theirs}
         )
     show("Throughput", rows)
+
+
+def between_runs():
     runs = swept("stream", "--repeats", 21, "--set", "protocol.min_measure=0.3", "--set", "protocol.steady_timeout=0")[
         1:
     ]
@@ -81,4 +83,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    scratch_home()
+    between_runs()
+    beside_bare_loops()

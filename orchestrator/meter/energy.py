@@ -12,6 +12,8 @@ COUNTER_ERROR = 0.006
 SAMPLES_ERROR = 0.01
 BURST_ERROR_S = 0.001
 """Work starts and ends within about this much of the times that its program reports."""
+WARMING, WARMING_S = 0.03, 5.0
+"""A chip that starts cool leaks less. This share of a burst's energy above idle is in doubt, fading over seconds."""
 DISAGREEMENT = 0.05
 
 
@@ -62,16 +64,20 @@ class _Refresh(NamedTuple):
 
     times_s: tuple[float, ...]
     energy_j: float
+    read_s: float
+
+    def precedes(self, t_s: float) -> bool:
+        return min(self.read_s, self.times_s[-1]) <= t_s + BURST_ERROR_S
 
 
 def _refresh(reading: Reading, trace: Trace, sensor: Sensor) -> _Refresh:
     edge, period_s = trace.edge, sensor.counter_period_s
     if edge is None:
-        return _Refresh((reading.t_s,), reading.energy_j)
+        return _Refresh((reading.t_s,), reading.energy_j, reading.t_s)
     doubt_s = reading.error_s + edge.error_s + abs(reading.t_s - edge.t_s) * sensor.period_error + 0.002
     doubt_s = min(doubt_s, period_s / 2)
     steps = {math.floor((reading.t_s + side * doubt_s - edge.t_s) / period_s) for side in (-1, 1)}
-    return _Refresh(tuple(edge.t_s + step * period_s for step in sorted(steps)), reading.energy_j)
+    return _Refresh(tuple(edge.t_s + step * period_s for step in sorted(steps)), reading.energy_j, reading.t_s)
 
 
 class _Window:
@@ -90,9 +96,9 @@ class _Window:
             if fading_w > 1.06 * self.after_w + 0.25 * max(0.0, self.peak_w - self.after_w):
                 self.after_w = None  # other work follows at once
 
-    def lead_j(self, edge_s: float) -> float:
+    def lead_j(self, edge_s: float, clean: bool) -> float:
         """Energy from a refresh to the window's start; negative if the refresh came later."""
-        if self.before_w is not None and edge_s <= self.start_s + self.smear_s / 4:
+        if self.before_w is not None and clean:
             return self.before_w * (self.start_s - edge_s)
         return self.curve.integral_j(edge_s, self.start_s)
 
@@ -101,9 +107,9 @@ class _Window:
             return self.after_w * (edge_s - self.end_s)
         return self.curve.integral_j(self.end_s, edge_s)
 
-    def bracketed(self, first_s: float, last_s: float) -> bool:
+    def bracketed(self, clean: bool, last_s: float) -> bool:
         quiet = self.before_w is not None and self.after_w is not None
-        return quiet and first_s <= self.start_s + self.smear_s / 4 and last_s >= self.quiet_s - 0.02
+        return quiet and clean and last_s >= self.quiet_s - 0.02
 
     def edge_error_j(self, bracketed: bool) -> float:
         """What blurring at the two ends can move into or out of the window."""
@@ -117,7 +123,7 @@ class _Window:
 
     def from_samples(self) -> Energy:
         time_s = self.end_s - self.start_s
-        bracketed = self.bracketed(self.start_s, self.quiet_s)
+        bracketed = self.bracketed(True, self.quiet_s)
         energy_j = self.curve.integral_j(self.start_s, self.quiet_s) - self.trail_j(self.quiet_s)
         floor_w = min(self.before_w or 0.0, self.after_w or 0.0)
         # Samples are snapshots, so each end of a burst falls anywhere between two of them.
@@ -139,10 +145,13 @@ def _ends(trace: Trace, sensor: Sensor, start_s: float, end_s: float, quiet_s: f
     )
     if not near_start or not near_end:
         return []
-    early = [refresh for refresh in near_start if refresh.times_s[0] <= start_s + 0.005]
+    early = [refresh for refresh in near_start if refresh.precedes(start_s)]
     quiet = [refresh for refresh in near_end if quiet_s and refresh.times_s[0] >= quiet_s - 0.02]
     nearest = min(near_end, key=lambda refresh: abs(refresh.times_s[0] - end_s))
-    return [early[-1] if early else near_start[0], quiet[0] if quiet else nearest]
+    return [
+        early[-1] if early else min(near_start, key=lambda refresh: abs(refresh.times_s[0] - start_s)),
+        quiet[0] if quiet else nearest,
+    ]
 
 
 def _counter_alone(ends: list[_Refresh], time_s: float, sensor: Sensor) -> Energy:
@@ -163,10 +172,11 @@ def _from_counter(window: _Window, first: _Refresh, last: _Refresh, sampled: Ene
         sampled.notes.append(f"the energy counter {'was reset' if counted_j < 0 else 'is frozen'}")
         return sampled
     first_s, last_s = min(spans, key=lambda span: abs(curve.integral_j(*span) - counted_j))
-    bracketed = window.bracketed(first_s, last_s)
+    clean = first.precedes(window.start_s) or first_s <= window.start_s
+    bracketed = window.bracketed(clean, last_s)
     if not bracketed and last_s - first_s > 2 * sampled.time_s:
         return sampled  # most of what the counter saw is other work
-    energy_j = counted_j - window.lead_j(first_s) - window.trail_j(last_s)
+    energy_j = counted_j - window.lead_j(first_s, clean) - window.trail_j(last_s)
     assert sampled.energy_j is not None and sampled.uncertainty_j is not None
     gap_j = abs(energy_j - sampled.energy_j)
     disagreement = gap_j > DISAGREEMENT * sampled.energy_j + sampled.uncertainty_j
@@ -197,6 +207,9 @@ def window_energy(trace: Trace, sensor: Sensor, start_s: float, end_s: float) ->
         energy = _from_counter(window, ends[0], ends[1], energy)
     elif not sensor.has_counter:
         energy.notes.append(f"the energy counter is {sensor.counter}")
+    if window.before_w and energy.energy_j and energy.uncertainty_j:
+        warming_j = WARMING * math.exp(-time_s / WARMING_S) * max(0.0, energy.energy_j - window.before_w * time_s)
+        energy.uncertainty_j = math.hypot(energy.uncertainty_j, warming_j)
     lead = trace.states_between(start_s - 0.25, start_s)
     was_idle = window.before_w is not None and lead and all(state.utilization_pct == 0 for state in lead)
     energy.idle_power_w = window.before_w if was_idle else sensor.idle_w

@@ -13,7 +13,7 @@ from orchestrator.meter.rapl import CpuMeter
 from orchestrator.meter.sampler import Sampler
 from orchestrator.records import Sample
 
-LONGEST_WAIT_S = 0.1
+LONGEST_WAIT_S = 0.35
 Window = tuple[float, float]
 Figures = dict[str, float | str | None]
 

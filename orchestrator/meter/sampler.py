@@ -1,4 +1,4 @@
-"""Sampling one GPU cheaply: state ten times a second, the buffer once, and the counter only at a window's ends."""
+"""Sampling one GPU cheaply: state and buffer at intervals, and the counter only at a window's ends."""
 
 import math
 
@@ -8,7 +8,9 @@ from orchestrator.meter.energy import Energy, window_energy
 from orchestrator.meter.sensor import HUNT_STEP_S, Edge, learn
 from orchestrator.meter.trace import Reading, Trace
 
-_EDGE_STALE_S = 20.0
+_EDGE_STALE_S = 60.0
+_LONG_WINDOW_S, _LONG_WINDOW_PERIOD_S = 5.0, 0.3
+"""Waking up is most of what sampling costs. Well into a window, the buffer has the power and the state can be rarer."""
 
 
 class Sampler:
@@ -20,9 +22,10 @@ class Sampler:
         if spacing_s:
             self.trace.add_power(buffered)
         self.period_s = period_s or (0.1 if spacing_s else min(0.1, max(0.02, self.sensor.power_period_s)))
+        self._later_period_s = _LONG_WINDOW_PERIOD_S if spacing_s and not period_s else self.period_s
         # The buffer holds about 120 samples.
-        self._drain_period_s = min(1.0, 50 * spacing_s) if spacing_s else math.inf
-        self._state_due_s = clock.now()
+        self._drain_period_s = min(1.5, 75 * spacing_s) if spacing_s else math.inf
+        self._state_due_s = self._marked_s = clock.now()
         self._drain_due_s = clock.now() + self._drain_period_s
         self._reads_due_s: list[float] = []
         self._hunt_due_s = self._hunt_until_s = math.inf
@@ -33,8 +36,9 @@ class Sampler:
         now_s = self._clock.now()
         if now_s >= self._state_due_s:
             self.trace.add_state(self.gpu.state())
-            self._state_due_s = max(self._state_due_s + self.period_s, now_s + self.period_s / 2)
-        if now_s >= self._drain_due_s:
+            period_s = self.period_s if now_s < self._marked_s + _LONG_WINDOW_S else self._later_period_s
+            self._state_due_s = max(self._state_due_s + period_s, now_s + period_s / 2)
+        if now_s >= self._drain_due_s - 0.05:  # a little early, to share a wake-up
             self.drain()
         if self._reads_due_s and now_s >= self._reads_due_s[0]:
             self._reads_due_s = [due_s for due_s in self._reads_due_s if due_s > now_s]
@@ -77,6 +81,7 @@ class Sampler:
     def mark(self) -> None:
         """Read the counter, because a window starts or ends about now. One read per refresh is enough."""
         now_s, period_s, edge = self._clock.now(), self.sensor.counter_period_s, self.trace.edge
+        self._marked_s, self._state_due_s = now_s, min(self._state_due_s, now_s + self.period_s)
         last = self.trace.readings[-1] if self.trace.readings else None
         fresh_from_s = self._edge_after(now_s) - 0.85 * period_s if edge else now_s - 0.002
         if last is None or last.t_s < fresh_from_s:

@@ -1,0 +1,84 @@
+"""`sweepctl measure`, `measure()` and the C header, on the stand-in: 600 W busy and 100 W idle."""
+
+import subprocess
+
+import pytest
+
+C_PROGRAM = """
+#include "sweepctl.h"
+int main(void) {
+    int status = system("sleep 0.3");
+    sweepctl_begin("solve");
+    status |= system("standin burn 0 0.3");
+    sweepctl_end("solve");
+    sweepctl_count("steps", 50);
+    return status;
+}
+"""
+
+
+def near_600_w(figures):
+    """Starting the burner takes an unknown time, during which the GPU idles."""
+    return figures["energy_j"] - 100 * figures["time_s"] == pytest.approx(500 * 0.3, rel=0.2)
+
+
+def test_a_command_needs_no_home_and_keeps_its_output_out_of_the_json(machine):
+    machine.set(busy=0)
+    found = machine.json("measure", "--trace", "trace.csv", "--", "sh", "-c", "echo noise; standin burn 0 0.3")
+    assert near_600_w(found) and found["energy_source"] == "counter_bracket"
+    assert found["above_idle_j"] == pytest.approx(found["energy_j"] - 100 * found["time_s"])
+    assert 0 < found["uncertainty_j"] < 3 and found["cpu_energy_j"] is None
+    assert not machine.home.exists() and machine.calls() == []
+    (burst,) = machine.json("analyze", "trace.csv")["gpus"][0]["active"]
+    assert burst["stable_power_w"] == pytest.approx(600, rel=0.02)
+
+
+def test_a_failing_command_still_has_figures_and_a_missing_one_is_bad_input(machine):
+    found = machine.json(
+        "measure", "--trace", "w.txt", "--trace-format", "watts", "sh", "-c", "sleep 0.3; exit 7", status=1
+    )
+    assert found["exit_status"] == 7 and found["power_w"] == pytest.approx(600, rel=0.01)
+    assert {float(line) for line in (machine.root / "w.txt").read_text().split()} == {600}
+    assert "Cannot run" in machine.cli("measure", "--", "no-such-program", status=2).stderr
+    assert "no GPU 5" in machine.cli("measure", "--gpu", "5", "--", "true", status=2).stderr
+
+
+def test_regions_nest_repeat_and_decorate(machine):
+    machine.set(busy=0)
+    found = machine.python("""
+import json, subprocess, time
+from orchestrator import measure
+syncs = []
+
+@measure
+def burn():
+    subprocess.run(["standin", "burn", "0", "0.3"])
+
+again = measure("again", period="20ms", sync=lambda: syncs.append(1))
+with again as outer:
+    burn()
+    time.sleep(0.4)
+    burn()
+    with again as inner:
+        time.sleep(0.05)
+print(json.dumps({"burns": [r.as_dict() for r in burn.results], "outer": outer.as_dict(), "inner": inner.time_s, "syncs": len(syncs)}))
+""")
+    assert [near_600_w(burn) and burn["name"] for burn in found["burns"]] == ["burn", "burn"]
+    assert found["outer"]["above_idle_j"] == pytest.approx(300, rel=0.2)
+    assert found["inner"] < found["outer"]["time_s"] - 1 and found["syncs"] == 4
+
+
+def test_a_c_program_marks_regions_for_measure_and_for_sweeps(machine):
+    machine.set(busy=0)
+    (machine.root / "solve.c").write_text(C_PROGRAM)
+    include = machine.cli("measure", "--include-dir").stdout.strip()
+    subprocess.run(
+        ["cc", "-std=c99", "-Wall", "-Werror", f"-I{include}", "solve.c", "-o", "solve"], cwd=machine.root, check=True
+    )
+    subprocess.run(["./solve"], cwd=machine.root, env=machine.env, check=True)
+    found = machine.json("measure", "--", "./solve")
+    (region,) = found["regions"]
+    assert region["name"] == "solve" and near_600_w(region) and region["time_s"] < found["time_s"] - 0.29
+    machine.cli("run", machine.spec(["./solve"], workload={"metrics": {"steps": {"reported": True}}, "work": "steps"}))
+    (row,) = machine.json("export", "test")
+    assert near_600_w(row) and row["energy_per_unit_j"] == pytest.approx(row["energy_j"] / 50)
