@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+# Most tests wait on real processes, so more of them than cores can run at once.
+JOBS ?= 4
+
+.PHONY: demo test lint test-lowest
+
+demo: $(VENV)/.product
+	SWEEPCTL_HOME=.demo $(BIN)/sweepctl run examples/clocks-and-caps.toml --simulate h100
+	SWEEPCTL_HOME=.demo $(BIN)/sweepctl report clocks-and-caps -o .demo/report.html
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The suite again, with each dependency at the lower bound that pyproject.toml states.
+test-lowest: $(VENV)/.test
+	$(PYTHON) -m venv $(VENV)/lowest
+	$(VENV)/lowest/bin/pip install -q -e '.[test]' $$(sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\([^,"]*\).*/\1==\2/p' pyproject.toml)
+	$(VENV)/lowest/bin/python -m pytest -n $(JOBS) --dist worksteal --ignore tests/test_slurm.py
+
+$(VENV)/.product: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -e .
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.product
+	$(BIN)/pip install -q -e '.[$*]'
+	touch $@
