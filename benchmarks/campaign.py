@@ -47,7 +47,8 @@ def main():
         slots = {tuple(run.values())[: list(run).index("repeat") + 1] for run in after}
         lost = sum(run not in after for run in before)
         print(
-            f"Killed after {len(before)} runs: {len(after)} of {status['runs_planned']} in the end, {lost} lost, {len(after) - len(slots)} doubled"
+            f"Killed after {len(before)} runs: {len(after)} of {status['runs_planned']} in the end, "
+            f"{lost} lost, {len(after) - len(slots)} doubled"
         )
     finally:
         daemon.terminate()

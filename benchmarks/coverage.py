@@ -1,4 +1,4 @@
-"""On the simulated V100, whose truth is known: an adaptive sweep's regret, its GPU time, and its interval's coverage."""
+"""On the simulated V100, whose truth is known: an adaptive sweep's regret, GPU time and interval coverage."""
 
 import statistics
 import sys

@@ -15,7 +15,6 @@ from cupyx.scipy import ndimage, sparse, special
 
 from benchmarks.common import prepared, show
 from workloads.cuda import pinned
-from workloads.data import Source
 from workloads.pipeline import Pipeline
 
 LARGE = {

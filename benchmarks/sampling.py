@@ -1,4 +1,4 @@
-"""On a GPU: what a runner's sampling costs the CPU, beside `nvidia-smi -lms 20`, and what sampling costs the workload."""
+"""On a GPU: what a runner's sampling costs the CPU, beside `nvidia-smi -lms 20`, and the workload."""
 
 import itertools
 import statistics

@@ -104,7 +104,8 @@ def main(quick):
     )
     slowdowns = [100 * (c.true_s[ours(c, 8, max_slowdown="5%")] / c.true_s[-1] - 1) for c in curves]
     print(
-        f"\nWith max_slowdown 5%: {sum(s <= 6 for s in slowdowns)} of {len(curves)} within 6%; the worst is {max(slowdowns):.1f}%"
+        f"\nWith max_slowdown 5%: {sum(s <= 6 for s in slowdowns)} of {len(curves)} within 6%; "
+        f"the worst is {max(slowdowns):.1f}%"
     )
     rows = []
     for name, budget in OTHERS.items():

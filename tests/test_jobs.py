@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from orchestrator.sweep.extract import Output, extract
 from orchestrator.spec.model import Metric
+from orchestrator.sweep.extract import Output, extract
 from tests.standin import until
 
 SWEEP = {"graphics_mhz": [900, 1200], "power_limit_w": [500]}
@@ -85,7 +85,7 @@ def test_each_shape_sweeps_survives_a_kill_and_leaves_nothing_behind(machine, wh
     daemon = machine.daemon()
     machine.submit(shape(machine, which, sweep=SWEEP, repeats=2))
     until(lambda: machine.status()["runs_done"] >= 2 and machine.workloads())
-    machine.kill([process for process in machine.processes("orchestrator.")])
+    machine.kill(machine.processes("orchestrator."))
     daemon.wait()
     machine.daemon()
     machine.reach("done")

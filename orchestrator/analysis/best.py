@@ -44,6 +44,9 @@ class _Contest:
         self.sign = -1 if goal.maximize else 1
         self._baselines = baselines(summaries)
         spreads = [(v, len(s.runs) - 1) for s in summaries if (v := relative_variance(s.values(self.key))) is not None]
+        # One point whose repeats are wildly apart must not blur every comparison.
+        wild = max(0.05**2, 25 * statistics.median_low(v for v, _ in spreads)) if spreads else 0
+        spreads = [(v, weight) for v, weight in spreads if v <= wild]
         self._freedom = sum(weight for _, weight in spreads)
         self._variance = sum(v * weight for v, weight in spreads) / self._freedom if self._freedom else None
 

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from types import SimpleNamespace
 from typing import IO, Any
 
 from orchestrator.errors import InputError
@@ -51,7 +52,8 @@ def write_text(file: IO[str], form: str, columns: list[str], rows: Iterable[Row]
     """Streams, so that millions of samples need no memory."""
     cells: Iterable[list[Any]] = ([row.get(name) for name in columns] for row in rows)
     if form == "csv":
-        writer = csv.writer(file, lineterminator="\n")
+        # The writer quotes a carriage return only if its lines end in one, so ours are changed afterwards.
+        writer = csv.writer(SimpleNamespace(write=lambda line: file.write(line[:-2] + "\n")))
         writer.writerow(map(_csv_cell, columns))
         writer.writerows(map(_csv_cell, row) for row in cells)
     elif form == "json":

@@ -48,7 +48,7 @@ def _base(rows: Rows) -> Any:
 def _scale(rows: Rows, field: str) -> Any:
     values = [row[field] for row in rows if isinstance(row.get(field), int | float)]
     wide = values and min(values) > 0 and max(values) > 40 * min(values)
-    return alt.Scale(type="log" if wide else "linear", zero=False, nice=not wide, padding=8)
+    return alt.Scale(type="log", nice=False, padding=8) if wide else alt.Scale(zero=False, nice=field == "y", padding=8)
 
 
 def _colour(rows: Rows) -> Any:
@@ -68,8 +68,14 @@ def _tips(*pairs: tuple[str, str]) -> list[Any]:
     ]
 
 
-def _ring(base: Any) -> Any:
-    return base.transform_filter("datum.winner").mark_point(size=190, color=VERMILION, strokeWidth=2.5, opacity=1)
+def _where(chart: Any, rows: Rows, field: str, wanted: bool = True) -> list[Any]:
+    """A layer for the rows whose field is set, or with none, no layer: Vega complains of an empty one."""
+    chosen = [row for row in rows if (row.get(field) not in (None, False)) == wanted]
+    return [chart.properties(data={"values": chosen})] if chosen else []
+
+
+def _ring(base: Any, rows: Rows) -> list[Any]:
+    return _where(base.mark_point(size=190, color=VERMILION, strokeWidth=2.5, opacity=1), rows, "winner")
 
 
 def curve(rows: Rows, x_title: str, y_title: str, baselines: Rows, diagonal: bool = False) -> Any:
@@ -83,10 +89,11 @@ def curve(rows: Rows, x_title: str, y_title: str, baselines: Rows, diagonal: boo
     y, colour = alt.Y("y:Q", title=y_title, scale=_scale(rows + baselines, "y")), _colour(rows)
     base = _base(rows).encode(x=x, y=y)
     tips = _tips(("y", y_title), ("low", "95% from"), ("high", "95% to"))
+    bars = base.mark_rule(opacity=0.55, clip=True).encode(y=alt.Y("low:Q", title=y_title), y2="high:Q", color=colour)
     layers = [
-        base.mark_rule(opacity=0.55, clip=True).encode(y=alt.Y("low:Q", title=y_title), y2="high:Q", color=colour),
+        *_where(bars, rows, "low"),
         base.mark_circle(size=14 if len(rows) > 60 else 45, opacity=1).encode(color=colour, tooltip=tips),
-        _ring(base),
+        *_ring(base, rows),
     ]
     if numeric:
         layers.insert(0, base.mark_line(strokeWidth=1.5).encode(color=colour))
@@ -103,10 +110,10 @@ def pareto(rows: Rows) -> Any:
     base, colour = _base(rows).encode(x=x, y=alt.Y("y:Q", title="Energy saving (%)")), _colour(rows)
     tips = _tips(("y", "saving %"), ("x", "slowdown %"))
     return alt.layer(
-        base.transform_filter("!datum.front").mark_circle(size=24, opacity=0.3).encode(color=colour, tooltip=tips),
-        base.transform_filter("datum.front").mark_line(strokeWidth=1.5).encode(color=colour),
-        base.transform_filter("datum.front").mark_circle(size=40, opacity=1).encode(color=colour, tooltip=tips),
-        _ring(base),
+        *_where(base.mark_circle(size=24, opacity=0.3).encode(color=colour, tooltip=tips), rows, "front", False),
+        *_where(base.mark_line(strokeWidth=1.5).encode(color=colour), rows, "front"),
+        *_where(base.mark_circle(size=40, opacity=1).encode(color=colour, tooltip=tips), rows, "front"),
+        *_ring(base, rows),
     )
 
 
@@ -114,7 +121,7 @@ def heat_map(rows: Rows, x_title: str, y_title: str, title: str) -> Any:
     x = alt.X("x:O", title=x_title, axis=alt.Axis(labelOverlap=True, labelAngle=0, labelSeparation=6))
     base = _base(rows).encode(x=x, y=alt.Y("y:O", title=y_title, sort="descending", axis=alt.Axis(labelOverlap=True)))
     colour = alt.Color("value:Q", title=title, scale=alt.Scale(scheme="viridis", reverse=True))
-    return alt.layer(base.mark_rect().encode(color=colour, tooltip=_tips(("value", title))), _ring(base))
+    return alt.layer(base.mark_rect().encode(color=colour, tooltip=_tips(("value", title))), *_ring(base, rows))
 
 
 def trace(rows: Rows, bands: Rows) -> Any:
@@ -128,8 +135,8 @@ def trace(rows: Rows, bands: Rows) -> Any:
     )
     tips = [alt.Tooltip("t:Q", title="s", format=".2f"), alt.Tooltip("power:Q", title="W", format=".1f")]
     return alt.layer(
-        base.transform_filter("datum.phase != 'measured'").mark_rect(opacity=0.28),
-        base.transform_filter("datum.phase == 'measured'").mark_rect(y=HEIGHT - 5, y2=HEIGHT),
+        *_where(base.mark_rect(opacity=0.28), bands, "window", False),
+        *_where(base.mark_rect(y=HEIGHT - 5, y2=HEIGHT), bands, "window"),
         _base(rows)
         .mark_line(strokeWidth=1.3)
         .encode(x="t:Q", y=alt.Y("power:Q", title="Power (W)"), color=_colour(rows), tooltip=tips),

@@ -160,7 +160,9 @@ class Figures:
                 ("ramp-down", b.stable_end_s, b.end_s),
             )
         ]  # fmt: skip
-        bands.append({"phase": "measured", "start": 0, "end": run.details.get("span_s") or run.window_s})
+        bands.append(
+            {"phase": "measured", "window": True, "start": 0, "end": run.details.get("span_s") or run.window_s}
+        )
         rows = _thin(
             [{"series": f"GPU {gpu:g}", "t": round(t_s, 3), "power": round(w, 1)} for gpu, t_s, w in samples.tolist()]
         )

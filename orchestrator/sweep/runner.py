@@ -92,6 +92,7 @@ def carry_out(
     """Measure what the history lacks. Returns a remark on what failed along the way."""
     strategy, fuse = STRATEGIES[plan.spec.search.strategy if plan.settings else "grid"](plan, seed), Fuse(plan)
     warmups = plan.spec.protocol.warmup_runs
+    link.emit("progress", done=history.finished)  # the last runner may have died before it could say so
     while step := strategy.next(history):
         link.check()
         link.emit("progress", done=history.finished, point=str(step.point))

@@ -1,0 +1,28 @@
+"""Whole sweeps in this process, on the simulator."""
+
+from orchestrator.analysis.best import best
+from orchestrator.gpu import cards
+from orchestrator.records import Sweep
+from orchestrator.spec.load import validate
+from orchestrator.spec.model import Spec
+from orchestrator.spec.plan import make_plan
+from orchestrator.sweep.history import History
+from orchestrator.sweep.link import Link
+from orchestrator.sweep.rig import simulated_bench
+from orchestrator.sweep.runner import carry_out
+
+
+def plan_of(model="v100", **keys):
+    return make_plan(validate(Spec, {"workload": {"builtin": "gemm"}} | keys), cards.survey(model)[:1])
+
+
+def runs_of(plan, seed=0, adjust=lambda gpu: None):
+    link, runs = Link(None, None), []
+    bench = simulated_bench(plan, plan.gpus[0].uuid.split("-")[1], seed, link)
+    adjust(bench.custodies[0].gpu)
+    carry_out(plan, seed, History(plan.spec), bench, lambda result: runs.append(result.run), link)
+    return runs
+
+
+def answer_of(runs, spec=None, **options):
+    return best(Sweep("id", "name", "done", spec=spec.to_json() if spec else {}), runs, **options)

@@ -1,0 +1,144 @@
+"""The product as a newcomer meets it: the manual's commands, the examples, the wheel, and rough conditions."""
+
+import re
+import shlex
+import sqlite3
+import subprocess
+import sys
+import sysconfig
+import tarfile
+
+import pytest
+
+from benchmarks.chaos import chaos
+from orchestrator.cli import COMMANDS
+from orchestrator.spec import model
+from orchestrator.spec.load import parse_document, read_document, validate
+from orchestrator.spec.policy import Config
+from tests.conftest import REPOSITORY
+from tests.simulated import plan_of, runs_of
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
+def test_the_manual_s_commands_run(machine, page):
+    """Blocks marked `console` run as they stand, and `sql` blocks against what they stored."""
+    (machine.root / "examples").symlink_to(REPOSITORY / "examples")
+    for line in (line[2:] for block in blocks(page, "console") for line in block.splitlines() if line.startswith("$ ")):
+        machine.cli(*shlex.split(line, comments=True)[1:])
+    for query in blocks(page, "sql"):
+        assert sqlite3.connect(machine.home / "sweepctl.db").execute(query).fetchall()
+
+
+def test_the_manual_s_specs_plan_and_its_links_lead_somewhere():
+    for page in PAGES:
+        assert all(plan_of("h100", **parse_document(block, page.name)).runs for block in blocks(page, "toml"))
+        assert all((page.parent / link).exists() for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()))
+
+
+def test_the_manual_names_every_command_and_key():
+    commands, spec = ((REPOSITORY / "docs" / name).read_text() for name in ("commands.md", "spec.md"))
+    assert [c.__name__ for c in COMMANDS if f"`{c.__name__.rstrip('_')}" not in commands] == []
+    sections = [kind for kind in vars(model).values() if isinstance(kind, type) and issubclass(kind, model.Section)]
+    assert [
+        f.alias or name for kind in sections for name, f in kind.model_fields.items() if (f.alias or name) not in spec
+    ] == []
+
+
+@pytest.mark.parametrize("path", sorted((REPOSITORY / "examples").glob("*.toml")), ids=lambda path: path.stem)
+def test_every_example_runs_on_the_simulator(path):
+    card = path.stem[-4:] if path.stem.endswith("100") else "h100"
+    plan = plan_of(card, **read_document(path) | {"repeats": 1})
+    runs = runs_of(plan)
+    assert all(run.usable for run in runs) and (plan.adaptive or len(runs) == plan.runs)
+
+
+def test_every_line_of_the_sample_configuration_is_valid():
+    text = re.sub(r"^# (\w+ = |\[)", r"\1", (REPOSITORY / "deploy/config.toml").read_text(), flags=re.M)
+    assert validate(Config, parse_document(text, "config")).policy.return_lock_mhz == [345, 1410]
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def test_installed_outside_the_checkout_it_runs_a_sweep(machine, tmp_path, source):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-d", tmp_path], cwd=REPOSITORY, check=True, capture_output=True
+    )
+    (target,) = tmp_path.glob("*.whl" if source == "wheel" else "*.tar.gz")
+    if source == "git":
+        subprocess.run(["tar", "xf", target, "--one-top-level=clone", "--strip-components=1"], cwd=tmp_path, check=True)
+        subprocess.run(
+            "git init -q && git add . && git -c user.name=t -c user.email=t@t commit -qm t",
+            shell=True,
+            cwd=tmp_path / "clone",
+            check=True,
+        )
+        target = f"git+file://{tmp_path}/clone"
+    elif source == "sdist":
+        with tarfile.open(target) as archive:
+            assert any(name.endswith("tests/standin/nvml.c") for name in archive.getnames())
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([*pip, "--target", tmp_path / "site", target], check=True, capture_output=True)
+    (machine.root / "workloads").mkdir()
+    # -S keeps the checkout's own installation out of sight.
+    env = machine.env | {"PYTHONPATH": f"{tmp_path}/site:{sysconfig.get_path('purelib')}"}
+    run = [sys.executable, "-S", tmp_path / "site/bin/sweepctl", "run", machine.spec(sweep={"graphics_mhz": [900]})]
+    assert (
+        "900 MHz" in subprocess.run(run, env=env, cwd=machine.root, check=True, capture_output=True, text=True).stdout
+    )
+    shipped = (
+        "migrations/env.py",
+        "deploy/sweepctl.service",
+        "include/sweepctl.h",
+        "py.typed",
+        "report/style.css",
+        "../workloads/common.cuh",
+    )
+    assert (
+        all((tmp_path / "site/orchestrator" / name).exists() for name in shipped)
+        and not (tmp_path / "site/migrations").exists()
+    )
+
+
+def test_with_no_gpu_nothing_falls_back_to_the_simulator(machine):
+    machine.tool("create", 0)
+    for words in (["gpus"], ["run", machine.spec()], ["measure", "true"]):
+        assert "--simulate" in machine.cli(*words, status=2).stderr
+    assert machine.json("doctor", status=1)["checks"][0]["topic"] == "driver"
+    assert machine.json("status") == [] and "no sweep" in machine.json("best", "missing", status=2)["error"]
+
+
+def test_doctor_explains_persistence_and_mig(machine):
+    machine.set(persistence=0, mig=1)
+    warned = {
+        check["topic"] for check in machine.json("doctor")["checks"] if check["level"] == "warn" and check["remedy"]
+    }
+    assert {"persistence mode", "MIG", "daemon"} <= warned
+
+
+def test_plan_shows_snapped_values_and_calls(machine):
+    plan = machine.json("plan", machine.spec(sweep={"graphics_mhz": [905], "power_limit_w": [400]}))
+    assert plan["snapped"] == {"graphics_mhz": [{"asked": 905, "set": 900}]} and plan["runs"] == 2
+    assert plan["points"][1]["calls"] == [
+        "nvmlDeviceSetPowerManagementLimit(400000)",
+        "nvmlDeviceSetGpuLockedClocks(900, 900)",
+    ]
+    assert plan["restore_calls"] == ["nvmlDeviceSetPowerManagementLimit(650000)", "nvmlDeviceResetGpuLockedClocks()"]
+
+
+def test_a_closed_pipe_and_shell_completion(machine):
+    reader = machine.start("workloads", "--json")
+    reader.stdout.close()
+    assert reader.stderr.read() == ""
+    completing = {"_SWEEPCTL_COMPLETE": "complete_bash", "COMP_WORDS": "sweepctl res", "COMP_CWORD": "1"}
+    assert machine.cli(env=completing).stdout.split() == ["resume", "restore"]
+
+
+def test_a_little_chaos(machine, database_url):
+    machine.env["SWEEPCTL_DATABASE_URL"] = database_url
+    found = chaos(machine, kills=8)
+    assert [found[fault] for fault in ("lost", "doubled", "orphans", "left changed", "unfinished")] == [0] * 5

@@ -1,0 +1,147 @@
+"""What can be known of the workloads without a GPU."""
+
+import ctypes
+import importlib.util
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import signal, sparse
+
+from orchestrator.sweep.profiling import parse_counters
+from workloads import catalogue, schedule, tiles
+from workloads.data import Source, difference
+from workloads.pipeline import Pipeline
+from workloads.source import compile_options, kernel_source
+
+PIPELINES = [name for name in catalogue.BUILT_IN if issubclass(catalogue.find(name), Pipeline)]
+
+
+def small(name, **params):
+    workload = catalogue.find(name)({"n": 21} | params)
+    inputs = workload.inputs(Source(workload.p))
+    return workload, inputs, workload.expected(inputs)
+
+
+@pytest.mark.parametrize("name", [name for name in catalogue.BUILT_IN if name != "gemm"])
+def test_every_kernel_compiles_for_a_p100(name):
+    package = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.cuda_nvrtc")
+    if not package:
+        pytest.skip("needs NVRTC")
+    nvrtc = ctypes.CDLL(str(Path(package.submodule_search_locations[0], "lib/libnvrtc.so.12")))
+    workload, program, log = catalogue.find(name)({}), ctypes.c_void_p(), ctypes.create_string_buffer(1 << 20)
+    source = kernel_source(workload.kernel_file())
+    options = [o.encode() for o in (*compile_options(workload.defines() if name in PIPELINES else {}), "-arch=sm_60")]
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernels.cu", 0, None, None)
+    status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
+    nvrtc.nvrtcGetProgramLog(program, log)
+    assert status == 0, log.value.decode()
+    assert name not in PIPELINES or all(
+        step.kernel in source for step in workload.steps() if step.kernel != schedule.ZERO
+    )
+
+
+@pytest.mark.parametrize(("name", "kind"), list(itertools.product(PIPELINES, ("random", "fixed"))))
+def test_inputs_and_references_fit_their_buffers(name, kind):
+    workload, inputs, expected = small(name, input=kind)
+    buffers, written = workload.buffers(), {a.buffer for step in workload.steps() for a in step.accesses if a.writes}
+    assert all((values.shape, values.dtype) == buffers[key] for key, values in inputs.items())
+    assert all(
+        values.size == np.prod(buffers[key][0]) and np.isfinite(values).all() for key, values in expected.items()
+    )
+    assert set(expected) <= written and not written & set(inputs)
+    reseeded = small(name, input=kind, seed=1)[1]
+    assert all(np.array_equal(inputs[key], reseeded[key]) for key in inputs) == (kind == "fixed")
+
+
+def test_references_against_independent_answers():
+    textbook = {"spot": np.array([100.0]), "strike": np.array([100.0]), "years": np.array([1.0])}
+    assert small("black-scholes")[0].expected(textbook)["call"] == pytest.approx(11.3485, abs=1e-3)
+    _, data, found = small("two-branch")
+    assert found["result"] == pytest.approx(
+        sum(x * x - y * y + z + 2 for x, y, z in zip(*data.values(), strict=True)), rel=1e-5
+    )
+    _, data, found = small("cg", iterations=60)
+    assert sparse.csr_matrix((data["values"], data["columns"], data["starts"])) @ found["x"] == pytest.approx(data["b"])
+    _, data, found = small("hits", iterations=200)
+    links = sparse.csr_matrix((np.ones(21 * 8), data["out_links"], data["out_starts"]), shape=(21, 21)).toarray()
+    principal = np.abs(np.linalg.svd(links)[0][:, 0])
+    assert found["hub"] == pytest.approx(principal / principal.sum(), rel=1e-4)
+    assert small("image")[0].expected({"image": np.full((9, 9), 0.25)})["result"] == pytest.approx(0.25)
+    _, data, found = small("ensemble", n=1)
+    odds = [
+        np.exp(data["x"][:, 0].astype(float) @ data[f"{m}_weights"] + data[f"{m}_bias"]) for m in ("bayes", "ridge")
+    ]
+    assert found["label"][0] == np.argmax(sum(one / one.sum() for one in odds))
+
+
+def test_the_cnn_reference_against_plain_correlation():
+    _, data, found = small("cnn", n=10, batch=1)
+
+    def layer(planes, filters):
+        return np.maximum([signal.correlate(planes, filters[..., k], "valid")[0] for k in range(8)], 0)
+
+    pooled = [layer(data["images"][t, 0], data["first"][t]).reshape(8, 4, 2, 4, 2).max(axis=(2, 4)) for t in (0, 1)]
+    logits = sum(layer(pooled[t], data["second"][t]).ravel() @ data["dense"][t] for t in (0, 1))
+    assert found["logits"][0] == pytest.approx(logits, rel=1e-3)
+
+
+def test_a_nan_is_never_right():
+    assert not difference(np, np.array([1.0, np.nan]), np.array([1.0, 2.0])) <= 1
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_every_schedule_orders_every_conflict(name):
+    steps = catalogue.find(name)({}).steps()
+    for options in itertools.product((False, True), repeat=3):
+        placements, follows = schedule.place(steps, *options), []
+        for index, placement in enumerate(placements):
+            direct = [*placement.waits_for, *(i for i in range(index) if placements[i].stream == placement.stream)]
+            follows.append(set(direct).union(*(follows[i] for i in direct)))
+        for earlier, later in itertools.combinations(range(len(steps)), 2):
+            pairs = itertools.product(steps[earlier].accesses, steps[later].accesses)
+            assert earlier in follows[later] or not any(a.overlaps(b) and (a.writes or b.writes) for a, b in pairs)
+
+
+def test_stream_options_change_the_schedule():
+    read, write = schedule.read, schedule.write
+    steps = [
+        schedule.Step("k", arguments)
+        for arguments in (
+            (read("x"), write("a")),
+            (read("x"), write("b")),
+            (read("a"), read("b"), write("c")),
+            (write("c"),),
+        )
+    ]
+
+    def streams(reuse=True, inherit=True, reads_conflict=False):
+        return [placement.stream for placement in schedule.place(steps, reuse, inherit, reads_conflict)]
+
+    assert (streams(), streams(reads_conflict=True)) == ([0, 1, 0, 0], [0, 0, 0, 0])
+    assert (streams(inherit=False), streams(inherit=False, reuse=False)) == ([0, 1, 2, 0], [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("budget", [3, 7, 48])
+def test_blocked_products_keep_the_budget_and_load_each_result_once(budget):
+    sizes = dict.fromkeys(itertools.product("abc", range(4), range(4)), 1)
+    resident, moves = set(), list(tiles.moves(4, sizes, budget))
+    for action, involved in moves:
+        assert (action == "load") != (set(involved) <= resident)
+        resident ^= set() if action == "multiply" else set(involved)
+        assert len(resident) <= budget
+    assert not resident and len({move.tiles for move in moves if move.action == "multiply"}) == 64
+    assert sum(move.action == "load" and move.tiles[0][0] == "c" for move in moves) == 16
+    assert any(move.action == "evict" for move in moves) == (budget < 48)
+
+
+def test_nsight_counters_are_summed_into_rates():
+    values = {
+        "gpu__time_duration.sum": "1,000",
+        "dram__bytes.sum": "2,000,000",
+        "smsp__sass_thread_inst_executed_op_ffma_pred_on.sum": "5",
+    }
+    rows = "".join(f'"k","{name}","{value}"\n' for name, value in values.items()) * 2
+    total = parse_counters('==PROF== Connected\n"Kernel Name","Metric Name","Metric Value"\n' + rows)["total"]
+    assert (total["dram_gbytes_per_s"], total["fp32_flops"], total["ipc"]) == (pytest.approx(2000), 20, None)
