@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -26,6 +27,10 @@ def _encoding(head: bytes) -> str:
     except UnicodeDecodeError:
         return "cp1252"
     return "utf-8-sig"
+
+
+def without_colours(text: str) -> str:
+    return re.sub(r"\x1b\[[0-9;?]{0,32}[A-Za-z]", "", text) if "\x1b" in text else text
 
 
 def decode(raw: bytes) -> str:

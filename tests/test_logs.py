@@ -21,6 +21,9 @@ SAME = {
     "title": "Power of node 7, 2027\n\n" + CLEAN.upper(),
     "german": CLEAN.replace(",", ";").replace(".", ","),
     "quoted decimal commas": 'time,pwr\n"0,0","100,5"\n"0,5","200,5"\n"1,0","300,5"\n',
+    "colours and trailing separators": "\x1b[1mtime,pwr,\x1b[0m\n0.0,100.5,\n0.5,２００．５,\n1.0,300.5,\n",
+    "a line break in a cell": 'time,note,pwr\n0.0,"a\nb",100.5\n0.5,c,200.5\n1.0,d,300.5\n',
+    "four columns": "9\t0\t0.0e+00\t100,500\t\n9\t5\t5.0e+02\t200,500\t\n10\t0\t1.0e+03\t300,500\t\n",
     "spaces": CLEAN.replace(",", "   "),
     "no header": CLEAN.partition("\n")[2].replace(",", "\t"),
     "units": "Time (ms),Power (mW)\n0,100500\n500,200500\n1000,300500\n",
@@ -180,3 +183,8 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
         (1200, pytest.approx(150.05), True),
         (900, 120, False),
     ]
+
+
+def test_a_table_with_a_row_of_units(tmp_path):
+    (tmp_path / "t.csv").write_text("clock,time,power\nMHz,[ms],W\n900,500,100\n")
+    assert [run.energy_j for run in read_table(tmp_path / "t.csv")[0].runs] == [50]

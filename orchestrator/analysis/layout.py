@@ -89,13 +89,16 @@ def _from_values(sheet: Sheet) -> Layout:
     rows = [cells for _, cells in sheet.sample if len(cells) == sheet.width]
     rows = [cells for cells in rows if any(sheet.quantity(cell)[0] is not None for cell in cells)]
     columns = list(zip(*rows, strict=True))
+    while columns and not any(columns[-1]):  # a separator at the end of each line
+        columns.pop()
     numbers = [[value for cell in column if (value := sheet.quantity(cell)[0]) is not None] for column in columns]
     layout = Layout({}, next((i for i, column in enumerate(columns) if is_timestamp(column[-1])), None))
 
     def rises(values: list[float]) -> bool:
         return len(values) > 1 and all(a < b for a, b in pairwise(values))
 
-    if len(columns) == 4 and all(value.is_integer() for value in numbers[0] + numbers[1]) and rises(numbers[2]):
+    four_numbers = len(columns) == 4 and all(numbers)
+    if four_numbers and all(value.is_integer() for value in numbers[0] + numbers[1]) and rises(numbers[2]):
         return Layout({"": 3}, time=2, units={2: "ms", 3: "w"})  # seconds, nanoseconds, elapsed ms, watts
     if layout.time is None and len(columns) > 1 and rises(numbers[0]):
         layout.time = 0

@@ -4,14 +4,16 @@ import csv
 import itertools
 import re
 import statistics
+import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from orchestrator.errors import InputError
-from orchestrator.textfile import lines
+from orchestrator.textfile import lines, without_colours
 from orchestrator.units import finite
 
 SAMPLED_LINES = 300
+MOST_LINES_IN_A_CELL = 10
 Row = tuple[int, list[str]]
 _QUANTITY = re.compile(r"([+-]?(?:\d[\d.,' ]{0,30}|[.,]\d{1,20})(?:[eE][+-]?\d{1,3})?)\s*([A-Za-z%°µ]{0,4})")
 _GLUED = re.compile(
@@ -37,17 +39,32 @@ def _split(line: str, delimiter: str) -> list[str]:
         cells = _GLUED.findall(line.lstrip("# \t").replace("\xa0", " "))
         return [cell.strip('"') for cell in cells]
     if '"' in line:
-        cells = next(csv.reader([line.strip()], delimiter=delimiter, skipinitialspace=True), [])
+        cells = next(csv.reader([line.strip(" ")], delimiter=delimiter, skipinitialspace=True), [])
         if len(cells) == 1 and delimiter in cells[0] and re.search(r"[^\d,]", cells[0]):
             return _split(cells[0].replace('"', ""), delimiter)  # a whole row in one spreadsheet cell
         return [cell.strip().removeprefix("=").strip('"') if cell[:2] == '="' else cell.strip() for cell in cells]
     return [cell.strip() for cell in line.split(delimiter)]
 
 
+def _records(numbered: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """Lines without colour codes, and joined where a quoted cell holds a line break."""
+    for number, line in numbered:
+        if line.count('"') % 2 and re.search(r'(^|[,;\t|]) ?"[^"]*$', line):
+            rest = []
+            for later in itertools.islice(numbered, MOST_LINES_IN_A_CELL):
+                rest.append(later)
+                if later[1].count('"') % 2:
+                    line, rest = " ".join([line, *(text for _, text in rest)]), []
+                    break
+            yield from [(number, line), *rest]
+        else:
+            yield number, without_colours(line)
+
+
 class Sheet:
     def __init__(self, path: Path, header_score: Callable[[list[str]], int]) -> None:
         """`header_score` says how many of a row's cells are known column names."""
-        self.path, self._lines = path, lines(path)
+        self.path, self._lines = path, _records(lines(path))
         head = [(n, line) for n, line in itertools.islice(self._lines, SAMPLED_LINES) if not re.match(r'"?sep=', line)]
         if not head:
             raise InputError(f"{path} is empty.")
@@ -87,14 +104,14 @@ class Sheet:
         commas = [text for text in numbers if "," in text and text.rfind(",") > text.rfind(".")]
         if any(not re.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3})+", text) for text in commas):
             return True
-        points = any("." in text for text in numbers)
+        points = any("." in text and "e" not in text.lower() for text in numbers)
         return bool(commas) and not points and self.delimiter != "," and all(text.count(",") == 1 for text in commas)
 
     def quantity(self, cell: str) -> tuple[float | None, str]:
         """A cell's number, and the unit written after it. [N/A], "-" and the like are None."""
         if not self._comma and "_" not in cell and (value := finite(cell)) is not None:
             return value, ""
-        found = _QUANTITY.fullmatch(cell.replace("\xa0", " ").replace("\u202f", " ").replace("−", "-").lstrip("'"))
+        found = _QUANTITY.fullmatch(unicodedata.normalize("NFKC", cell).replace("−", "-").lstrip("'"))
         if not found:
             return None, ""
         digits = found[1].replace(" ", "").replace("'", "")

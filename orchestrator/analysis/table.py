@@ -92,6 +92,7 @@ class _Columns:
         if exported:
             roles = [cell if cell in RESERVED_NAMES else None for cell in header]
         self._at = {role: roles.index(role) for role in roles if role}
+        self._units = {role: column_name(header[at])[1] for role, at in self._at.items()}
         if twice := [role for role in self._at if roles.count(role) > 1]:
             raise InputError(f"{sheet.path} has more than one column for {twice[0]}. Keep one.")
         others = {i: cell for i, cell in enumerate(header) if not roles[i] and cell and cell not in RESERVED_NAMES}
@@ -127,7 +128,15 @@ class _Columns:
             raise InputError(
                 f"{self._sheet.path}, line {line}: {cell[:40]!r} is not a value for {role}. Mend or empty it."
             )
-        return value * scales.get(unit or column_name((self._sheet.header or [])[self._at[role]])[1], 1) or None
+        return value * scales.get(unit or self._units[role], 1) or None
+
+    def take_units(self, cells: list[str]) -> bool:
+        """Whether this row gives the columns' units. If so, they apply from here on."""
+        given = {role: unit for role in FIELDS if (unit := self.text(cells, role).strip("[]() ").lower())}
+        if not given or not all(unit in FIELDS[role][1] for role, unit in given.items()):
+            return False
+        self._units |= given
+        return True
 
     def run(self, line: int, cells: list[str]) -> Run:
         run = Run(energy_source="imported", executions=1, id=line)
@@ -153,6 +162,8 @@ def read_table(path: Path, gemm_size: int | None = None) -> list[Recorded]:
         remark = cells[0].startswith("#") or (len(filled) == 1 and sheet.quantity(filled[0])[0] is None)
         total = filled and filled[0].lower().rstrip(":") in ("total", "sum", "mean", "average")
         if remark or total or not filled or cells == sheet.header or columns.text(cells, "status") == "failed":
+            continue
+        if columns.take_units(cells):
             continue
         if any(cells[len(sheet.header or ()) :]):
             raise InputError(

@@ -82,7 +82,7 @@ def curve(rows: Rows, x_title: str, y_title: str, baselines: Rows, diagonal: boo
     """Rows have x, y, low, high, series, label and winner."""
     numeric = all(type(row["x"]) in (int, float) for row in rows)
     x = (
-        alt.X("x:Q", title=x_title, scale=_scale(rows, "x"))
+        alt.X("x:Q", title=x_title, scale=_scale(rows, "x"), axis=alt.Axis(tickCount=7))
         if numeric
         else alt.X("x:N", title=x_title, sort=None, axis=alt.Axis(labelAngle=-30))
     )

@@ -9,10 +9,10 @@ from typing import Any
 import regex
 
 from orchestrator.spec.model import Metric
+from orchestrator.textfile import without_colours
 from orchestrator.units import finite
 
 REGEX_TIMEOUT_S = 1.0
-_ESCAPES = regex.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 _THOUSANDS = regex.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _TAKE: dict[str, Callable[[list[float]], float]] = {
     "last": lambda values: values[-1],
@@ -41,7 +41,7 @@ class Output:
 def plain(raw: bytes) -> str:
     """Output without colours, and with a progress bar's carriage returns as line ends."""
     text = raw.decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n")
-    return _ESCAPES.sub("", text) if "\x1b" in text else text
+    return without_colours(text)
 
 
 def number(text: object) -> float | None:

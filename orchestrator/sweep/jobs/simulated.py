@@ -15,6 +15,7 @@ GEMM_ACTIVITY = {"fp64": 1.0, "fp32": 0.59, "tf32": 1.3, "fp16": 1.52}
 MEMORY_ACTIVITY = 0.18
 ISSUE_SHARE = 0.66
 """Below this share of the top clock, cores no longer issue requests fast enough to keep memory busy."""
+REST_S = 0.4
 LAUNCH_S = 3e-6
 SYNC_S = 8e-6
 LINK_BYTES_PER_S = 12e9
@@ -58,6 +59,7 @@ class SimulatedJob(Job):
             name, params = builtins.resolve(self._workload.builtin, request.params)
             measured.metrics |= builtins.find(name)(params).rates(time_s)
         self.abort()
+        meter.sleep(REST_S)
         return measured
 
     def abort(self) -> None:
