@@ -11,6 +11,7 @@ from workloads.base import UnsupportedError
 from workloads.pipeline import Pipeline
 from workloads.timing import Loop
 
+SANITIZER_LIMIT_S = 150
 SIZES = {
     "gemm": [{"n": n, "precision": precision} for n in (1, 257) for precision in gemm.TYPES],
     "stream": [{"n": n, "op": op} for n in (3, 10007) for op in stream.INPUTS],
@@ -97,24 +98,20 @@ def check(names, options):
     return failures
 
 
-def sanitize(tool):
+def sanitize(tool, name):
+    """One process for each tool and workload, so that a slow one shows by name and holds up no other."""
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]
-    done = subprocess.run(
-        [*command, sys.executable, "-m", "benchmarks.validate", "small"], capture_output=True, text=True
-    )
-    lines = [line for line in (done.stdout + done.stderr).splitlines() if line.startswith("=====")]
-    print(
-        f"compute-sanitizer {tool}: exit {done.returncode}",
-        *(lines[1:12] if done.returncode else []),
-        *lines[-1:],
-        sep="\n  ",
-    )
+    command = ["timeout", str(SANITIZER_LIMIT_S), *command, sys.executable, "-m", "benchmarks.validate", "small", name]
+    done = subprocess.run(command, capture_output=True, text=True)
+    verdict = {0: "clean", 124: "did not finish"}.get(done.returncode) or (done.stdout + done.stderr)[-1500:]
+    print(f"compute-sanitizer {tool} {name}: {verdict}", flush=True)
     return done.returncode
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["small"]:
-        sys.exit(check(SIZES, OPTIONS[:1]))
+    if sys.argv[1:2] == ["small"]:
+        sys.exit(check(sys.argv[2:], OPTIONS[:1]))
     wrong = check(SIZES, OPTIONS)
-    with ThreadPoolExecutor() as pool:
-        sys.exit(bool(wrong + sum(pool.map(sanitize, ["memcheck", "racecheck", "synccheck"]))))
+    with ThreadPoolExecutor(13) as pool:
+        passes = itertools.product(sys.argv[1:] or ["memcheck", "racecheck", "synccheck"], SIZES)
+        sys.exit(bool(wrong + sum(pool.map(lambda pair: sanitize(*pair), passes))))

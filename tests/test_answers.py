@@ -104,6 +104,13 @@ def test_one_answer_for_each_parameter_value():
     }
 
 
+def test_a_sweep_of_the_suite_with_no_settings_gives_each_workload_its_best_parameters():
+    plan = plan_of(sweep={"params": {"policy": ["sync", "graph"]}}, workload={"builtin": ["cg", "cnn"]})
+    assert [group["params"] for group in answer_of(runs_of(plan))["groups"]] == [
+        {"workload": w, "policy": "graph"} for w in ("cg", "cnn")
+    ]
+
+
 @pytest.mark.parametrize("keys", [{}, ADAPTIVE, {"repeats": {"min": 2, "max": 6, "precision": "1.5%"}}])
 def test_the_next_run_depends_only_on_spec_and_history(keys):
     plan = plan_of(sweep={"graphics_mhz": "600:max:60"}, **keys)

@@ -214,6 +214,8 @@ def test_a_second_run_is_refused_and_leaves_the_first_alone(machine):
     changed_and_working(machine)
     calls, other_home = machine.calls(), {"SWEEPCTL_HOME": str(machine.root / "another")}
     assert "in use by another sweep" in machine.cli("run", machine.spec(sweep=BOTH), env=other_home, status=2).stderr
+    machine.cli("run", machine.spec(sweep=BOTH), status=2)
+    assert machine.json("status", "test")["state"] == "running"
     assert machine.json("restore", "--wait", "0", status=1)["gpus"][0]["state"] == "busy"
     assert machine.calls() == calls
 

@@ -99,3 +99,15 @@ def test_under_sudo_work_runs_as_the_caller(node, command):
     )
     node.reach("done")
     assert (folder / "who").read_text() == f"{FIRST}\n"
+
+
+def test_marks_arrive_although_the_home_is_closed_to_the_user(node):
+    closed, folder = node.root / "closed", as_user(node, FIRST)["cwd"]
+    closed.mkdir(mode=0o700)
+    spec = node.spec(
+        ["sh", "-c", 'sleep 0.1; echo metric 7 steps > "$SWEEPCTL_MARKS"'],
+        workload={"metrics": {"steps": {"reported": True}}},
+    )
+    env = {"SUDO_UID": str(FIRST), "SUDO_GID": str(FIRST), "SWEEPCTL_HOME": str(closed)}
+    node.cli("run", spec, cwd=folder, env=env)
+    assert node.json("export", "test", env=env)[0]["steps"] == 7

@@ -133,7 +133,8 @@ class Engine:
                 self._graph = main.end_capture()
             self._graph.launch(main)
         self._stats.count("kernels", self._kernel_count)
-        self._stats.count("memset", len(self._steps) - self._kernel_count)
+        if memsets := len(self._steps) - self._kernel_count:
+            self._stats.count("memset", memsets)
 
     def time_each_step(self) -> None:
         main, begin, end = self._streams[0], cupy.cuda.Event(), cupy.cuda.Event()

@@ -12,6 +12,7 @@ from orchestrator.analysis.intervals import ratio_interval, relative_variance, t
 from orchestrator.analysis.summary import Summary, baselines, change_pct, drift, lines, summarise
 from orchestrator.errors import InputError, SweepctlError, suggest
 from orchestrator.records import Params, Run, Setting, Sweep, params_key
+from orchestrator.spec.builtins import WHICH
 from orchestrator.spec.model import OBJECTIVES, Goal
 from orchestrator.spec.rules import Rule
 
@@ -163,6 +164,9 @@ def best(sweep: Sweep, runs: list[Run], goal: Goal | None = None, per: Sequence[
     for name in set(per) - set(names):
         raise InputError(f"--per: this sweep has no parameter {name!r}. {suggest(name, names)}")
 
+    if not per and all(run.baseline for run in usable):
+        names = [name for name in names if name == WHICH]  # with no settings, parameters are all there is to choose
+
     def group_of(params: Params) -> Params:
         return {name: params[name] for name in per or names if name in params}
 
@@ -172,7 +176,7 @@ def best(sweep: Sweep, runs: list[Run], goal: Goal | None = None, per: Sequence[
         groups[params_key(group_of(run.params))].append(run)
     as_searched, moved = goal == goal_of(sweep), drift(summaries)
     answer = _answer(sweep, usable, goal, as_searched)
-    answer["notes"] += remarks.on_sweep(sweep, runs, moved, several=len(groups) > 1)
+    answer["notes"] += remarks.on_sweep(sweep, runs, moved, several=len({params_key(run.params) for run in usable}) > 1)
     each = [
         {"for": group_of(some[0].params)} | _answer(sweep, some, goal, as_searched)
         for some in groups.values()

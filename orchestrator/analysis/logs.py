@@ -83,7 +83,7 @@ def _collect(sheet: Sheet, layout: Layout, warnings: list[str]) -> dict[str, tup
             timed = timed or not math.isnan(t_s)
         for label, column in layout.power.items():
             power_w = number(cells, column)
-            if power_w > 0 and not (timed and t_s is not None and math.isnan(t_s)):
+            if 0 < power_w < 1e12 and not (timed and t_s is not None and math.isnan(t_s)):
                 gpu = label or (re.sub(r"^gpu ", "", cells[layout.gpu], flags=re.I) if layout.gpu is not None else "0")
                 for values, value in zip(found[gpu], (t_s, power_w, number(cells, layout.energy)), strict=True):
                     values.append(math.nan if value is None else value)

@@ -84,16 +84,14 @@ def statistics(run: Run) -> Table:
             ("in the window", name, tally) for name, tally in stats.get("counters", {}).items() if tally["count"]
         ]
         for rank, operation in enumerate(stats.get("operations", ()), 1):
-            counted.append((f"heaviest {rank}", operation["name"], operation))
+            counted.append((f"heaviest {rank}, timed apart", operation["name"], operation))
             counted += [("", f"  {name}", tally) for name, tally in operation["parts"].items()]
         rows += [
             [group, name, tally["count"], tally["time_s"] and 1000 * tally["time_s"]] for group, name, tally in counted
         ]
     except (KeyError, TypeError, AttributeError):
         rows = []  # a third party's worker sent statistics of another shape
-    title = (
-        f"Statistics of run {run.id}, {run.point}: {run.executions or 0:g} executions; the heaviest are from one more"
-    )
+    title = f"Statistics of run {run.id}, {run.point}: {run.executions or 0:g} executions"
     return Table(title, ["", "what", "count", "time ms"], rows)
 
 

@@ -19,19 +19,6 @@ COMMANDS = (
     *(machine.gpus, machine.doctor, machine.workloads, machine.restore, service.daemon, service.ping, service.deploy),
 )
 
-app = typer.Typer(
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in COMMANDS:
-    # Everything after `measure`'s first argument belongs to the measured command.
-    settings = {"allow_interspersed_args": command is not measuring.measure}
-    app.command(command.__name__.rstrip("_"), context_settings=settings)(command)
-app.command("slurm-job", hidden=True)(service.slurm_job)
-app.add_typer(upkeep.app, name="db")
-
 
 def _version(wanted: bool) -> None:
     if wanted:
@@ -39,7 +26,6 @@ def _version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
@@ -52,6 +38,32 @@ def _root(
     sweepctl run --clocks 900:max:105 -- python train.py
     sweepctl run --simulate h100 --caps 300:700:100 --builtin gemm
     """
+
+
+def build_app(first_word: str) -> typer.Typer:
+    """Typer takes a millisecond or two over each command, so only the one asked for is built."""
+    options = {"help_option_names": ["-h", "--help"]}
+    app = typer.Typer(
+        no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, context_settings=options
+    )
+    app.callback()(_root)
+    named = {command.__name__.rstrip("_"): command for command in COMMANDS}
+    for name in [first_word] if first_word in named else named:
+        # Everything after `measure`'s first argument belongs to the measured command.
+        app.command(name, context_settings={"allow_interspersed_args": name != "measure"})(named[name])
+    if first_word not in named:
+        app.command("slurm-job", hidden=True)(service.slurm_job)
+        app.add_typer(upkeep.app, name="db")
+    return app
+
+
+def _dispatch(words: list[str]) -> None:
+    """Scripts poll `status`, and Typer's parsing would be over a third of its time, so its plain forms go direct."""
+    names = [word for word in words[1:] if word not in ("--json", "--all")]
+    if words[:1] == ["status"] and len(names) < 2 and not "".join(names).startswith("-"):
+        watching.status(next(iter(names), None), everything="--all" in words, as_json="--json" in words)
+    else:
+        build_app("".join(words[:1]))(prog_name="sweepctl")
 
 
 def _fail(message: str, status: int) -> None:
@@ -67,11 +79,13 @@ def main() -> None:
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         try:
-            app(prog_name="sweepctl")
+            _dispatch(sys.argv[1:])
         finally:
             sys.stdout.flush()
     except SweepctlError as error:
         _fail(str(error), error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(130)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would complain again as it exits
         sys.exit(1)

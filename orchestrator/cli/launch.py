@@ -17,7 +17,7 @@ from orchestrator.paths import Home
 if TYPE_CHECKING:
     from orchestrator.spec.model import Spec
 
-Words = Annotated[list[str] | None, typer.Argument(metavar="[SPEC | -- COMMAND...]", show_default=False)]
+Words = Annotated[list[str] | None, typer.Argument(metavar="SPEC | -- COMMAND", show_default=False)]
 Clocks = Annotated[str | None, typer.Option(metavar="MHZ", help="Graphics clocks: 900,1200 or 900:max:105 or all.")]
 Memory = Annotated[str | None, typer.Option(metavar="MHZ", help="Memory clocks, written the same way.")]
 Caps = Annotated[str | None, typer.Option(metavar="WATTS", help="Power limits: 300,400 or min:max:50.")]

@@ -26,7 +26,7 @@ def _line(figures: dict[str, Any]) -> str:
 
 
 def measure(
-    command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...", show_default=False)] = None,
+    command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND", show_default=False)] = None,
     gpu: Annotated[
         str | None, typer.Option(metavar="N,…", help="Indices or UUIDs. The command then sees only these.")
     ] = None,

@@ -15,6 +15,7 @@ from orchestrator.daemon.foreground import Foreground, Statuses
 from orchestrator.daemon.spool import Ticket
 from orchestrator.errors import SweepctlError
 from orchestrator.gpu import probe
+from orchestrator.gpu.journal import Journal
 from orchestrator.paths import Home
 from orchestrator.processes import Identity
 from orchestrator.results.loaded import Results
@@ -66,6 +67,11 @@ def start(spec: Spec, simulate: str | None, key: str | None = None) -> tuple[For
         admission.check(plan, config, for_daemon=False)
     for warning in dict.fromkeys(warning for plan in plans for warning in plan.warnings):
         output.warn(warning)
+    for gpu in (gpu for plan in plans for gpu in plan.gpus if not simulate and not plan.spec.schedule.start_at):
+        # Refused before it is stored, or it would take its name from the sweep that is running.
+        journal = Journal(gpu.uuid)
+        journal.lock(patience_s=1.0)
+        journal.unlock()
     foreground = Foreground(home, config)
     tickets = [
         foreground.spool.load(new.id) or new for new in admission.make_tickets(plans, caller, simulate, True, key)

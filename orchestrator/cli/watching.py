@@ -20,7 +20,7 @@ T = TypeVar("T")
 RECENT = 20
 POLL_S = 0.2
 OUTAGE_S = 60.0
-MaybeSweep = Annotated[str | None, typer.Argument(metavar="[SWEEP]", show_default=False)]
+MaybeSweep = Annotated[str | None, typer.Argument(metavar="SWEEP", show_default=False)]
 
 
 def _name(status: Status) -> str:

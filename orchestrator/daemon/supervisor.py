@@ -80,9 +80,12 @@ class Supervisor:
             self._wake.clear()
             for name in [name for name, task in self._tasks.items() if task.done()]:
                 self._tasks.pop(name).result()
+            began_s = time.monotonic()
             if not self._closing:
                 self.cycle(time.time())
             self._in_background("flush", self.ledger.flush())
+            # A cycle looks at every ticket. With a long queue and many wake-ups, it gets a tenth of the time.
+            await asyncio.sleep(min(CYCLE_S, 9 * (time.monotonic() - began_s)))
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._wake.wait(), CYCLE_S)
         self._scheduler.shutdown(wait=False)
@@ -218,7 +221,7 @@ class Supervisor:
             return wanted
         if kind == "refused" or (kind == "locked" and ticket.foreground):
             self.refused.add(ticket.id)
-            return "failed", reason if kind == "refused" else f"{reason}. Wait for it, or queue with `sweepctl submit`."
+            return "failed", reason
         if kind in ("failed", "unrestored"):
             return "failed", reason
         if kind in (*MOST_DEATHS, "stopped") and ticket.foreground:

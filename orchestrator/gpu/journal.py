@@ -54,7 +54,9 @@ def _journal_folder(uid: int) -> Path:
 def journal_folder() -> Path:
     """This user's journals. A journal tells its reader what to set, so nobody else may be able to write one."""
     folder = _journal_folder(os.geteuid())
-    folder.mkdir(mode=0o755, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(mode=0o755)
+        folder.chmod(0o755)  # whatever the umask
     status = folder.lstat()
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:
         raise SweepctlError(f"{folder} can be written by another user, so it cannot hold journals. Remove it.")
@@ -91,7 +93,9 @@ class Journal:
             except BlockingIOError:
                 if time.monotonic() >= deadline:
                     os.close(fd)
-                    raise BusyError(f"{self.uuid} is in use by another sweep") from None
+                    raise BusyError(
+                        f"{self.uuid} is in use by another sweep; `sweepctl submit` queues behind it"
+                    ) from None
                 time.sleep(0.02)
 
     def unlock(self) -> None:

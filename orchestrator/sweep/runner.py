@@ -112,7 +112,7 @@ def carry_out(
     if not history.usable:
         cause = fuse.last_problem or "every run is invalid; `sweepctl export --all` gives the flags"
         raise Interrupted("failed", f"No run gave a usable result: {cause}")
-    return f"{history.failed} attempts failed; see `sweepctl logs`" if history.failed else None
+    return f"failed attempts: {history.failed}; see `sweepctl logs`" if history.failed else None
 
 
 def serve(order: Order, link: Link) -> str | None:

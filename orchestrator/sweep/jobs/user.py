@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import regex
 
+from orchestrator.gpu.journal import journal_folder
 from orchestrator.meter import marks
 from orchestrator.meter.meter import Window
 from orchestrator.spec.template import fill
@@ -64,7 +65,8 @@ class Listener:
 class UserJob(HostedJob):
     def __init__(self, host: Host, seed: int) -> None:
         super().__init__(host, seed)
-        pipe = host.folder / "marks"
+        # Not under the home, which the workload's user may be unable to enter: its marks would be lost in silence.
+        pipe = journal_folder() / f"{host.folder.name}.marks"
         pipe.unlink(missing_ok=True)
         self.reader = marks.MarkReader(pipe, self.meter)
         host.identity.give(pipe)
