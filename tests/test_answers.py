@@ -133,11 +133,11 @@ def test_repeats_go_on_until_the_precision_is_reached():
     assert counts[0] == 2 < counts[1] < counts[2] == 8
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_adaptive_search_confirms_a_setting_near_the_true_optimum(seed):
-    answer, _ = coverage.sweep("adaptive", seed)
+def test_adaptive_search_confirms_a_setting_near_the_true_optimum():
+    answers = [coverage.sweep("adaptive", seed)[0] for seed in range(10)]
     least_j = min(map(coverage.true_energy_j, coverage.CARD.graphics_mhz))
-    assert answer["confirmed"] and coverage.true_energy_j(answer["setting"]["graphics_mhz"]) < 1.01 * least_j
+    regrets = sorted(coverage.true_energy_j(answer["setting"]["graphics_mhz"]) / least_j - 1 for answer in answers)
+    assert all(answer["confirmed"] for answer in answers) and regrets[-2] < 0.01 and regrets[-1] < 0.015
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def test_a_command_needs_no_home_and_keeps_its_output_out_of_the_json(machine):
     found = machine.json("measure", "--trace", "trace.csv", "--", "sh", "-c", "echo noise; standin burn 0 0.3")
     assert near_600_w(found) and found["energy_source"] == "counter_bracket"
     assert found["above_idle_j"] == pytest.approx(found["energy_j"] - 100 * found["time_s"])
-    assert 0 < found["uncertainty_j"] < 3 and found["cpu_energy_j"] is None
+    assert 0 < found["uncertainty_j"] < 0.04 * found["energy_j"] and found["cpu_energy_j"] is None
     assert not machine.home.exists() and machine.calls() == []
     (burst,) = machine.json("analyze", "trace.csv")["gpus"][0]["active"]
     assert burst["stable_power_w"] == pytest.approx(600, rel=0.02)

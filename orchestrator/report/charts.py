@@ -145,7 +145,7 @@ def trace(rows: Rows, bands: Rows) -> Any:
 
 def scatter(rows: Rows, x_title: str, y_title: str, order: Sequence[str]) -> Any:
     colour = alt.Color("series:N", title=None, scale=alt.Scale(domain=list(order), range=[GREY, VERMILION]))
-    size = alt.Size("series:N", legend=None, scale=alt.Scale(domain=list(order), range=[16, 70]))
+    size = alt.condition(alt.datum.series == order[-1], alt.value(70), alt.value(16))
     return (
         _base(rows)
         .mark_circle(opacity=0.8)

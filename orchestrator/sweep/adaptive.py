@@ -58,9 +58,12 @@ class Decision:
         nearness = (np.linalg.norm(surrogate.position[:, None] - surrogate.position[seen], axis=2) + 1e-3) ** -3
         broken = np.array([not rules_hold(goal, runs[i]) for i in seen])
         self._rule_cost = 2 * BREACH_COST * nearness @ broken / nearness.sum(axis=1)
-        self.cost = self._objective.mean + self._rule_cost
+        self.cost = self.cost_to_confirm = self._objective.mean + self._rule_cost
         for limit in self._limits:
-            self.cost = self.cost + BREACH_COST * 4 * _breach_chance(limit.mean, np.diag(limit.covariance)) ** 2
+            chance = _breach_chance(limit.mean, np.diag(limit.covariance))
+            self.cost = self.cost + BREACH_COST * 4 * chance**2
+            # Fresh runs will catch a breach, so a small chance of one should not put a better setting off.
+            self.cost_to_confirm = self.cost_to_confirm + BREACH_COST * 4 * chance**4
 
     def cost_after(self, allowed: np.ndarray) -> np.ndarray:
         """For each candidate, the expected cost of the choice made after one more run there.
@@ -119,7 +122,7 @@ class Adaptive:
         choice = self._explore(decision, tried, runs)
         if choice is not None:
             return history.step(points[choice], 0)
-        ranked = sorted(runs, key=lambda i: decision.cost[i])
+        ranked = sorted(runs, key=lambda i: decision.cost_to_confirm[i])
         return self._confirm([points[i] for i in ranked if i != baseline], points[baseline], history)
 
     def _explore(self, decision: Decision, tried: set[int], runs: dict[int, Figures]) -> int | None:

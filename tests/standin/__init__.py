@@ -55,6 +55,7 @@ class Machine:
             "SWEEPCTL_RAPL_DIR": str(root / "rapl"),
             "OPENBLAS_NUM_THREADS": "1",
         }
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a thousand processes compiles the package again
         (root / "gpus").touch()
         self.tool("create", gpus)
         self.set(limit_mw=650_000)  # not the factory default, so that a mere reset would show
