@@ -63,7 +63,7 @@ class Decision:
             chance = _breach_chance(limit.mean, np.diag(limit.covariance))
             self.cost = self.cost + BREACH_COST * 4 * chance**2
             # Fresh runs will catch a breach, so a small chance of one should not put a better setting off.
-            self.cost_to_confirm = self.cost_to_confirm + BREACH_COST * 4 * chance**4
+            self.cost_to_confirm = self.cost_to_confirm + BREACH_COST * 4 * chance**6
 
     def cost_after(self, allowed: np.ndarray) -> np.ndarray:
         """For each candidate, the expected cost of the choice made after one more run there.

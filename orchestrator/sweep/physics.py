@@ -21,7 +21,7 @@ class Family:
         self._knee, self._slope = between(0.5, 0.9), between(0.3, 2.0)
         self._static, self._traffic = between(0.12, 0.55), between(0, 0.3)
         self._memory_static = between(0.1, 0.6)
-        self._demand = between(0.5, 1.25)
+        self._demand = between(0.5, 1.5)  # as a share of the limit; a GEMM on an H100 wants well over it
 
     def _time(self, core: np.ndarray, memory: np.ndarray) -> np.ndarray:
         slower = ((self._ridge / core) ** 8 + memory**-8.0) ** (1 / 8)

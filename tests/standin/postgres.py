@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pwd
 import shutil
 import subprocess
 import tempfile
@@ -11,6 +12,11 @@ NOBODY = 65534
 
 
 def binaries():
+    """Postgres's programs, if this user can run them: initdb wants an entry in the user database."""
+    try:
+        pwd.getpwuid(os.geteuid())
+    except KeyError:
+        return None
     found = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb")) or [Path(shutil.which("initdb") or "/missing")]
     return found[-1].parent if found[-1].exists() else None
 
