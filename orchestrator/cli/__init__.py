@@ -40,20 +40,18 @@ def _root(
     """
 
 
-def build_app(first_word: str) -> typer.Typer:
-    """Typer takes a millisecond or two over each command, so only the one asked for is built."""
+def build_app() -> typer.Typer:
     options = {"help_option_names": ["-h", "--help"]}
     app = typer.Typer(
         no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, context_settings=options
     )
     app.callback()(_root)
-    named = {command.__name__.rstrip("_"): command for command in COMMANDS}
-    for name in [first_word] if first_word in named else named:
+    for command in COMMANDS:
         # Everything after `measure`'s first argument belongs to the measured command.
-        app.command(name, context_settings={"allow_interspersed_args": name != "measure"})(named[name])
-    if first_word not in named:
-        app.command("slurm-job", hidden=True)(service.slurm_job)
-        app.add_typer(upkeep.app, name="db")
+        settings = {"allow_interspersed_args": command is not measuring.measure}
+        app.command(command.__name__.rstrip("_"), context_settings=settings)(command)
+    app.command("slurm-job", hidden=True)(service.slurm_job)
+    app.add_typer(upkeep.app, name="db")
     return app
 
 
@@ -63,7 +61,7 @@ def _dispatch(words: list[str]) -> None:
     if words[:1] == ["status"] and len(names) < 2 and not "".join(names).startswith("-"):
         watching.status(next(iter(names), None), everything="--all" in words, as_json="--json" in words)
     else:
-        build_app("".join(words[:1]))(prog_name="sweepctl")
+        build_app()(prog_name="sweepctl")
 
 
 def _fail(message: str, status: int) -> None:
