@@ -16,7 +16,9 @@ from cupyx.scipy import ndimage, sparse, special
 from benchmarks.common import prepared, show
 from workloads.cuda import pinned
 from workloads.pipeline import Pipeline
+from workloads.timing import Loop
 
+STATISTICS_ROUNDS = 80
 LARGE = {
     "stream": {"n": 1 << 27},
     "vector-sum": {"n": 1 << 27},
@@ -144,13 +146,19 @@ def policies():
 
 
 def statistics_cost():
+    """Many short rounds in the order on, off, off, on, so that drift cancels and the noise can be stated."""
     rows = []
     for name in ("vector-sum", "black-scholes", "cg", "blocked-gemm"):
-        workload, times = prepared(name, validate=False), {True: [], False: []}
-        for enabled in (True, False, False, True) * 2:
-            workload.stats.enabled = enabled
-            times[enabled].append(time_s(workload.execute, 0.1))
-        rows.append({"workload": name, "cost %": 100 * (np.median(times[True]) / np.median(times[False]) - 1)})
+        loop, costs = Loop(prepared(name, validate=False, stats="summary")), []
+        loop.measure(0.2)
+        for _ in range(STATISTICS_ROUNDS):
+            each_s = {True: 0, False: 0}
+            for enabled in (True, False, False, True):
+                loop.workload.stats.enabled = enabled
+                start_s, end_s, executions = loop.measure(0)
+                each_s[enabled] += (end_s - start_s) / executions
+            costs.append(100 * (each_s[True] / each_s[False] - 1))
+        rows.append({"workload": name, "cost %": np.mean(costs), "± 95%": 2 * np.std(costs) / len(costs) ** 0.5})
     show("Summary statistics against none, at default sizes", rows)
 
 

@@ -1,4 +1,4 @@
-"""On a GPU: every workload under every policy at awkward sizes, its counters, and compute-sanitizer."""
+"""On a GPU: every workload under every policy at awkward sizes, its counters and timeline, and compute-sanitizer."""
 
 import itertools
 import subprocess
@@ -20,7 +20,7 @@ SIZES = {
     "two-branch": [{"n": 100003}, {"n": 1025, "input": "fixed"}],
     "black-scholes": [{"n": 10007, "batches": 3}, {"n": 1028, "batches": 1}],
     "cg": [{"n": 10007, "iterations": 7}, {"n": 37, "iterations": 3, "bands": 2}],
-    "hits": [{"n": 10007, "iterations": 5, "degree": 7}, {"n": 33, "iterations": 1}],
+    "hits": [{"n": 10007, "iterations": 5, "degree": 7}, {"n": 33, "iterations": 1, "degree": 29}],
     "ensemble": [{"n": 10007, "features": 37, "classes": 7}, {"n": 1}],
     "image": [{"n": 257, "block_x": 11, "block_y": 5}, {"n": 13, "block_x": 32, "block_y": 32}],
     "cnn": [{"n": 29, "batch": 7}, {"n": 8, "batch": 1}],
@@ -75,7 +75,12 @@ def problem(name, params):
     counted = {key: verdict["stats"]["counters"][key]["count"] for key in expected}
     if verdict["wrong"]:
         return f"difference {verdict['metrics']['difference']}"
-    return None if counted == expected else f"counted {counted}, not {expected}"
+    if counted != expected:
+        return f"counted {counted}, not {expected}"
+    spans, timed = loop.workload.timeline(), verdict["stats"]["operations"]
+    if len(spans) < loop.workload.cost().launches / params.get("kernel_repeats", 1):
+        return f"the timeline has only {len(spans)} spans"
+    return None if timed and all(span.end_s >= span.start_s for span in spans) else f"timed {timed} and {spans}"
 
 
 def check(names, options):

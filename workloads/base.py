@@ -64,6 +64,15 @@ class Check(NamedTuple):
     cpu_time_s: float
 
 
+class Span(NamedTuple):
+    """A kernel or a copy on a timeline."""
+
+    name: str
+    stream: int
+    start_s: float
+    end_s: float
+
+
 COMMON = {
     "seed": Param(0, "seed of the random input", low=0),
     "input": Param("random", "seeded random input, or a fixed pattern", choices=("random", "fixed")),
@@ -121,8 +130,17 @@ class Workload(ABC):
 
         cuda.synchronise()
 
-    def time_in_detail(self) -> None:  # noqa: B027
+    def time_in_detail(self) -> None:
         """Execute once more, timing each operation into `self.stats`. Never called inside a window."""
+        from workloads import cuda
+
+        self.stats.add_kernel(type(self).__name__.lower(), *cuda.time_launch(self.execute))
+
+    def timeline(self) -> list[Span]:
+        """Execute once more, and say when each kernel and copy ran."""
+        from workloads import cuda
+
+        return [Span(type(self).__name__.lower(), 0, 0.0, cuda.time_launch(self.execute)[0])]
 
     def rates(self, time_s: float) -> dict[str, float]:
         cost = self.cost()

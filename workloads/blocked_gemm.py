@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from workloads.base import Check, Cost, Param, Workload
+from workloads.base import Check, Cost, Param, Span, Workload
 from workloads.data import Source, difference
 from workloads.tiles import Move, Tile, moves
 
@@ -89,10 +89,15 @@ class BlockedGemm(Workload):
             self._cpu_time_s = time.perf_counter() - began_s
 
     def execute(self) -> None:
-        self.engine.execute(detailed=False)
+        self.engine.execute()
 
     def time_in_detail(self) -> None:
         self.engine.execute(detailed=True)
+
+    def timeline(self) -> list[Span]:
+        from workloads import cuda
+
+        return cuda.spans_between_marks(lambda mark: self.engine.execute(mark=mark))
 
     def spoil(self) -> None:
         for tile in self.tiles[-(self.count**2) :]:

@@ -11,7 +11,7 @@ KERNEL begin(IN(double) b, OUT(double) r, OUT(double) p, double *rr, long long n
 
 KERNEL multiply(IN(int) starts, IN(int) columns, IN(double) values, IN(double) p, OUT(double) ap, double *pap, long long n) {
     double sum = 0;
-    each_row<double>(
+    each_row<double, 4>(
         starts, n, [=](long long k) { return values[k] * p[columns[k]]; },
         [&](long long row, double product) {
             ap[row] = product;

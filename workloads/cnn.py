@@ -24,7 +24,7 @@ class Cnn(Pipeline):
         return pooled, pooled - 2
 
     def defines(self) -> dict[str, Any]:
-        return {"CHANNELS": CHANNELS, "CLASSES": CLASSES}
+        return {"CHANNELS": CHANNELS, "CLASSES": CLASSES, "BLOCK_THREADS": self.p.block}
 
     def buffers(self) -> Buffers:
         batch, (pooled, side) = self.p.batch, self._sides

@@ -1,6 +1,10 @@
 // Put before every kernel file. All of it works for any block size from 32 to 1024, whole warps or not.
 
-#define KERNEL extern "C" __global__ void __launch_bounds__(1024)
+// Allowing for the largest block leaves a thread 64 registers. Kernels that need more define their block's size.
+#ifndef BLOCK_THREADS
+#define BLOCK_THREADS 1024
+#endif
+#define KERNEL extern "C" __global__ void __launch_bounds__(BLOCK_THREADS)
 #define IN(type) const type *__restrict__
 #define OUT(type) type *__restrict__
 #define EACH(i, count) \
@@ -36,19 +40,19 @@ __device__ inline void add_to(double *total, double value) {
     if (thread_rank() == 0) atomicAdd(total, value);
 }
 
-// Sums term(k) over each row of a CSR matrix, four threads to a row, and hands the sum to done(row, sum).
-template <class T, class Term, class Done>
+// Sums term(k) over each row of a CSR matrix, TEAM threads to a row, and hands the sum to done(row, sum).
+template <class T, int TEAM, class Term, class Done>
 __device__ inline void each_row(IN(int) starts, long long rows, Term term, Done done) {
-    const int teams = blockDim.x / 4, team = threadIdx.x / 4, seat = threadIdx.x % 4;
-    const unsigned mask = 0xfu << (threadIdx.x % 32 - seat);
+    const int teams = blockDim.x / TEAM, team = threadIdx.x / TEAM, seat = threadIdx.x % TEAM;
+    const unsigned mask = 0xffffffffu >> (32 - TEAM) << (threadIdx.x % 32 - seat);
     if (team >= teams) return;
     for (long long row = blockIdx.x * (long long)teams + team; row < rows; row += (long long)gridDim.x * teams) {
         T sum = 0;
         const long long end = starts[row + 1];
 #pragma unroll 4
-        for (long long k = starts[row] + seat; k < end; k += 4) sum += term(k);
-        sum += __shfl_xor_sync(mask, sum, 1);
-        sum += __shfl_xor_sync(mask, sum, 2);
+        for (long long k = starts[row] + seat; k < end; k += TEAM) sum += term(k);
+#pragma unroll
+        for (int step = 1; step < TEAM; step *= 2) sum += __shfl_xor_sync(mask, sum, step);
         if (seat == 0) done(row, sum);
     }
 }

@@ -1,6 +1,7 @@
 """The thin layer over CuPy that all workloads share. Only workers import it."""
 
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from workloads.base import Span
 from workloads.source import compile_options, kernel_source
 
 _began_s = time.perf_counter()
@@ -71,3 +73,21 @@ def pinned(values: np.ndarray) -> np.ndarray:
 def elapsed_s(begin: Any, end: Any) -> float:
     end.synchronize()
     return float(cupy.cuda.get_elapsed_time(begin, end)) / 1000
+
+
+def time_launch(launch: Callable[[], object], stream: Any = None) -> tuple[float, float]:
+    """How long some work takes by the device's clock, and by the host's."""
+    begin, end, began_s = cupy.cuda.Event(), cupy.cuda.Event(), time.perf_counter()
+    begin.record(stream)
+    launch()
+    end.record(stream)
+    return elapsed_s(begin, end), time.perf_counter() - began_s
+
+
+def spans_between_marks(work: Callable[[Callable[[str], None]], object]) -> list[Span]:
+    """The timeline of work on one stream, which calls `mark(name)` after each thing that it queues."""
+    stream = cupy.cuda.get_current_stream()
+    origin, marks = stream.record(), []
+    work(lambda name: marks.append((name, stream.record())))
+    ends_s = [0.0, *(elapsed_s(origin, event) for _, event in marks)]
+    return [Span(name, 0, *times_s) for (name, _), times_s in zip(marks, itertools.pairwise(ends_s), strict=True)]

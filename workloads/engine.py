@@ -1,7 +1,7 @@
 """Running a pipeline's steps under each execution policy and kind of memory."""
 
 import ctypes
-import time
+import functools
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from workloads import cuda
+from workloads.base import Span
 from workloads.cuda import cupy
 from workloads.schedule import ZERO, Access, Step, place
 
@@ -137,19 +138,12 @@ class Engine:
             self._stats.count("memset", memsets)
 
     def time_each_step(self) -> None:
-        main, begin, end = self._streams[0], cupy.cuda.Event(), cupy.cuda.Event()
+        main = self._streams[0]
         for step, launch in zip(self._steps, self._launches, strict=True):
-            began_s = time.perf_counter()
-            begin.record(main)
-            launch(main)
-            end.record(main)
-            device_s = cuda.elapsed_s(begin, end)
-            parts = self._stats.operations[step.kernel]
-            parts["device"].add(device_s)
-            parts["launch_and_synchronise"].add(max(0.0, time.perf_counter() - began_s - device_s))
+            self._stats.add_kernel(step.kernel, *cuda.time_launch(functools.partial(launch, main), main))
 
-    def timeline(self) -> list[dict[str, Any]]:
-        """One execution with its uploads, as (name, stream, start, end) spans. A graph is shown as its streams."""
+    def timeline(self) -> list[Span]:
+        """One execution with its uploads. A graph is shown as its streams."""
         spans = []
 
         def traced(name: str, launch: Launch) -> Launch:
@@ -172,7 +166,4 @@ class Engine:
                 main.synchronize()
         else:
             self._enqueue(launches)
-        return [
-            {"name": name, "stream": stream, "start_s": cuda.elapsed_s(origin, b), "end_s": cuda.elapsed_s(origin, e)}
-            for name, stream, b, e in spans
-        ]
+        return [Span(name, on, cuda.elapsed_s(origin, b), cuda.elapsed_s(origin, e)) for name, on, b, e in spans]

@@ -3,7 +3,7 @@ KERNEL gather(IN(int) starts, IN(int) links, IN(float) scores, IN(double) scores
               long long n) {
     const float scale = *scores_sum > 0 ? 1 / *scores_sum : 1;
     double sum = 0;
-    each_row<float>(
+    each_row<float, ROW_THREADS>(
         starts, n, [=](long long k) { return scores[__ldcs(links + k)]; },
         [&](long long row, float total) {
             __stcs(out + row, total * scale);

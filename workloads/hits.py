@@ -1,4 +1,5 @@
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,10 @@ class Hits(Pipeline):
         "degree": Param(8, "links from each node", high=32),
         "iterations": Param(10, "solver iterations", high=500),
     }
+
+    def defines(self) -> dict[str, Any]:
+        """Eight threads read a whole 32-byte sector of links at once; on short rows most of them would idle."""
+        return {"ROW_THREADS": 8 if self.p.degree >= 8 else 4}
 
     def buffers(self) -> Buffers:
         n = self.p.n

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from workloads.base import Check, Cost, Param, Workload
+from workloads.base import Check, Cost, Param, Span, Workload
 from workloads.data import Source, difference, host_libraries
 from workloads.schedule import ZERO, Step
 
@@ -115,3 +115,6 @@ class Pipeline(Workload):
 
     def time_in_detail(self) -> None:
         self.engine.time_each_step()
+
+    def timeline(self) -> list[Span]:
+        return self.engine.timeline()

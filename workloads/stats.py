@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -46,8 +46,6 @@ class Stats:
 
     def __init__(self, enabled: bool = True) -> None:
         self.enabled = enabled
-        self.observer: Callable[[str], None] | None = None
-        """Told the name of each thing once it has been queued; a timeline is built from that."""
         self.setup_s: dict[str, float] = defaultdict(float)
         self.reset()
 
@@ -58,22 +56,23 @@ class Stats:
     def count(self, name: str, times: int = 1) -> None:
         if self.enabled:
             self.counters[name].count += times
-            if self.observer:
-                self.observer(name)
 
     @contextmanager
     def timed(self, name: str) -> Iterator[None]:
         began_s = time.perf_counter()
         yield
         self.counters[name].add(time.perf_counter() - began_s)
-        if self.observer:
-            self.observer(name)
 
     @contextmanager
     def setting_up(self, phase: str) -> Iterator[None]:
         began_s = time.perf_counter()
         yield
         self.setup_s[phase] += time.perf_counter() - began_s
+
+    def add_kernel(self, name: str, device_s: float, host_s: float) -> None:
+        parts = self.operations[name]
+        parts["device"].add(device_s)
+        parts["launch_and_synchronise"].add(max(0.0, host_s - device_s))
 
     def window(self) -> dict[str, Any]:
         """The counters so far. Work that is only queued has a count and no time."""

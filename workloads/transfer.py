@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from workloads.base import Check, Cost, Param, UnsupportedError, Workload
+from workloads.base import Check, Cost, Param, Span, UnsupportedError, Workload
 from workloads.data import Source, difference
 from workloads.pipeline import BLOCK
 
@@ -99,28 +99,42 @@ class Transfer(Workload):
         if not inward and host != own:
             ctypes.memmove(own, host, array.nbytes)
 
-    def execute(self) -> None:
-        cuda, p, stats = self._cuda, self.p, self.stats
-        begin, end = cuda.cupy.cuda.Event(), cuda.cupy.cuda.Event()
+    def execute(self, mark: Callable[[str], None] = lambda _: None) -> None:
+        p, stats = self.p, self.stats
         with ExitStack() as release:
             with stats.timed("allocate"):
                 host, device = self._acquire(release)
+            mark("allocate")
             with stats.timed("to_device"):
                 for i in (0, 1):
                     self._move(self.arrays[i], host[i], device[i], inward=True)
+            mark("to device")
             arguments = (*map(np.uint64, device), np.float32(0), np.int64(p.n))
-            with stats.timed("kernel_host"):
-                begin.record()
-                for _ in range(p.kernel_repeats):
-                    self._kernel((p.n // 4 // p.block + 1,), (p.block,), arguments)
-                end.record()
-                end.synchronize()
-            stats.counters["kernel_event"].add(cuda.elapsed_s(begin, end))
+            device_s, host_s = self._cuda.time_launch(lambda: self._launch(arguments))
+            stats.counters["kernel_event"].add(device_s)
+            stats.counters["kernel_host"].add(host_s)
             stats.count("kernels", p.kernel_repeats)
+            mark("stream_add")
             with stats.timed("from_device"):
                 self._move(self.arrays[2], host[2], device[2], inward=False)
+            mark("from device")
             with stats.timed("free"):
                 release.close()
+            mark("free")
+
+    def _launch(self, arguments: tuple[Any, ...]) -> None:
+        for _ in range(self.p.kernel_repeats):
+            self._kernel((self.p.n // 4 // self.p.block + 1,), (self.p.block,), arguments)
+
+    def time_in_detail(self) -> None:
+        """Every execution is timed phase by phase, so the window's means stand in for a further pass."""
+        means_s = {phase: self.stats.counters[phase].mean_s or 0.0 for phase in PHASES}
+        self.stats.add_kernel("stream_add", means_s.pop("kernel_event"), means_s.pop("kernel_host"))
+        for phase, mean_s in means_s.items():
+            self.stats.operations[phase]["host"].add(mean_s)
+
+    def timeline(self) -> list[Span]:
+        return self._cuda.spans_between_marks(self.execute)
 
     def spoil(self) -> None:
         self.arrays[2][:] = -1
