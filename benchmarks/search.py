@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.common import DATA, show
 from orchestrator.analysis.best import best
-from orchestrator.analysis.table import read_table
+from orchestrator.importing.table import read_table
 from orchestrator.records import Setting, Sweep
 from orchestrator.spec.model import Spec
 from orchestrator.spec.plan import make_plan

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from orchestrator.analysis.logs import describe, read_log
 from orchestrator.analysis.phases import find_bursts
-from orchestrator.analysis.table import read_table
 from orchestrator.errors import InputError
+from orchestrator.importing.logs import describe, read_log
+from orchestrator.importing.table import read_table
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CLEAN = "time,pwr\n0.0,100.5\n0.5,200.5\n1.0,300.5\n"

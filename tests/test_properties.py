@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator import units
-from orchestrator.analysis.logs import describe, read_log
-from orchestrator.analysis.table import read_table
 from orchestrator.daemon.api import Submission
 from orchestrator.errors import InputError
+from orchestrator.importing.logs import describe, read_log
+from orchestrator.importing.table import read_table
 from orchestrator.spec import model
 from orchestrator.spec.load import validate
 from orchestrator.spec.rules import Rule

@@ -11,7 +11,7 @@ from orchestrator.cli.output import Json, SweepName
 from orchestrator.errors import InputError
 
 if TYPE_CHECKING:
-    from orchestrator.analysis.logs import Log
+    from orchestrator.importing.logs import Log
 
 Period = Annotated[
     str | None, typer.Option(metavar="TIME", help="The time between samples, for a log without timestamps.")
@@ -22,7 +22,7 @@ LISTED_BURSTS = 30
 
 
 def _read(path: Path, period: str | None, power_column: str | None, unit: str | None) -> "Log":
-    from orchestrator.analysis.logs import read_log
+    from orchestrator.importing.logs import read_log
 
     period_s = output.parsed("--period", units.seconds, period)
     if period_s == 0:
@@ -46,7 +46,7 @@ def analyze(
     sweepctl analyze smi.csv
     sweepctl analyze watts.txt --period 20ms
     """
-    from orchestrator.analysis.logs import describe
+    from orchestrator.importing.logs import describe
 
     threshold_w, read = output.parsed("--threshold", units.watts, threshold), _read(log, period, power_column, unit)
     gpus = [describe(series, threshold_w) for series in read.series]
@@ -90,7 +90,7 @@ def import_(
     sweepctl import results.csv
     sweepctl import logs/ --pattern '{arch}-{app}-{freq}-{run}' --period 20ms
     """
-    from orchestrator.analysis import folder, table
+    from orchestrator.importing import folder, table
     from orchestrator.results import derived
 
     if path.is_dir() and not pattern:

@@ -51,7 +51,7 @@ def _toml_value(text: str) -> Any:
 
 def spec_from(flags: dict[str, Any]) -> "Spec":
     """The spec that a file, flags and a command add up to."""
-    from orchestrator.analysis.table import scalar
+    from orchestrator.importing.table import scalar
     from orchestrator.spec.load import read_document, validate
     from orchestrator.spec.model import Spec
 

@@ -90,10 +90,10 @@ def profile(
     sweepctl profile image -p policy=async --timeline image.json
     """
     from orchestrator.analysis import tables
-    from orchestrator.analysis.table import scalar
     from orchestrator.gpu import probe
     from orchestrator.gpu.device import select
     from orchestrator.gpu.journal import Journal
+    from orchestrator.importing.table import scalar
     from orchestrator.records import Run
     from orchestrator.results.derived import store_profile
     from orchestrator.spec.builtins import builtin_combinations

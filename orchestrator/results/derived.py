@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator import __version__
-from orchestrator.analysis.table import Recorded
 from orchestrator.errors import InputError
+from orchestrator.importing.table import Recorded
 from orchestrator.paths import Home
 from orchestrator.processes import Identity
 from orchestrator.records import Run, Sample, Sweep, new_id

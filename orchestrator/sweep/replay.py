@@ -3,10 +3,10 @@
 from collections import defaultdict
 from pathlib import Path
 
-from orchestrator.analysis.table import one_sweep, read_table
 from orchestrator.errors import InputError
 from orchestrator.gpu.cards import CARDS
 from orchestrator.gpu.device import GpuInfo
+from orchestrator.importing.table import one_sweep, read_table
 from orchestrator.records import Run, Setting
 from orchestrator.sweep import verdict
 from orchestrator.sweep.bench import Result, blank_run

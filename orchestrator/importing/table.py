@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from orchestrator.analysis.sheet import Sheet, column_name
 from orchestrator.errors import InputError, suggest
+from orchestrator.importing.sheet import Sheet, column_name
 from orchestrator.records import RESERVED_NAMES, Run, Scalar, params_text
 from orchestrator.units import finite
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from orchestrator.analysis.logs import Log, describe
-from orchestrator.analysis.table import Recorded, complete, scalar
 from orchestrator.errors import InputError
+from orchestrator.importing.logs import Log, describe
+from orchestrator.importing.table import Recorded, complete, scalar
 from orchestrator.records import RESERVED_NAMES, Run, Sample
 
 ROLES = {

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from orchestrator.analysis.sheet import Sheet, column_name
-from orchestrator.analysis.timestamps import is_timestamp
 from orchestrator.errors import InputError
+from orchestrator.importing.sheet import Sheet, column_name
+from orchestrator.importing.timestamps import is_timestamp
 
 _POWER = (
     "power_draw",

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.analysis.layout import Layout, find_layout, header_score
 from orchestrator.analysis.phases import find_bursts, variation_pct
-from orchestrator.analysis.sheet import Sheet
-from orchestrator.analysis.timestamps import Timestamps, tidy
 from orchestrator.errors import InputError
+from orchestrator.importing.layout import Layout, find_layout, header_score
+from orchestrator.importing.sheet import Sheet
+from orchestrator.importing.timestamps import Timestamps, tidy
 
 SCALES = {
     "w": 1,

@@ -1,0 +1,1 @@
+"""Reading other tools' power logs and sweep tables."""
