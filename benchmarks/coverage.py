@@ -4,16 +4,9 @@ import statistics
 import sys
 
 from benchmarks.common import show
-from orchestrator.analysis.best import best
 from orchestrator.gpu import cards, simulator
-from orchestrator.records import Sweep
-from orchestrator.spec.model import Spec
-from orchestrator.spec.plan import make_plan
-from orchestrator.sweep.history import History
 from orchestrator.sweep.jobs.simulated import load_of
-from orchestrator.sweep.link import Link
-from orchestrator.sweep.rig import simulated_bench
-from orchestrator.sweep.runner import carry_out
+from tests.simulated import answer_of, plan_of, timed_runs_of
 
 CARD, PARAMS = cards.CARDS["v100"], {"n": 10240}
 
@@ -21,20 +14,16 @@ CARD, PARAMS = cards.CARDS["v100"], {"n": 10240}
 def true_energy_j(graphics_mhz):
     """Without noise, and at the temperature that this load would settle at."""
     steady = CARD.operate(load_of(CARD, "gemm", PARAMS), graphics_mhz or CARD.graphics_mhz[-1], CARD.memory_mhz[0], 250)
-    temperature_c = 34 + simulator.HEAT_AT_LIMIT_C * steady.power_w / 250
-    return steady.time_s * steady.power_w * (1 + simulator.LEAKAGE_PER_C * (temperature_c - 60))
+    temperature_c = simulator.AMBIENT_C + simulator.HEAT_AT_LIMIT_C * steady.power_w / 250
+    return steady.time_s * steady.power_w * simulator.leakage_factor(temperature_c)
 
 
 def sweep(strategy, seed):
     """The answer, and the GPU time that it took."""
     workload = {"builtin": "gemm", "params": PARAMS}
-    spec = Spec.model_validate(
-        {"sweep": {"graphics_mhz": "all"}, "workload": workload, "search": {"strategy": strategy}}
-    )
-    plan, link, runs = make_plan(spec, cards.survey("v100")[:1]), Link(None, None), []
-    bench = simulated_bench(plan, "v100", seed, link)
-    carry_out(plan, seed, History(spec), bench, lambda result: runs.append(result.run), link)
-    return best(Sweep("", "", "done", spec=spec.to_json()), runs), bench.meter.clock.now()
+    plan = plan_of("v100", sweep={"graphics_mhz": "all"}, workload=workload, search={"strategy": strategy})
+    runs, took_s = timed_runs_of(plan, seed)
+    return answer_of(runs, plan.spec), took_s
 
 
 def main(seeds):

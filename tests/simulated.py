@@ -16,12 +16,17 @@ def plan_of(model="v100", **keys):
     return make_plan(validate(Spec, {"workload": {"builtin": "gemm"}} | keys), cards.survey(model)[:1])
 
 
-def runs_of(plan, seed=0, adjust=lambda gpu: None):
+def timed_runs_of(plan, seed=0, adjust=lambda gpu: None):
+    """The runs, and the GPU time that they took."""
     link, runs = Link(None, None), []
     bench = simulated_bench(plan, plan.gpus[0].uuid.split("-")[1], seed, link)
     adjust(bench.custodies[0].gpu)
     carry_out(plan, seed, History(plan.spec), bench, lambda result: runs.append(result.run), link)
-    return runs
+    return runs, bench.meter.clock.now()
+
+
+def runs_of(*arguments, **options):
+    return timed_runs_of(*arguments, **options)[0]
 
 
 def answer_of(runs, spec=None, **options):

@@ -50,6 +50,7 @@ def _edges(winner: Summary, summaries: Sequence[Summary]) -> list[str]:
     notes = []
     for knob, value in zip(KNOBS, winner.point.setting, strict=True):
         tried = {getattr(summary.point.setting, knob) for summary in summaries} - {None}
+        # Many cards have two memory clocks, and then either is an edge.
         if len(tried) > 1 + (knob == "memory_mhz") and value in (min(tried), max(tried)) and not winner.baseline:
             side = "lowest" if value == min(tried) else "highest"
             notes.append(f"The optimum is at the edge of the range: {value:g} is the {side} {knob} measured.")

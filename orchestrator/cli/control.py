@@ -35,7 +35,7 @@ def _unsupervised(home: Home, sweep_id: str) -> tuple["Foreground", "Ticket"]:
 
 
 def _stop(reference: str, action: str, state: str, as_json: bool) -> None:
-    from orchestrator.daemon.spool import Spool
+    from orchestrator.daemon.spool import ACTIVE, Spool
     from orchestrator.results.sources import Remote, locate
 
     home = Home.find()
@@ -51,11 +51,7 @@ def _stop(reference: str, action: str, state: str, as_json: bool) -> None:
         for why in foreground.supervisor.quarantine.values():
             raise SweepctlError(why)
     deadline_s = time.monotonic() + STOP_PATIENCE_S
-    while (status := source.status(sweep_id))["state"] in (
-        "running",
-        "waiting",
-        "queued",
-    ) and time.monotonic() < deadline_s:
+    while (status := source.status(sweep_id))["state"] in ACTIVE and time.monotonic() < deadline_s:
         time.sleep(0.05)
     output.tell(as_json, status, progress_line(status))
     raise typer.Exit(int(status["state"] not in (state, "done") or "is quarantined" in (status["reason"] or "")))

@@ -100,9 +100,8 @@ def profile(
     from orchestrator.sweep import profiling
 
     info = select(probe.survey(), gpu)
-    chosen = builtin_combinations([workload], [{name: scalar(text) for name, text in pairs("--param", params)}], info)[
-        0
-    ]
+    given = {name: scalar(text) for name, text in pairs("--param", params)}
+    (chosen,) = builtin_combinations([workload], [given], info)
     Journal(info.uuid).lock()  # until we exit: a pass beside a sweep would spoil the sweep
     result: dict[str, Any] = {"workload": workload, "params": chosen}
     if timeline:

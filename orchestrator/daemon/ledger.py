@@ -107,9 +107,6 @@ class Ledger:
             except OSError as error:
                 log.warning("%s: cannot write its state to the spool: %s", ticket.id, error.strerror)
 
-    def _mirror(self, sweep_id: str, changes: dict[str, Any]) -> None:
-        self.store.update_sweep(sweep_id, **changes)
-
     async def flush(self) -> None:
         """Bring the database up to date, and forget the tickets that need no more care."""
         async with self._flushing:
@@ -119,7 +116,7 @@ class Ledger:
                 changes = {name: getattr(ticket, name) for name in ("state", "ended_at", "runs_planned", "provenance")}
                 changes["reason"] = without_output(ticket.reason)
                 try:
-                    await asyncio.wrap_future(self._writer.submit(self._mirror, sweep_id, changes))
+                    await asyncio.wrap_future(self._writer.submit(self.store.update_sweep, sweep_id, **changes))
                     ticket.mirrored, self.database_problem = sweep_id not in self._behind, None
                     if lasting:
                         self.spool.save(ticket)

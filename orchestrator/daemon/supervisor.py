@@ -211,9 +211,8 @@ class Supervisor:
         wanted = self._wanted.get(ticket.id)
         if outcome.stuck:
             stuck = " ".join(f"{uuid} is quarantined: {why}" for uuid, why in outcome.stuck.items())
-            return "cancelled" if wanted and wanted[
-                0
-            ] == "cancelled" else "failed", stuck if kind == "unrestored" else f"{reason or kind}. {stuck}"
+            state = "cancelled" if wanted and wanted[0] == "cancelled" else "failed"
+            return state, stuck if kind == "unrestored" else f"{reason or kind}. {stuck}"
         if kind == "done":
             ticket.runs_planned = ticket.runs_done
             return "done", reason
@@ -221,8 +220,7 @@ class Supervisor:
             return wanted
         if kind == "refused" or (kind == "locked" and ticket.foreground):
             self.refused.add(ticket.id)
-            return "failed", reason
-        if kind in ("failed", "unrestored"):
+        if kind in ("failed", "unrestored") or ticket.id in self.refused:
             return "failed", reason
         if kind in (*MOST_DEATHS, "stopped") and ticket.foreground:
             return "paused", f"{reason}; the GPU is restored, and `sweepctl resume {ticket.id}` continues"
@@ -265,6 +263,7 @@ class Supervisor:
             if self._wanted.get(ticket.id, ("",))[0] == "paused":
                 self._wanted[ticket.id] = ("queued", None)
             return
+        self.refused.discard(ticket.id)
         ticket.forgiven_before = time.time()
         if ticket.stop_by and ticket.stop_by - CLOSING_MARGIN_S <= time.time():
             ticket.stop_by = None

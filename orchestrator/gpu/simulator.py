@@ -10,6 +10,7 @@ from orchestrator.gpu.device import POWER_CAP, THERMAL, Controls, Knob, State, U
 
 TICK_S = 0.02
 SENSOR_LAG_S = 0.012
+AMBIENT_C = 34.0
 HEAT_LAG_S = 4.0
 HEAT_AT_LIMIT_C = 30.0
 LEAKAGE_PER_C = 0.0004
@@ -19,11 +20,15 @@ RUN_POWER_NOISE = 0.005
 RUN_TIME_NOISE = 0.002
 
 
+def leakage_factor(temperature_c: float) -> float:
+    return 1 + LEAKAGE_PER_C * (temperature_c - 60)
+
+
 class SimulatedGpu:
     def __init__(self, model: str, index: int, clock: Clock, seed: int | str) -> None:
         self.card = CARDS[model]
         self.info = self.card.info(model, index)
-        self.ambient_c = 34.0
+        self.ambient_c = AMBIENT_C
         self._clock = clock
         self._random = random.Random(f"{seed}/{index}")
         self._knobs: dict[Knob, Value] = {}
@@ -58,7 +63,7 @@ class SimulatedGpu:
         while self._t_s < now_s:
             tick_s = self._tick * TICK_S
             step_s = min(now_s, tick_s) - self._t_s
-            power_w = self.operating.power_w * (1 + LEAKAGE_PER_C * (self._temperature_c - 60))
+            power_w = self.operating.power_w * leakage_factor(self._temperature_c)
             kept = math.exp(-step_s / SENSOR_LAG_S)
             self._energy_j += power_w * step_s + (self._sensed_w - power_w) * SENSOR_LAG_S * (1 - kept)
             self._sensed_w = power_w + (self._sensed_w - power_w) * kept
