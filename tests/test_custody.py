@@ -198,6 +198,22 @@ def test_one_failed_reset_restores_the_rest_and_keeps_the_journal(machine):
     assert machine.restored() and not machine.journals()
 
 
+@pytest.mark.parametrize("call", ["ResetApplicationsClocks", "SetApplicationsClocks", "SetPowerManagementLimit"])
+def test_a_restore_that_succeeds_without_effect_is_no_restore(machine, call):
+    machine.set(app_graphics_mhz=1500 if call == "SetApplicationsClocks" else 1980)
+    machine.start("run", machine.spec(["sleep", "60"], sweep=BOTH | {"mechanism": "application"}))
+    until(machine.workloads)
+    machine.kill(machine.processes())
+    machine.fault(call, IGNORE)
+    restore = """
+import json
+from orchestrator.gpu import journal, probe
+print(json.dumps(probe.restore(*journal.journalled_uuids(), patience_s=0)))
+"""
+    report = machine.python(restore)
+    assert report["state"] == "failed" and "did not return" in report["message"] and machine.journals()
+
+
 def test_a_journal_from_an_earlier_boot_sets_nothing(machine):
     machine.start("run", machine.spec(["sleep", "60"], sweep=BOTH))
     changed_and_working(machine)

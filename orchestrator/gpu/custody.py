@@ -49,6 +49,10 @@ def _undo_one(gpu: Gpu, knob: Knob, value: list[int] | None) -> None:
             raise
     if knob == "power_limit" and value and gpu.controls().power_limit_mw not in (value[0], None):
         raise GpuError(f"{gpu.info}: the power limit did not return to {value[0] / 1000:g} W")
+    # Drivers that deprecate application clocks can answer with success and do nothing.
+    wanted = (value or gpu.info.default_application_clocks_mhz) if knob == "application_clocks" else None
+    if wanted and gpu.controls().application_clocks_mhz not in (tuple(wanted), None):
+        raise GpuError(f"{gpu.info}: the application clocks did not return to {wanted[0]}, {wanted[1]} MHz")
 
 
 def undo(gpu: Gpu, entry: Entry, save: Callable[[], None], patience_s: float, tick: Callable[[], None]) -> None:
