@@ -4,6 +4,9 @@ import subprocess
 
 import pytest
 
+from orchestrator.errors import InputError
+from orchestrator.gpu.device import GpuInfo, select
+
 C_PROGRAM = """
 #include "sweepctl.h"
 int main(void) {
@@ -41,6 +44,34 @@ def test_a_failing_command_still_has_figures_and_a_missing_one_is_bad_input(mach
     assert {float(line) for line in (machine.root / "w.txt").read_text().split()} == {600}
     assert "Cannot run" in machine.cli("measure", "--", "no-such-program", status=2).stderr
     assert "no GPU 5" in machine.cli("measure", "--gpu", "5", "--", "true", status=2).stderr
+
+
+def test_it_says_when_it_may_be_measuring_the_wrong_gpu(machine):
+    def notes(*words, **env):
+        return " ".join(machine.json("measure", *words, env=env)["notes"])
+
+    machine.set(busy=0)
+    assert notes("true") == "" and "did no work" in notes("sleep", "1.1")
+    assert "only GPU 1" in notes("true", CUDA_VISIBLE_DEVICES="1,0")
+    machine.set(gpu=1, architecture=7)
+    assert "may not be GPU 0" in notes("true")
+    assert notes("true", CUDA_DEVICE_ORDER="PCI_BUS_ID") == notes("--gpu", "0", "true") == ""
+    in_python = """
+import json, warnings
+from orchestrator import measure
+with warnings.catch_warnings(record=True) as caught, measure():
+    print(json.dumps([str(warning.message) for warning in caught]))
+"""
+    assert "may not be GPU 0" in machine.python(in_python)[0]
+
+
+def test_a_gpu_named_twice_is_measured_once_and_a_uuid_may_be_shortened(machine):
+    gpus = [GpuInfo(0, "GPU-8932f937-aa", "", ""), GpuInfo(1, "GPU-8941c001-bb", "", "")]
+    assert select(gpus, "GPU-894").index == 1
+    with pytest.raises(InputError, match="more than one"):
+        select(gpus, "GPU-89")
+    twice = f"0,{machine.json('gpus')[0]['uuid']}"
+    assert "," not in machine.cli("measure", "--gpu", twice, "printenv", "CUDA_VISIBLE_DEVICES").stdout.split()[0]
 
 
 def test_regions_nest_repeat_and_decorate(machine):

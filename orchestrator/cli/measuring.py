@@ -54,13 +54,18 @@ def measure(
         raise InputError(f"--trace: cannot write {trace}. Choose another path.")
     from orchestrator.gpu.nvml import open_gpus
     from orchestrator.meter.command import measure_command
-    from orchestrator.meter.regions import default_gpu
+    from orchestrator.meter.default_gpu import open_default_gpu
     from orchestrator.meter.tracefile import write_trace
 
-    gpus = open_gpus(list(dict.fromkeys(gpu.split(","))) if gpu else [default_gpu()])
+    if gpu:
+        gpus, doubt = open_gpus(list(gpu.split(","))), None
+    else:
+        default, doubt = open_default_gpu()
+        gpus = [default]
     env = {"CUDA_VISIBLE_DEVICES": ",".join(one.info.uuid for one in gpus)} if gpu else {}
     # With --json, standard output is ours alone.
     result, samples = measure_command(command, gpus, period_s and max(0.001, period_s), env, 2 if as_json else None)
+    result["notes"] += [f"{doubt}; choose with --gpu"] if doubt else []
     if trace:
         write_trace(trace, samples, form)
     lines = [f"{' + '.join(str(one.info) for one in gpus)}: {_line(result)}"]

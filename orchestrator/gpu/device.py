@@ -114,10 +114,15 @@ class Gpu(Protocol):
 
 
 def select(gpus: list[GpuInfo], wanted: int | str) -> GpuInfo:
-    """The GPU with an NVML index or a UUID."""
+    """The GPU with an NVML index or a UUID. As in CUDA, "GPU-" and enough of a UUID to tell it apart will do."""
     text = str(wanted).strip().lower()
     for gpu in gpus:
         if text in (str(gpu.index), gpu.uuid.lower(), gpu.uuid.lower().removeprefix("gpu-")):
             return gpu
+    begun = [gpu for gpu in gpus if len(text) > len("gpu-") and gpu.uuid.lower().startswith(text)]
+    if len(begun) == 1:
+        return begun[0]
     present = ", ".join(f"{gpu.index} ({gpu.uuid})" for gpu in gpus) or "none"
-    raise InputError(f"gpus: there is no GPU {wanted}. Present: {present}. See `sweepctl gpus`.")
+    raise InputError(
+        f"gpus: there is {'more than one' if begun else 'no'} GPU {wanted}. Present: {present}. See `sweepctl gpus`."
+    )

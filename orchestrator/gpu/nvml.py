@@ -220,4 +220,4 @@ def discover() -> list[NvmlGpu]:
 def open_gpus(wanted: list[int | str]) -> list[NvmlGpu]:
     present = {gpu.info.uuid: gpu for gpu in discover()}
     infos = [gpu.info for gpu in present.values()]
-    return [present[select(infos, one).uuid] for one in wanted]
+    return [present[uuid] for uuid in dict.fromkeys(select(infos, one).uuid for one in wanted)]

@@ -13,7 +13,14 @@ from orchestrator.errors import InputError
 from orchestrator.gpu.device import Gpu
 from orchestrator.meter import marks
 from orchestrator.meter.meter import Meter, figures
+from orchestrator.meter.sampler import Sampler
 from orchestrator.records import Sample
+
+
+def _idled(sampler: Sampler, start_s: float, end_s: float) -> bool:
+    """Utilisation can take a second to notice work, so a shorter command is given the benefit of the doubt."""
+    states = sampler.trace.states_between(start_s, sampler.trace.states[-1].t_s)
+    return end_s - start_s > 1 and all(state.utilization_pct == 0 for state in states)
 
 
 def measure_command(
@@ -51,9 +58,10 @@ def measure_command(
 
     whole = meter.measure([(start_s, end_s)])
     names = dict.fromkeys(name for name, _, _ in reader.regions)
+    idle = [f"{sampler.gpu.info} did no work" for sampler in meter.samplers if _idled(sampler, start_s, end_s)]
     result = whole.figures() | {
         "exit_status": child.returncode,
-        "notes": whole.total.notes + ["counter and power samples disagree"] * whole.total.disagreement,
+        "notes": whole.total.notes + ["counter and power samples disagree"] * whole.total.disagreement + idle,
         "gpus": [{"uuid": uuid, **figures(energy)} for uuid, energy in whole.per_gpu.items()],
         "regions": [
             {"name": name, "count": sum(label == name for label, _, _ in reader.regions)}

@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -14,8 +15,9 @@ from typing import Any, TypeVar, cast
 from orchestrator import units
 from orchestrator.clock import Clock
 from orchestrator.errors import InputError, SweepctlError
-from orchestrator.gpu.nvml import open_gpus
+from orchestrator.gpu.nvml import NvmlGpu, open_gpus
 from orchestrator.meter import marks
+from orchestrator.meter.default_gpu import open_default_gpu
 from orchestrator.meter.meter import Figures, Measurement, Meter
 from orchestrator.meter.tracefile import write_trace
 from orchestrator.records import Sample
@@ -75,11 +77,20 @@ class Region:
         return f"Region({self.as_dict() if self.end_s < float('inf') else self.name!r})"
 
 
+def _open(gpus: tuple[int | str, ...]) -> list[NvmlGpu]:
+    if gpus:
+        return open_gpus(list(gpus))
+    gpu, doubt = open_default_gpu()
+    if doubt:
+        warnings.warn(f"{doubt}; choose with measure(gpu=…)", stacklevel=4)
+    return [gpu]
+
+
 class _Monitor:
     """The thread that samples one set of GPUs for every region, and rests when none has come for a while."""
 
     def __init__(self, gpus: tuple[int | str, ...], period_s: float | None) -> None:
-        self._meter = Meter(open_gpus(list(gpus)), Clock(), period_s)
+        self._meter = Meter(_open(gpus), Clock(), period_s)
         self._changed = threading.Condition()
         self._regions: list[Region] = []
         self._thread: threading.Thread | None = None
@@ -133,11 +144,6 @@ class _Monitor:
 _monitors: dict[tuple[Any, ...], _Monitor] = {}
 _monitors_lock = threading.Lock()
 _entered: contextvars.ContextVar[tuple[tuple[Region, _Monitor], ...]] = contextvars.ContextVar("regions", default=())
-
-
-def default_gpu() -> int | str:
-    """The first GPU that CUDA_VISIBLE_DEVICES names, or else GPU 0."""
-    return os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[0].strip() or 0
 
 
 def _synchronise() -> None:
@@ -212,8 +218,7 @@ def measure(
     `gpu` is an NVML index or UUID, or several. `period` is the time between polls. With `sync=True` the device is
     synchronised through PyTorch or CuPy at both ends; a callable does it in your own way.
     """
-    chosen = default_gpu() if gpu is None else gpu
-    gpus = (chosen,) if isinstance(chosen, int | str) else tuple(chosen)
+    gpus = (gpu,) if isinstance(gpu, int | str) else tuple(gpu or ())
     try:
         period_s = None if period is None else max(0.001, units.seconds(period))
     except ValueError as error:

@@ -59,7 +59,7 @@ int nvmlDeviceGetHandleByIndex_v2(U index, Gpu **out) {
 }
 
 int nvmlDeviceGetUUID(Gpu *g, char *out, U size) CALL(snprintf(out, size, UUID_PREFIX "0000-0000-0000-%012d", index_of(g)))
-int nvmlDeviceGetName(Gpu *g, char *out, U size) CALL(snprintf(out, size, "Stand-in GPU"))
+int nvmlDeviceGetName(Gpu *g, char *out, U size) CALL(snprintf(out, size, g->architecture == 9 ? "Stand-in GPU" : "Older stand-in GPU"))
 GETTER(GetArchitecture, U, g->architecture)
 GETTER(GetPowerManagementLimit, U, g->limit_mw)
 GETTER(GetPowerManagementDefaultLimit, U, 700000)
