@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import itertools
+import os
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from scipy import signal, sparse
 
 from orchestrator.sweep.profiling import parse_counters
-from workloads import catalogue, schedule, tiles
+from workloads import catalogue, prerequisites, schedule, tiles
 from workloads.data import Source, difference
 from workloads.pipeline import Pipeline
 from workloads.source import compile_options, kernel_source
@@ -145,3 +146,23 @@ def test_nsight_counters_are_summed_into_rates():
     rows = "".join(f'"k","{name}","{value}"\n' for name, value in values.items()) * 2
     total = parse_counters('==PROF== Connected\n"Kernel Name","Metric Name","Metric Value"\n' + rows)["total"]
     assert (total["dram_gbytes_per_s"], total["fp32_flops"], total["ipc"]) == (pytest.approx(2000), 20, None)
+
+
+def test_what_cupy_lacks_comes_with_its_remedy(monkeypatch, tmp_path):
+    missing = {
+        ModuleNotFoundError("No module named 'cupy'"): "sweepctl[cuda13]",
+        RuntimeError("CuPy failed to load libnvrtc.so.13: OSError"): "[ctk]",
+        ImportError("Failed to import CuPy. libcublas.so.13: cannot open shared object file"): "[ctk]",
+        RuntimeError("Failed to find CUDA headers."): "[ctk]",
+    }
+    assert all(remedy in prerequisites.explain(error) for error, remedy in missing.items())
+    for usable in ((12090, 60), (13000, 75)):
+        prerequisites.check_card(*usable)
+    with pytest.raises(RuntimeError, match="cupy-cuda12x"):
+        prerequisites.check_card(13000, 70)
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "not/yet"))
+    prerequisites.ensure_kernel_cache()
+    assert os.environ["CUPY_CACHE_DIR"] == str(tmp_path / "not/yet")
+    monkeypatch.setenv("CUPY_CACHE_DIR", "/proc/self/no/home")
+    prerequisites.ensure_kernel_cache()
+    assert os.access(os.environ["CUPY_CACHE_DIR"], os.W_OK)

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from workloads.base import Span
+from workloads.prerequisites import check_card, ensure_kernel_cache
 from workloads.source import compile_options, kernel_source
 
+ensure_kernel_cache()
 _began_s = time.perf_counter()
 import cupy  # noqa: E402
 
@@ -30,6 +32,7 @@ def _once(name: str, action: Callable[[], Any]) -> None:
 def start(needed_bytes: int, managed: bool = False, blas: bool = False) -> None:
     """Create the context and check that the workload fits."""
     _once("cuda_context", lambda: runtime.free(0))
+    check_card(runtime.runtimeGetVersion(), int(cupy.cuda.Device().compute_capability))
     if blas:
         _once("cublas", lambda: cupy.cuda.Device().cublas_handle)
     cupy.get_default_memory_pool().free_all_blocks()

@@ -7,7 +7,7 @@ from typing import Any
 
 from workloads import catalogue
 from workloads.base import Span
-from workloads.worker import explain
+from workloads.prerequisites import explain
 
 
 def chrome_trace(spans: list[Span]) -> dict[str, Any]:

@@ -15,18 +15,10 @@ from typing import Any, BinaryIO
 
 from workloads import catalogue
 from workloads.base import UnsupportedError
+from workloads.prerequisites import explain
 from workloads.timing import Loop
 
 VERSION = 1
-NO_CUPY = (
-    "built-in workloads need CuPy: pip install 'sweepctl[cuda13]', or 'sweepctl[cuda12]' for a P100, a V100 or CUDA 12"
-)
-
-
-def explain(error: Exception) -> str:
-    if isinstance(error, ImportError) and "cupy" in f"{error.name} {error}".lower():
-        return NO_CUPY
-    return str(error) if isinstance(error, UnsupportedError | MemoryError) else f"{type(error).__name__}: {error}"
 
 
 class Worker:

@@ -64,7 +64,7 @@ def check(plan: Plan, config: Config, for_daemon: bool) -> None:
             raise InputError(f"sensors.{name}: give a `command`, or ask the administrator to declare this sensor.")
     names = (spec.workload.builtin or []) if spec.workload and real else []
     if set(names) & set(builtins.catalogue().BUILT_IN) and importlib.util.find_spec("cupy") is None:
-        from workloads.worker import NO_CUPY
+        from workloads.prerequisites import NO_CUPY
 
         raise InputError(f"workload.builtin: {NO_CUPY}.")
 
