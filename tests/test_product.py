@@ -17,6 +17,7 @@ from orchestrator.spec.load import parse_document, read_document, validate
 from orchestrator.spec.policy import Config
 from tests.conftest import REPOSITORY
 from tests.simulated import plan_of, runs_of
+from tests.standin import until
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
@@ -128,6 +129,25 @@ def test_plan_shows_snapped_values_and_calls(machine):
         "nvmlDeviceSetGpuLockedClocks(900, 900)",
     ]
     assert plan["restore_calls"] == ["nvmlDeviceSetPowerManagementLimit(650000)", "nvmlDeviceResetGpuLockedClocks()"]
+
+
+def test_plan_warns_of_whatever_run_would_refuse(machine):
+    spec = machine.spec(["no-such-program"], sweep={"graphics_mhz": [900]})
+    rights, program = machine.json("plan", spec, env={"SWEEPCTL_READ_ONLY": "1"})["warnings"]
+    assert "SWEEPCTL_READ_ONLY" in rights and "no-such-program" in program
+    assert "sensors.node" in machine.json("plan", machine.spec(sensors={"node": {}}))["warnings"][0]
+
+
+def test_a_timeout_of_zero_gives_up_at_once(machine):
+    machine.start("run", machine.spec(["sleep", "60"]))
+    until(machine.workloads)
+    assert "Gave up" in machine.cli("wait", "test", "--timeout", "0", status=1).stderr
+
+
+def test_the_answer_warns_where_nvidia_smi_has_lost_application_clocks(machine):
+    machine.set(driver=595)
+    machine.cli("run", machine.spec(sweep={"graphics_mhz": [900], "mechanism": "application"}))
+    assert any("may refuse -ac" in note for note in machine.json("best", "test")["notes"])
 
 
 def test_a_closed_pipe_and_shell_completion(machine):

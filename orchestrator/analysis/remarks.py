@@ -96,6 +96,9 @@ def on_sweep(sweep: Sweep, runs: Sequence[Run], drift: dict[str, Any] | None, se
     notes = [ORIGINS[sweep.origin]] if sweep.origin in ORIGINS else []
     if sweep.state != "done":
         notes.append(f"The sweep is {sweep.state}, so this rests on part of it.")
+    major = (sweep.driver or "").partition(".")[0]
+    if major.isdigit() and int(major) >= 595 and any("application_clocks" in (run.mechanism or "") for run in runs):
+        notes.append("This driver's nvidia-smi may refuse -ac, and still exit 0. Check the clocks after applying them.")
     if invalid := sum(run.status == "finished" and not run.usable for run in runs):
         notes.append(f"Invalid runs left out: {invalid}.")
     if drift and drift["significant"]:

@@ -25,7 +25,7 @@ def gpus(simulate: Simulate = None, as_json: Json = False) -> None:
             output.say(f"  memory {memory} MHz: {len(clocks)} graphics clocks, {clocks[0]} to {clocks[-1]} MHz")
         limits = (
             f"{gpu.power_limit_w:g} W, from {gpu.min_limit_w:g} to {gpu.max_limit_w:g}"
-            if gpu.power_limit_w and gpu.max_limit_w
+            if gpu.power_limit_w and gpu.min_limit_w and gpu.max_limit_w
             else "not adjustable"
         )
         output.say(

@@ -3,7 +3,9 @@
 from typing import Any
 
 from orchestrator.cli import output
+from orchestrator.cli.launch import check_programs
 from orchestrator.daemon import admission
+from orchestrator.errors import InputError
 from orchestrator.gpu import probe
 from orchestrator.gpu.custody import locks_to_avoid, writes_for
 from orchestrator.gpu.nvml import CALLS
@@ -11,14 +13,27 @@ from orchestrator.paths import Home
 from orchestrator.records import Setting, params_text
 from orchestrator.spec.model import Spec
 from orchestrator.spec.plan import Plan
-from orchestrator.spec.policy import load_config
+from orchestrator.spec.policy import Config, load_config
 from orchestrator.units import duration_text
 
 LISTED = 40
 LOCK_NOTE = "NVML cannot read a clock lock back, so a lock that someone else had set would be cleared, not put back."
 
 
-def _describe(plan: Plan) -> dict[str, Any]:
+def _refusals(plan: Plan, config: Config) -> list[str]:
+    """Only warnings, because a plan is often made on another machine, or with fewer rights, than the run."""
+    checks = [lambda: admission.check(plan, config, for_daemon=False)]
+    checks += [lambda: check_programs(plan.spec)] * (plan.gpus[0].origin == "measured")
+    found = []
+    for check in checks:
+        try:
+            check()
+        except InputError as error:
+            found.append(f"`run` would be refused here: {error}")
+    return found
+
+
+def _describe(plan: Plan, config: Config) -> dict[str, Any]:
     gpu, without = plan.gpus[0], locks_to_avoid(plan.spec.sweep.mechanism)
     writes = {setting: writes_for(gpu, setting, without) for setting in (Setting(), *plan.settings)}
     calls = {s: [f"{CALLS[knob][0]}({', '.join(map(str, v))})" for knob, v in w.items()] for s, w in writes.items()}
@@ -28,7 +43,6 @@ def _describe(plan: Plan) -> dict[str, Any]:
         undo["power_limit"] = f"{CALLS['power_limit'][0]}({round((gpu.power_limit_w or 0) * 1000)})"
     if "application_clocks" in knobs and gpu.application_clocks_mhz != gpu.default_application_clocks_mhz:
         undo["application_clocks"] = f"{CALLS['application_clocks'][0]}{tuple(gpu.application_clocks_mhz or ())}"
-    refusals = [f"`run` would be refused here: {gpu.refusal}."] if gpu.refusal and plan.settings else []
     return {
         "gpus": [{"index": one.index, "uuid": one.uuid, "name": one.name} for one in plan.gpus],
         "simulated": gpu.origin != "measured",
@@ -42,7 +56,7 @@ def _describe(plan: Plan) -> dict[str, Any]:
         "restore_calls": list(undo.values()),
         "runs": plan.runs,
         "estimated_s": plan.least_time_s,
-        "warnings": plan.warnings + refusals,
+        "warnings": plan.warnings + _refusals(plan, config),
         "notes": [LOCK_NOTE] * bool({"graphics_lock", "memory_lock"} & set(knobs)),
     }
 
@@ -75,10 +89,11 @@ def _print(plan: Plan, described: dict[str, Any]) -> None:
 
 def show(spec: Spec, simulate: str | None, as_json: bool) -> None:
     plans = admission.plans_for(spec, admission.canonical(simulate), probe.survey)
-    described = [_describe(plan) for plan in plans]
+    config = load_config(Home.find().config)
+    described = [_describe(plan, config) for plan in plans]
     for plan, one in zip(plans, described, strict=True):
         if not simulate:
-            load_config(Home.find().config).policy.check(plan.gpus, plan.settings)
+            config.policy.check(plan.gpus, plan.settings)
         for warning in one["warnings"]:
             output.warn(warning)
         if not as_json:

@@ -117,7 +117,8 @@ def wait(
     as_json: Json = False,
 ) -> None:
     """Block until a sweep ends. Exit 0 if it is done."""
-    deadline_s = time.monotonic() + (output.parsed("--timeout", units.seconds, timeout) or float("inf"))
+    timeout_s = output.parsed("--timeout", units.seconds, timeout)
+    deadline_s = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
     sweep_id = locate(sweep)[1]["id"]
     while True:
         source, found = _patiently(lambda: locate(sweep_id))

@@ -48,6 +48,7 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 def _records(numbered: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
     """Lines without colour codes, and joined where a quoted cell holds a line break."""
+    numbered = ((number, without_colours(line)) for number, line in numbered)
     for number, line in numbered:
         if line.count('"') % 2 and re.search(r'(^|[,;\t|]) ?"[^"]*$', line):
             rest = []
@@ -58,7 +59,7 @@ def _records(numbered: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
                     break
             yield from [(number, line), *rest]
         else:
-            yield number, without_colours(line)
+            yield number, line
 
 
 class Sheet:

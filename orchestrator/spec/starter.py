@@ -22,7 +22,7 @@ def starter(gpu: GpuInfo) -> str:
     if len(clocks) > 1:
         low = min(clocks, key=lambda clock: abs(clock - 0.45 * clocks[-1]))
         lines.append(f'graphics_mhz = {{ from = {low}, to = "max" }}  # it allows {clocks[0]} to {clocks[-1]} MHz')
-    if gpu.min_limit_w and gpu.power_limit_w:
+    if gpu.min_limit_w and gpu.max_limit_w and gpu.power_limit_w:
         axis = f'power_limit_w = {{ from = "min", to = {gpu.power_limit_w:g}, step = 25 }}'
         lines.append(f"{'# ' * bool(lines)}{axis}  # it allows {gpu.min_limit_w:g} to {gpu.max_limit_w:g} W")
     if len(gpu.clocks_mhz) > 1:

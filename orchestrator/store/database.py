@@ -125,7 +125,7 @@ class Database:
         if found and found not in known:
             raise InputError(
                 f"The database {self} has schema {found}, from a newer sweepctl or another program; this release "
-                f"knows up to {HEAD}. It was left untouched. Upgrade with `pip install -U sweepctl`."
+                f"knows up to {HEAD}. It was left untouched. Install the release that wrote it, or a later one."
             )
         with self._connected() as connection:
             if self.file:
