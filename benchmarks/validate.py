@@ -80,7 +80,8 @@ def problem(name, params):
     spans, timed = loop.workload.timeline(), verdict["stats"]["operations"]
     if len(spans) < loop.workload.cost().launches / params.get("kernel_repeats", 1):
         return f"the timeline has only {len(spans)} spans"
-    return None if timed and all(span.end_s >= span.start_s for span in spans) else f"timed {timed} and {spans}"
+    plausible = timed and all(op["time_s"] > 0 for op in timed) and all(span.end_s >= span.start_s for span in spans)
+    return None if plausible else f"timed {timed} and {spans}"
 
 
 def check(names, options):

@@ -127,11 +127,12 @@ class Transfer(Workload):
             self._kernel((self.p.n // 4 // self.p.block + 1,), (self.p.block,), arguments)
 
     def time_in_detail(self) -> None:
-        """Every execution is timed phase by phase, so the window's means stand in for a further pass."""
-        means_s = {phase: self.stats.counters[phase].mean_s or 0.0 for phase in PHASES}
-        self.stats.add_kernel("stream_add", means_s.pop("kernel_event"), means_s.pop("kernel_host"))
-        for phase, mean_s in means_s.items():
-            self.stats.operations[phase]["host"].add(mean_s)
+        self.stats.reset()
+        self.execute()
+        took_s = {phase: tally.total_s for phase, tally in self.stats.counters.items() if tally.total_s is not None}
+        self.stats.add_kernel("stream_add", took_s.pop("kernel_event"), took_s.pop("kernel_host"))
+        for phase, time_s in took_s.items():
+            self.stats.operations[phase]["host"].add(time_s)
 
     def timeline(self) -> list[Span]:
         return self._cuda.spans_between_marks(self.execute)
