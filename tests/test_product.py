@@ -1,5 +1,6 @@
 """The product as a newcomer meets it: the manual's commands, the examples, the wheel, and rough conditions."""
 
+import os
 import re
 import shlex
 import sqlite3
@@ -7,11 +8,17 @@ import subprocess
 import sys
 import sysconfig
 import tarfile
+import termios
 
 import pytest
+import typer
 
 from benchmarks.chaos import chaos
-from orchestrator.cli import COMMANDS
+from orchestrator import paths
+from orchestrator.analysis.remarks import percent_text
+from orchestrator.cli import COMMANDS, build_app
+from orchestrator.errors import NotFoundError
+from orchestrator.results.sources import locate
 from orchestrator.spec import model
 from orchestrator.spec.load import parse_document, read_document, validate
 from orchestrator.spec.policy import Config
@@ -148,6 +155,45 @@ def test_the_answer_warns_where_nvidia_smi_has_lost_application_clocks(machine):
     machine.set(driver=595)
     machine.cli("run", machine.spec(sweep={"graphics_mhz": [900], "mechanism": "application"}))
     assert any("may refuse -ac" in note for note in machine.json("best", "test")["notes"])
+
+
+def test_every_command_s_help_has_examples_whose_options_exist():
+    root = typer.main.get_command(build_app())
+    commands = root.commands | {f"db {name}": command for name, command in root.commands["db"].commands.items()}
+    for name in commands.keys() - {"db", "slurm-job"}:
+        examples = re.findall(rf"sweepctl {name}\b(.*?)(?: -- | && |$)", commands[name].help, re.M)
+        options = {option for parameter in commands[name].params for option in parameter.opts}
+        used = {word for example in examples for word in shlex.split(example) if re.fullmatch("-[a-z-]+", word)}
+        assert examples and used <= options, name
+
+
+def test_a_narrow_terminal_gets_whole_words_and_whole_commands_and_no_colour(machine):
+    def on_screen(*words):
+        ours, theirs = os.openpty()
+        termios.tcsetwinsize(theirs, (24, 40))
+        machine.cli(*words, status=None, stdout=theirs, stderr=theirs, env={"NO_COLOR": "1", "COLUMNS": "40"})
+        os.close(theirs)
+        with open(ours, "rb", 0) as screen:
+            return screen.read(1 << 16).decode().splitlines()
+
+    machine.cli("run", "--simulate", "h100", "--builtin", "stream", "--clocks", "1200", "--repeats", "2")
+    lines = [*on_screen("show", "stream"), *on_screen("ping")]
+    assert not re.search(r"\x1b\[(3|9)\d", "".join(lines)) and any("`systemctl start sweepctl`" in x for x in lines)
+    assert [line.split()[0] for line in lines if len(line) > 40 and " " in line.strip()] == ["apply:"]
+
+
+def test_a_change_too_small_to_show_has_no_minus_sign():
+    assert percent_text({"slowdown_pct": -0.01, "slowdown_ci_pct": [-0.04, 0.2]}, "slowdown") == "0.0% (0.0 to 0.2)"
+
+
+def test_a_user_who_misses_a_sweep_is_told_of_root_s(monkeypatch, tmp_path):
+    monkeypatch.delenv("SWEEPCTL_HOME", raising=False)
+    monkeypatch.setattr(paths, "SYSTEM_SOCKET", tmp_path / "socket")
+    for system, told in ((tmp_path, True), (tmp_path / "never-made", False)):
+        monkeypatch.setattr(paths, "SYSTEM_ROOT", system)
+        with pytest.raises(NotFoundError) as caught:
+            locate("missing", paths.Home.at(tmp_path / "mine"))
+        assert ("with sudo" in str(caught.value)) == told
 
 
 def test_a_closed_pipe_and_shell_completion(machine):

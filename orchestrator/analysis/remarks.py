@@ -115,7 +115,9 @@ def setting_text(answer: dict[str, Any]) -> str:
 def percent_text(answer: dict[str, Any], name: str) -> str:
     value, interval = answer[f"{name}_pct"], answer[f"{name}_ci_pct"]
     return (
-        "unknown" if value is None else f"{value:.1f}%" + (" ({:.1f} to {:.1f})".format(*interval) if interval else "")
+        "unknown"
+        if value is None
+        else f"{value:z.1f}%" + (" ({:z.1f} to {:z.1f})".format(*interval) if interval else "")
     )
 
 

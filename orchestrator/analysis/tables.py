@@ -48,7 +48,7 @@ def points(sweep: Sweep, summaries: list[Summary]) -> Table:
             _with_spread(summary.mean[ENERGY], summary.half_width(ENERGY)),
             summary.mean[POWER],
             *(
-                None if summary.baseline or row[key] is None else f"{row[key]:+.1f}%"
+                None if summary.baseline or row[key] is None else f"{row[key]:+z.1f}%"
                 for key in ("energy_saving_pct", "slowdown_pct")
             ),
             *(summary.mean.get(name) for name in shown),

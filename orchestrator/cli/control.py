@@ -58,12 +58,20 @@ def _stop(reference: str, action: str, state: str, as_json: bool) -> None:
 
 
 def pause(sweep: SweepName, as_json: Json = False) -> None:
-    """Stop a sweep for now and put the GPU back. Finished runs stay."""
+    """Stop a sweep for now and put the GPU back. Finished runs stay.
+
+    \b
+    sweepctl pause train-clocks
+    """
     _stop(sweep, "pause", "paused", as_json)
 
 
 def cancel(sweep: SweepName, as_json: Json = False) -> None:
-    """End a sweep, and its recurrence, for good. Finished runs stay."""
+    """End a sweep, and its recurrence, for good. Finished runs stay.
+
+    \b
+    sweepctl cancel train-clocks
+    """
     _stop(sweep, "cancel", "cancelled", as_json)
 
 
@@ -74,7 +82,11 @@ def resume(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Continue a paused or failed sweep; with no daemon, here."""
+    """Continue a paused or failed sweep; with no daemon, here.
+
+    \b
+    sweepctl resume train-clocks
+    """
     from orchestrator.results.sources import Remote, locate
 
     home = Home.find()

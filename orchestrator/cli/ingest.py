@@ -115,6 +115,9 @@ def extract(
     """Read metrics again from a sweep's kept output.
 
     Nothing is measured. The result is a new sweep of the same name, and the first stays as it was.
+
+    \b
+    sweepctl extract train-clocks corrected.toml
     """
     from orchestrator.results import derived
     from orchestrator.results.loaded import load

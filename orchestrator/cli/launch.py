@@ -213,11 +213,11 @@ def init(
         return output.emit(json_schema())
     text = starter(select(gpus_of(canonical(simulate), probe.survey)[0], gpu))
     if str(path) == "-":
-        return output.tell(as_json, {"spec": text}, text)
+        return output.emit({"spec": text}) if as_json else output.say(text, fold=False)
     if path.exists():
         raise InputError(f"{path} exists already. Name another file: sweepctl init other.toml")
     with output.replacing(path) as file:
         file.write(text)
     flag = f" --simulate {shlex.quote(simulate)}" if simulate else ""
-    message = f"Wrote {path}. Put your command in it, then: sweepctl plan {shlex.quote(str(path))}{flag}"
+    message = f"Wrote {path}. Put your command in it, then: `sweepctl plan {shlex.quote(str(path))}{flag}`"
     return output.tell(as_json, {"path": str(path), "spec": text}, message)

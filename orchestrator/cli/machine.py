@@ -13,7 +13,12 @@ from orchestrator.errors import InputError
 
 
 def gpus(simulate: Simulate = None, as_json: Json = False) -> None:
-    """List the GPUs, and the clocks and limits that each allows."""
+    """List the GPUs, and the clocks and limits that each allows.
+
+    \b
+    sweepctl gpus
+    sweepctl gpus --simulate v100
+    """
     from orchestrator.gpu import cards, probe
 
     found = cards.survey(output.one_of("--simulate", simulate, list(cards.CARDS)))[:1] if simulate else probe.survey()
@@ -40,7 +45,12 @@ def workloads(
     name: Annotated[str | None, typer.Argument(help="Show this one's parameters in full.")] = None,
     as_json: Json = False,
 ) -> None:
-    """List the built-in workloads and their parameters."""
+    """List the built-in workloads and their parameters.
+
+    \b
+    sweepctl workloads
+    sweepctl workloads cg
+    """
     from orchestrator.spec import builtins
 
     listed: list[dict[str, Any]] = []
@@ -83,7 +93,11 @@ def restore(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Undo what the journals record. It is harmless to repeat."""
+    """Undo what the journals record. It is harmless to repeat.
+
+    \b
+    sweepctl restore --wait 10s
+    """
     import time
 
     from orchestrator.gpu import probe
@@ -111,7 +125,11 @@ def doctor(
     gpu: Annotated[str, typer.Option(metavar="N", help="The GPU for --verify-control.")] = "0",
     as_json: Json = False,
 ) -> None:
-    """Check driver, rights and database, and say how to mend them."""
+    """Check driver, rights and database, and say how to mend them.
+
+    \b
+    sweepctl doctor
+    """
     from orchestrator.cli import checks
 
     findings = checks.examine() + (checks.verify_control(gpu) if verify_control else [])

@@ -21,7 +21,7 @@ def _line(figures: dict[str, Any]) -> str:
     text = f"{units.number_text(figures['energy_j'])} ± {units.number_text(doubt_j)} J"
     text += f" in {figures['time_s']:.3f} s, {figures['power_w']:.1f} W ({figures['energy_source']})"
     for key, label in (("above_idle_j", "above idle"), ("cpu_energy_j", "more in the CPU")):
-        text += f"; {figures[key]:.1f} J {label}" if figures.get(key) is not None else ""
+        text += f"; {figures[key]:z.1f} J {label}" if figures.get(key) is not None else ""
     return text
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Annotated, Any
@@ -27,12 +28,29 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
 
 
-def say(text: str = "") -> None:
-    print(printable(text))
+def folded(text: str, width: int) -> str:
+    """Broken between words, except inside `commands`, which must stay fit to copy."""
+    lines = []
+    for line in text.split("\n"):
+        indent = " " * (len(line) - len(line.lstrip(" -→")))
+        glued = re.sub(r"`[^`]*`", lambda command: command[0].replace(" ", "\0"), line)
+        lines.append(
+            textwrap.fill(glued, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+        )
+    return "\n".join(lines).replace("\0", " ")
+
+
+def _write(text: str, stream: IO[str], fold: bool) -> None:
+    width = os.get_terminal_size(stream.fileno()).columns if fold and stream.isatty() else 0
+    print(folded(printable(text), width) if width else printable(text), file=stream)
+
+
+def say(text: str = "", fold: bool = True) -> None:
+    _write(text, sys.stdout, fold)
 
 
 def warn(message: str, kind: str = "warning") -> None:
-    print(printable(f"{kind}: {message}" if kind else message), file=sys.stderr)
+    _write(f"{kind}: {message}" if kind else message, sys.stderr, fold=True)
 
 
 def emit(value: Any) -> None:

@@ -63,7 +63,7 @@ def print_answer(results: "Results", answer: dict[str, Any]) -> None:
         output.say(f"  Brackets are 95% intervals, from {answer['runs']} {'fresh ' * answer['confirmed']}runs.")
     for what in ("apply", "undo"):
         for line in answer.get(what, ()):
-            output.say(f"  {what + ':':6} {line}")
+            output.say(f"  {what + ':':6} {line}", fold=False)
     for note in [*remarks.ties_text(answer), *answer["notes"]]:
         output.say(f"- {note}")
 
@@ -89,7 +89,12 @@ def show(
     run: Annotated[int | None, typer.Option(metavar="ID", help="Show this run's figures and statistics.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Show a sweep's points and statistics as tables."""
+    """Show a sweep's points and statistics as tables.
+
+    \b
+    sweepctl show train-clocks
+    sweepctl show train-clocks --run 12
+    """
     from orchestrator.analysis import tables
 
     results = _open(sweep)
@@ -174,7 +179,12 @@ def report(
     minimize: Minimize = None, maximize: Maximize = None, max_slowdown: Slowdown = None, max_power: Ceiling = None,
     require: Require = None, per: Per = None, as_json: Json = False,
 ) -> None:  # fmt: skip
-    """Write the answer and its charts as one offline HTML file."""
+    """Write the answer and its charts as one offline HTML file.
+
+    \b
+    sweepctl report train-clocks -o report.html
+    sweepctl report train-clocks --minimize edp --per batch
+    """
     results = _open(sweep)
     answer = _answer_if_any(results, locals())
     from orchestrator.report import figures, html

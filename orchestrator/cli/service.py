@@ -26,7 +26,12 @@ def daemon(
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="The configuration, if not the home's.")] = None,
     simulate: Simulate = None,
 ) -> None:
-    """Run the service in the foreground."""
+    """Run the service in the foreground.
+
+    \b
+    sweepctl daemon --config site.toml
+    sweepctl daemon --simulate h100
+    """
     import asyncio
 
     from orchestrator.daemon import admission, service
@@ -41,7 +46,11 @@ def daemon(
 
 
 def ping(as_json: Json = False) -> None:
-    """Exit 0 if the daemon answers."""
+    """Exit 0 if the daemon answers.
+
+    \b
+    sweepctl ping && sweepctl submit sweep.toml
+    """
     answer = Client.require(Home.find()).call("ping", timeout_s=5)
     lines = [f"sweepctl {answer['version']} answers" + f" [simulated: {answer['simulate']}]" * bool(answer["simulate"])]
     lines += [f"{uuid} is quarantined: {why}" for uuid, why in answer["quarantine"].items()]

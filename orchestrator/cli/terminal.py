@@ -1,6 +1,7 @@
 """A sweep in the foreground: starting it, showing its progress, and ending with the answer."""
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -98,7 +99,8 @@ def conclude(foreground: Foreground, tickets: list[Ticket], as_json: bool) -> No
             if not as_json:
                 reading.print_points(results, most=30)
                 reading.print_answer(results, answer)
-                output.say(f"\nFor pictures: sweepctl report {ticket.id} -o report.html")
+                sudo = "sudo " * (ticket.identity["uid"] != os.geteuid())
+                output.say(f"\nFor pictures: `{sudo}sweepctl report {ticket.id} -o report.html`")
     if as_json:
         output.emit(ends[0] | {"sweeps": ends})
     if foreground.supervisor.refused:

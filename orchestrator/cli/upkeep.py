@@ -28,7 +28,11 @@ def _existing() -> "Store":
 
 @app.command()
 def upgrade(as_json: Json = False) -> None:
-    """Create the schema, or bring it up to date."""
+    """Create the schema, or bring it up to date.
+
+    \b
+    sweepctl db upgrade
+    """
     database = Local(Home.find()).store.database
     database.prepare()
     output.tell(
@@ -40,7 +44,11 @@ def upgrade(as_json: Json = False) -> None:
 
 @app.command()
 def backup(path: Path, as_json: Json = False) -> None:
-    """Write everything to a new SQLite file, while sweeps go on."""
+    """Write everything to a new SQLite file, while sweeps go on.
+
+    \b
+    sweepctl db backup sweeps.db
+    """
     from orchestrator.store import upkeep
 
     upkeep.backup(_existing(), path)
@@ -51,7 +59,11 @@ def backup(path: Path, as_json: Json = False) -> None:
 def copy(
     url: Annotated[str, typer.Argument(help="For example postgresql://sweepctl@db/sweepctl")], as_json: Json = False
 ) -> None:
-    """Copy the sweeps that another database lacks into it."""
+    """Copy the sweeps that another database lacks into it.
+
+    \b
+    sweepctl db copy postgresql://sweepctl@db/sweepctl
+    """
     from orchestrator.store import upkeep
     from orchestrator.store.store import Store
 
@@ -65,7 +77,11 @@ def prune(
     thin: Annotated[str | None, typer.Option(metavar="TIME", help="Keep one mean sample for each such period.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Delete or thin old samples. Runs and their figures stay."""
+    """Delete or thin old samples. Runs and their figures stay.
+
+    \b
+    sweepctl db prune --older-than 90d --thin 1s
+    """
     from orchestrator.store import upkeep
 
     age_s, period_s = (

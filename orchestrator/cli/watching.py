@@ -18,6 +18,7 @@ from orchestrator.results.sources import Remote, Status, locate, sources
 
 T = TypeVar("T")
 RECENT = 20
+NONE_YET = "No sweeps yet. `sweepctl init` writes a starter spec."
 POLL_S = 0.2
 OUTAGE_S = 60.0
 MaybeSweep = Annotated[str | None, typer.Argument(metavar="SWEEP", show_default=False)]
@@ -76,13 +77,18 @@ def status(
     everything: Annotated[bool, typer.Option("--all", help="List every sweep, not only the recent ones.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show the progress of one sweep, or list them."""
+    """Show the progress of one sweep, or list them.
+
+    \b
+    sweepctl status
+    sweepctl status train-clocks --json
+    """
     if sweep is not None:
         found = locate(sweep)[1]
         return output.tell(as_json, found, progress_line(found))
     statuses, more = _listing(everything or as_json)
     if as_json or not statuses:
-        return output.tell(as_json, statuses, "No sweeps yet. `sweepctl init` writes a starter spec.")
+        return output.tell(as_json, statuses, f"{NONE_YET}{Home.find().sudo_hint}")
     rows = [
         [
             s["id"],
@@ -116,7 +122,11 @@ def wait(
     timeout: Annotated[str | None, typer.Option(metavar="TIME", help="Give up after this long.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Block until a sweep ends. Exit 0 if it is done."""
+    """Block until a sweep ends. Exit 0 if it is done.
+
+    \b
+    sweepctl wait train-clocks --timeout 8h && sweepctl report train-clocks
+    """
     timeout_s = output.parsed("--timeout", units.seconds, timeout)
     deadline_s = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
     sweep_id = locate(sweep)[1]["id"]
@@ -134,7 +144,11 @@ def wait(
 
 
 def watch(sweep: MaybeSweep = None, as_json: Json = False) -> None:
-    """A live table with power and time left, until all is done."""
+    """A live table with power and time left, until all is done.
+
+    \b
+    sweepctl watch train-clocks
+    """
     sweep_id = sweep and locate(sweep)[1]["id"]
 
     def current() -> list[Status]:
@@ -160,7 +174,11 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the sweep stops.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Print a sweep's log, with its workload's output."""
+    """Print a sweep's log, with its workload's output.
+
+    \b
+    sweepctl logs train-clocks --follow
+    """
     sweep_id, offset, parts = locate(sweep)[1]["id"], 0, []
 
     def more() -> tuple[Status, dict[str, Any]]:

@@ -205,8 +205,8 @@ def discover() -> list[NvmlGpu]:
         count = nv.nvmlDeviceGetCount()
     except nv.NVMLError as error:
         raise InputError(
-            f"No NVIDIA GPU can be reached ({error}). Install or load the driver and check `sweepctl doctor`, "
-            "or try a sweep without a GPU by adding --simulate h100."
+            f"No NVIDIA GPU can be reached ({error}). Install or load the driver and check `sweepctl doctor`. "
+            "Without a GPU, init, plan and run work with `--simulate h100`."
         ) from None
     gpus = []
     for index in range(count):

@@ -181,7 +181,7 @@ class Figures:
         ]
         if rows:
             moved = (self._answer or {}).get("drift")
-            drift = f"Baseline drift: {moved['energy_pct']:+.2f}%" if moved else ""
+            drift = f"Baseline drift: {moved['energy_pct']:+z.2f}%" if moved else ""
             drift += f" ± {moved['ci_pct']:.2f}" if moved and moved["ci_pct"] else ""
             chart = charts.scatter(
                 _thin(rows), "Run, in order", "Energy off its point's mean (%)", ("other settings", "baseline")

@@ -58,9 +58,9 @@ def _answer(answer: dict[str, Any] | None) -> str:
     tiles = [_tile(f"Best for {answer['goal']}", remarks.setting_text(answer), basis)]
     for name in ("energy_saving", "slowdown"):
         value, interval = answer[f"{name}_pct"], answer[f"{name}_ci_pct"]
-        detail = "95% interval {:.1f} to {:.1f}%".format(*interval) if interval else "no interval"
+        detail = "95% interval {:z.1f} to {:z.1f}%".format(*interval) if interval else "no interval"
         tiles.append(
-            _tile(name.replace("_", " ").capitalize(), "unknown" if value is None else f"{value:.1f}%", detail)
+            _tile(name.replace("_", " ").capitalize(), "unknown" if value is None else f"{value:z.1f}%", detail)
         )
     lines = [f"{line}  # {what}" for what in ("apply", "undo") for line in answer[what]]
     commands = f"<pre>{escape(chr(10).join(lines))}</pre>" * bool(lines)

@@ -133,11 +133,12 @@ def sources(home: Home) -> list[Source]:
 def locate(reference: str, home: Home | None = None) -> tuple[Source, Status]:
     """The sweep with this id, or the newest of this name, and the source that has it."""
     found, missing = [], NotFoundError("Name a sweep by its id or name. `sweepctl status` lists them.")
-    for source in sources(home or Home.find()) if reference else ():
+    home = home or Home.find()
+    for source in sources(home) if reference else ():
         try:
             found.append((source, source.status(reference)))
         except NotFoundError as error:
             missing = error
     if not found:
-        raise missing
+        raise NotFoundError(f"{missing}{home.sudo_hint}")
     return max(found, key=lambda pair: (pair[1]["id"] == reference, pair[1]["created_at"]))
