@@ -196,6 +196,15 @@ def test_a_user_who_misses_a_sweep_is_told_of_root_s(monkeypatch, tmp_path):
         assert ("with sudo" in str(caught.value)) == told
 
 
+def test_no_winner_is_named_among_different_workloads(machine):
+    spec = machine.spec(None, workload={"builtin": ["stream", "cg"]}, protocol={"min_measure": 1})
+    said = machine.cli("run", spec, "--simulate", "h100").stdout
+    assert "workload=cg " in said and "different work" in said and "leave the GPU" not in said
+    machine.cli("report", "test")
+    assert "One answer for each workload" in (machine.root / "report.html").read_text()
+    assert machine.json("best", "test")["one_workload"] is False
+
+
 def test_a_closed_pipe_and_shell_completion(machine):
     reader = machine.start("workloads", "--json")
     reader.stdout.close()

@@ -54,16 +54,24 @@ def print_points(results: "Results", most: int | None = None) -> None:
         output.table(*table)
 
 
-def print_answer(results: "Results", answer: dict[str, Any]) -> None:
-    from orchestrator.analysis import remarks, tables
+def _print_winner(answer: dict[str, Any]) -> None:
+    from orchestrator.analysis import remarks
 
-    output.table(*tables.groups(answer))
-    output.say(f"\nBest for {answer['goal']}{' [simulated]' * results.sweep.simulated}:\n  {remarks.headline(answer)}")
+    output.say(f"  {remarks.headline(answer)}")
     if answer["energy_saving_ci_pct"]:
         output.say(f"  Brackets are 95% intervals, from {answer['runs']} {'fresh ' * answer['confirmed']}runs.")
     for what in ("apply", "undo"):
         for line in answer.get(what, ()):
             output.say(f"  {what + ':':6} {line}", fold=False)
+
+
+def print_answer(results: "Results", answer: dict[str, Any]) -> None:
+    from orchestrator.analysis import remarks, tables
+
+    output.table(*tables.groups(answer))
+    output.say(f"\nBest for {answer['goal']}{' [simulated]' * results.sweep.simulated}:")
+    if answer["one_workload"]:
+        _print_winner(answer)
     for note in [*remarks.ties_text(answer), *answer["notes"]]:
         output.say(f"- {note}")
 

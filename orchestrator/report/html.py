@@ -50,6 +50,12 @@ def _answer(answer: dict[str, Any] | None) -> str:
     if answer is None or not answer["found"]:
         why = _list(answer["notes"] if answer else ["No run is valid."])
         return f'<section class="answer">{_tile("", "No answer", "")}{why}</section>'
+    notes = _list(
+        note for note in [*remarks.ties_text(answer), *answer["notes"]] if note not in remarks.ORIGINS.values()
+    )
+    if not answer["one_workload"]:
+        tile = _tile(f"Best for {answer['goal']}", "One answer for each workload", "")
+        return f'<section class="answer"><div class="tiles">{tile}</div>{notes}</section>'
     basis = (
         f"{answer['runs']} fresh runs confirm it"
         if answer["confirmed"]
@@ -64,9 +70,6 @@ def _answer(answer: dict[str, Any] | None) -> str:
         )
     lines = [f"{line}  # {what}" for what in ("apply", "undo") for line in answer[what]]
     commands = f"<pre>{escape(chr(10).join(lines))}</pre>" * bool(lines)
-    notes = _list(
-        note for note in [*remarks.ties_text(answer), *answer["notes"]] if note not in remarks.ORIGINS.values()
-    )
     return f'<section class="answer"><div class="tiles">{"".join(tiles)}</div>{notes}{commands}</section>'
 
 
