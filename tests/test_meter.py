@@ -62,6 +62,16 @@ def measure_burst(meter, length_s, during=lambda: None, after=lambda: None):
     return meter.measure([(start_s, end_s)]).total
 
 
+def test_an_idle_level_that_has_since_fallen_gives_no_negative_energy():
+    clock = VirtualClock()
+    gpu = SimulatedGpu("h100", 0, clock, 0)
+    meter = Meter([gpu], clock)
+    meter.sleep(0.5)
+    assert measure_burst(meter, 1).above_idle_j == pytest.approx(0, abs=1)
+    energy = measure_burst(meter, 1, during=lambda: gpu.write("graphics_lock", (345, 345)))
+    assert energy.energy_j > 100 and energy.above_idle_j is None and "above idle is unknown" in energy.notes[0]
+
+
 def test_recorded_h100_bursts_match_their_reference():
     clock = VirtualClock()
     meter = Meter([RecordedH100(clock)], clock)

@@ -213,4 +213,7 @@ def window_energy(trace: Trace, sensor: Sensor, start_s: float, end_s: float) ->
     lead = trace.states_between(start_s - 0.25, start_s)
     was_idle = window.before_w is not None and lead and all(state.utilization_pct == 0 for state in lead)
     energy.idle_power_w = window.before_w if was_idle else sensor.idle_w
+    if (energy.above_idle_j or 0) < -(energy.uncertainty_j or 0):  # a CUDA context that has closed since held it up
+        energy.idle_power_w = None
+        energy.notes.append("the board drew less than it had when idle, so the energy above idle is unknown")
     return energy
