@@ -201,7 +201,8 @@ def test_no_winner_is_named_among_different_workloads(machine):
     said = machine.cli("run", spec, "--simulate", "h100").stdout
     assert "workload=cg " in said and "different work" in said and "leave the GPU" not in said
     machine.cli("report", "test")
-    assert "One answer for each workload" in (machine.root / "report.html").read_text()
+    page = (machine.root / "report.html").read_text()
+    assert "One answer for each workload" in page and '"winner":false' not in page
     assert machine.json("best", "test")["one_workload"] is False
 
 

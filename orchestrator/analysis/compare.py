@@ -18,6 +18,7 @@ ANSWER_KEYS = (
     "goal",
     "found",
     "beats_baseline",
+    "ties",
     "notes",
 )
 

@@ -120,9 +120,10 @@ def answers(title: str, labelled: Sequence[tuple[str, dict[str, Any]]]) -> Table
         [label, remarks.setting_text(answer) if answer["found"] else "none"]
         + [remarks.percent_text(answer, name) for name in ("energy_saving", "slowdown")]
         + [answer.get(name) for name in ("energy_j", "time_s", "power_w")]
+        + [len(answer["ties"]) if answer["found"] else None]
         for label, answer in labelled
     ]
-    return Table(title, ["for", "best", "energy saving", "slowdown", "energy J", "time s", "power W"], rows)
+    return Table(title, ["for", "best", "energy saving", "slowdown", "energy J", "time s", "power W", "ties"], rows)
 
 
 def groups(answer: dict[str, Any]) -> Table:

@@ -48,7 +48,11 @@ def _base(rows: Rows) -> Any:
 def _scale(rows: Rows, field: str) -> Any:
     values = [row[field] for row in rows if isinstance(row.get(field), int | float)]
     wide = values and min(values) > 0 and max(values) > 40 * min(values)
-    return alt.Scale(type="log", nice=False, padding=8) if wide else alt.Scale(zero=False, nice=field == "y", padding=8)
+    if wide:
+        return alt.Scale(type="log", nice=False, padding=8)
+    # Padded and then rounded, the axis of a positive quantity would start below zero.
+    near_zero = bool(values) and 0 < min(values) < 0.1 * max(values)
+    return alt.Scale(zero=True) if near_zero and field == "y" else alt.Scale(zero=False, nice=field == "y", padding=8)
 
 
 def _colour(rows: Rows) -> Any:

@@ -41,11 +41,19 @@ def _front(rows: Rows) -> Rows:
     return rows
 
 
+def _wins(summary: Summary, answer: dict[str, Any]) -> bool:
+    if not answer["found"] or summary.point.params != answer["params"]:
+        return False
+    return summary.point.setting == Setting(**answer["setting"]) if answer["beats_baseline"] else summary.baseline
+
+
 class Figures:
     def __init__(self, results: Results, answer: dict[str, Any] | None) -> None:
         self._results, self._answer, self._summaries = results, answer, results.summaries
         self._baselines, self._subtitle = baselines(self._summaries), results.sweep.title
-        self.winner = next(filter(self._wins, self._summaries), None)
+        ringed = [] if not answer else [answer] if answer["one_workload"] else answer["groups"]
+        self._winners = [summary for summary in self._summaries if any(_wins(summary, one) for one in ringed)]
+        self.winner = next(iter(self._winners), None)
         coordinates = [_coordinates(summary) for summary in self._summaries]
         names = dict.fromkeys(name for one in coordinates for name in one)
         self.axes = [name for name in names if len({one.get(name) for one in coordinates} - {None}) > 1]
@@ -57,14 +65,8 @@ class Figures:
             name: RATES.get(name, name) for name in [*[rate for rate in RATES if rate in known][:1], *own[:2]]
         }
 
-    def _wins(self, summary: Summary) -> bool:
-        answer = self._answer
-        if not answer or not answer["found"] or summary.point.params != answer["params"]:
-            return False
-        return summary.point.setting == Setting(**answer["setting"]) if answer["beats_baseline"] else summary.baseline
-
     def _row(self, summary: Summary, **fields: Any) -> dict[str, Any]:
-        return {"label": str(summary.point), "winner": summary is self.winner, **fields}
+        return {"label": str(summary.point), "winner": summary in self._winners, **fields}
 
     def curve_rows(self, axis: str, measure: str, slice_only: bool = False) -> Rows:
         """One line for each combination of the other axes, or only the line through the winner."""
