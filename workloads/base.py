@@ -1,5 +1,6 @@
 """What a workload is. Subclass `Workload`, or `Pipeline` for a graph of your own kernels."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -130,17 +131,15 @@ class Workload(ABC):
 
         cuda.synchronise()
 
-    def time_in_detail(self) -> None:
+    def time_in_detail(self) -> None:  # noqa: B027
         """Execute once more, timing each operation into `self.stats`. Never called inside a window."""
-        from workloads import cuda
-
-        self.stats.add_kernel(type(self).__name__.lower(), *cuda.time_launch(self.execute))
 
     def timeline(self) -> list[Span]:
-        """Execute once more, and say when each kernel and copy ran."""
-        from workloads import cuda
-
-        return [Span(type(self).__name__.lower(), 0, 0.0, cuda.time_launch(self.execute)[0])]
+        """Execute once more, and say when each kernel and copy ran. By default, as one span on the host's clock."""
+        began_s = time.perf_counter()
+        self.execute()
+        self.synchronise()
+        return [Span(type(self).__name__.lower(), 0, 0.0, time.perf_counter() - began_s)]
 
     def rates(self, time_s: float) -> dict[str, float]:
         cost = self.cost()

@@ -55,6 +55,11 @@ class Gemm(Workload):
         self._matmul(self.a, self.b, out=self.c)
         self.stats.count("kernels")
 
+    def time_in_detail(self) -> None:
+        from workloads import cuda
+
+        self.stats.add_kernel("gemm", *cuda.time_launch(self.execute))
+
     def spoil(self) -> None:
         self.c.fill(-1)
 
