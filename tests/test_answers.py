@@ -72,6 +72,12 @@ def test_neither_an_invalid_run_nor_a_lucky_one_wins():
     assert chosen([run for mhz, energy_j in line.items() for run in repeats(mhz, [energy_j])]) == 800
 
 
+def test_a_top_cap_that_never_bound_is_no_edge():
+    loose = repeats(900, [70, 71], power_limit_w=300, flags=["cap_not_binding"])
+    notes = " ".join(answer_of([*CURVE[:3], *repeats(900, [80, 81], power_limit_w=200), *loose])["notes"])
+    assert "never bound" in notes and "edge" not in notes
+
+
 @pytest.mark.parametrize(
     ("runs", "note"),
     [

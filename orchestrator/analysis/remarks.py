@@ -50,6 +50,8 @@ def _edges(winner: Summary, summaries: Sequence[Summary]) -> list[str]:
     notes = []
     for knob, value in zip(KNOBS, winner.point.setting, strict=True):
         tried = {getattr(summary.point.setting, knob) for summary in summaries} - {None}
+        if knob == "power_limit_w" and value == max(tried, default=None) and "cap_not_binding" in winner.flags():
+            continue  # a higher cap could change nothing
         # Many cards have two memory clocks, and then either is an edge.
         if len(tried) > 1 + (knob == "memory_mhz") and value in (min(tried), max(tried)) and not winner.baseline:
             side = "lowest" if value == min(tried) else "highest"
