@@ -1,6 +1,7 @@
 """Building the stand-in NVML library, and a machine that runs the real command line against it."""
 
 import csv
+import gc
 import io
 import json
 import os
@@ -11,8 +12,10 @@ import time
 from pathlib import Path
 
 import psutil
+from typer.testing import CliRunner
 
 from orchestrator import boot
+from orchestrator.cli import build_app
 
 HERE = Path(__file__).parent
 UUID_PREFIX = "GPU-57a2d100-"
@@ -114,7 +117,17 @@ class Machine:
     def cli(self, *words, status=0, **options):
         return self.finish(self.start(*words, **options), status)
 
+    def read(self, *words):
+        """A command that only reads results, run in this process: a new one would take most of a second to start."""
+        only_ours = dict.fromkeys(os.environ) | self.env
+        result = CliRunner().invoke(build_app(), list(map(str, words)), env=only_ours, catch_exceptions=False)
+        gc.collect()  # closes its database connections
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
     def json(self, command, *words, **options):
+        if command in ("export", "best", "show") and not options:
+            return json.loads(self.read(command, "--json", *words))
         return json.loads(self.cli(command, "--json", *words, **options).stdout)
 
     def python(self, code):
@@ -124,7 +137,7 @@ class Machine:
         return json.loads(done.stdout)
 
     def rows(self, sweep="test", *more):
-        return list(csv.DictReader(io.StringIO(self.cli("export", sweep, "--format", "csv", *more).stdout)))
+        return list(csv.DictReader(io.StringIO(self.read("export", sweep, "--format", "csv", *more))))
 
     def client(self):
         from orchestrator.daemon.client import Client
