@@ -1,5 +1,7 @@
 """Start our own modules so that neither the working directory nor PYTHONPATH can shadow them."""
 
+import atexit
+import gc
 import importlib.util
 import os
 import sys
@@ -17,12 +19,19 @@ def pin(package: str) -> None:
     spec.loader.exec_module(module)
 
 
+def collect_less() -> None:
+    """Spare a process of ours the collector's walks over its libraries, as they load and again at exit."""
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
+
+
 def command(module: str, *arguments: str) -> list[str]:
     """The argument list that runs `module.main()` in a new interpreter."""
     return [sys.executable, "-P", os.path.abspath(__file__), module, *arguments]
 
 
 if __name__ == "__main__":
+    collect_less()
     pin("orchestrator")
     pin("workloads")
     importlib.import_module(sys.argv.pop(1)).main()

@@ -206,6 +206,11 @@ def test_no_winner_is_named_among_different_workloads(machine):
     assert machine.json("best", "test")["one_workload"] is False
 
 
+def test_after_a_run_the_database_is_one_file_that_can_be_copied(machine):
+    machine.cli("run", machine.spec())
+    assert [path.name for path in machine.home.glob("*.db*")] == ["sweepctl.db"]
+
+
 def test_a_closed_pipe_and_shell_completion(machine):
     reader = machine.start("workloads", "--json")
     reader.stdout.close()

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator import __version__
+from orchestrator import __version__, boot
 from orchestrator.cli import control, ingest, launch, machine, measuring, output, reading, service, upkeep, watching
 from orchestrator.errors import SweepctlError
 
@@ -73,6 +73,7 @@ def _fail(message: str, status: int) -> None:
 
 
 def main() -> None:
+    boot.collect_less()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:

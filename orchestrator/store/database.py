@@ -4,6 +4,7 @@ import contextlib
 import os
 import sqlite3
 import time
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,7 @@ class Database:
             )
         except ImportError:
             raise InputError("Postgres needs its driver: pip install 'sweepctl[postgres]'.") from None
+        weakref.finalize(self, self._engine.dispose)  # at exit too: closing is what folds SQLite's log into its file
 
         @sa.event.listens_for(self._engine, "connect")
         def configure(connection: Any, _: Any) -> None:
