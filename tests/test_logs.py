@@ -22,6 +22,7 @@ SAME = {
     "german": CLEAN.replace(",", ";").replace(".", ","),
     "quoted decimal commas": 'time,pwr\n"0,0","100,5"\n"0,5","200,5"\n"1,0","300,5"\n',
     "colours in a broken cell": 'time,note,pwr\n0.0,a,100.5\n0.5,"b\nc",\x1b[31m200.5\x1b[0m\n1.0,d,300.5\n',
+    "no time in the first row": CLEAN.replace("pwr\n", "pwr\nn/a,50.5\n"),
     "colours and trailing separators": "\x1b[1mtime,pwr,\x1b[0m\n0.0,100.5,\n0.5,２００．５,\n1.0,300.5,\n",
     "a line break in a cell": 'time,note,pwr\n0.0,"a\nb",100.5\n0.5,c,200.5\n1.0,d,300.5\n',
     "four columns": "9\t0\t0.0e+00\t100,500\t\n9\t5\t5.0e+02\t200,500\t\n10\t0\t1.0e+03\t300,500\t\n",

@@ -177,7 +177,7 @@ def best(sweep: Sweep, runs: list[Run], goal: Goal | None = None, per: Sequence[
     as_searched, moved = goal == goal_of(sweep), drift(summaries)
     answer = _answer(sweep, usable, goal, as_searched)
     answer["one_workload"] = len({run.params.get(WHICH) for run in usable}) == 1
-    if not answer["one_workload"]:
+    if answer["found"] and not answer["one_workload"]:
         answer |= {"ties": [], "notes": ["The workloads do different work, so only the best for each means anything."]}
     answer["notes"] += remarks.on_sweep(sweep, runs, moved, several=len({params_key(run.params) for run in usable}) > 1)
     each = [

@@ -150,6 +150,9 @@ def read_log(
     layout, warnings, series = find_layout(sheet, power_column), list[str](), []
     for gpu, columns in _collect(sheet, layout, warnings).items():
         times, power_w, energies = map(np.frombuffer, columns)
+        if 0 < (untimed := int(np.isnan(times).sum())) < len(times):  # they came before the first readable time
+            warnings.append(f"GPU {gpu}: rows without a usable time were left out at the start: {untimed}.")
+            times, power_w, energies = times[untimed:], power_w[untimed:], energies[untimed:]
         power_w = power_w * _power_scale(
             power_w, unit or layout.units.get(layout.power.get(gpu, layout.power.get("", 0)), ""), warnings
         )
