@@ -11,6 +11,7 @@ from zeus.monitor import ZeusMonitor
 
 from benchmarks.common import prepared, show
 from orchestrator import measure
+from orchestrator.analysis.phases import variation_pct
 
 WORKLOADS = {"stream": {}, "gemm": {"n": 1024, "precision": "fp32"}}
 BURSTS = {0.03: 8, 0.1: 20, 1.0: 10}
@@ -34,10 +35,6 @@ def burst(workload, iterations, zeus):
         theirs_j / iterations,
         region.time_s / iterations,
     )
-
-
-def variation_pct(values):
-    return 100 * statistics.stdev(values) / statistics.fmean(values)
 
 
 def main():

@@ -11,15 +11,15 @@ import sys
 import numpy as np
 
 from benchmarks.common import DATA, show
-from orchestrator.analysis.best import best
 from orchestrator.importing.table import read_table
-from orchestrator.records import Setting, Sweep
+from orchestrator.records import Setting
 from orchestrator.spec.model import Spec
 from orchestrator.spec.plan import make_plan
 from orchestrator.sweep.history import History
 from orchestrator.sweep.link import Link
 from orchestrator.sweep.replay import Replay
 from orchestrator.sweep.runner import carry_out
+from tests.simulated import answer_of
 
 TPE_SEEDS = 20
 OTHERS = {"a40-zeus": 3, "p100-zeus": 3, "rtx6000-zeus": 3, "v100-zeus": 3, "rtx3090-club3090": 6}
@@ -53,7 +53,7 @@ def ours(curve, budget, **goal):
     plan, runs = make_plan(spec, [curve.replay.info], curve.replay.settings), []
     carry_out(plan, 0, History(spec), curve.replay, lambda result: runs.append(result.run), Link(None, None))
     assert len({run.setting for run in runs} - {Setting()}) <= budget
-    chosen = Setting(**best(Sweep("", "", "done", spec=spec.to_json()), runs)["setting"])
+    chosen = Setting(**answer_of(runs, spec)["setting"])
     return len(curve.settings) - 1 if chosen.untouched else curve.settings.index(chosen)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from benchmarks.common import DATA
 from tests import standin
 from tests.standin import postgres
 
@@ -64,7 +65,6 @@ def database_url(request, tmp_path):
 @pytest.fixture(scope="session")
 def recordings():
     """Third-party sweeps and logs, which are not part of this repository."""
-    folder = Path(os.environ.get("SWEEPCTL_DATA", REPOSITORY.parent / "shared" / "data"))
-    if not folder.is_dir():
+    if not DATA.is_dir():
         pytest.skip("needs the public recordings; set SWEEPCTL_DATA")
-    return folder
+    return DATA

@@ -14,10 +14,6 @@ SEEN = {"metrics": {f"seen_{name}": {"json": name, "allow_zero": True} for name 
 LOOK = ["sh", "-c", "standin show 0; sleep 0.15"]
 
 
-def changed_and_working(machine):
-    until(lambda: machine.controls()["lock_mhz"] == 900 and machine.workloads(), what="the first run")
-
-
 def test_every_point_runs_under_exactly_its_setting(machine):
     other = machine.controls(1)
     machine.cli(
@@ -39,7 +35,7 @@ def test_every_point_runs_under_exactly_its_setting(machine):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_pauses_and_restores(machine, number):
     run = machine.start("run", machine.spec(["sh", "-c", "test -e go || sleep 60"], sweep=BOTH))
-    changed_and_working(machine)
+    machine.wait_until_changed()
     run.send_signal(number)
     machine.finish(run, status=1)
     assert machine.restored() and not machine.processes() and not machine.journals()
@@ -53,7 +49,7 @@ def test_a_signal_pauses_and_restores(machine, number):
 @pytest.mark.parametrize("victim", ["orchestrator.cli", "orchestrator.sweep.runner"])
 def test_the_survivor_of_a_kill_restores(machine, victim):
     run = machine.start("run", machine.spec(["sh", "-c", "setsid sleep 60 & sleep 60"], sweep=BOTH))
-    changed_and_working(machine)
+    machine.wait_until_changed()
     machine.kill(machine.processes(victim))
     machine.finish(run, status=None)
     until(lambda: machine.restored() and not machine.processes() and not machine.journals())
@@ -63,7 +59,7 @@ def test_the_survivor_of_a_kill_restores(machine, victim):
 @pytest.mark.parametrize("then", ["restore", "run", "daemon", "cancel"])
 def test_after_all_are_killed_whoever_comes_next_restores(machine, then):
     machine.start("run", machine.spec(["sh", "-c", "setsid sleep 60 & sleep 60"], sweep=BOTH))
-    changed_and_working(machine)
+    machine.wait_until_changed()
     machine.kill(machine.processes("orchestrator."))
     assert not machine.restored()
     elsewhere = {
@@ -86,7 +82,7 @@ def test_after_all_are_killed_whoever_comes_next_restores(machine, then):
 
 def test_cancel_from_another_terminal_restores(machine):
     run = machine.start("run", machine.spec(["sleep", "60"], sweep=BOTH))
-    changed_and_working(machine)
+    machine.wait_until_changed()
     assert machine.json("cancel", "test")["state"] == "cancelled"
     assert machine.restored()
     machine.finish(run, status=1)
@@ -111,7 +107,7 @@ def test_read_only_refuses_a_sweep_and_a_restore(machine):
     assert "SWEEPCTL_READ_ONLY" in machine.cli("run", machine.spec(sweep=BOTH), env=read_only, status=2).stderr
     assert machine.calls() == []
     machine.start("run", machine.spec(["sleep", "60"], sweep=BOTH))
-    changed_and_working(machine)
+    machine.wait_until_changed()
     machine.kill(machine.processes())
     calls = machine.calls()
     machine.cli("restore", env=read_only, status=1)
@@ -216,7 +212,7 @@ print(json.dumps(probe.restore(*journal.journalled_uuids(), patience_s=0)))
 
 def test_a_journal_from_an_earlier_boot_sets_nothing(machine):
     machine.start("run", machine.spec(["sleep", "60"], sweep=BOTH))
-    changed_and_working(machine)
+    machine.wait_until_changed()
     machine.kill(machine.processes())
     (journal,) = machine.journals()
     journal.write_text(json.dumps(json.loads(journal.read_text()) | {"boot_id": "an earlier one"}))
@@ -227,7 +223,7 @@ def test_a_journal_from_an_earlier_boot_sets_nothing(machine):
 
 def test_a_second_run_is_refused_and_leaves_the_first_alone(machine):
     machine.start("run", machine.spec(["sleep", "60"], sweep=BOTH))
-    changed_and_working(machine)
+    machine.wait_until_changed()
     calls, other_home = machine.calls(), {"SWEEPCTL_HOME": str(machine.root / "another")}
     assert "in use by another sweep" in machine.cli("run", machine.spec(sweep=BOTH), env=other_home, status=2).stderr
     machine.cli("run", machine.spec(sweep=BOTH), status=2)

@@ -21,10 +21,6 @@ BOTH = {"graphics_mhz": [900], "power_limit_w": [400]}
 GATED = ["sh", "-c", "until test -e go; do sleep 0.05; done; sleep 0.1"]
 
 
-def changed(machine):
-    until(lambda: machine.controls()["lock_mhz"] == 900 and machine.workloads(), what="the first run")
-
-
 def go(machine):
     (machine.root / "go").touch()
 
@@ -82,7 +78,7 @@ def test_priorities_pause_resume_cancel_and_the_end_command(machine):
     machine.daemon()
     on_end = {"on_end": ["sh", "-c", "echo $SWEEPCTL_NAME $SWEEPCTL_STATE >> ended"]}
     machine.submit(machine.spec(GATED, sweep=BOTH, schedule=on_end))
-    changed(machine)
+    machine.wait_until_changed()
     for name, priority in (("low", 0), ("high", 5), ("dropped", 9)):
         machine.submit(
             machine.spec(["sh", "-c", f"echo {name} >> order; sleep 0.1"], name=name, schedule={"priority": priority})
@@ -104,7 +100,7 @@ def test_the_gpu_is_back_before_a_window_closes_and_the_sweep_goes_on_in_the_nex
     closes = int(time.time()) + 12
     windows = [f"{clock_time(-60)}-{clock_time(closes - time.time())}", f"{clock_time(18)}-{clock_time(600)}"]
     machine.submit(machine.spec(GATED, sweep=BOTH, schedule={"window": windows, "timezone": "UTC"}))
-    changed(machine)
+    machine.wait_until_changed()
     time.sleep(max(0, closes - time.time()))
     assert machine.restored()
     machine.reach("waiting", reason="window opens")
@@ -157,7 +153,7 @@ def test_a_gpu_that_someone_else_uses_is_waited_for(machine):
 
 def test_the_daemon_waits_for_a_foreground_run_of_another_home(machine):
     run = machine.start("run", machine.spec(GATED, sweep=BOTH), env={"SWEEPCTL_HOME": str(machine.root / "another")})
-    changed(machine)
+    machine.wait_until_changed()
     machine.daemon()
     machine.submit(machine.spec(sweep={"power_limit_w": [300]}))
     machine.reach("waiting", reason="in use by another sweep")
@@ -172,7 +168,7 @@ def test_a_driver_call_that_hangs_or_crashes_costs_one_run(machine, action):
     machine.configure('driver_timeout = "6s"')
     machine.daemon()
     machine.submit(machine.spec(GATED, sweep=BOTH))
-    changed(machine)
+    machine.wait_until_changed()
     (runner,) = machine.processes("orchestrator.sweep.runner")
     machine.fault("GetClockInfo", action, times=1)
     the_other_gpu_works(machine)
@@ -184,7 +180,7 @@ def test_a_driver_call_that_hangs_or_crashes_costs_one_run(machine, action):
 def test_cancel_answers_while_the_driver_hangs(machine):
     machine.daemon()
     machine.submit(machine.spec(GATED, sweep=BOTH))
-    changed(machine)
+    machine.wait_until_changed()
     machine.fault("GetClockInfo", HANG)
     time.sleep(0.3)
     assert machine.json("cancel", "test")["state"] == "cancelled"
@@ -195,7 +191,7 @@ def test_cancel_answers_while_the_driver_hangs(machine):
 def test_a_gpu_that_cannot_be_restored_is_quarantined_until_it_can(machine, fault):
     machine.daemon()
     machine.submit(machine.spec(GATED, sweep=BOTH))
-    changed(machine)
+    machine.wait_until_changed()
     machine.submit(machine.spec(name="next"))
     machine.set(lost=1) if fault == "off the bus" else machine.fault("ResetGpuLockedClocks", UNKNOWN)
     go(machine)
@@ -230,7 +226,7 @@ def outage(machine, begin, end, kill_meanwhile=False):
     daemon = machine.daemon()
     machine.submit(machine.spec(["sh", "-c", f"echo >> count; {GATED[2]}"], sweep=BOTH))
     machine.submit(machine.spec(name="spare"))
-    changed(machine)
+    machine.wait_until_changed()
     begin()
     go(machine)
     assert machine.reach("waiting", reason="database")["runs_done"] == 0 and machine.restored()
@@ -296,7 +292,7 @@ def test_site_policy(machine):
             machine.submit(machine.spec(**keys))
     assert "above the 650 W" in machine.cli("plan", machine.spec(sweep={"power_limit_w": [700]})).stderr
     machine.submit(machine.spec(GATED, sweep=BOTH))
-    changed(machine)
+    machine.wait_until_changed()
     with pytest.raises(DeniedError, match="unfinished"):
         machine.submit(machine.spec())
     machine.set(temperature_c=90)

@@ -106,7 +106,7 @@ def test_a_job_cut_off_by_its_time_limit_is_requeued_and_completes_its_sweep(mac
 
 def test_the_epilog_restores_after_a_job_is_killed_outright(machine, slurm):
     submit(slurm, machine.spec(["sleep", "600"], sweep={"graphics_mhz": [900]}), "--time=10")
-    until(lambda: machine.controls()["lock_mhz"] == 900 and machine.workloads())
+    machine.wait_until_changed()
     machine.kill(machine.processes(f"{sys.executable} -P"))
     until(lambda: machine.restored() and (machine.root / "slurm/epilogs").exists())
 
@@ -114,7 +114,7 @@ def test_the_epilog_restores_after_a_job_is_killed_outright(machine, slurm):
 def test_a_sweep_in_the_daemon_does_not_outlive_its_job(machine, slurm):
     machine.daemon()
     submit(slurm, machine.spec(["sleep", "600"], sweep={"graphics_mhz": [900]}), "--time=10")
-    until(lambda: machine.controls()["lock_mhz"] == 900 and machine.workloads())
+    machine.wait_until_changed()
     machine.kill(machine.processes("slurm-job"))
     machine.reach("paused", reason="tied")
     assert machine.restored()

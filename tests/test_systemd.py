@@ -73,18 +73,15 @@ def systemctl(cgroup, machine):
 
 
 def test_the_unit_restores_after_a_kill_and_after_a_stop_and_then_finishes(machine, systemctl):
-    def working():
-        return machine.controls()["lock_mhz"] == 900 and machine.workloads()
-
     systemctl("start", UNIT)
     script = "grep NoNewPrivs /proc/self/status; until test -e go; do sleep 0.05; done; sleep 0.15"
     machine.submit(machine.spec(["sh", "-c", script], sweep={"graphics_mhz": [900], "power_limit_w": [400]}))
-    until(working)
+    machine.wait_until_changed()
     calls = len(machine.calls())
     machine.kill(machine.processes("sweepctl daemon") + machine.processes("orchestrator.sweep.runner"))
     until(lambda: systemctl("show", "--value", "-p", "SubState", UNIT) == "auto-restart")
     assert machine.calls()[calls : calls + 2] == ["ResetGpuLockedClocks 0 0", "SetPowerManagementLimit 650000 0"]
-    until(working)
+    machine.wait_until_changed()
     systemctl("stop", UNIT)
     assert machine.restored() and not machine.workloads() and not machine.journals()
     assert systemctl("show", "--value", "-p", "Result", UNIT) == "success"

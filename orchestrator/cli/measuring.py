@@ -58,7 +58,7 @@ def measure(
     from orchestrator.meter.tracefile import write_trace
 
     if gpu:
-        gpus, doubt = open_gpus(list(gpu.split(","))), None
+        gpus, doubt = open_gpus(gpu.split(",")), None
     else:
         default, doubt = open_default_gpu()
         gpus = [default]

@@ -218,9 +218,9 @@ class Supervisor:
             return "done", reason
         if wanted:
             return wanted
-        if kind == "refused" or (kind == "locked" and ticket.foreground):
+        if refused := kind == "refused" or (kind == "locked" and ticket.foreground):
             self.refused.add(ticket.id)
-        if kind in ("failed", "unrestored") or ticket.id in self.refused:
+        if refused or kind in ("failed", "unrestored"):
             return "failed", reason
         if kind in (*MOST_DEATHS, "stopped") and ticket.foreground:
             return "paused", f"{reason}; the GPU is restored, and `sweepctl resume {ticket.id}` continues"
@@ -263,7 +263,6 @@ class Supervisor:
             if self._wanted.get(ticket.id, ("",))[0] == "paused":
                 self._wanted[ticket.id] = ("queued", None)
             return
-        self.refused.discard(ticket.id)
         ticket.forgiven_before = time.time()
         if ticket.stop_by and ticket.stop_by - CLOSING_MARGIN_S <= time.time():
             ticket.stop_by = None

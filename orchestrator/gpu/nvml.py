@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -217,7 +217,11 @@ def discover() -> list[NvmlGpu]:
     return gpus
 
 
-def open_gpus(wanted: list[int | str]) -> list[NvmlGpu]:
-    present = {gpu.info.uuid: gpu for gpu in discover()}
-    infos = [gpu.info for gpu in present.values()]
-    return [present[uuid] for uuid in dict.fromkeys(select(infos, one).uuid for one in wanted)]
+def pick(present: list[NvmlGpu], wanted: Iterable[int | str]) -> list[NvmlGpu]:
+    """The GPUs that these indices or UUIDs name, each once."""
+    by_uuid, infos = {gpu.info.uuid: gpu for gpu in present}, [gpu.info for gpu in present]
+    return [by_uuid[uuid] for uuid in dict.fromkeys(select(infos, one).uuid for one in wanted)]
+
+
+def open_gpus(wanted: Iterable[int | str]) -> list[NvmlGpu]:
+    return pick(discover(), wanted)

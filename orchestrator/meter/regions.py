@@ -79,7 +79,7 @@ class Region:
 
 def _open(gpus: tuple[int | str, ...]) -> list[NvmlGpu]:
     if gpus:
-        return open_gpus(list(gpus))
+        return open_gpus(gpus)
     gpu, doubt = open_default_gpu()
     if doubt:
         warnings.warn(f"{doubt}; choose with measure(gpu=…)", stacklevel=4)

@@ -16,6 +16,8 @@ from typer.testing import CliRunner
 
 from orchestrator import boot
 from orchestrator.cli import build_app
+from orchestrator.daemon.client import Client
+from orchestrator.errors import UnavailableError
 
 HERE = Path(__file__).parent
 UUID_PREFIX = "GPU-57a2d100-"
@@ -82,6 +84,10 @@ class Machine:
     def restored(self):
         return self.controls() == self.found
 
+    def wait_until_changed(self):
+        """Until a workload runs under the 900 MHz lock that the tests sweep."""
+        until(lambda: self.controls()["lock_mhz"] == 900 and self.workloads(), what="the first run")
+
     def calls(self, gpu=0):
         path = self.root / "gpus.calls"
         lines = path.read_text().splitlines() if path.exists() else []
@@ -140,13 +146,9 @@ class Machine:
         return list(csv.DictReader(io.StringIO(self.read("export", sweep, "--format", "csv", *more))))
 
     def client(self):
-        from orchestrator.daemon.client import Client
-
         return Client(self.home / "sweepctl.sock")
 
     def daemon(self, *words, **options):
-        from orchestrator.errors import UnavailableError
-
         with (self.root / "daemon.log").open("a") as log:
             process = self.start("daemon", *words, stdout=log, stderr=log, **options)
 
