@@ -212,6 +212,11 @@ def test_after_a_run_the_database_is_one_file_that_can_be_copied(machine):
     assert [path.name for path in machine.home.glob("*.db*")] == ["sweepctl.db"]
 
 
+def test_workloads_are_listed_with_their_typed_parameters(machine):
+    (line,) = [line for line in machine.cli("workloads").stdout.splitlines() if line.startswith("cg ")]
+    assert {"iterations:int", "policy:str", "prefetch:bool"} <= set(line.split())
+
+
 def test_a_closed_pipe_and_shell_completion(machine):
     reader = machine.start("workloads", "--json")
     reader.stdout.close()

@@ -41,6 +41,15 @@ def gpus(simulate: Simulate = None, as_json: Json = False) -> None:
     return None if found else output.say("The driver is loaded and reports no GPU.")
 
 
+def _list_workloads(listed: list[dict[str, Any]]) -> None:
+    rows = [
+        [one["name"], one["summary"], " ".join(f"{key}:{param['type']}" for key, param in one["params"].items())]
+        for one in listed
+    ]
+    output.table("", ["name", "work", "parameters"], rows)
+    output.say("\nDefaults, choices and meanings: `sweepctl workloads NAME`")
+
+
 def workloads(
     name: Annotated[str | None, typer.Argument(help="Show this one's parameters in full.")] = None,
     as_json: Json = False,
@@ -74,8 +83,7 @@ def workloads(
     if as_json:
         return output.emit(listed)
     if not name:
-        output.table("", ["name", "work"], [[one["name"], one["summary"]] for one in listed])
-        return output.say("\nTheir parameters: sweepctl workloads NAME")
+        return _list_workloads(listed)
     rows = [
         [key, "|".join(p.get("choices", [p["type"]])), str(p["default"]).lower(), p["help"]]
         for key, p in listed[0]["params"].items()
