@@ -5,8 +5,8 @@ import sys
 import time
 
 from benchmarks.common import show, standin_machine
-from tests.standin import until
-from tests.standin.postgres import Postgres
+from tests.support.standin import until
+from tests.support.standin.postgres import Postgres
 
 VICTIMS = ("supervisor", "runner", "worker", "all")
 # Each execution leaves a detached child behind.

@@ -37,7 +37,7 @@ def scratch_home():
 
 @contextlib.contextmanager
 def standin_machine(gpus=2):
-    from tests import standin
+    from tests.support import standin
 
     folder = Path(tempfile.mkdtemp(prefix="sweepctl-bench-"))
     machine = standin.Machine(folder, standin.build(folder / "lib"), gpus)

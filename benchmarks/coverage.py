@@ -4,9 +4,9 @@ import statistics
 import sys
 
 from benchmarks.common import show
-from orchestrator.gpu import cards, simulator
+from orchestrator.gpu.simulated import cards, simulator
 from orchestrator.sweep.jobs.simulated import load_of
-from tests.simulated import answer_of, plan_of, timed_runs_of
+from tests.support.simulated import answer_of, plan_of, timed_runs_of
 
 CARD, PARAMS = cards.CARDS["v100"], {"n": 10240}
 

@@ -15,7 +15,7 @@ from workloads.timing import Loop
 LONG_S, WINDOW_S, PAIRS = 15, 1.0, 6
 SAMPLER = """
 from orchestrator.clock import Clock
-from orchestrator.gpu.nvml import open_gpus
+from orchestrator.gpu.nvidia.nvml import open_gpus
 from orchestrator.meter.meter import Meter
 meter = Meter(open_gpus([0]), Clock(), period_s=0.1)
 print(flush=True)

@@ -13,13 +13,13 @@ import numpy as np
 from benchmarks.common import DATA, show
 from orchestrator.importing.table import read_table
 from orchestrator.records import Setting
+from orchestrator.search.history import History
 from orchestrator.spec.model import Spec
 from orchestrator.spec.plan import make_plan
-from orchestrator.sweep.history import History
-from orchestrator.sweep.link import Link
+from orchestrator.sweep.channel import Link
 from orchestrator.sweep.replay import Replay
 from orchestrator.sweep.runner import carry_out
-from tests.simulated import answer_of
+from tests.support.simulated import answer_of
 
 TPE_SEEDS = 20
 OTHERS = {"a40-zeus": 3, "p100-zeus": 3, "rtx6000-zeus": 3, "v100-zeus": 3, "rtx3090-club3090": 6}

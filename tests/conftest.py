@@ -7,8 +7,8 @@ import pytest
 from hypothesis import settings
 
 from benchmarks.common import DATA
-from tests import standin
-from tests.standin import postgres
+from tests.support import standin
+from tests.support.standin import postgres
 
 # Before anything else: no process of this suite, or child of one, may set anything on a GPU that is not a stand-in.
 os.environ["SWEEPCTL_SETTER_UUID_PREFIX"] = standin.UUID_PREFIX

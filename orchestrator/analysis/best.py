@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from orchestrator.analysis import remarks
+from orchestrator.analysis import caveats
 from orchestrator.analysis.goal import ENERGY, POWER, TIME, broken_limits, objective_key
 from orchestrator.analysis.intervals import ratio_interval, relative_variance, t_quantile
 from orchestrator.analysis.summary import Summary, baselines, change_pct, drift, lines, summarise
@@ -133,9 +133,9 @@ def _answer(sweep: Sweep, runs: list[Run], goal: Goal, as_searched: bool) -> dic
             for s in sorted(rivals, key=everything.cost)
             if not everything.apart(s, winner)
         ],
-        **remarks.commands(sweep, winner),
+        **caveats.commands(sweep, winner),
     }
-    return answer | {"notes": remarks.on_winner(answer, winner, baseline, everything.summaries, goal) + notes}
+    return answer | {"notes": caveats.on_winner(answer, winner, baseline, everything.summaries, goal) + notes}
 
 
 def check_goal(goal: Goal, runs: Sequence[Run]) -> None:
@@ -179,11 +179,11 @@ def best(sweep: Sweep, runs: list[Run], goal: Goal | None = None, per: Sequence[
     answer["one_workload"] = len({run.params.get(WHICH) for run in usable}) == 1
     if answer["found"] and not answer["one_workload"]:
         answer |= {"ties": [], "notes": ["The workloads do different work, so only the best for each means anything."]}
-    answer["notes"] += remarks.on_sweep(sweep, runs, moved, several=len({params_key(run.params) for run in usable}) > 1)
+    answer["notes"] += caveats.on_sweep(sweep, runs, moved, several=len({params_key(run.params) for run in usable}) > 1)
     each = [
         {"for": group_of(some[0].params)} | _answer(sweep, some, goal, as_searched)
         for some in groups.values()
         if len(groups) > 1 or per
     ]
     about = {"sweep": sweep.id, "name": sweep.name, "simulated": sweep.simulated, "origin": sweep.origin}
-    return about | {"goal": remarks.goal_text(goal)} | answer | {"drift": moved, "groups": each}
+    return about | {"goal": caveats.goal_text(goal)} | answer | {"drift": moved, "groups": each}

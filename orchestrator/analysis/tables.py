@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from orchestrator.analysis import remarks
+from orchestrator.analysis import caveats
 from orchestrator.analysis.goal import ENERGY, POWER, TIME
 from orchestrator.analysis.summary import Summary, point_rows
 from orchestrator.records import Run, Sweep, params_text
@@ -117,8 +117,8 @@ def excluded(runs: Sequence[Run], summaries: list[Summary]) -> Table:
 
 def answers(title: str, labelled: Sequence[tuple[str, dict[str, Any]]]) -> Table:
     rows = [
-        [label, remarks.setting_text(answer) if answer["found"] else "none"]
-        + [remarks.percent_text(answer, name) for name in ("energy_saving", "slowdown")]
+        [label, caveats.setting_text(answer) if answer["found"] else "none"]
+        + [caveats.percent_text(answer, name) for name in ("energy_saving", "slowdown")]
         + [answer.get(name) for name in ("energy_j", "time_s", "power_w")]
         + [len(answer["ties"]) if answer["found"] else None]
         for label, answer in labelled

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from orchestrator import __version__, boot
-from orchestrator.cli import control, ingest, launch, machine, measuring, output, reading, service, upkeep, watching
+from orchestrator.cli import control, database, ingest, launch, machine, measuring, output, reading, service, watching
 from orchestrator.errors import SweepctlError
 
 COMMANDS = (
@@ -51,7 +51,7 @@ def build_app() -> typer.Typer:
         settings = {"allow_interspersed_args": command is not measuring.measure}
         app.command(command.__name__.rstrip("_"), context_settings=settings)(command)
     app.command("slurm-job", hidden=True)(service.slurm_job)
-    app.add_typer(upkeep.app, name="db")
+    app.add_typer(database.app, name="db")
     return app
 
 

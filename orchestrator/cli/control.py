@@ -13,15 +13,15 @@ from orchestrator.errors import DeniedError, InputError, SweepctlError
 from orchestrator.paths import Home
 
 if TYPE_CHECKING:
-    from orchestrator.daemon.foreground import Foreground
-    from orchestrator.daemon.spool import Ticket
+    from orchestrator.scheduler.foreground import Foreground
+    from orchestrator.scheduler.spool import Ticket
 
 STOP_PATIENCE_S = 20.0
 
 
 def _unsupervised(home: Home, sweep_id: str) -> tuple["Foreground", "Ticket"]:
-    from orchestrator.daemon.foreground import Foreground
     from orchestrator.processes import Identity
+    from orchestrator.scheduler.foreground import Foreground
     from orchestrator.spec.policy import load_config
 
     foreground = Foreground(home, load_config(home.config))
@@ -35,8 +35,8 @@ def _unsupervised(home: Home, sweep_id: str) -> tuple["Foreground", "Ticket"]:
 
 
 def _stop(reference: str, action: str, state: str, as_json: bool) -> None:
-    from orchestrator.daemon.spool import ACTIVE, Spool
     from orchestrator.results.sources import Remote, locate
+    from orchestrator.scheduler.spool import ACTIVE, Spool
 
     home = Home.find()
     (source, status), spool = locate(reference, home), Spool(home)
@@ -96,8 +96,8 @@ def resume(
     if status["state"] == "done" or isinstance(source, Remote):
         return output.tell(as_json, status, progress_line(status))
     from orchestrator.cli import terminal
-    from orchestrator.daemon import admission
     from orchestrator.gpu import probe
+    from orchestrator.scheduler import admission
 
     foreground, ticket = _unsupervised(home, status["id"])
     if accept_changes and not ticket.simulate:

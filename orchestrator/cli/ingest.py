@@ -119,10 +119,10 @@ def extract(
     \b
     sweepctl extract train-clocks corrected.toml
     """
-    from orchestrator.results import derived
+    from orchestrator.app.extracting import extract_again
     from orchestrator.results.loaded import load
     from orchestrator.spec.load import read_document, validate
     from orchestrator.spec.model import Spec
 
-    corrected, warnings = derived.extract_again(load(sweep), validate(Spec, read_document(spec), str(spec)))
+    corrected, warnings = extract_again(load(sweep), validate(Spec, read_document(spec), str(spec)))
     _announce([corrected.status()], warnings, as_json)

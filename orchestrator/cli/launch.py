@@ -174,7 +174,7 @@ def submit(
     from orchestrator.daemon.client import Client
 
     if slurm:
-        from orchestrator.daemon import slurm as cluster
+        from orchestrator.app import slurm as cluster
 
         jobs = cluster.submit(spec, nodes, sbatch)
         return output.tell(
@@ -204,9 +204,9 @@ def init(
     sweepctl init
     sweepctl init --schema > spec.schema.json
     """
-    from orchestrator.daemon.admission import canonical, gpus_of
     from orchestrator.gpu import probe
     from orchestrator.gpu.device import select
+    from orchestrator.scheduler.admission import canonical, gpus_of
     from orchestrator.spec.starter import json_schema, starter
 
     if schema:

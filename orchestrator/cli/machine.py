@@ -19,7 +19,8 @@ def gpus(simulate: Simulate = None, as_json: Json = False) -> None:
     sweepctl gpus
     sweepctl gpus --simulate v100
     """
-    from orchestrator.gpu import cards, probe
+    from orchestrator.gpu import probe
+    from orchestrator.gpu.simulated import cards
 
     found = cards.survey(output.one_of("--simulate", simulate, list(cards.CARDS)))[:1] if simulate else probe.survey()
     if as_json:
@@ -138,7 +139,7 @@ def doctor(
     \b
     sweepctl doctor
     """
-    from orchestrator.cli import checks
+    from orchestrator.app import doctor as checks
 
     findings = checks.examine() + (checks.verify_control(gpu) if verify_control else [])
     healthy = all(finding.level != "fail" for finding in findings)

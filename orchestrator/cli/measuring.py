@@ -52,7 +52,7 @@ def measure(
     )
     if trace and (trace.is_dir() or not os.access(trace if trace.exists() else trace.parent, os.W_OK)):
         raise InputError(f"--trace: cannot write {trace}. Choose another path.")
-    from orchestrator.gpu.nvml import open_gpus
+    from orchestrator.gpu.nvidia.nvml import open_gpus
     from orchestrator.meter.command import measure_command
     from orchestrator.meter.default_gpu import open_default_gpu
     from orchestrator.meter.tracefile import write_trace

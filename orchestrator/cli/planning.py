@@ -4,13 +4,13 @@ from typing import Any
 
 from orchestrator.cli import output
 from orchestrator.cli.launch import check_programs
-from orchestrator.daemon import admission
 from orchestrator.errors import InputError
 from orchestrator.gpu import probe
 from orchestrator.gpu.custody import locks_to_avoid, writes_for
-from orchestrator.gpu.nvml import CALLS
+from orchestrator.gpu.nvidia.nvml import CALLS
 from orchestrator.paths import Home
 from orchestrator.records import Setting, params_text
+from orchestrator.scheduler import admission
 from orchestrator.spec.model import Spec
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.policy import Config, load_config

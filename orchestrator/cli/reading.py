@@ -55,9 +55,9 @@ def print_points(results: "Results", most: int | None = None) -> None:
 
 
 def _print_winner(answer: dict[str, Any]) -> None:
-    from orchestrator.analysis import remarks
+    from orchestrator.analysis import caveats
 
-    output.say(f"  {remarks.headline(answer)}")
+    output.say(f"  {caveats.headline(answer)}")
     if answer["energy_saving_ci_pct"]:
         output.say(f"  Brackets are 95% intervals, from {answer['runs']} {'fresh ' * answer['confirmed']}runs.")
     for what in ("apply", "undo"):
@@ -66,13 +66,13 @@ def _print_winner(answer: dict[str, Any]) -> None:
 
 
 def print_answer(results: "Results", answer: dict[str, Any]) -> None:
-    from orchestrator.analysis import remarks, tables
+    from orchestrator.analysis import caveats, tables
 
     output.table(*tables.groups(answer))
     output.say(f"\nBest for {answer['goal']}{' [simulated]' * results.sweep.simulated}:")
     if answer["one_workload"]:
         _print_winner(answer)
-    for note in [*remarks.ties_text(answer), *answer["notes"]]:
+    for note in [*caveats.ties_text(answer), *answer["notes"]]:
         output.say(f"- {note}")
 
 

@@ -14,9 +14,9 @@ from orchestrator.cli.launch import context
 from orchestrator.cli.output import Json, Simulate
 from orchestrator.cli.watching import progress_line
 from orchestrator.daemon.client import Client
-from orchestrator.daemon.spool import ACTIVE
 from orchestrator.errors import InputError, UnavailableError
 from orchestrator.paths import Home, shipped
+from orchestrator.scheduler.spool import ACTIVE
 
 if TYPE_CHECKING:
     from orchestrator.spec.model import Spec
@@ -34,7 +34,8 @@ def daemon(
     """
     import asyncio
 
-    from orchestrator.daemon import admission, service
+    from orchestrator.daemon import service
+    from orchestrator.scheduler import admission
     from orchestrator.spec.policy import load_config
 
     home = Home.find()
@@ -95,8 +96,8 @@ def _through_daemon(client: Client, spec: "Spec", key: str) -> tuple[list[str], 
 def slurm_job(path: Path) -> None:
     """What a job made by `submit --slurm` runs."""
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    from orchestrator.app import slurm
     from orchestrator.cli import terminal
-    from orchestrator.daemon import slurm
     from orchestrator.gpu import probe
     from orchestrator.spec.load import read_document, validate
     from orchestrator.spec.model import Spec

@@ -11,9 +11,6 @@ import typer
 
 from orchestrator.cli import output, reading
 from orchestrator.cli.watching import progress_grid, progress_line
-from orchestrator.daemon import admission
-from orchestrator.daemon.foreground import Foreground, Statuses
-from orchestrator.daemon.spool import Ticket
 from orchestrator.errors import SweepctlError
 from orchestrator.gpu import probe
 from orchestrator.gpu.journal import Journal
@@ -21,6 +18,9 @@ from orchestrator.paths import Home
 from orchestrator.processes import Identity
 from orchestrator.results.loaded import Results
 from orchestrator.results.sources import Local
+from orchestrator.scheduler import admission
+from orchestrator.scheduler.foreground import Foreground, Statuses
+from orchestrator.scheduler.spool import Ticket
 from orchestrator.spec.model import Spec
 from orchestrator.spec.policy import load_config
 
@@ -53,7 +53,7 @@ def progress() -> Iterator[Callable[[Statuses], None]]:
 
 
 def supervise(foreground: Foreground, tickets: list[Ticket]) -> None:
-    if warning := foreground.ledger.store.database.warning():
+    if warning := foreground.queue.store.database.warning():
         output.warn(warning)
     with progress() as show:
         foreground.run(tickets, show)

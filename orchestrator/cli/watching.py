@@ -10,11 +10,11 @@ import typer
 from orchestrator import units
 from orchestrator.cli import output
 from orchestrator.cli.output import Json, SweepName
-from orchestrator.daemon.spool import ACTIVE, OVERDUE
 from orchestrator.errors import SweepctlError, UnavailableError
 from orchestrator.paths import Home
 from orchestrator.records import ENDED, without_output
 from orchestrator.results.sources import Remote, Status, locate, sources
+from orchestrator.scheduler.spool import ACTIVE, OVERDUE
 
 T = TypeVar("T")
 RECENT = 20

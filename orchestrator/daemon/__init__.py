@@ -1,1 +1,1 @@
-"""The supervisor, as a service or in the foreground."""
+"""The service: its HTTP API, its clients and its metrics."""

@@ -12,16 +12,17 @@ from aiohttp import web
 from pydantic import Field, StrictBool, StrictInt
 
 from orchestrator import __version__
-from orchestrator.daemon import admission, files
+from orchestrator.daemon import files
 from orchestrator.daemon.peers import Peer, RateLimit
-from orchestrator.daemon.shift import in_driver_thread
-from orchestrator.daemon.spool import ACTIVE, Ticket
-from orchestrator.daemon.supervisor import Supervisor
 from orchestrator.errors import DeniedError, InputError, NotFoundError, SweepctlError, UnavailableError
 from orchestrator.gpu import probe
 from orchestrator.gpu.device import GpuInfo
 from orchestrator.processes import Identity
 from orchestrator.records import without_output
+from orchestrator.scheduler import admission
+from orchestrator.scheduler.runner_process import in_driver_thread
+from orchestrator.scheduler.spool import ACTIVE, Ticket
+from orchestrator.scheduler.supervisor import Supervisor
 from orchestrator.spec.fields import Section
 from orchestrator.spec.load import validate
 from orchestrator.spec.model import Spec
@@ -75,7 +76,7 @@ async def _body(request: web.Request) -> Any:
 
 class Api:
     def __init__(self, supervisor: Supervisor, simulate: str | None) -> None:
-        self._supervisor, self._ledger, self._simulate = supervisor, supervisor.ledger, simulate
+        self._supervisor, self._queue, self._simulate = supervisor, supervisor.queue, simulate
         self._limit = RateLimit(supervisor.config.requests_per_s)
         self._surveyed: tuple[float, list[GpuInfo]] = (0.0, [])
         self._admitting = asyncio.Lock()
@@ -112,25 +113,25 @@ class Api:
         return app
 
     def _status(self, ticket: Ticket, peer: Peer) -> dict[str, Any]:
-        return self._ledger.status(ticket) | ({} if peer.owns(ticket) else {"reason": without_output(ticket.reason)})
+        return self._queue.status(ticket) | ({} if peer.owns(ticket) else {"reason": without_output(ticket.reason)})
 
     async def _resolve(self, request: web.Request) -> str:
         """The id that a reference means. The spool answers for the database while that is away."""
-        reference, ledger = request.match_info["ref"], self._ledger
-        if ledger.find(reference):
+        reference, queue = request.match_info["ref"], self._queue
+        if queue.find(reference):
             return reference
         try:
-            return (await ledger.ask(ledger.store.sweep, reference, patience_s=QUICK_S)).id
+            return (await queue.ask(queue.store.sweep, reference, patience_s=QUICK_S)).id
         except UnavailableError:
-            if named := [t for t in ledger.tickets.values() if t.name == reference] or [
-                t for t in ledger.spool if t.name == reference
+            if named := [t for t in queue.tickets.values() if t.name == reference] or [
+                t for t in queue.spool if t.name == reference
             ]:
                 return max(named, key=lambda ticket: ticket.created_at).id
-        return (await ledger.ask(ledger.store.sweep, reference, patience_s=5)).id
+        return (await queue.ask(queue.store.sweep, reference, patience_s=5)).id
 
     async def _own_ticket(self, request: web.Request) -> Ticket:
         sweep_id = await self._resolve(request)
-        if (ticket := self._ledger.find(sweep_id)) is None:
+        if (ticket := self._queue.find(sweep_id)) is None:
             raise DeniedError(f"{sweep_id} was not submitted on this node, so only its results can be read here.")
         _peer(request).must_own(ticket)
         return ticket
@@ -141,42 +142,42 @@ class Api:
             "pid": os.getpid(),
             "simulate": self._simulate,
             "quarantine": self._supervisor.quarantine,
-            "database_problem": self._ledger.database_problem,
+            "database_problem": self._queue.database_problem,
         }
 
     async def sweeps(self, request: web.Request) -> list[dict[str, Any]]:
-        ledger, peer, limit = self._ledger, _peer(request), _number(request, "limit", 0)
+        queue, peer, limit = self._queue, _peer(request), _number(request, "limit", 0)
         try:
-            recorded = await ledger.ask(ledger.store.sweeps, max(0, limit) or None, patience_s=QUICK_S)
+            recorded = await queue.ask(queue.store.sweeps, max(0, limit) or None, patience_s=QUICK_S)
         except UnavailableError:
             recorded = []
         found = {sweep.id: sweep.status() for sweep in recorded}
-        unsure = filter(None, (ledger.find(s.id) for s in recorded if s.state in ACTIVE and s.id not in ledger.tickets))
-        found |= {ticket.id: self._status(ticket, peer) for ticket in (*unsure, *ledger.tickets.values())}
+        unsure = filter(None, (queue.find(s.id) for s in recorded if s.state in ACTIVE and s.id not in queue.tickets))
+        found |= {ticket.id: self._status(ticket, peer) for ticket in (*unsure, *queue.tickets.values())}
         return sorted(found.values(), key=lambda status: -status["created_at"])
 
     async def status(self, request: web.Request) -> dict[str, Any]:
         sweep_id = await self._resolve(request)
-        if ticket := self._ledger.find(sweep_id):
+        if ticket := self._queue.find(sweep_id):
             return self._status(ticket, _peer(request))
-        return (await self._ledger.ask(self._ledger.store.sweep, sweep_id)).status()
+        return (await self._queue.ask(self._queue.store.sweep, sweep_id)).status()
 
     async def record(self, request: web.Request) -> dict[str, Any]:
-        sweep = await self._ledger.ask(self._ledger.store.sweep, request.match_info["ref"])
-        if ticket := self._ledger.find(sweep.id):
+        sweep = await self._queue.ask(self._queue.store.sweep, request.match_info["ref"])
+        if ticket := self._queue.find(sweep.id):
             sweep.state, sweep.reason = ticket.state, without_output(ticket.reason)
         return vars(sweep)
 
     async def runs(self, request: web.Request) -> list[dict[str, Any]]:
         after = min(_number(request, "after", 0), 2**31 - 1)
         return list(
-            map(vars, await self._ledger.ask(self._ledger.store.runs_page, await self._resolve(request), max(0, after)))
+            map(vars, await self._queue.ask(self._queue.store.runs_page, await self._resolve(request), max(0, after)))
         )
 
     async def samples(self, request: web.Request) -> Any:
         after = (min(max(_number(request, "gpu", -1), -1), 32767), _number(request, "t_us", 0))
-        return await self._ledger.ask(
-            self._ledger.store.samples_page, min(abs(_number(request, "run", 0)), 2**31 - 1), after
+        return await self._queue.ask(
+            self._queue.store.samples_page, min(abs(_number(request, "run", 0)), 2**31 - 1), after
         )
 
     async def log(self, request: web.Request) -> dict[str, Any]:
@@ -214,16 +215,16 @@ class Api:
         identity, most = self._identity(peer, submission), self._supervisor.config.policy.max_sweeps_per_user
         async with self._admitting:
             tickets, warnings = await in_driver_thread(self._admit, submission, identity)
-            known = {ticket.id: old for ticket in tickets if (old := self._ledger.find(ticket.id))}
+            known = {ticket.id: old for ticket in tickets if (old := self._queue.find(ticket.id))}
             new = [ticket for ticket in tickets if ticket.id not in known]
-            if sum(t.identity["uid"] == identity.uid for t in self._ledger.tickets.values()) + len(new) > most:
+            if sum(t.identity["uid"] == identity.uid for t in self._queue.tickets.values()) + len(new) > most:
                 raise DeniedError(
                     f"You would have over {most} unfinished sweeps, the site's limit. Cancel some, or wait."
                 )
             for ticket in new:
                 ticket.tied_to = _tie(peer, submission)
             if new:
-                await self._ledger.add(new)
+                await self._queue.add(new)
         for ticket in known.values():
             if ticket.state not in ("done", "cancelled"):
                 await self._resume(ticket, peer, submission, fresh_env=True)
@@ -241,7 +242,7 @@ class Api:
 
     async def control(self, request: web.Request) -> dict[str, Any]:
         ticket, action, peer = await self._own_ticket(request), request.match_info["action"], _peer(request)
-        if self._ledger.spool.claimed(ticket.id):
+        if self._queue.spool.claimed(ticket.id):
             raise InputError(f"{ticket.id} is running in the foreground of another terminal. Stop it there.")
         if action == "resume":
             await self._resume(ticket, peer, validate(Context, await _body(request), "The request"))

@@ -7,9 +7,9 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from orchestrator.daemon.spool import ACTIVE
-from orchestrator.daemon.supervisor import Supervisor
 from orchestrator.errors import InputError
+from orchestrator.scheduler.spool import ACTIVE
+from orchestrator.scheduler.supervisor import Supervisor
 
 LABELS = ("sweep", "name", "gpu_uuid", "simulated")
 PER_SWEEP = {
@@ -25,8 +25,8 @@ class SupervisorCollector(Collector):
         self._supervisor = supervisor
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        ledger = self._supervisor.ledger
-        tickets = list(ledger.tickets.values())
+        queue = self._supervisor.queue
+        tickets = list(queue.tickets.values())
         counts = Counter(ticket.state for ticket in tickets)
         sweeps = GaugeMetricFamily("sweepctl_sweeps", "Unfinished sweeps by state.", labels=["state"])
         for state in (*ACTIVE, "paused"):
@@ -36,10 +36,10 @@ class SupervisorCollector(Collector):
             "sweepctl_quarantined_gpus", "GPUs that could not be restored.", len(self._supervisor.quarantine)
         )
         yield GaugeMetricFamily(
-            "sweepctl_database_up", "Whether the last write succeeded.", ledger.database_problem is None
+            "sweepctl_database_up", "Whether the last write succeeded.", queue.database_problem is None
         )
         families = [GaugeMetricFamily(f"sweepctl_{name}", text, labels=LABELS) for name, text in PER_SWEEP.items()]
-        for status in (ledger.status(ticket) for ticket in tickets if ticket.state == "running"):
+        for status in (queue.status(ticket) for ticket in tickets if ticket.state == "running"):
             labels = [status["id"], status["name"], status["gpu_uuid"], str(status["simulated"]).lower()]
             values = (
                 status["runs_done"],

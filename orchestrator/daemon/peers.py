@@ -7,8 +7,8 @@ import struct
 import time
 from dataclasses import dataclass
 
-from orchestrator.daemon.spool import Ticket
 from orchestrator.errors import DeniedError
+from orchestrator.scheduler.spool import Ticket
 
 _SO_PEERGROUPS = 59
 BURST_S = 10.0

@@ -12,12 +12,12 @@ from aiohttp import web
 
 from orchestrator.daemon.api import Api
 from orchestrator.daemon.client import short_path
-from orchestrator.daemon.ledger import Ledger, needs_care
-from orchestrator.daemon.spool import Spool
-from orchestrator.daemon.supervisor import Supervisor
 from orchestrator.errors import InputError, UnavailableError
 from orchestrator.gpu.journal import journalled_uuids
 from orchestrator.paths import Home
+from orchestrator.scheduler.queue import Queue, needs_care
+from orchestrator.scheduler.spool import Spool
+from orchestrator.scheduler.supervisor import Supervisor
 from orchestrator.spec.policy import Config
 from orchestrator.store.database import database_url
 from orchestrator.store.store import Store
@@ -79,23 +79,23 @@ async def serve(home: Home, config: Config, simulate: str | None) -> int:
         await asyncio.sleep(0.02)
     else:
         raise InputError(f"A daemon is already running for {home.root}. See `sweepctl ping`.")
-    ledger = Ledger(spool, Store(url, patience_s=5.0))
-    supervisor = Supervisor(home, config, ledger, url)
+    queue = Queue(spool, Store(url, patience_s=5.0))
+    supervisor = Supervisor(home, config, queue, url)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, supervisor.shut_down)
     if not simulate:
         supervisor.quarantine |= dict.fromkeys(journalled_uuids(), "a journal is being restored")
     cycling = asyncio.create_task(supervisor.serve())  # restoring starts now, whatever the database does
     try:
-        await ledger.ask(ledger.store.database.prepare, patience_s=60)
+        await queue.ask(queue.store.database.prepare, patience_s=60)
     except UnavailableError as error:
-        ledger.database_problem = str(error)
-    for problem in filter(None, (ledger.database_problem, ledger.store.database.warning())):
+        queue.database_problem = str(error)
+    for problem in filter(None, (queue.database_problem, queue.store.database.warning())):
         log.warning("%s", problem)
     for ticket in spool:
         # A daemon started with --simulate must never pick up a sweep on a real GPU.
         if not ticket.foreground and needs_care(ticket) and (ticket.simulate or not simulate):
-            ledger.adopt(ticket)
+            queue.adopt(ticket)
     supervisor.wake()
     if config.metrics.enabled:
         from orchestrator.daemon.metrics import serve_metrics

@@ -50,7 +50,7 @@ def restore(uuid: str, timeout_s: float = TIMEOUT_S, patience_s: float = RESTORE
 
 
 def _restore_here(uuid: str, patience_s: float) -> tuple[str, str]:
-    from orchestrator.gpu.nvml import discover
+    from orchestrator.gpu.nvidia.nvml import discover
 
     journal = Journal(uuid)
     try:
@@ -80,7 +80,7 @@ def _restore_here(uuid: str, patience_s: float) -> tuple[str, str]:
 
 
 def main() -> None:
-    from orchestrator.gpu.nvml import discover
+    from orchestrator.gpu.nvidia.nvml import discover
 
     try:
         if sys.argv[1] == "survey":

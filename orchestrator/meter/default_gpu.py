@@ -2,7 +2,7 @@
 
 import os
 
-from orchestrator.gpu.nvml import NvmlGpu, discover, pick
+from orchestrator.gpu.nvidia.nvml import NvmlGpu, discover, pick
 
 
 def open_default_gpu() -> tuple[NvmlGpu, str | None]:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 from orchestrator import units
 from orchestrator.clock import Clock
 from orchestrator.errors import InputError, SweepctlError
-from orchestrator.gpu.nvml import NvmlGpu, open_gpus
+from orchestrator.gpu.nvidia.nvml import NvmlGpu, open_gpus
 from orchestrator.meter import marks
 from orchestrator.meter.default_gpu import open_default_gpu
 from orchestrator.meter.meter import Figures, Measurement, Meter

@@ -10,7 +10,7 @@ from typing import Any
 
 import vl_convert
 
-from orchestrator.analysis import remarks, tables
+from orchestrator.analysis import caveats, tables
 from orchestrator.analysis.summary import typical_spread
 from orchestrator.analysis.tables import Table
 from orchestrator.report.charts import Figure
@@ -51,7 +51,7 @@ def _answer(answer: dict[str, Any] | None) -> str:
         why = _list(answer["notes"] if answer else ["No run is valid."])
         return f'<section class="answer">{_tile("", "No answer", "")}{why}</section>'
     notes = _list(
-        note for note in [*remarks.ties_text(answer), *answer["notes"]] if note not in remarks.ORIGINS.values()
+        note for note in [*caveats.ties_text(answer), *answer["notes"]] if note not in caveats.ORIGINS.values()
     )
     if not answer["one_workload"]:
         tile = _tile(f"Best for {answer['goal']}", "One answer for each workload", "")
@@ -61,7 +61,7 @@ def _answer(answer: dict[str, Any] | None) -> str:
         if answer["confirmed"]
         else f"from {answer['runs']} run{'s' * (answer['runs'] > 1)}"
     )
-    tiles = [_tile(f"Best for {answer['goal']}", remarks.setting_text(answer), basis)]
+    tiles = [_tile(f"Best for {answer['goal']}", caveats.setting_text(answer), basis)]
     for name in ("energy_saving", "slowdown"):
         value, interval = answer[f"{name}_pct"], answer[f"{name}_ci_pct"]
         detail = "95% interval {:z.1f} to {:z.1f}%".format(*interval) if interval else "no interval"
@@ -116,7 +116,7 @@ def report(results: Results, answer: dict[str, Any] | None, figures: Sequence[Fi
     sweep, summaries = results.sweep, results.summaries
     when = datetime.fromtimestamp(sweep.created_at, UTC)
     about = f"{sweep.gpu_name or 'unnamed GPU'} · {sweep.runs_done} runs · {sweep.state} · {when:%Y-%m-%d %H:%M} UTC"
-    banner = f'<p class="banner">{remarks.ORIGINS[sweep.origin]}</p>' if sweep.origin in remarks.ORIGINS else ""
+    banner = f'<p class="banner">{caveats.ORIGINS[sweep.origin]}</p>' if sweep.origin in caveats.ORIGINS else ""
     baseline_runs = [summary.runs[-1] for summary in summaries if summary.baseline][:MOST_STATISTICS]
     details = [tables.points(sweep, summaries), tables.per_gpu(summaries), *map(tables.statistics, baseline_runs)]
     body = (

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from orchestrator.daemon import files
 from orchestrator.daemon.client import Client
-from orchestrator.daemon.spool import ACTIVE, Spool
 from orchestrator.errors import NotFoundError, UnavailableError
 from orchestrator.paths import Home
 from orchestrator.records import Run, Sample, Sweep
+from orchestrator.scheduler.spool import ACTIVE, Spool
 from orchestrator.textfile import decode
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any
 
 import regex
 
-from orchestrator.spec.model import Metric
+from orchestrator.spec.workload import Metric
 from orchestrator.textfile import without_colours
 from orchestrator.units import finite
 

@@ -10,15 +10,15 @@ from orchestrator.errors import UnavailableError
 from orchestrator.paths import Home, write_durably
 from orchestrator.records import Run, Sample
 from orchestrator.store.store import Store
-from orchestrator.sweep.bench import Result, run_name
-from orchestrator.sweep.link import Link
+from orchestrator.sweep.channel import Channel
+from orchestrator.sweep.measurer import Result, run_name
 
 RETRY_S = 1.0
 
 
 class Recorder:
-    def __init__(self, store: Store, home: Home, sweep_id: str, link: Link) -> None:
-        self._store, self._home, self._sweep_id, self._link = store, home, sweep_id, link
+    def __init__(self, store: Store, home: Home, sweep_id: str, channel: Channel) -> None:
+        self._store, self._home, self._sweep_id, self._channel = store, home, sweep_id, channel
         self._unsaved = home.private("spool") / f"{sweep_id}.unsaved"
 
     def recover(self) -> None:
@@ -35,7 +35,7 @@ class Recorder:
             path.write_text(json.dumps([asdict(output) for output in result.outputs]))
 
     def _try(self, result: Result) -> str | None:
-        self._link.emit("beat", extra_s=5 + (result.run.window_s or 0) / 100)
+        self._channel.emit("beat", extra_s=5 + (result.run.window_s or 0) / 100)
         try:
             self._store.add_run(self._sweep_id, result.run, result.samples())
         except UnavailableError as error:
@@ -51,12 +51,12 @@ class Recorder:
         with contextlib.suppress(OSError):
             write_durably(self._unsaved, {"run": asdict(result.run), "samples": list(result.samples())})
         rest()
-        self._link.log(f"{problem}; waiting with the GPU restored")
+        self._channel.log(f"{problem}; waiting with the GPU restored")
         while problem:
-            self._link.emit("state", state="waiting", reason=problem)
+            self._channel.emit("state", state="waiting", reason=problem)
             for _ in range(10):
-                self._link.check()
+                self._channel.check()
                 time.sleep(RETRY_S / 10)
             problem = self._try(result)
         self._unsaved.unlink(missing_ok=True)
-        self._link.emit("state", state="running", reason=None)
+        self._channel.emit("state", state="running", reason=None)

@@ -4,13 +4,13 @@ from collections import defaultdict
 from pathlib import Path
 
 from orchestrator.errors import InputError
-from orchestrator.gpu.cards import CARDS
 from orchestrator.gpu.device import GpuInfo
+from orchestrator.gpu.simulated.cards import CARDS
 from orchestrator.importing.table import one_sweep, read_table
 from orchestrator.records import Run, Setting
+from orchestrator.search.history import Step
 from orchestrator.sweep import verdict
-from orchestrator.sweep.bench import Result, blank_run
-from orchestrator.sweep.history import Step
+from orchestrator.sweep.measurer import Result, blank_run
 
 COPIED = ("time_s", "energy_j", "power_w", "achieved_mhz")
 

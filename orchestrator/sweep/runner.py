@@ -12,28 +12,25 @@ from pathlib import Path
 
 from orchestrator import processes
 from orchestrator.errors import SweepctlError, UnavailableError
-from orchestrator.gpu.cards import CARDS
 from orchestrator.gpu.custody import RestoreError
 from orchestrator.gpu.device import GpuInfo, GpuLostError, RefusedError
 from orchestrator.gpu.journal import BusyError
+from orchestrator.gpu.simulated.cards import CARDS
 from orchestrator.paths import Home
-from orchestrator.records import LAST_LINES, Run
+from orchestrator.records import Run
+from orchestrator.search.history import History
+from orchestrator.search.strategies import STRATEGIES
 from orchestrator.spec.model import Spec
 from orchestrator.spec.plan import Plan, make_plan
 from orchestrator.spec.policy import Config
 from orchestrator.store.store import Store
-from orchestrator.sweep.adaptive import Adaptive
-from orchestrator.sweep.bench import Bench, Result
-from orchestrator.sweep.grid import Grid
-from orchestrator.sweep.history import History, Strategy
-from orchestrator.sweep.link import Interrupted, Link, Order
+from orchestrator.sweep.channel import Channel, Interrupted, Order
+from orchestrator.sweep.halting import FailureLimit
+from orchestrator.sweep.measurer import Measurer, Result
 from orchestrator.sweep.recorder import Recorder
 from orchestrator.sweep.replay import Replay
-from orchestrator.sweep.rig import real_bench, simulated_bench
+from orchestrator.sweep.setup import real_measurer, simulated_measurer
 
-STRATEGIES: dict[str, Callable[[Plan, int], Strategy]] = {"grid": Grid, "adaptive": Adaptive}
-BROKEN_JOB = {"metric_missing", "rule_failed", "wrong_result", "energy_missing"}
-DEAF_SETTINGS = 3
 OUTCOMES = {
     RestoreError: "unrestored",
     RefusedError: "refused",
@@ -41,40 +38,6 @@ OUTCOMES = {
     GpuLostError: "failed",
     UnavailableError: "unavailable",
 }
-
-
-class Fuse:
-    """Halts a sweep that is only wasting the night."""
-
-    def __init__(self, plan: Plan) -> None:
-        self._most = plan.spec.protocol.max_failures
-        self._streak = 0
-        self._ignored: set[object] | None = set()
-        self._top_mhz = max(plan.gpus[0].graphics_clocks(), default=None)
-        self.last_problem = ""
-
-    def note(self, result: Result) -> None:
-        run = result.run
-        if run.status == "failed" or BROKEN_JOB & set(run.flags):
-            lines = result.outputs[-1].text[-2000:].strip().split("\n")[-10:] if result.outputs else []
-            self.last_problem = (run.error or ", ".join(run.flags)) + LAST_LINES * any(lines) + "\n".join(lines)
-            self._streak += "unsupported" not in run.flags
-        else:
-            self._streak = 0
-        if self._streak >= self._most:
-            raise Interrupted("failed", f"{self._streak} runs in a row failed. The last: {self.last_problem}")
-        if self._ignored is None or run.status == "failed" or not (run.graphics_mhz or run.memory_mhz):
-            return
-        if "clock_not_applied" in run.flags:
-            self._ignored.add((run.setting, run.repeat))
-        elif run.graphics_mhz != self._top_mhz:  # the top clock is reached whether or not the setter works
-            self._ignored = None
-        if self._ignored and len(self._ignored) >= DEAF_SETTINGS:
-            raise Interrupted(
-                "failed",
-                "clock_not_applied: the driver accepts every clock and applies none. Try the other `mechanism` "
-                "under [sweep], or sweep power_limit_w.",
-            )
 
 
 def describe(run: Run) -> str:
@@ -87,35 +50,43 @@ def describe(run: Run) -> str:
 
 
 def carry_out(
-    plan: Plan, seed: int, history: History, bench: Bench | Replay, save: Callable[[Result], None], link: Link
+    plan: Plan,
+    seed: int,
+    history: History,
+    measurer: Measurer | Replay,
+    save: Callable[[Result], None],
+    channel: Channel,
 ) -> str | None:
     """Measure what the history lacks. Returns a remark on what failed along the way."""
-    strategy, fuse = STRATEGIES[plan.spec.search.strategy if plan.settings else "grid"](plan, seed), Fuse(plan)
+    strategy, failures = (
+        STRATEGIES[plan.spec.search.strategy if plan.settings else "grid"](plan, seed),
+        FailureLimit(plan),
+    )
     warmups = plan.spec.protocol.warmup_runs
-    link.emit("progress", done=history.finished)  # the last runner may have died before it could say so
+    channel.emit("progress", done=history.finished)  # the last runner may have died before it could say so
     while step := strategy.next(history):
-        link.check()
-        link.emit("progress", done=history.finished, point=str(step.point))
+        channel.check()
+        channel.emit("progress", done=history.finished, point=str(step.point))
         while warmups:
-            bench.measure(step._replace(repeat=-warmups))
-            bench.tidy()
+            measurer.measure(step._replace(repeat=-warmups))
+            measurer.tidy()
             warmups -= 1
         started_at, started_s = time.time(), time.monotonic()
-        result = bench.measure(step)
+        result = measurer.measure(step)
         result.run.started_at = started_at
         save(result)
         history.add(result.run)
-        link.log(describe(result.run))
-        link.emit("progress", done=history.finished, took_s=time.monotonic() - started_s)
-        bench.tidy()
-        fuse.note(result)
+        channel.log(describe(result.run))
+        channel.emit("progress", done=history.finished, took_s=time.monotonic() - started_s)
+        measurer.tidy()
+        failures.note(result)
     if not history.usable:
-        cause = fuse.last_problem or "every run is invalid; `sweepctl export --all` gives the flags"
+        cause = failures.last_problem or "every run is invalid; `sweepctl export --all` gives the flags"
         raise Interrupted("failed", f"No run gave a usable result: {cause}")
     return f"failed attempts: {history.failed}; see `sweepctl logs`" if history.failed else None
 
 
-def serve(order: Order, link: Link) -> str | None:
+def serve(order: Order, channel: Channel) -> str | None:
     home, spec = Home.at(Path(order.home)), Spec.model_validate(order.spec)
     with contextlib.ExitStack() as stack:
         # The runner of a supervisor that was killed may still be putting things back.
@@ -127,36 +98,38 @@ def serve(order: Order, link: Link) -> str | None:
         replay = Replay.open(order.simulate) if order.simulate and order.simulate not in CARDS else None
         plan = make_plan(spec, [GpuInfo.from_json(gpu) for gpu in order.gpus], replay.settings if replay else None)
         store = Store(order.database_url, patience_s=2.0)
-        recorder = Recorder(store, home, order.sweep_id, link)
-        link.emit("beat", extra_s=30)
+        recorder = Recorder(store, home, order.sweep_id, channel)
+        channel.emit("beat", extra_s=30)
         recorder.recover()
         history = History(spec, store.runs(order.sweep_id), order.forgiven_before)
-        link.check()
+        channel.check()
         if replay:
-            bench: Bench | Replay = replay
+            measurer: Measurer | Replay = replay
         elif order.simulate:
-            bench = simulated_bench(plan, order.simulate, order.seed, link, session=history.finished)
+            measurer = simulated_measurer(plan, order.simulate, order.seed, channel, session=history.finished)
         else:
-            bench = stack.enter_context(real_bench(plan, order, Config.model_validate(order.config), link))
-        link.emit("state", state="running", reason=None)
-        if isinstance(bench, Bench):
-            sensors = {sampler.gpu.info.uuid: vars(sampler.sensor) for sampler in bench.meter.samplers}
-            link.emit("sensors", sensors=sensors)
-        return carry_out(plan, order.seed, history, bench, lambda result: recorder.save(result, bench.rest), link)
+            measurer = stack.enter_context(real_measurer(plan, order, Config.model_validate(order.config), channel))
+        channel.emit("state", state="running", reason=None)
+        if isinstance(measurer, Measurer):
+            sensors = {sampler.gpu.info.uuid: vars(sampler.sensor) for sampler in measurer.meter.samplers}
+            channel.emit("sensors", sensors=sensors)
+        return carry_out(
+            plan, order.seed, history, measurer, lambda result: recorder.save(result, measurer.rest), channel
+        )
 
 
 def main() -> None:
     order = Order(**json.load(sys.stdin))
     home = Home.at(Path(order.home))
-    link = Link(os.dup(1), home.log(order.sweep_id), order.deadline)
+    channel = Channel(os.dup(1), home.log(order.sweep_id), order.deadline)
     os.dup2(2, 1)  # whatever a library prints must not reach the supervisor as an event
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: setattr(link, "stopping", True))
+        signal.signal(number, lambda *_: setattr(channel, "stopping", True))
     processes.die_with_parent(signal.SIGTERM, order.supervisor_pid)
     processes.adopt_orphans()
     try:
         home.private("logs")
-        outcome, reason = "done", serve(order, link)
+        outcome, reason = "done", serve(order, channel)
     except Interrupted as interruption:
         outcome, reason = interruption.outcome, str(interruption)
     except SweepctlError as error:
@@ -164,5 +137,5 @@ def main() -> None:
         reason = str(error)
     except OSError as error:
         outcome, reason = "unavailable", f"{error.strerror} ({error.filename or order.home})"
-    link.log(f"{outcome}: {reason}" if reason else outcome)
-    link.emit("outcome", outcome=outcome, reason=reason)
+    channel.log(f"{outcome}: {reason}" if reason else outcome)
+    channel.emit("outcome", outcome=outcome, reason=reason)

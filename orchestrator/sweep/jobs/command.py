@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 
 from orchestrator.meter.marks import MOST_REGIONS
 from orchestrator.meter.meter import Window
-from orchestrator.spec.model import Ready
 from orchestrator.spec.template import fill
+from orchestrator.spec.workload import Ready
 from orchestrator.sweep.extract import Output, plain
 from orchestrator.sweep.jobs.host import Child, Host, Values
 from orchestrator.sweep.jobs.job import Measured, Request, RunFailure

@@ -16,8 +16,8 @@ from orchestrator import processes
 from orchestrator.meter.meter import Meter
 from orchestrator.processes import MARKER, Identity
 from orchestrator.records import LAST_LINES, Scalar
-from orchestrator.spec.model import Workload
 from orchestrator.spec.template import fill, placeholders
+from orchestrator.spec.workload import Workload
 from orchestrator.sweep.jobs.capture import Capture
 from orchestrator.sweep.jobs.job import Request, RunFailure
 
@@ -126,7 +126,7 @@ class Child:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        # On an interruption the GPU is put back first, and the bench ends every process afterwards.
+        # On an interruption the GPU is put back first, and the measurer ends every process afterwards.
         if kind is None or issubclass(kind, RunFailure):
             self.stop()
 

@@ -1,4 +1,4 @@
-"""What the bench needs from any kind of work."""
+"""What the measurer needs from any kind of work."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

@@ -2,12 +2,12 @@
 
 import math
 
-from orchestrator.gpu.cards import Card, Load
-from orchestrator.gpu.simulator import SimulatedGpu
+from orchestrator.gpu.simulated.cards import Card, Load
+from orchestrator.gpu.simulated.simulator import SimulatedGpu
 from orchestrator.meter.meter import Meter
 from orchestrator.records import Params
 from orchestrator.spec import builtins
-from orchestrator.spec.model import Workload
+from orchestrator.spec.workload import Workload
 from orchestrator.sweep.jobs.job import Job, Measured, Request
 
 ANY_COMMAND = Load(compute_s=0.6, memory_s=0.8, fixed_s=0.1, activity=0.7)

@@ -1,0 +1,1 @@
+"""What each command does, callable from Python. Nothing here prints or exits."""

@@ -1,0 +1,100 @@
+"""Slurm places the work: one exclusive job for each node."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+
+from orchestrator import boot
+from orchestrator.errors import InputError, SweepctlError
+from orchestrator.gpu.device import GpuInfo, select
+from orchestrator.scheduler.admission import derived_id
+from orchestrator.spec.model import Spec
+
+WARNING_S = 60
+"""How long before its time limit a job is told to pause and requeue itself."""
+
+
+def _slurm(*argv: str, script: str | None = None, both: bool = False) -> str:
+    try:
+        done = subprocess.run(argv, input=script or "", capture_output=True, text=True, timeout=120)
+    except FileNotFoundError:
+        raise InputError(f"{argv[0]} was not found. Use --slurm on a machine that can submit Slurm jobs.") from None
+    except subprocess.TimeoutExpired:
+        raise SweepctlError(f"{argv[0]} did not answer within two minutes.") from None
+    if done.returncode:
+        raise InputError(f"{argv[0]} refused: {done.stderr.strip()}")
+    return (done.stdout + done.stderr * both).strip()
+
+
+def _manages_gpus() -> bool:
+    return "gpu" in _slurm("sinfo", "--noheader", "--format=%G")
+
+
+def batch_script(spec: Spec) -> str:
+    """The spec travels inside the script, so a node needs no copy of the file and a requeue sees the same one."""
+    command = shlex.join(boot.command("orchestrator.cli", "slurm-job", "-"))
+    return f"#!/bin/sh\nexec {command} <<'SWEEPCTL_SPEC'\n{json.dumps(spec.to_json())}\nSWEEPCTL_SPEC\n"
+
+
+def submit(spec: Spec, nodes: str | None, more_options: str) -> list[dict[str, str]]:
+    try:
+        extra = shlex.split(more_options)
+    except ValueError as error:
+        raise InputError(f"--sbatch: {error}. Check its quotes.") from None
+    if spec.schedule.cron:
+        raise InputError("schedule.cron cannot be used with --slurm. Use scrontab to submit regularly.")
+    options = ["--parsable", "--nodes=1", "--exclusive", "--requeue", "--open-mode=append", f"--job-name={spec.name}"]
+    options.append(f"--signal=B:USR1@{WARNING_S}")
+    if _manages_gpus() and not any(option.startswith(("--gres", "--gpus", "-G")) for option in extra):
+        options.append(f"--gres=gpu:{max(len(spec.gpus), *(gpu + 1 for gpu in spec.gpus if isinstance(gpu, int)), 1)}")
+    options, script = [*options, *extra], batch_script(spec)
+    if not nodes:  # a sweep stays on its GPU, so a requeued job must return to its node: ask which Slurm would pick
+        picked = re.search(r"on nodes (\S+)", _slurm("sbatch", *options, "--test-only", script=script, both=True))
+        if not picked:
+            raise InputError("Slurm did not say where the job would run. Name the nodes with --nodes.")
+        nodes = picked[1]
+    names = _slurm("scontrol", "show", "hostnames", nodes).split()
+    jobs: list[dict[str, str]] = []
+    for name in names:
+        try:
+            job = _slurm("sbatch", *options, f"--nodelist={name}", script=script).split(";")[0]
+        except SweepctlError:
+            for earlier in jobs:
+                _slurm("scancel", earlier["job"])
+            raise
+        jobs.append({"job": job, "node": name})
+    return jobs
+
+
+def on_allocated_gpus(spec: Spec, present: list[GpuInfo]) -> Spec:
+    """The spec with its GPUs as UUIDs. In a job, index 0 is the first GPU that Slurm gave it."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", os.environ.get("SLURM_JOB_GPUS"))
+    if listed is None and not _manages_gpus():
+        allocated = present  # Slurm does not manage GPUs here, and the job has the node to itself
+    else:
+        allocated = [select(present, word) for word in (listed or "").split(",") if word and word != "NoDevFiles"]
+    uuids = [gpu.uuid for gpu in allocated]
+    chosen = []
+    for wanted in spec.gpus:
+        uuid = next(iter(uuids[int(wanted) :]), None) if str(wanted).isdigit() else select(present, wanted).uuid
+        if uuid not in uuids:
+            raise InputError(
+                f"gpus: GPU {wanted} is not among the {len(uuids)} that Slurm allocated. Ask for it with --gres."
+            )
+        chosen.append(uuid)
+    return spec.model_copy(update={"gpus": chosen})
+
+
+def job_key(spec: Spec) -> str:
+    """The same for every start of one job on the same GPUs. Job numbers wrap, so the spec is part of it."""
+    if "SLURM_JOB_ID" not in os.environ:
+        raise InputError("This command runs inside a Slurm job. Use `sweepctl submit --slurm`.")
+    return derived_id(
+        f"{os.environ.get('SLURM_CLUSTER_NAME')}/{os.environ['SLURM_JOB_ID']}/{json.dumps(spec.to_json())}"
+    )
+
+
+def requeue() -> None:
+    _slurm("scontrol", "requeue", os.environ["SLURM_JOB_ID"])

@@ -1,0 +1,1 @@
+"""Modelled GPUs in virtual time."""

@@ -1,0 +1,1 @@
+"""Deciding what may run, and when: admission, the queue and its transitions."""

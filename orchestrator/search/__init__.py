@@ -1,0 +1,1 @@
+"""Choosing the next run: a grid, or an adaptive search."""

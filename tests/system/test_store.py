@@ -1,0 +1,120 @@
+"""The same tests on SQLite and on a real Postgres."""
+
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from orchestrator.errors import InputError
+from orchestrator.records import Run, Sample, Sweep
+from orchestrator.store import database, maintenance, schema
+from orchestrator.store.store import Store
+
+NAME = "x'); DROP TABLE runs; -- ü"
+SAMPLES = [
+    Sample(gpu, 20_000 * i, 100_000 + i, 1980 if i % 5 == 0 else None, energy_mj=2**40)
+    for gpu in (0, 1)
+    for i in range(100)
+]
+
+
+@pytest.fixture
+def store(database_url):
+    store = Store(database_url)
+    store.add_sweeps(
+        [Sweep("old", NAME, created_at=1), Sweep("new", NAME, "done", created_at=2, ended_at=3, spec={"a": 1})]
+    )
+    yield store
+    store.database.close()
+
+
+def test_a_run_comes_back_as_it_went_in(store):
+    run = Run(
+        graphics_mhz=900,
+        power_limit_w=312.5,
+        params={"b": "x", "a": True},
+        metrics={"m": None},
+        flags=["a", "b"],
+        energy_j=1 / 3,
+    )
+    store.add_run("new", run, SAMPLES)
+    assert list(store.runs("new")) == [run] and list(store.samples(run.id)) == SAMPLES
+    assert (store.sweep(NAME).id, store.sweep(NAME).runs_done) == ("new", 1)
+
+
+def test_a_run_is_never_doubled_and_never_half_saved(store):
+    def breaks_off():
+        yield SAMPLES[0]
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        store.add_run("new", Run(), breaks_off())
+    assert list(store.runs("new")) == []
+    attempts = [Run(status="failed", error="nul \0"), Run(attempt=1), Run(attempt=1), Run(attempt=2)]
+    assert [store.add_run("new", run, SAMPLES) for run in attempts] == [True, True, False, False]
+    assert store.sweep("new").runs_done == 1
+
+
+def test_the_migrations_build_the_schema_that_the_code_expects(store):
+    with store.database.reading() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
+    assert store.database.revision() == schema.HEAD
+
+
+def test_processes_create_and_write_one_database_at_once(database_url):
+    code = f"""
+import sys
+from orchestrator.records import *
+from orchestrator.store.store import Store
+store = Store({database_url!r})
+store.add_sweeps([Sweep(sys.argv[1], "x")])
+for repeat in range(30):
+    store.add_run(sys.argv[1], Run(repeat=repeat), [Sample(0, 0, 1)])
+"""
+    assert [child.wait() for child in [subprocess.Popen([sys.executable, "-c", code, name]) for name in "abc"]] == [
+        0
+    ] * 3
+    assert [sweep.runs_done for sweep in Store(database_url).sweeps()] == [30] * 3
+
+
+def test_a_newer_database_is_refused_untouched(store, database_url):
+    with store.database.writing() as connection:
+        connection.execute(sa.text("UPDATE alembic_version SET version_num = '9999'"))
+    with pytest.raises(InputError, match="newer sweepctl"):
+        Store(database_url).add_sweeps([Sweep("more", "x")])
+    assert store.database.revision() == "9999" and len(store.sweeps()) == 2
+
+
+def test_the_stored_fixture_of_each_release_opens_whole(tmp_path, database_url):
+    with sqlite3.connect(tmp_path / "old.db") as old:
+        old.executescript((Path(__file__).parents[1] / "fixtures/schema-0001.sql").read_text())
+    target = Store(database_url)
+    assert maintenance.copy(Store(f"sqlite:///{tmp_path}/old.db"), target) == (1, 0)
+    assert maintenance.copy(Store(f"sqlite:///{tmp_path}/old.db"), target) == (0, 1)
+    runs = list(target.runs(target.sweep("fixture").id))
+    assert [run.graphics_mhz for run in runs] == [900, None] and all(list(target.samples(run.id)) for run in runs)
+
+
+def test_backup_thin_and_prune(store, tmp_path):
+    for sweep in ("old", "new"):
+        store.add_run(sweep, Run(), SAMPLES)
+    maintenance.backup(store, tmp_path / "backup.db")
+    with pytest.raises(InputError, match="exists"):
+        maintenance.backup(store, tmp_path / "backup.db")
+    assert maintenance.prune(store, before=10, period_s=1) == 196
+    assert [(s.power_mw, s.graphics_mhz) for s in store.samples(2)] == [(100_024, 1980), (100_074, 1980)] * 2
+    assert maintenance.prune(store, before=10, period_s=None) == 4
+    assert list(store.samples(1)) == list(Store(f"sqlite:///{tmp_path}/backup.db").samples(2)) == SAMPLES
+
+
+def test_sqlite_on_a_network_file_system_draws_a_warning(monkeypatch):
+    mounts = [SimpleNamespace(mountpoint="/", fstype="ext4"), SimpleNamespace(mountpoint="/net", fstype="nfs4")]
+    monkeypatch.setattr(database.psutil, "disk_partitions", lambda all: mounts)
+    assert "nfs4" in database.Database("sqlite:////net/a.db").warning()
+    assert database.Database("sqlite:////network/a.db").warning() is None
