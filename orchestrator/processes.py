@@ -28,6 +28,8 @@ class Identity:
     groups: list[int]
     cwd: str
     env: dict[str, str] = field(default_factory=dict)
+    umask: int | None = None
+    """None keeps the mask of the process that starts the workload."""
 
     @classmethod
     def of_caller(cls) -> "Identity":
@@ -35,7 +37,7 @@ class Identity:
         env = dict(os.environ)
         caller = env.get("SUDO_UID", "")
         if os.geteuid() != 0 or not caller.isdigit() or int(caller) == 0:
-            return cls(os.geteuid(), os.getegid(), os.getgroups(), os.getcwd(), env)
+            return cls(os.geteuid(), os.getegid(), os.getgroups(), os.getcwd(), env, _umask())
         uid = int(caller)
         gid = int(env["SUDO_GID"]) if env.get("SUDO_GID", "").isdigit() else uid
         groups = [gid]
@@ -43,7 +45,7 @@ class Identity:
             user = pwd.getpwuid(uid)
             groups = os.getgrouplist(user.pw_name, gid)
             env |= {"HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name}
-        return cls(uid, gid, groups, os.getcwd(), env)
+        return cls(uid, gid, groups, os.getcwd(), env, _umask())
 
     @property
     def name(self) -> str:
@@ -72,6 +74,8 @@ class Identity:
 
         if os.geteuid() == 0:
             streams |= {"user": self.uid, "group": self.gid, "extra_groups": self.groups}
+        if self.umask is not None:
+            streams["umask"] = self.umask
         guards = {name: os.environ[name] for name in GUARDS if name in os.environ}
         return subprocess.Popen(
             argv,
@@ -81,6 +85,12 @@ class Identity:
             preexec_fn=enter,
             **streams,
         )
+
+
+def _umask() -> int:
+    mask = os.umask(0o077)
+    os.umask(mask)
+    return mask
 
 
 def die_with_parent(signal_number: int, parent_pid: int) -> None:

@@ -3,14 +3,54 @@
 import json
 import secrets
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
+
+from orchestrator.flags import Verdict
+from orchestrator.knobs import Knob, every_knob
 
 Scalar = bool | int | float | str
 Params = dict[str, Scalar]
+Json = dict[str, Any]
+"""A JSON object at an edge: as it is stored, sent or printed."""
+
+
+class State(StrEnum):
+    """Where a sweep stands."""
+
+    QUEUED = auto()
+    WAITING = auto()
+    RUNNING = auto()
+    PAUSED = auto()
+    DONE = auto()
+    FAILED = auto()
+    CANCELLED = auto()
+
+
+class Origin(StrEnum):
+    MEASURED = auto()
+    SIMULATED = auto()
+    REPLAYED = auto()
+    IMPORTED = auto()
+    PROFILED = auto()
+
+
+class Stage(StrEnum):
+    SEARCH = auto()
+    CONFIRM = auto()
+    PROFILE = auto()
+
+
+class RunStatus(StrEnum):
+    FINISHED = auto()
+    FAILED = auto()
+
 
 KNOBS = ("graphics_mhz", "memory_mhz", "power_limit_w")
-ENDED = ("done", "failed", "cancelled")
+"""The knobs that have columns of their own. `knobs.every_knob()` lists them all."""
+ACTIVE = (State.QUEUED, State.WAITING, State.RUNNING)
+ENDED = (State.DONE, State.FAILED, State.CANCELLED)
 LAST_LINES = ". Its last lines:\n"
 RUN_COLUMNS = (
     *("repeat", "baseline", "simulated", "time_s", "energy_j", "power_w", "achieved_mhz", "energy_source", "verdict"),
@@ -21,20 +61,68 @@ RUN_COLUMNS = (
 RESERVED_NAMES = frozenset({"sweep", "gpu_uuid", *KNOBS, *RUN_COLUMNS})
 
 
-class Setting(NamedTuple):
-    """What is set on the GPU. None leaves a knob as it was found."""
-
+class _Columns(NamedTuple):
     graphics_mhz: int | None = None
     memory_mhz: int | None = None
     power_limit_w: float | None = None
 
+
+class Setting(_Columns):
+    """What is set on the GPU. None leaves a knob as it was found.
+
+    As a tuple it holds the knobs in KNOBS. Any other is given by name, and `value`, `items` and `to_json` cover all.
+    """
+
+    others: dict[str, float]
+
+    def __new__(
+        cls,
+        graphics_mhz: int | None = None,
+        memory_mhz: int | None = None,
+        power_limit_w: float | None = None,
+        **others: float | None,
+    ) -> Self:
+        setting = super().__new__(cls, graphics_mhz, memory_mhz, power_limit_w)
+        setting.others = {name: value for name, value in sorted(others.items()) if value is not None}
+        return setting
+
+    @classmethod
+    def of(cls, values: Json) -> Self:
+        """From knobs' names to their values."""
+        return cls(**values)
+
+    @classmethod
+    def _make(cls, values: Any) -> Self:  # type: ignore[override]
+        return cls(*values)
+
+    def value(self, knob: Knob) -> float | None:
+        return getattr(self, knob.name) if knob.name in KNOBS else self.others.get(knob.name)
+
+    def items(self) -> list[tuple[Knob, float]]:
+        """The knobs that are set, with their values."""
+        return [(knob, value) for knob in every_knob() if (value := self.value(knob)) is not None]
+
+    def with_value(self, knob: Knob, value: float | None) -> "Setting":
+        return Setting.of(self.to_json() | {knob.name: value})
+
+    def to_json(self) -> dict[str, float | None]:
+        return {knob.name: self.value(knob) for knob in every_knob()} | self.others
+
     @property
     def untouched(self) -> bool:
-        return self == (None, None, None)
+        return not self.others and all(value is None for value in self)
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and self.others == getattr(other, "others", {})
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return super().__hash__()
 
     def __str__(self) -> str:
-        forms = ("{:g} MHz", "memory {:g} MHz", "{:g} W")
-        return ", ".join(form.format(v) for form, v in zip(forms, self, strict=True) if v is not None) or "baseline"
+        return ", ".join(knob.text(value) for knob, value in self.items()) or "baseline"
 
 
 def params_key(params: Params) -> str:
@@ -53,7 +141,9 @@ class Point:
     @cached_property
     def key(self) -> str:
         """The point's identity within a sweep."""
-        return "/".join("-" if v is None else f"{v:.10g}" for v in self.setting) + "/" + params_key(self.params)
+        columns = ["-" if value is None else f"{value:.10g}" for value in self.setting]
+        others = [f"{name}={value:.10g}" for name, value in self.setting.others.items()]
+        return "/".join([*columns, params_key(self.params), *others])
 
     def __str__(self) -> str:
         return f"{self.setting} {params_text(self.params)}".strip()
@@ -79,8 +169,8 @@ class Run:
 
     repeat: int = 0
     attempt: int = 0
-    stage: str = "search"
-    status: str = "finished"
+    stage: str = Stage.SEARCH
+    status: str = RunStatus.FINISHED
     baseline: bool = False
     graphics_mhz: int | None = None
     memory_mhz: int | None = None
@@ -105,15 +195,31 @@ class Run:
     enforced_limit_w: float | None = None
     temperature_c: float | None = None
     utilization_pct: float | None = None
-    verdict: str = "valid"
+    verdict: str = Verdict.VALID
     flags: list[str] = field(default_factory=list)
     error: str | None = None
-    details: dict[str, Any] = field(default_factory=dict)
+    details: Json = field(default_factory=dict)
     id: int | None = None
 
     @property
     def setting(self) -> Setting:
-        return Setting(self.graphics_mhz, self.memory_mhz, self.power_limit_w)
+        return Setting(self.graphics_mhz, self.memory_mhz, self.power_limit_w, **self.details.get("knobs", {}))
+
+    @setting.setter
+    def setting(self, setting: Setting) -> None:
+        self.graphics_mhz, self.memory_mhz, self.power_limit_w = setting
+        self.details.pop("knobs", None)
+        if setting.others:
+            self.details["knobs"] = setting.others
+
+    @property
+    def active_time_s(self) -> float | None:
+        """From the GPU's first work to its last, per execution."""
+        return self.details.get("active_time_s")
+
+    @property
+    def active_energy_j(self) -> float | None:
+        return self.details.get("active_energy_j")
 
     @property
     def point(self) -> Point:
@@ -121,7 +227,7 @@ class Run:
 
     @property
     def usable(self) -> bool:
-        return self.status == "finished" and self.verdict != "invalid"
+        return self.status == RunStatus.FINISHED and self.verdict != Verdict.INVALID
 
 
 def without_output(message: str | None) -> str | None:
@@ -138,9 +244,9 @@ def new_id() -> str:
 class Sweep:
     id: str
     name: str
-    state: str = "queued"
+    state: str = State.QUEUED
     reason: str | None = None
-    origin: str = "measured"
+    origin: str = Origin.MEASURED
     owner: str | None = None
     host: str | None = None
     gpu_uuid: str | None = None
@@ -151,20 +257,24 @@ class Sweep:
     runs_done: int = 0
     created_at: float = 0.0
     ended_at: float | None = None
-    spec: dict[str, Any] = field(default_factory=dict)
-    provenance: dict[str, Any] = field(default_factory=dict)
+    spec: Json = field(default_factory=dict)
+    provenance: Json = field(default_factory=dict)
 
     @property
     def simulated(self) -> bool:
-        return self.origin in ("simulated", "replayed")
+        return self.origin in (Origin.SIMULATED, Origin.REPLAYED)
 
     @property
     def title(self) -> str:
         """Name and GPU, marked unless sweepctl measured it on hardware."""
-        mark = {"simulated": " [simulated]", "replayed": " [simulated: replayed]", "imported": " [imported]"}
+        mark: dict[str, str] = {
+            Origin.SIMULATED: " [simulated]",
+            Origin.REPLAYED: " [simulated: replayed]",
+            Origin.IMPORTED: " [imported]",
+        }
         return f"{self.name} on {self.gpu_name or 'an unnamed GPU'}{mark.get(self.origin, '')}"
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> Json:
         """What `status` reports: everything but the bulky parts."""
         brief = {name: value for name, value in vars(self).items() if name not in ("spec", "provenance")}
         return brief | {"simulated": self.simulated}

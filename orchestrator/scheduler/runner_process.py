@@ -2,19 +2,24 @@
 
 import asyncio
 import contextlib
-import json
 import os
 import signal
 import subprocess
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from orchestrator import boot, processes
 from orchestrator.gpu import probe
-from orchestrator.sweep.channel import Order
+from orchestrator.sweep.messages import (
+    Beat,
+    Ended,
+    Event,
+    Order,
+    decode_event,
+    encode_order,
+)
 
 START_S = 30.0
 SILENCE_WHEN_STOPPING_S = 3.0
@@ -35,7 +40,7 @@ async def in_driver_thread(call: Callable[..., Any], *arguments: Any) -> Any:
 
 
 class RunnerProcess:
-    def __init__(self, order: Order, driver_timeout_s: float, on_event: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(self, order: Order, driver_timeout_s: float, on_event: Callable[[Event], None]) -> None:
         self._order, self._timeout_s, self._on_event = order, driver_timeout_s, on_event
         self._process: asyncio.subprocess.Process | None = None
         self._heard_s, self._extra_s = time.monotonic(), START_S
@@ -66,10 +71,10 @@ class RunnerProcess:
                 return "crashed", "the runner stopped answering, most likely stuck in the NVIDIA driver"
             if not line.endswith(b"\n"):
                 return None
-            event = json.loads(line)
-            self._heard_s, self._extra_s = time.monotonic(), event.get("extra_s", 0)
-            if event["event"] == "outcome":
-                return event["outcome"], event["reason"]
+            event = decode_event(line)
+            self._heard_s, self._extra_s = time.monotonic(), event.extra_s if isinstance(event, Beat) else 0
+            if isinstance(event, Ended):
+                return event.outcome, event.reason
             self._on_event(event)
 
     async def _attend(self) -> tuple[str, str | None]:
@@ -80,7 +85,7 @@ class RunnerProcess:
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env, start_new_session=True, limit=1 << 22,
         )  # fmt: skip
         assert process.stdin and process.stdout
-        process.stdin.write(json.dumps(asdict(self._order)).encode())
+        process.stdin.write(encode_order(self._order))
         process.stdin.close()
         if self._stopping:
             self.stop()
@@ -102,7 +107,7 @@ class RunnerProcess:
         if self._order.simulate or kind == "locked":
             return Outcome(kind, reason, {})
         patience_s = 0.0 if kind == "unrestored" else probe.RESTORE_PATIENCE_S
-        uuids = [gpu["uuid"] for gpu in self._order.gpus]
+        uuids = [gpu.uuid for gpu in self._order.gpus]
         reports = await asyncio.gather(
             *(in_driver_thread(probe.restore, u, self._timeout_s, patience_s) for u in uuids)
         )

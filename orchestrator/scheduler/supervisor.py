@@ -19,6 +19,7 @@ from apscheduler.schedulers.asyncio import AsyncIOScheduler
 from orchestrator import processes
 from orchestrator.errors import InputError, NotFoundError, SweepctlError
 from orchestrator.gpu import probe
+from orchestrator.gpu.device import GpuInfo
 from orchestrator.paths import Home
 from orchestrator.scheduler import admission
 from orchestrator.scheduler.hook import run_hook
@@ -26,8 +27,16 @@ from orchestrator.scheduler.queue import Live, Queue
 from orchestrator.scheduler.runner_process import Outcome, RunnerProcess, in_driver_thread
 from orchestrator.scheduler.spool import ACTIVE, OVERDUE, Ticket
 from orchestrator.spec import nights
+from orchestrator.spec.model import Spec
 from orchestrator.spec.policy import Config
-from orchestrator.sweep.channel import Order
+from orchestrator.sweep.messages import (
+    Beat,
+    Event,
+    Order,
+    Progress,
+    Sensors,
+    Stalled,
+)
 
 CYCLE_S = 0.5
 CLOSING_MARGIN_S = 2.0
@@ -152,13 +161,13 @@ class Supervisor:
         changes = any(ticket.spec["sweep"].get(knob) for knob in ("graphics_mhz", "memory_mhz", "power_limit_w"))
         order = Order(
             sweep_id=ticket.id,
-            spec=ticket.spec,
-            gpus=ticket.gpus,
+            spec=Spec.model_validate(ticket.spec),
+            gpus=[GpuInfo.from_json(gpu) for gpu in ticket.gpus],
             seed=ticket.seed,
-            identity=ticket.identity,
+            identity=processes.Identity(**ticket.identity),
             home=str(self.home.root),
             database_url=self._database_url,
-            config=self.config.model_dump(mode="json", by_alias=True, exclude_none=True),
+            config=self.config,
             simulate=ticket.simulate,
             token=secrets.token_hex(8),
             # The daemon never changes a setting under someone else's process, whatever the spec says.
@@ -167,6 +176,7 @@ class Supervisor:
             forgiven_before=ticket.forgiven_before,
             deadline=until and until - CLOSING_MARGIN_S,
             supervisor_pid=os.getpid(),
+            through_daemon=not ticket.foreground,
         )
         self.queue.live[ticket.id] = Live()
         self._shifts[ticket.id] = RunnerProcess(
@@ -176,20 +186,20 @@ class Supervisor:
             self.queue.change(ticket, "running")
         self._in_background(f"shift {order.token}", self._attend(ticket))
 
-    def _hear(self, ticket: Ticket, event: dict[str, Any]) -> None:
+    def _hear(self, ticket: Ticket, event: Event) -> None:
         live = self.queue.live[ticket.id]
-        if event["event"] == "state":
-            self.queue.change(ticket, event["state"], event["reason"])
-        elif event["event"] == "sensors":
-            ticket.provenance = ticket.provenance | {"sensors": event["sensors"]}
-        elif event["event"] == "progress":
-            ticket.runs_done, live.point = event["done"], event.get("point", live.point)
-            ticket.runs_planned = max(ticket.runs_planned, ticket.runs_done + ("point" in event))
-            if "took_s" in event:
-                live.took_s.append(event["took_s"])
+        if isinstance(event, Stalled):
+            self.queue.change(ticket, "waiting" if event.reason else "running", event.reason)
+        elif isinstance(event, Sensors):
+            ticket.provenance = ticket.provenance | {"sensors": event.by_uuid}
+        elif isinstance(event, Progress):
+            ticket.runs_done, live.point = event.runs_done, event.point or live.point
+            ticket.runs_planned = max(ticket.runs_planned, ticket.runs_done + bool(event.point))
+            if event.took_s is not None:
+                live.took_s.append(event.took_s)
                 self._forget_trouble(ticket)
-        elif event.get("power_w"):
-            live.power_w.append(round(event["power_w"], 1))
+        elif isinstance(event, Beat) and event.power_w:
+            live.power_w.append(round(event.power_w, 1))
 
     def _forget_trouble(self, ticket: Ticket) -> None:
         self._deaths.pop(ticket.id, None)

@@ -11,6 +11,7 @@ from orchestrator.records import Setting
 from orchestrator.spec.fields import Celsius, Megahertz, Name, Seconds, Section, Watts
 from orchestrator.spec.load import read_document, validate
 from orchestrator.spec.model import ExtraSensor
+from orchestrator.spec.workload import DEFAULT_RESIDENTS
 
 
 class Policy(Section):
@@ -25,6 +26,14 @@ class Policy(Section):
     max_temperature_c: Celsius | None = None
     return_lock_mhz: Annotated[list[StrictInt], Field(min_length=2, max_length=2)] | None = None
     max_sweeps_per_user: StrictInt = 2000
+    ignore_processes: list[str] = DEFAULT_RESIDENTS
+    """Name patterns of residents that do not make a GPU busy."""
+    allow_attaching_others: StrictBool = False
+    """Whether a sweep through the daemon may attach another user's processes, as those that Docker starts are."""
+    max_run_time_s: Seconds = Field(24 * 3600.0, alias="max_run_time", gt=0)
+    """How long one run may hold a GPU at a setting, preparation included."""
+    max_run_dir_mb: float = Field(10_000.0, gt=0)
+    """What one sweep's {run_dir} folders may hold together."""
 
     def check(self, gpus: list[GpuInfo], settings: list[Setting]) -> None:
         allowed = [str(one).lower() for one in self.gpus or ()]
@@ -50,7 +59,7 @@ class Config(Section):
     database_url: str | None = None
     driver_timeout_s: Seconds = Field(30.0, alias="driver_timeout", ge=1)
     requests_per_s: float = Field(100.0, gt=0)
-    policy: Policy = Field(default_factory=Policy)
+    policy: Policy = Field(default_factory=lambda: Policy.model_validate({}))
     metrics: Metrics = Field(default_factory=Metrics)
     sensors: dict[Name, ExtraSensor] = {}
 

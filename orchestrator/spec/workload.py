@@ -18,6 +18,7 @@ from orchestrator.spec.fields import (
 )
 from orchestrator.spec.rules import Rule
 
+DEFAULT_RESIDENTS = ["nvidia-cuda-mps-server", "nv-hostengine", "gnome-remote-desktop-daemon"]
 Rules = Annotated[list[Annotated[str, AfterValidator(lambda text: Rule(text).text)]], BeforeValidator(listed)]
 
 

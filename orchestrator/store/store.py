@@ -16,7 +16,9 @@ _BRIEF = [column for column in sweeps.c if column.name not in ("spec", "provenan
 
 def _storable(row: dict[str, Any]) -> dict[str, Any]:
     """Postgres refuses NUL, and both engines refuse text that is not Unicode."""
-    return {k: v.replace("\0", "").encode(errors="replace").decode() if type(v) is str else v for k, v in row.items()}
+    return {
+        k: v.replace("\0", "").encode(errors="replace").decode() if isinstance(v, str) else v for k, v in row.items()
+    }
 
 
 def insert_samples(connection: sa.Connection, run_id: int, rows: Iterable[Sample]) -> None:

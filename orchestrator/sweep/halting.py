@@ -4,6 +4,9 @@ from orchestrator.records import LAST_LINES
 from orchestrator.spec.plan import Plan
 from orchestrator.sweep.channel import Interrupted
 from orchestrator.sweep.measurer import Result
+from orchestrator.sweep.messages import (
+    Outcome,
+)
 
 BROKEN_JOB = {"metric_missing", "rule_failed", "wrong_result", "energy_missing"}
 DEAF_SETTINGS = 3
@@ -28,7 +31,7 @@ class FailureLimit:
         else:
             self._streak = 0
         if self._streak >= self._most:
-            raise Interrupted("failed", f"{self._streak} runs in a row failed. The last: {self.last_problem}")
+            raise Interrupted(Outcome.FAILED, f"{self._streak} runs in a row failed. The last: {self.last_problem}")
         if self._ignored is None or run.status == "failed" or not (run.graphics_mhz or run.memory_mhz):
             return
         if "clock_not_applied" in run.flags:
@@ -37,7 +40,7 @@ class FailureLimit:
             self._ignored = None
         if self._ignored and len(self._ignored) >= DEAF_SETTINGS:
             raise Interrupted(
-                "failed",
+                Outcome.FAILED,
                 "clock_not_applied: the driver accepts every clock and applies none. Try the other `mechanism` "
                 "under [sweep], or sweep power_limit_w.",
             )

@@ -15,6 +15,9 @@ from orchestrator.sweep import verdict
 from orchestrator.sweep.channel import Channel, Interrupted
 from orchestrator.sweep.extract import Output, extract
 from orchestrator.sweep.jobs.job import Job, Measured, Request, RunFailure
+from orchestrator.sweep.messages import (
+    Outcome,
+)
 from orchestrator.sweep.metric_rules import judge_metrics
 from orchestrator.sweep.neighbours import Neighbours
 from orchestrator.sweep.sensors import PolledSensor
@@ -33,10 +36,9 @@ class Result:
 
 
 def blank_run(step: Step) -> Run:
-    setting = step.point.setting
-    return Run(
-        step.repeat, step.attempt, step.stage, baseline=setting.untouched, params=step.point.params, **setting._asdict()
-    )
+    run = Run(step.repeat, step.attempt, step.stage, baseline=step.point.setting.untouched, params=step.point.params)
+    run.setting = step.point.setting
+    return run
 
 
 def run_name(run: Run) -> str:
@@ -140,9 +142,9 @@ class Measurer:
     def _make_sure_of_room(self) -> None:
         self.meter.sleep(0)
         if self.wait_when_busy and (pids := self.neighbours.present()):
-            raise Interrupted("busy", busy_reason(pids))
+            raise Interrupted(Outcome.BUSY, busy_reason(pids))
         if reason := self._too_hot():
-            raise Interrupted("busy", reason)
+            raise Interrupted(Outcome.BUSY, reason)
 
     def _cool(self, run: Run) -> None:
         protocol = self.spec.protocol

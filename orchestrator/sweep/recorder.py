@@ -12,6 +12,10 @@ from orchestrator.records import Run, Sample
 from orchestrator.store.store import Store
 from orchestrator.sweep.channel import Channel
 from orchestrator.sweep.measurer import Result, run_name
+from orchestrator.sweep.messages import (
+    Beat,
+    Stalled,
+)
 
 RETRY_S = 1.0
 
@@ -35,7 +39,7 @@ class Recorder:
             path.write_text(json.dumps([asdict(output) for output in result.outputs]))
 
     def _try(self, result: Result) -> str | None:
-        self._channel.emit("beat", extra_s=5 + (result.run.window_s or 0) / 100)
+        self._channel.emit(Beat(extra_s=5 + (result.run.window_s or 0) / 100))
         try:
             self._store.add_run(self._sweep_id, result.run, result.samples())
         except UnavailableError as error:
@@ -53,10 +57,10 @@ class Recorder:
         rest()
         self._channel.log(f"{problem}; waiting with the GPU restored")
         while problem:
-            self._channel.emit("state", state="waiting", reason=problem)
+            self._channel.emit(Stalled(problem))
             for _ in range(10):
                 self._channel.check()
                 time.sleep(RETRY_S / 10)
             problem = self._try(result)
         self._unsaved.unlink(missing_ok=True)
-        self._channel.emit("state", state="running", reason=None)
+        self._channel.emit(Stalled(None))

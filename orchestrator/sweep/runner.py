@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import json
 import os
 import signal
 import sys
@@ -13,30 +12,38 @@ from pathlib import Path
 from orchestrator import processes
 from orchestrator.errors import SweepctlError, UnavailableError
 from orchestrator.gpu.custody import RestoreError
-from orchestrator.gpu.device import GpuInfo, GpuLostError, RefusedError
+from orchestrator.gpu.device import GpuLostError, RefusedError
 from orchestrator.gpu.journal import BusyError
 from orchestrator.gpu.simulated.cards import CARDS
 from orchestrator.paths import Home
 from orchestrator.records import Run
 from orchestrator.search.history import History
 from orchestrator.search.strategies import STRATEGIES
-from orchestrator.spec.model import Spec
 from orchestrator.spec.plan import Plan, make_plan
-from orchestrator.spec.policy import Config
 from orchestrator.store.store import Store
-from orchestrator.sweep.channel import Channel, Interrupted, Order
+from orchestrator.sweep.channel import Channel, Interrupted
 from orchestrator.sweep.halting import FailureLimit
 from orchestrator.sweep.measurer import Measurer, Result
+from orchestrator.sweep.messages import (
+    Beat,
+    Ended,
+    Order,
+    Outcome,
+    Progress,
+    Sensors,
+    Stalled,
+    decode_order,
+)
 from orchestrator.sweep.recorder import Recorder
 from orchestrator.sweep.replay import Replay
 from orchestrator.sweep.setup import real_measurer, simulated_measurer
 
 OUTCOMES = {
-    RestoreError: "unrestored",
-    RefusedError: "refused",
-    BusyError: "locked",
-    GpuLostError: "failed",
-    UnavailableError: "unavailable",
+    RestoreError: Outcome.UNRESTORED,
+    RefusedError: Outcome.REFUSED,
+    BusyError: Outcome.LOCKED,
+    GpuLostError: Outcome.FAILED,
+    UnavailableError: Outcome.UNAVAILABLE,
 }
 
 
@@ -63,10 +70,10 @@ def carry_out(
         FailureLimit(plan),
     )
     warmups = plan.spec.protocol.warmup_runs
-    channel.emit("progress", done=history.finished)  # the last runner may have died before it could say so
+    channel.emit(Progress(history.finished))  # the last runner may have died before it could say so
     while step := strategy.next(history):
         channel.check()
-        channel.emit("progress", done=history.finished, point=str(step.point))
+        channel.emit(Progress(history.finished, point=str(step.point)))
         while warmups:
             measurer.measure(step._replace(repeat=-warmups))
             measurer.tidy()
@@ -77,29 +84,29 @@ def carry_out(
         save(result)
         history.add(result.run)
         channel.log(describe(result.run))
-        channel.emit("progress", done=history.finished, took_s=time.monotonic() - started_s)
+        channel.emit(Progress(history.finished, took_s=time.monotonic() - started_s))
         measurer.tidy()
         failures.note(result)
     if not history.usable:
         cause = failures.last_problem or "every run is invalid; `sweepctl export --all` gives the flags"
-        raise Interrupted("failed", f"No run gave a usable result: {cause}")
+        raise Interrupted(Outcome.FAILED, f"No run gave a usable result: {cause}")
     return f"failed attempts: {history.failed}; see `sweepctl logs`" if history.failed else None
 
 
 def serve(order: Order, channel: Channel) -> str | None:
-    home, spec = Home.at(Path(order.home)), Spec.model_validate(order.spec)
+    home, spec = Home.at(Path(order.home)), order.spec
     with contextlib.ExitStack() as stack:
         # The runner of a supervisor that was killed may still be putting things back.
         claim = stack.enter_context((home.private("live") / f"{order.sweep_id}.runner").open("w"))
         try:
             fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise Interrupted("busy", "its previous runner is still stopping") from None
+            raise Interrupted(Outcome.BUSY, "its previous runner is still stopping") from None
         replay = Replay.open(order.simulate) if order.simulate and order.simulate not in CARDS else None
-        plan = make_plan(spec, [GpuInfo.from_json(gpu) for gpu in order.gpus], replay.settings if replay else None)
+        plan = make_plan(spec, order.gpus, replay.settings if replay else None)
         store = Store(order.database_url, patience_s=2.0)
         recorder = Recorder(store, home, order.sweep_id, channel)
-        channel.emit("beat", extra_s=30)
+        channel.emit(Beat(extra_s=30))
         recorder.recover()
         history = History(spec, store.runs(order.sweep_id), order.forgiven_before)
         channel.check()
@@ -108,18 +115,18 @@ def serve(order: Order, channel: Channel) -> str | None:
         elif order.simulate:
             measurer = simulated_measurer(plan, order.simulate, order.seed, channel, session=history.finished)
         else:
-            measurer = stack.enter_context(real_measurer(plan, order, Config.model_validate(order.config), channel))
-        channel.emit("state", state="running", reason=None)
+            measurer = stack.enter_context(real_measurer(plan, order, order.config, channel))
+        channel.emit(Stalled(None))
         if isinstance(measurer, Measurer):
             sensors = {sampler.gpu.info.uuid: vars(sampler.sensor) for sampler in measurer.meter.samplers}
-            channel.emit("sensors", sensors=sensors)
+            channel.emit(Sensors(sensors))
         return carry_out(
             plan, order.seed, history, measurer, lambda result: recorder.save(result, measurer.rest), channel
         )
 
 
 def main() -> None:
-    order = Order(**json.load(sys.stdin))
+    order = decode_order(sys.stdin.read())
     home = Home.at(Path(order.home))
     channel = Channel(os.dup(1), home.log(order.sweep_id), order.deadline)
     os.dup2(2, 1)  # whatever a library prints must not reach the supervisor as an event
@@ -129,13 +136,14 @@ def main() -> None:
     processes.adopt_orphans()
     try:
         home.private("logs")
-        outcome, reason = "done", serve(order, channel)
+        outcome, reason = Outcome.DONE, serve(order, channel)
     except Interrupted as interruption:
         outcome, reason = interruption.outcome, str(interruption)
     except SweepctlError as error:
-        outcome = next((name for kind, name in OUTCOMES.items() if isinstance(error, kind)), "failed")
+        outcome = next((name for kind, name in OUTCOMES.items() if isinstance(error, kind)), Outcome.FAILED)
         reason = str(error)
     except OSError as error:
-        outcome, reason = "unavailable", f"{error.strerror} ({error.filename or order.home})"
+        outcome, reason = Outcome.UNAVAILABLE, f"{error.strerror} ({error.filename or order.home})"
     channel.log(f"{outcome}: {reason}" if reason else outcome)
-    channel.emit("outcome", outcome=outcome, reason=reason)
+    channel.emit(Ended(outcome, reason))
+    channel.flush()

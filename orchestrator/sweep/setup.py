@@ -12,10 +12,9 @@ from orchestrator.gpu.device import GpuInfo, GpuLostError, RefusedError
 from orchestrator.gpu.journal import Journal
 from orchestrator.gpu.simulated.simulator import SimulatedGpu
 from orchestrator.meter.meter import Meter
-from orchestrator.processes import Identity
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.policy import Config
-from orchestrator.sweep.channel import Channel, Interrupted, Order
+from orchestrator.sweep.channel import Channel, Interrupted
 from orchestrator.sweep.jobs.builtin import BuiltinJob
 from orchestrator.sweep.jobs.command import CommandJob, ServerJob
 from orchestrator.sweep.jobs.continuous import ContinuousJob
@@ -23,6 +22,10 @@ from orchestrator.sweep.jobs.host import Host
 from orchestrator.sweep.jobs.job import Job, RunFailure
 from orchestrator.sweep.jobs.simulated import SimulatedJob
 from orchestrator.sweep.measurer import Measurer, busy_reason
+from orchestrator.sweep.messages import (
+    Order,
+    Outcome,
+)
 from orchestrator.sweep.neighbours import Neighbours
 from orchestrator.sweep.sensors import PolledSensor
 
@@ -42,7 +45,7 @@ def simulated_measurer(plan: Plan, model: str, seed: int, channel: Channel, sess
 def _check_unchanged(planned: GpuInfo, now: GpuInfo, sweep_id: str) -> None:
     if (planned.driver, planned.name) != (now.driver, now.name):
         raise Interrupted(
-            "failed",
+            Outcome.FAILED,
             f"{now} now has driver {now.driver}; the sweep began on {planned.name} with {planned.driver}. Figures "
             f"across that change may not compare. Submit it anew, or `sweepctl resume {sweep_id} --accept-changes`.",
         )
@@ -101,10 +104,10 @@ def real_measurer(plan: Plan, order: Order, config: Config, channel: Channel) ->
             custodies.append(Custody(gpu, journal, order.token, spec.sweep.mechanism, lock_mhz, channel.beat))
             stack.callback(custodies[-1].release)
         if order.wait_when_busy and (pids := Neighbours(gpus, lambda: False).present()):
-            raise Interrupted("busy", busy_reason(pids))
+            raise Interrupted(Outcome.BUSY, busy_reason(pids))
         meter = Meter(gpus, Clock(), spec.protocol.sample_period_s, channel.check)
         folder = Path(order.home, "runs", order.sweep_id)
-        host = Host(workload, Identity(**order.identity), meter, order.token, folder, channel.write_log)
+        host = Host(workload, order.identity, meter, order.token, folder, channel.write_log)
         host.beat = channel.beat
         kinds = ((workload.builtin, BuiltinJob), (workload.server, ServerJob), (workload.progress, ContinuousJob))
         job = next((kind for chosen, kind in kinds if chosen), CommandJob)(host, order.seed)

@@ -1,0 +1,146 @@
+"""What passes between a supervisor and its runner: an order one way, and events the other, as lines of JSON."""
+
+import functools
+import json
+from dataclasses import asdict, dataclass
+from enum import StrEnum, auto
+
+from pydantic import TypeAdapter
+
+from orchestrator.gpu.device import GpuInfo
+from orchestrator.processes import Identity
+from orchestrator.records import Json
+from orchestrator.spec.model import Spec
+from orchestrator.spec.policy import Config
+
+LONGEST_TEXT = 8000
+"""An event's texts are cut to this length, since parameters and a job's output find their way into them."""
+
+
+@dataclass
+class Order:
+    sweep_id: str
+    spec: Spec
+    gpus: list[GpuInfo]
+    seed: int
+    identity: Identity
+    home: str
+    database_url: str
+    config: Config
+    simulate: str | None
+    token: str
+    wait_when_busy: bool
+    forgiven_before: float
+    deadline: float | None
+    """The wall-clock time at which the runner stops and puts the GPU back."""
+    supervisor_pid: int
+    through_daemon: bool = False
+    """Whether the submitter borrows the daemon's rights, and so is bound by all of site policy."""
+
+
+@functools.cache
+def _orders() -> TypeAdapter[Order]:
+    return TypeAdapter(Order)
+
+
+def encode_order(order: Order) -> bytes:
+    return json.dumps(
+        _orders().dump_python(order, by_alias=True, exclude={"spec"}) | {"spec": order.spec.to_json()}
+    ).encode()
+
+
+def decode_order(text: str) -> Order:
+    return _orders().validate_python(json.loads(text))
+
+
+class Outcome(StrEnum):
+    """How a runner ended."""
+
+    DONE = auto()
+    STOPPED = auto()
+    """It was told to stop."""
+    CLOSED = auto()
+    """Its deadline came."""
+    BUSY = auto()
+    """Someone else uses the GPU, or it is too hot."""
+    LOCKED = auto()
+    """Another process has custody of the GPU."""
+    UNAVAILABLE = auto()
+    """The database, the disk or the installation is away, and may come back."""
+    REFUSED = auto()
+    FAILED = auto()
+    UNRESTORED = auto()
+    KILLED = auto()
+    CRASHED = auto()
+
+
+@dataclass
+class Beat:
+    """The runner is alive."""
+
+    power_w: float | None = None
+    extra_s: float = 0.0
+    """How much longer than usual its next silence may be."""
+
+
+@dataclass
+class Progress:
+    runs_done: int
+    point: str | None = None
+    """The point that is measured next."""
+    took_s: float | None = None
+    """How long the run took that has just been stored."""
+
+
+@dataclass
+class Activity:
+    """What a running sweep waits for, if it does."""
+
+    what: str | None
+    since: float
+    last_line: str | None
+
+
+@dataclass
+class Caution:
+    """Something that the sweep's owner should know now, although the sweep goes on."""
+
+    text: str
+
+
+@dataclass
+class Stalled:
+    """The sweep stands still with its GPU restored, or with no reason runs again."""
+
+    reason: str | None
+
+
+@dataclass
+class Sensors:
+    by_uuid: dict[str, Json]
+
+
+@dataclass
+class Ended:
+    outcome: Outcome
+    reason: str | None = None
+
+    def __post_init__(self) -> None:
+        self.outcome = Outcome(self.outcome)
+
+
+Event = Beat | Progress | Activity | Caution | Stalled | Sensors | Ended
+_EVENTS = {kind.__name__: kind for kind in Event.__args__}
+
+
+def encode_event(event: Event) -> bytes:
+    fields = asdict(event)
+    for name, value in fields.items():
+        if isinstance(value, str):
+            fields[name] = value[:LONGEST_TEXT]
+    return json.dumps([type(event).__name__, fields]).encode() + b"\n"
+
+
+def decode_event(line: bytes) -> Event:
+    name, fields = json.loads(line)
+    return _EVENTS[name](**fields)
