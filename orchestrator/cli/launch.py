@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from orchestrator.cli import output
-from orchestrator.cli.output import Json, Simulate
+from orchestrator.cli.output import Json, Simulate, pairs
 from orchestrator.errors import InputError
 from orchestrator.paths import Home
 
@@ -31,13 +31,6 @@ Settings = Annotated[
 ]
 FLAG_KEYS = {"clocks": "sweep.graphics_mhz", "memory": "sweep.memory_mhz", "caps": "sweep.power_limit_w"}
 FLAG_KEYS |= {"builtin": "workload.builtin", "name": "name", "repeats": "repeats"}
-
-
-def pairs(option: str, texts: list[str] | None) -> list[tuple[str, str]]:
-    for text in texts or ():
-        if "=" not in text:
-            raise InputError(f"{option} {text}: write it as NAME=VALUE.")
-    return [(name.strip(), value) for name, _, value in (text.partition("=") for text in texts or ())]
 
 
 def _toml_value(text: str) -> Any:

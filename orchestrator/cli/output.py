@@ -115,6 +115,13 @@ def parsed(option: str, parse: Callable[[Any], float], text: str | None) -> floa
         raise InputError(f"{option}: {error}.") from None
 
 
+def pairs(option: str, texts: list[str] | None) -> list[tuple[str, str]]:
+    for text in texts or ():
+        if "=" not in text:
+            raise InputError(f"{option} {text}: write it as NAME=VALUE.")
+    return [(name.strip(), value) for name, _, value in (text.partition("=") for text in texts or ())]
+
+
 def one_of(option: str, value: str, choices: Sequence[str]) -> str:
     if value.lower() not in choices:
         raise InputError(f"{option}: {value!r} is not known. {suggest(value, choices)}")
