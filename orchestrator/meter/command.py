@@ -44,12 +44,12 @@ def measure_command(
             signal.signal(signal.SIGTERM, lambda *_: child.terminate()),
         )
         try:
-            with meter.waking_on_exit(child.pid):
+            with meter.waking_on_exit(child.pid) as watch:
                 meter.wait(lambda: child.poll() is not None)
         finally:
             signal.signal(signal.SIGINT, previous[0])
             signal.signal(signal.SIGTERM, previous[1])
-        end_s = clock.now()
+        end_s = watch.ended_s()
         reader.read()
         meter.mark()
         meter.sleep(meter.close_after(end_s) - clock.now())

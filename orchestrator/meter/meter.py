@@ -2,20 +2,67 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from orchestrator.clock import Clock
 from orchestrator.gpu.device import Gpu
+from orchestrator.meter.active import active_window
 from orchestrator.meter.energy import Energy, combine
+from orchestrator.meter.exits import ExitWatch
+from orchestrator.meter.gaps import Gaps
 from orchestrator.meter.rapl import CpuMeter
 from orchestrator.meter.sampler import Sampler
-from orchestrator.records import Sample
+from orchestrator.meter.trace import Window as Window
+from orchestrator.records import Json, Run, Sample
 
 LONGEST_WAIT_S = 0.35
-Window = tuple[float, float]
+HARMLESS_GAP_SHARE = 0.01
+"""Gaps shorter than this share of the measured time cannot move a result by more than repeats differ anyway."""
 Figures = dict[str, float | str | None]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What one execution used, under the names that runs, exports and `measure` give it."""
+
+    time_s: float
+    energy_j: float | None
+    uncertainty_j: float | None
+    above_idle_j: float | None
+    power_w: float | None
+    idle_power_w: float | None
+    energy_source: str
+    cpu_energy_j: float | None
+
+    @classmethod
+    def of(cls, energy: Energy, executions: float = 1, cpu_energy_j: float | None = None) -> "Usage":
+        def each(total: float | None) -> float | None:
+            return None if total is None else total / executions
+
+        return cls(
+            time_s=energy.time_s / executions,
+            energy_j=each(energy.energy_j),
+            uncertainty_j=each(energy.uncertainty_j),
+            above_idle_j=each(energy.above_idle_j),
+            power_w=energy.power_w,
+            idle_power_w=energy.idle_power_w,
+            energy_source=energy.source,
+            cpu_energy_j=each(cpu_energy_j),
+        )
+
+    def store_in(self, run: Run) -> None:
+        run.time_s = self.time_s
+        run.energy_j = self.energy_j
+        run.uncertainty_j = self.uncertainty_j
+        run.above_idle_j = self.above_idle_j
+        run.power_w = self.power_w
+        run.idle_power_w = self.idle_power_w
+        run.energy_source = self.energy_source
+        run.cpu_energy_j = self.cpu_energy_j
+
+    def to_json(self) -> Json:
+        return asdict(self)
 
 
 @dataclass
@@ -25,6 +72,25 @@ class Measurement:
     total: Energy
     per_gpu: dict[str, Energy]
     cpu_energy_j: float | None
+    gap_s: float = 0.0
+    """For how long sampling stood still, in gaps that touch the windows."""
+
+    @property
+    def has_gap(self) -> bool:
+        """Whether the gaps are long enough to cast doubt on the result."""
+        return self.gap_s > HARMLESS_GAP_SHARE * self.total.time_s
+
+    @property
+    def notes(self) -> list[str]:
+        if self.has_gap:
+            return [
+                *self.total.notes,
+                f"sampling stood still for {self.gap_s:.1f} s: the driver or the machine stalled",
+            ]
+        return list(self.total.notes)
+
+    def usage(self, executions: float = 1) -> Usage:
+        return Usage.of(self.total, executions, self.cpu_energy_j)
 
     def figures(self, executions: float = 1) -> Figures:
         return figures(self.total, executions) | {"cpu_energy_j": self.cpu_energy_j and self.cpu_energy_j / executions}
@@ -42,31 +108,51 @@ class Meter:
         self, gpus: Sequence[Gpu], clock: Clock, period_s: float | None = None, tick: Callable[[], None] = lambda: None
     ) -> None:
         """`tick` is called several times a second while waiting, and may raise to end the wait."""
-        self.clock, self.tick = clock, tick
+        self.clock = clock
+        self.tick = tick
         self.readers: dict[int, Callable[[], object]] = {}
-        self._longest_wait_s = LONGEST_WAIT_S
-        self.samplers = []
+        self.samplers: list[Sampler] = []
         for gpu in gpus:
             self.samplers.append(Sampler(gpu, clock, period_s))
             tick()
         self._cpu = CpuMeter() if gpus[0].info.origin == "measured" else None
+        self._gaps = Gaps()
+        self._poll_due_s = math.inf
 
-    def poll(self) -> float:
+    @contextlib.contextmanager
+    def _timing_the_driver(self, holding_up_output: bool = False) -> Iterator[None]:
+        """Note a gap if this block comes late, or takes long."""
+        self._gaps.note(self.clock.now())
+        yield
+        now_s = self.clock.now()
+        self._gaps.note(now_s, holding_up_output)
+        self._gaps.expect(max(now_s, self._poll_due_s))
+
+    def _poll(self) -> None:
         if self._cpu:
             self._cpu.poll(self.clock.now())
-        return min((sampler.poll() for sampler in self.samplers), default=math.inf)
+        self._poll_due_s = min((sampler.poll() for sampler in self.samplers), default=math.inf)
+
+    def poll(self) -> float:
+        """Take whatever readings are due, and return when the next is."""
+        with self._timing_the_driver():
+            self._poll()
+        return self._poll_due_s
 
     def wait(self, done: Callable[[], object], timeout_s: float = math.inf) -> bool:
         """Sample and serve the readers until `done()`. False if the time ran out first."""
         deadline_s = self.clock.now() + timeout_s
         while True:
-            self.tick()
-            due_s = self.poll()
+            with self._timing_the_driver(holding_up_output=True):
+                self.tick()
+                self._poll()
             if done():
                 return True
             if (now_s := self.clock.now()) >= deadline_s:
                 return False
-            for fd in self.clock.wait(min(due_s, deadline_s, now_s + self._longest_wait_s) - now_s, self.readers):
+            ready = self.clock.wait(min(self._poll_due_s, deadline_s, now_s + LONGEST_WAIT_S) - now_s, self.readers)
+            self._gaps.note(self.clock.now(), holding_up_output=True)
+            for fd in ready:
                 if reader := self.readers.get(fd):
                     reader()
 
@@ -74,43 +160,56 @@ class Meter:
         self.wait(lambda: False, time_s)
 
     @contextlib.contextmanager
-    def waking_on_exit(self, pid: int) -> Iterator[None]:
-        """Inside this block `wait` notices at once when a child process ends."""
-        fd: int | None = None
+    def waking_on_exit(self, pid: int) -> Iterator[ExitWatch]:
+        """Inside this block `wait` notices at once when a child ends. The watch knows when that truly was."""
+        watch = ExitWatch(pid, self.clock)
+        self.readers[watch.fd] = lambda: None
         try:
-            fd = os.pidfd_open(pid)
-            self.readers[fd] = lambda: None
-        except (OSError, AttributeError):  # before Linux 5.3
-            self._longest_wait_s = 0.002
-        try:
-            yield
+            yield watch
         finally:
-            self._longest_wait_s = LONGEST_WAIT_S
-            if fd is not None:
-                del self.readers[fd]
-                os.close(fd)
+            del self.readers[watch.fd]
+            watch.close()
 
     def mark(self) -> None:
         """A window starts or ends now."""
-        if self._cpu:
-            self._cpu.read(self.clock.now())
-        for sampler in self.samplers:
-            sampler.mark()
+        with self._timing_the_driver():
+            if self._cpu:
+                self._cpu.read(self.clock.now())
+            for sampler in self.samplers:
+                sampler.mark()
 
     def close_after(self, end_s: float) -> float:
         """Book the readings that bracket a burst. Returns when they will have been taken."""
         return max(sampler.close_after(end_s) for sampler in self.samplers)
 
     def drain(self) -> None:
-        for sampler in self.samplers:
-            sampler.drain()
+        with self._timing_the_driver():
+            for sampler in self.samplers:
+                sampler.drain()
 
     def measure(self, windows: Sequence[Window]) -> Measurement:
-        per_gpu = {s.gpu.info.uuid: combine([s.energy(*window) for window in windows]) for s in self.samplers}
-        cpu_j = [self._cpu.energy_j(*window) if self._cpu else None for window in windows]
-        return Measurement(
-            combine(list(per_gpu.values()), side_by_side=True), per_gpu, sum(filter(None, cpu_j)) or None
-        )
+        per_gpu = {
+            sampler.gpu.info.uuid: combine([sampler.energy(*window) for window in windows]) for sampler in self.samplers
+        }
+        total = combine(list(per_gpu.values()), side_by_side=True)
+        return Measurement(total, per_gpu, self._cpu_energy_j(windows), self._gaps.touching_s(list(windows)))
+
+    def _cpu_energy_j(self, windows: Sequence[Window]) -> float | None:
+        if self._cpu is None:
+            return None
+        known_j = [energy_j for window in windows if (energy_j := self._cpu.energy_j(*window)) is not None]
+        return sum(known_j) if known_j else None
+
+    def active_window(self, start_s: float, end_s: float) -> Window | None:
+        """From the first work of any GPU to the last, between two times. None if no work was seen. Drain first."""
+        found = [
+            window
+            for sampler in self.samplers
+            if (window := active_window(sampler.trace, sampler.sensor, start_s, end_s))
+        ]
+        if not found:
+            return None
+        return min(first_s for first_s, _ in found), max(last_s for _, last_s in found)
 
     def samples(self, origin_s: float, start_s: float, end_s: float) -> Iterator[Sample]:
         for position, sampler in enumerate(self.samplers):
@@ -119,5 +218,6 @@ class Meter:
     def forget_before(self, t_s: float) -> None:
         if self._cpu:
             self._cpu.forget_before(t_s)
+        self._gaps.forget_before(t_s)
         for sampler in self.samplers:
             sampler.trace.forget_before(t_s)

@@ -14,6 +14,9 @@ from orchestrator.records import Sample
 MOST_POWER_SAMPLES = 400_000
 MOST_STATES = 100_000
 
+Window = tuple[float, float]
+"""A start and an end, in seconds on the meter's clock."""
+
 
 class Reading(NamedTuple):
     """One read of the energy counter, which happened within `error_s` of `t_s`."""
