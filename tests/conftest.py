@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from benchmarks.common import DATA
 from tests.support import standin
 from tests.support.standin import postgres
 
@@ -21,6 +20,7 @@ settings.register_profile(
 settings.load_profile("quick")
 
 REPOSITORY = Path(__file__).parents[1]
+DATA = Path(os.environ.get("SWEEPCTL_DATA", REPOSITORY.parent / "shared" / "data"))
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 
