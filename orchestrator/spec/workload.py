@@ -4,22 +4,34 @@ import re
 from typing import Annotated, Literal, Self
 
 import regex
-from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictInt, field_validator, model_validator
 
 from orchestrator.errors import suggest
 from orchestrator.records import Scalar
-from orchestrator.spec.fields import (
-    Command,
-    Name,
-    Pattern,
-    Seconds,
-    Section,
-    listed,
-)
+from orchestrator.spec.fields import Command, Name, Pattern, Seconds, Section, listed
 from orchestrator.spec.rules import Rule
 
-DEFAULT_RESIDENTS = ["nvidia-cuda-mps-server", "nv-hostengine", "gnome-remote-desktop-daemon"]
+_DISPLAY_SERVERS = ["X", "Xorg", "Xwayland", "Xvnc", "Xtigervnc", "weston", "sway", "Hyprland", "cosmic-comp"]
+_DESKTOPS = ["gnome-shell", "mutter*", "kwin*", "plasmashell", "cinnamon", "xfwm4", "sddm-greeter*", "xdg-desktop-*"]
+_REMOTE_DISPLAYS = ["gnome-remote-desktop*", "nxnode*", "dcvagent", "sunshine", "rustdesk", "anydesk"]
+_MPS_AND_DCGM = ["nvidia-cuda-mps*", "nv-hostengine", "dcgm-exporter", "nvidia-persistenced", "nvidia-powerd"]
+DEFAULT_RESIDENTS = [*_DISPLAY_SERVERS, *_DESKTOPS, *_REMOTE_DISPLAYS, *_MPS_AND_DCGM]
+"""Programs that hold a context on a GPU for as long as they run, and do next to no work of their own on it."""
+LARGEST_PID = 2**22
 Rules = Annotated[list[Annotated[str, AfterValidator(lambda text: Rule(text).text)]], BeforeValidator(listed)]
+
+
+def _pid_or_pattern(value: object) -> int | str:
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}", value):
+        value = int(value)
+    if type(value) is int and 0 < value <= LARGEST_PID:
+        return value
+    if isinstance(value, str) and 0 < len(value) <= 200 and value.isprintable():
+        return value
+    raise ValueError('give process ids or name patterns, like ["vllm*", 4242]; `sweepctl doctor` lists the processes')
+
+
+Attached = Annotated[StrictInt | str, BeforeValidator(_pid_or_pattern)]
 
 
 class Metric(Section):
@@ -92,24 +104,77 @@ class Workload(Section):
     cwd: str | None = None
     env: dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Scalar] = {}
     timeout_s: Seconds = Field(3600.0, alias="timeout", gt=0)
-    window: Markers = Field(default_factory=Markers)
+    attach: Annotated[list[Attached], BeforeValidator(listed), Field(max_length=64)] = []
+    """GPU processes, by name pattern or PID, that are this job's although it did not start them."""
+    visible_devices: Literal["uuid", "index", "inherit"] = "uuid"
+    """The form of the job's CUDA_VISIBLE_DEVICES."""
+    window: Markers | Literal["active"] = Field(default_factory=Markers)
+    """What is measured of each execution: a marked part, or "active" for the GPU's first work to its last."""
     metrics: dict[Name, Metric] = {}
     work: str | None = None
     """The metric that counts units of work, such as tokens."""
+    rate: str | None = None
+    """The metric that is work per second, for a job that prints no count."""
     valid_if: Rules = []
     output_limit_mb: float = Field(2.0, ge=0.01, le=16)
+
+    @field_validator("window", mode="wrap")
+    @classmethod
+    def _active_or_markers(cls, value: object, _: object) -> Markers | str:
+        """Chooses the form first, so that a mistake is reported once and not once for each form."""
+        if value == "active":
+            return "active"
+        if not isinstance(value, dict | Markers):
+            raise ValueError('give "active", { start = "…", end = "…" } or { region = "…" }')
+        return Markers.model_validate(value)
 
     @model_validator(mode="after")
     def _one_shape(self) -> Self:
         if (self.builtin is None) == (self.command is None):
             raise ValueError('give either `command = […]` or `builtin = "gemm"`; see `sweepctl workloads`')
-        if self.builtin and (self.server or self.progress or self.metrics or self.work):
-            raise ValueError("`server`, `progress`, `metrics` and `work` go with `command`, not with `builtin`")
-        if self.progress and (self.server or self.work):
-            raise ValueError("a continuous job takes no `server` or `work`: `progress` counts its work")
-        if self.work is not None and self.work not in self.metrics:
-            raise ValueError(f"work: there is no metric {self.work!r}. {suggest(self.work, self.metrics)}")
+        if self.builtin and (self.server or self.progress or self.metrics or self.work or self.rate or self.attach):
+            raise ValueError(
+                "`server`, `progress`, `metrics`, `work`, `rate` and `attach` go with `command`, not with `builtin`"
+            )
+        if self.progress and (self.server or self.work or self.rate):
+            raise ValueError("a continuous job takes no `server`, `work` or `rate`: `progress` counts its work")
+        if self.window == "active" and (self.builtin or self.progress):
+            raise ValueError('window = "active" is for a command that ends; this workload is measured under load')
+        if self.work and self.rate:
+            raise ValueError("give `work` (a count) or `rate` (work per second), not both")
+        for key, name in (("work", self.work), ("rate", self.rate)):
+            if name is not None and name not in self.metrics:
+                raise ValueError(f"{key}: there is no metric {name!r}. {suggest(name, self.metrics)}")
         return self
+
+    @property
+    def markers(self) -> Markers:
+        return self.window if isinstance(self.window, Markers) else Markers()
+
+    @property
+    def counts_work(self) -> bool:
+        """Whether its runs have the metrics `units_per_s` and `energy_per_unit_j`."""
+        return bool(self.work or self.rate or self.progress)
+
+    def notes(self) -> list[str]:
+        """What its owner should know before the sweep starts."""
+        notes = []
+        if self.progress:
+            notes.append(
+                "The job is killed when the sweep ends or pauses, and starts afresh on a resume or when its "
+                "parameters change. Do not sweep a run whose result you need, unless it saves checkpoints."
+            )
+        if self.visible_devices == "inherit":
+            notes.append(
+                'With visible_devices = "inherit" the job chooses its own GPUs. Only those of the sweep are set and '
+                "measured."
+            )
+        elif "CUDA_VISIBLE_DEVICES" in self.env:
+            notes.append(
+                "workload.env.CUDA_VISIBLE_DEVICES is replaced by the sweep's GPUs. Choose them with `gpus`, and "
+                "their form with workload.visible_devices."
+            )
+        return notes
 
     def templates(self) -> list[str]:
         """Every text in which placeholders are filled."""

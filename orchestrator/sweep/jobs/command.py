@@ -24,7 +24,7 @@ class CommandJob(UserJob):
 
     def _windows(self, child: Child, end_s: float) -> list[Window] | None:
         """The marked parts of an execution, or None if all of it counts."""
-        markers, listener = self.workload.window, self._listener
+        markers, listener = self.workload.markers, self._listener
         if markers.start or markers.end:
             unclosed = [(listener.opened_s, end_s)] if listener.opened_s and not markers.end else []
             if windows := listener.windows + unclosed:
@@ -38,7 +38,7 @@ class CommandJob(UserJob):
         return self.reader.windows(markers.region) or None
 
     def _execute(self, values: Values, measured: Measured) -> None:
-        markers, before = self.workload.window, self.read_files(values, 0)
+        markers, before = self.workload.markers, self.read_files(values, 0)
         self.reader.read()
         self.reader.reset()
         self.meter.mark()

@@ -40,7 +40,7 @@ class ContinuousJob(UserJob):
 
     def _working(self) -> bool:
         """Whether the job is past its loading and warm-up, by its own markers or regions."""
-        markers = self.workload.window
+        markers = self.workload.markers
         if markers.start or markers.end:
             return self._listener.opened_s is not None
         return self.reader.inside or not markers.region

@@ -29,7 +29,7 @@ class Listener:
     """Follows one execution's output: the windows that its markers open and close, and what is printed inside."""
 
     def __init__(self, host: Host, reader: marks.MarkReader) -> None:
-        self._meter, self._markers, self._reader = host.meter, host.workload.window, reader
+        self._meter, self._markers, self._reader = host.meter, host.workload.markers, reader
         self.windows: list[Window] = []
         self.opened_s = self._meter.clock.now() if self._markers.end and not self._markers.start else None
         self.inside = Capture(host.limit_bytes, host.patterns)
