@@ -78,16 +78,17 @@ def idiomatic(name, workload):
         return lambda: (cupy.asarray(a) + cupy.asarray(b)).get(out=c)
     import scipy.sparse
 
+    tiling = workload.tiling
     tiles = {
-        t: scipy.sparse.coo_matrix(v) if workload.kind(t) == "sparse" else v for t, v in workload.operands().items()
+        t: scipy.sparse.coo_matrix(v) if tiling.storage(t) == "sparse" else v for t, v in workload.operands().items()
     }
-    span = range(workload.count)
+    span = range(tiling.count)
 
     def upload(tile):
-        if workload.kind(tile) == "sparse":
+        if tiling.storage(tile) == "sparse":
             matrix = sparse.coo_matrix(tiles[tile]).tocsr()
-            return matrix if workload.is_csr(tile) else matrix.toarray()
-        return sparse.csr_matrix(cupy.asarray(tiles[tile])) if workload.is_csr(tile) else cupy.asarray(tiles[tile])
+            return matrix if tiling.is_csr(tile) else matrix.toarray()
+        return sparse.csr_matrix(cupy.asarray(tiles[tile])) if tiling.is_csr(tile) else cupy.asarray(tiles[tile])
 
     def blocked():
         for i in span:
@@ -108,10 +109,13 @@ def ceilings():
 
 
 def roofline(names):
-    top, rows = ceilings(), []
+    top = ceilings()
+    rows = []
     for name in dict.fromkeys(["stream", *names]):
         workload = prepared(name, validate=False, **LARGE[name])
-        cost, ours_s, theirs_s = workload.cost(), time_s(workload.execute), time_s(idiomatic(name, workload))
+        cost = workload.cost()
+        ours_s = time_s(workload.execute)
+        theirs_s = time_s(idiomatic(name, workload))
         top.setdefault("bytes", cost.bytes / ours_s)
         bounds = {
             "compute": cost.flops / top[cost.precision],
@@ -149,7 +153,8 @@ def statistics_cost():
     """Many short rounds in the order on, off, off, on, so that drift cancels and the noise can be stated."""
     rows = []
     for name in ("vector-sum", "black-scholes", "cg", "blocked-gemm"):
-        loop, costs = Loop(prepared(name, validate=False, stats="summary")), []
+        loop = Loop(prepared(name, validate=False, stats="summary"))
+        costs = []
         loop.measure(0.2)
         for _ in range(STATISTICS_ROUNDS):
             each_s = {True: 0, False: 0}

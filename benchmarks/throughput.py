@@ -9,7 +9,9 @@ import cupy
 
 from benchmarks.common import scratch_home, show, sweepctl, sweepctl_json
 
-N, ELEMENTS, WARM_S, WINDOW_S = 8192, 1 << 27, 5, 3
+N = 8192
+ELEMENTS = 1 << 27
+WINDOW_S = 3
 TRIAD = """extern "C" __global__ void triad(const float4 *a, const float4 *b, float4 *c) {
     const int i = blockIdx.x * blockDim.x + threadIdx.x;
     const float4 x = a[i], y = b[i];
@@ -17,9 +19,10 @@ TRIAD = """extern "C" __global__ void triad(const float4 *a, const float4 *b, fl
 }"""
 
 
-def per_second(step, batch):
-    for seconds in (WARM_S if batch < 100 else 1, WINDOW_S):
-        count, began_s = 0, time.perf_counter()
+def per_second(step, batch, warm_s):
+    for seconds in (warm_s, WINDOW_S):
+        count = 0
+        began_s = time.perf_counter()
         while time.perf_counter() - began_s < seconds:
             for _ in range(batch):
                 step()
@@ -30,12 +33,18 @@ def per_second(step, batch):
 
 def bare_gemm():
     a, b = (cupy.random.uniform(-1, 1, (N, N)) for _ in "ab")
-    return per_second(lambda: cupy.matmul(a, b), 20) * 2 * N**3 / 1e9
+    return per_second(lambda: cupy.matmul(a, b), batch=20, warm_s=5) * 2 * N**3 / 1e9
 
 
 def bare_triad():
-    arrays, kernel = [cupy.random.random(ELEMENTS, dtype="float32") for _ in "abc"], cupy.RawKernel(TRIAD, "triad")
-    return per_second(lambda: kernel((ELEMENTS // 1024,), (256,), tuple(arrays)), 500) * 12 * ELEMENTS / 1e9
+    arrays = [cupy.random.random(ELEMENTS, dtype="float32") for _ in "abc"]
+    kernel = cupy.RawKernel(TRIAD, "triad")
+    return (
+        per_second(lambda: kernel((ELEMENTS // 1024,), (256,), tuple(arrays)), batch=500, warm_s=1)
+        * 12
+        * ELEMENTS
+        / 1e9
+    )
 
 
 def swept(name, *more):

@@ -1,4 +1,7 @@
-"""On a GPU: every workload under every policy at awkward sizes, its counters and timeline, and compute-sanitizer."""
+"""On a GPU: every workload under every policy at awkward sizes, its counters and timeline, and compute-sanitizer.
+
+`quick` leaves out the sanitizer. Other arguments choose its tools.
+"""
 
 import itertools
 import subprocess
@@ -49,18 +52,22 @@ def known_counts(name, workload):
     if name == "blocked-gemm":
         moves = workload.plan()
         loads = [move.tiles[0] for move in moves if move.action == "load"]
-        kinds = [(workload.kind(tile), tile[0]) for tile in loads]
+        kinds = [(workload.tiling.storage(tile), tile.matrix) for tile in loads]
         conversions = {
             "sparse_to_sparse": sum(kind == "sparse" for kind, _ in kinds),
             "sparse_to_dense": kinds.count(("sparse", "b")),
             "dense_to_sparse": kinds.count(("hollow", "a")),
         }
-        traffic = {"to_device": sum(side != "c" for _, side in kinds), "from_device": workload.count**2}
+        traffic = {"to_device": sum(side != "c" for _, side in kinds), "from_device": workload.tiling.count**2}
         evictions = sum(move.action == "evict" for move in moves)
-        return conversions | traffic | {"evict": evictions, "kernels": workload.count**3 + sum(conversions.values())}
+        return (
+            conversions
+            | traffic
+            | {"evict": evictions, "kernels": workload.tiling.count**3 + sum(conversions.values())}
+        )
     counts = {"kernels": workload.cost().launches}
     if isinstance(workload, Pipeline):
-        buffers = len(workload.buffers()) * (workload.p.refresh == "reallocate")
+        buffers = len(workload.buffers()) if workload.p.refresh == "reallocate" else 0
         counts |= {"allocate": buffers, "free": buffers, "memset": len(workload.steps()) - counts["kernels"]}
     return counts
 
@@ -70,14 +77,15 @@ def problem(name, params):
     for _ in range(2):  # twice, because counters must start from zero in each run
         loop.workload.spoil()
         start_s, end_s, executions = loop.measure(0)
-        verdict = loop.verdict(end_s - start_s)
+        result = loop.result(end_s - start_s)
     expected = {key: executions * count for key, count in known_counts(name, loop.workload).items()}
-    counted = {key: verdict["stats"]["counters"][key]["count"] for key in expected}
-    if verdict["wrong"]:
-        return f"difference {verdict['metrics']['difference']}"
+    counted = {key: result.stats.counters[key]["count"] for key in expected}
+    if result.wrong:
+        return f"difference {result.metrics['difference']}"
     if counted != expected:
         return f"counted {counted}, not {expected}"
-    spans, timed = loop.workload.timeline(), verdict["stats"]["operations"]
+    spans = loop.workload.timeline()
+    timed = result.stats.operations
     if len(spans) < loop.workload.cost().launches / params.get("kernel_repeats", 1):
         return f"the timeline has only {len(spans)} spans"
     plausible = timed and all(op["time_s"] > 0 for op in timed) and all(span.end_s >= span.start_s for span in spans)
@@ -90,7 +98,8 @@ def check(names, options):
         found = []
         for params in cases(name, options):
             try:
-                found += [f"{params}: {text}"] if (text := problem(name, params)) else []
+                if text := problem(name, params):
+                    found.append(f"{params}: {text}")
             except UnsupportedError as error:
                 print(f"  {name} {params['strategy']}: unsupported: {error}")
             except Exception as error:
@@ -118,6 +127,8 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["small"]:
         sys.exit(check(sys.argv[2:], OPTIONS[:1]))
     wrong = check(SIZES, OPTIONS)
-    with ThreadPoolExecutor(13) as pool:
+    if sys.argv[1:] == ["quick"]:
+        sys.exit(bool(wrong))
+    with ThreadPoolExecutor(len(SIZES)) as pool:
         passes = itertools.product(sys.argv[1:] or ["memcheck", "racecheck", "synccheck"], SIZES)
         sys.exit(bool(wrong + sum(pool.map(lambda pair: sanitize(*pair), passes))))

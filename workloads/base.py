@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
+from workloads.prerequisites import UnsupportedError as UnsupportedError
+from workloads.spans import Span
 from workloads.stats import Stats
 
-
-class UnsupportedError(Exception):
-    """This platform cannot run the workload with these parameters."""
+Value = bool | int | float | str
 
 
 @dataclass(frozen=True)
 class Param:
     """A typed parameter. Its type is that of its default."""
 
-    default: bool | int | float | str
+    default: Value
     help: str
     choices: tuple[str, ...] = ()
     low: float = 1
@@ -40,11 +40,16 @@ class Param:
             raise ValueError(f"{name} must be {word} from {self.low:.10g} to {self.high:.10g}, not {value!r}")
         return value
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Value | list[str]]:
+        """As `sweepctl workloads --json` shows it."""
         kind = type(self.default)
-        bounds = {"min": self.low, "max": self.high} if kind in (int, float) else {}
-        choices = {"choices": list(self.choices)} if self.choices else {}
-        return {"type": kind.__name__, "default": self.default, "help": self.help, **bounds, **choices}
+        described: dict[str, Value | list[str]] = {"type": kind.__name__, "default": self.default, "help": self.help}
+        if kind in (int, float):
+            described["min"] = self.low
+            described["max"] = self.high
+        if self.choices:
+            described["choices"] = list(self.choices)
+        return described
 
 
 class Cost(NamedTuple):
@@ -65,15 +70,6 @@ class Check(NamedTuple):
     cpu_time_s: float
 
 
-class Span(NamedTuple):
-    """A kernel or a copy on a timeline."""
-
-    name: str
-    stream: int
-    start_s: float
-    end_s: float
-
-
 COMMON = {
     "seed": Param(0, "seed of the random input", low=0),
     "input": Param("random", "seeded random input, or a fixed pattern", choices=("random", "fixed")),
@@ -92,8 +88,8 @@ class Workload(ABC):
 
     def __init__(self, params: Mapping[str, Any]) -> None:
         known = self.parameters()
-        for name in params.keys() - known.keys():
-            raise ValueError(f"there is no parameter {name!r}; there are {', '.join(known)}")
+        if unknown := params.keys() - known.keys():
+            raise ValueError(f"there is no parameter {min(unknown)!r}; there are {', '.join(known)}")
         self.p = SimpleNamespace(**{name: p.check(name, params.get(name, p.default)) for name, p in known.items()})
         self.stats = Stats(enabled=self.p.stats != "off")
 
@@ -143,8 +139,11 @@ class Workload(ABC):
 
     def rates(self, time_s: float) -> dict[str, float]:
         cost = self.cost()
-        flops = {"gflops": cost.flops / time_s / 1e9} if cost.flops else {}
-        return flops | {"gbytes_per_s": cost.bytes / time_s / 1e9}
+        rates = {}
+        if cost.flops:
+            rates["gflops"] = cost.flops / time_s / 1e9
+        rates["gbytes_per_s"] = cost.bytes / time_s / 1e9
+        return rates
 
     def metrics(self) -> dict[str, float | None]:
         """This workload's own `METRICS`, since the statistics were last reset."""

@@ -28,7 +28,8 @@ class BlackScholes(Pipeline):
         return [batch(k) for k in range(self.p.batches)]
 
     def reference(self, lib: SimpleNamespace, data: Arrays) -> Arrays:
-        xp, (spot, strike, years) = lib.xp, (data[name] for name in RANGES)
+        xp = lib.xp
+        spot, strike, years = (data[name] for name in RANGES)
         spread = VOLATILITY * xp.sqrt(years)
         d1 = (xp.log(spot / strike) + (RATE + VOLATILITY**2 / 2) * years) / spread
         discounted = strike * xp.exp(-RATE * years)

@@ -1,3 +1,4 @@
+import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,10 +8,12 @@ import numpy as np
 
 from workloads.base import Check, Cost, Param, Span, Workload
 from workloads.data import Source, difference
-from workloads.tiles import Move, Tile, moves
+from workloads.tiles import Move, Storage, Tile, Tiling, moves
 
-KINDS = ("dense", "sparse", "dense", "hollow")
-"""How tiles are stored on the host, in rotation: full, as coordinates, or full but mostly zero."""
+MOST_TILES_WIDE = 32
+"""The plan holds a move for each product, and their number is the cube of this."""
+CONVERSION_TILES = 3
+"""Room beside the budget, for a tile that is held in two forms while it is converted."""
 
 
 class BlockedGemm(Workload):
@@ -25,56 +28,51 @@ class BlockedGemm(Workload):
 
     def __init__(self, params: Mapping[str, Any]) -> None:
         super().__init__(params)
-        self.count = -(-self.p.n // self.p.tile)
-        if self.count > 32:
-            raise ValueError(f"n is {self.count} tiles wide and the limit is 32; choose a larger tile")
-        self.per_row = max(1, round(self.p.density * self.p.tile))
-        self.tiles = [(name, i, j) for name in "abc" for i in range(self.count) for j in range(self.count)]
-        self._dense_bytes = 4 * self.p.tile**2
-        self._sparse_bytes = 4 * (2 * self.per_row * self.p.tile + self.p.tile + 1)
+        count = math.ceil(self.p.n / self.p.tile)
+        if count > MOST_TILES_WIDE:
+            raise ValueError(f"n is {count} tiles wide and the limit is {MOST_TILES_WIDE}; choose a larger tile")
+        self.tiling = Tiling(count, self.p.tile, per_row=max(1, round(self.p.density * self.p.tile)))
 
     def kernel_file(self) -> Path:
         return Path(__file__).with_suffix(".cu")
 
-    def kind(self, tile: Tile) -> str:
-        name, i, j = tile
-        return "dense" if name == "c" else KINDS[(i + j + (name == "b")) % 4]
-
-    def is_csr(self, tile: Tile) -> bool:
-        """On the device, left operands are CSR where they can be. Right operands are always dense."""
-        return tile[0] == "a" and self.kind(tile) != "dense"
-
     def plan(self) -> list[Move]:
-        sizes = {tile: self._sparse_bytes if self.is_csr(tile) else self._dense_bytes for tile in self.tiles}
-        return list(moves(self.count, sizes, self.p.budget_tiles * self._dense_bytes))
+        tiling = self.tiling
+        sizes = {tile: tiling.device_bytes(tile) for tile in tiling.tiles()}
+        return list(moves(tiling.count, sizes, self.p.budget_tiles * tiling.dense_bytes))
 
     def cost(self) -> Cost:
-        tile = self.p.tile
-        rows = sum(self.per_row if self.is_csr(t) else tile for t in self.tiles if t[0] == "a")
-        moved = sum(12 * self.per_row * tile if self.kind(t) == "sparse" else self._dense_bytes for t in self.tiles)
-        return Cost(2 * rows * tile**2 * self.count, moved, launches=self.count**3, link_bytes=moved)
+        tiling = self.tiling
+        entries_per_row = sum(tiling.per_row if tiling.is_csr(tile) else tiling.size for tile in tiling.tiles("a"))
+        moved_bytes = sum(map(tiling.host_bytes, tiling.tiles()))
+        flops = 2 * entries_per_row * tiling.size**2 * tiling.count
+        return Cost(flops, moved_bytes, launches=tiling.count**3, link_bytes=moved_bytes)
 
     def device_bytes(self) -> int:
-        return (min(self.p.budget_tiles, len(self.tiles)) + 3) * self._dense_bytes  # conversions need room too
+        resident = min(self.p.budget_tiles, len(self.tiling.tiles()))
+        return (resident + CONVERSION_TILES) * self.tiling.dense_bytes
 
     def operands(self) -> dict[Tile, np.ndarray]:
         """Every tile of A and B in full."""
-        source, size = Source(self.p), self.p.tile
-        full = {}
-        for tile in (tile for tile in self.tiles if tile[0] != "c"):
-            if self.kind(tile) == "dense":
-                full[tile] = source.uniform((size, size), -1, 1)
-                continue
-            stride = size // self.per_row
-            columns = np.arange(self.per_row) * stride + source.rng.integers(0, stride, (size, self.per_row))
-            full[tile] = np.zeros((size, size), np.float32)
-            np.put_along_axis(full[tile], columns, source.uniform((size, self.per_row), 0.1, 1), axis=1)
-        return full
+        source = Source(self.p)
+        return {tile: self._draw(tile, source) for tile in self.tiling.tiles("ab")}
+
+    def _draw(self, tile: Tile, source: Source) -> np.ndarray:
+        size, per_row = self.tiling.size, self.tiling.per_row
+        if self.tiling.storage(tile) == Storage.DENSE:
+            return source.uniform((size, size), -1, 1)
+        stride = size // per_row
+        columns = np.arange(per_row) * stride + source.rng.integers(0, stride, (size, per_row))
+        values = np.zeros((size, size), np.float32)
+        np.put_along_axis(values, columns, source.uniform((size, per_row), 0.1, 1), axis=1)
+        return values
+
+    def _joined(self, matrix: str, full: Mapping[Tile, np.ndarray]) -> np.ndarray:
+        side = range(self.tiling.count)
+        return np.block([[full[Tile(matrix, i, j)] for j in side] for i in side])
 
     def reference(self, full: dict[Tile, np.ndarray]) -> np.ndarray:
-        span = range(self.count)
-        a, b = (np.block([[full[name, i, j] for j in span] for i in span]).astype(np.float64) for name in "ab")
-        return a @ b
+        return self._joined("a", full).astype(np.float64) @ self._joined("b", full).astype(np.float64)
 
     def prepare(self) -> None:
         from workloads import cuda
@@ -82,7 +80,7 @@ class BlockedGemm(Workload):
 
         cuda.start(self.device_bytes(), blas=True)
         full = self.operands()
-        self.engine = TileEngine(self, full)
+        self.engine = TileEngine(self.tiling, self.plan(), full, self.kernel_file(), self.stats)
         if self.p.validate:
             began_s = time.perf_counter()
             self._expected = self.reference(full)
@@ -100,10 +98,9 @@ class BlockedGemm(Workload):
         return cuda.spans_between_marks(lambda mark: self.engine.execute(mark=mark))
 
     def spoil(self) -> None:
-        for tile in self.tiles[-(self.count**2) :]:
-            self.engine.host[tile][0].fill(-1)
+        for values in self.engine.results().values():
+            values.fill(-1)
 
     def check(self) -> Check:
-        span = range(self.count)
-        found = np.block([[self.engine.host["c", i, j][0] for j in span] for i in span])
+        found = self._joined("c", self.engine.results())
         return Check(difference(np, found, self._expected), self._cpu_time_s)

@@ -8,6 +8,8 @@ from workloads.pipeline import Arrays, Buffers, Pipeline
 from workloads.schedule import Step, read, write, zero
 
 CONSTANT = 2.0
+PARTIAL_SUMS = 1024
+"""For each branch, so that its blocks do not all add to one address."""
 LENGTH = Param(1 << 25, "elements in a vector")
 
 
@@ -28,7 +30,7 @@ class Branches(Pipeline):
 
     def buffers(self) -> Buffers:
         vectors = {name + suffix: ((self.p.n,), "float32") for name in self.BRANCHES for suffix in ("", "_out")}
-        return {**vectors, "sums": ((len(self.BRANCHES), 1024), "float64"), "result": ((1,), "float64")}
+        return {**vectors, "sums": ((len(self.BRANCHES), PARTIAL_SUMS), "float64"), "result": ((1,), "float64")}
 
     def inputs(self, source: Source) -> Arrays:
         # Ranges that differ keep the sums apart, so that their difference is not mere rounding.
@@ -39,7 +41,7 @@ class Branches(Pipeline):
             Step(kernel, (read(name), write(f"{name}_out"), write("sums", i), CONSTANT, sign, self.p.n), self._threads)
             for i, (name, (kernel, sign)) in enumerate(self.BRANCHES.items())
         ]
-        join = Step("join", (read("sums"), write("result"), 1024 * len(branches)))
+        join = Step("join", (read("sums"), write("result"), PARTIAL_SUMS * len(branches)))
         return [zero("sums"), *branches * self.rounds, join]
 
     def work(self) -> Cost:

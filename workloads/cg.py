@@ -36,16 +36,20 @@ class Cg(Pipeline):
         columns[:, bands] = rows
         values[:, bands] = 0.05
         for band in range(1, bands + 1):
-            offset, weight = band**5 % n, source.uniform(n, 0.5, 1, np.float64)
-            columns[:, bands + band], values[:, bands + band] = (rows + offset) % n, -weight
-            columns[:, bands - band], values[:, bands - band] = (rows - offset) % n, -np.roll(weight, offset)
+            offset = band**5 % n  # near and far neighbours, as in a mesh
+            weight = source.uniform(n, 0.5, 1, np.float64)
+            columns[:, bands + band] = (rows + offset) % n
+            values[:, bands + band] = -weight
+            columns[:, bands - band] = (rows - offset) % n
+            values[:, bands - band] = -np.roll(weight, offset)
             values[:, bands] += weight + np.roll(weight, offset)
         starts = np.arange(n + 1, dtype=np.int32) * (2 * bands + 1)
         b = source.uniform(n, 0.1, 1, np.float64)
         return {"values": values.ravel(), "columns": columns.ravel(), "starts": starts, "b": b}
 
     def steps(self) -> list[Step]:
-        n, matrix = self.p.n, (read("starts"), read("columns"), read("values"))
+        n = self.p.n
+        matrix = (read("starts"), read("columns"), read("values"))
         threads = max(2, n // 8)
         steps = [
             zero("rr"),
@@ -65,14 +69,17 @@ class Cg(Pipeline):
 
     def reference(self, lib: SimpleNamespace, data: Arrays) -> Arrays:
         matrix = lib.sparse.csr_matrix((data["values"], data["columns"], data["starts"]), shape=(self.p.n,) * 2)
-        x, r, p = lib.xp.zeros_like(data["b"]), data["b"].copy(), data["b"].copy()
+        x = lib.xp.zeros_like(data["b"])
+        r = data["b"].copy()
+        p = data["b"].copy()
         rr = r @ r
         for _ in range(self.p.iterations):
             ap = matrix @ p
             alpha = rr / (p @ ap + 1e-300)  # a solve that has converged exactly leaves 0 / 0
             x += alpha * p
             r -= alpha * ap
-            rr, previous = r @ r, rr
+            previous = rr
+            rr = r @ r
             p = r + rr / (previous + 1e-300) * p
         return {"x": x}
 

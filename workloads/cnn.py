@@ -1,10 +1,11 @@
+import math
 from types import SimpleNamespace
-from typing import Any
 
 from workloads.base import Cost, Param
-from workloads.data import Source
+from workloads.data import Array, Source
 from workloads.pipeline import Arrays, Buffers, Pipeline
 from workloads.schedule import Step, read, write, zero
+from workloads.source import Defines
 
 CHANNELS, CLASSES = 8, 10
 
@@ -23,11 +24,12 @@ class Cnn(Pipeline):
         pooled = (self.p.n - 2) // 2
         return pooled, pooled - 2
 
-    def defines(self) -> dict[str, Any]:
+    def defines(self) -> Defines:
         return {"CHANNELS": CHANNELS, "CLASSES": CLASSES, "BLOCK_THREADS": self.p.block}
 
     def buffers(self) -> Buffers:
-        batch, (pooled, side) = self.p.batch, self._sides
+        batch = self.p.batch
+        pooled, side = self._sides
         shapes = {
             "images": (2, batch, 1, self.p.n, self.p.n),
             "first": (2, 1, 3, 3, CHANNELS),
@@ -46,7 +48,8 @@ class Cnn(Pipeline):
 
     def steps(self) -> list[Step]:
         """The towers write the two halves of one buffer, which is their concatenation."""
-        batch, (pooled, side) = self.p.batch, self._sides
+        batch = self.p.batch
+        pooled, side = self._sides
         steps = [zero("logits")]
         for t in (0, 1):
             first = (read("images", t), read("first", t), write("pooled", t), batch, self.p.n)
@@ -57,16 +60,17 @@ class Cnn(Pipeline):
             ]
         length = CHANNELS * side * side
         dense = (read("features"), read("dense"), write("logits"), batch, length)
-        return [*steps, Step("dense", dense, 2 * -(-batch // 4) * self.p.block)]
+        return [*steps, Step("dense", dense, 2 * math.ceil(batch / 4) * self.p.block)]
 
     def reference(self, lib: SimpleNamespace, data: Arrays) -> Arrays:
-        xp, (pooled, _) = lib.xp, self._sides
+        xp = lib.xp
+        pooled, _ = self._sides
 
-        def convolve(x: Any, weights: Any) -> Any:
+        def convolve(x: Array, weights: Array) -> Array:
             """Channels last, as nine matrix products."""
             side = x.shape[1] - 2
-            shifts = ((j, i) for j in range(3) for i in range(3))
-            total = sum(xp.tensordot(x[:, j : j + side, i : i + side], weights[:, j, i], 1) for j, i in shifts)
+            offsets = ((j, i) for j in range(3) for i in range(3))
+            total = sum(xp.tensordot(x[:, j : j + side, i : i + side], weights[:, j, i], 1) for j, i in offsets)
             return xp.maximum(total, 0)
 
         towers = []

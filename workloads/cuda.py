@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from workloads.base import Span
+from workloads.data import Array
 from workloads.prerequisites import check_card, ensure_kernel_cache
-from workloads.source import compile_options, kernel_source
+from workloads.source import Defines, compile_options, kernel_source
+from workloads.spans import Span
 
 ensure_kernel_cache()
 _began_s = time.perf_counter()
@@ -20,6 +21,10 @@ import cupy  # noqa: E402
 
 STARTUP_S = {"import_cupy": time.perf_counter() - _began_s}
 runtime = cupy.cuda.runtime
+DEVICE_SHARE = 0.98
+"""Of the free memory, leaving some for kernels and the driver."""
+MANAGED_SHARE = 0.5
+"""Managed memory never fails to allocate: it pages, and slows everything on the node."""
 
 
 def _once(name: str, action: Callable[[], Any]) -> None:
@@ -36,8 +41,7 @@ def start(needed_bytes: int, managed: bool = False, blas: bool = False) -> None:
     if blas:
         _once("cublas", lambda: cupy.cuda.Device().cublas_handle)
     cupy.get_default_memory_pool().free_all_blocks()
-    # Managed memory never fails to allocate: it pages, and slows everything on the node.
-    room_bytes = runtime.memGetInfo()[0] * (0.5 if managed else 0.98)
+    room_bytes = runtime.memGetInfo()[0] * (MANAGED_SHARE if managed else DEVICE_SHARE)
     if needed_bytes > room_bytes:
         kind = "half of the free memory, the limit for managed memory," if managed else "the GPU's free memory"
         raise MemoryError(
@@ -54,11 +58,11 @@ def _module(path: Path, options: tuple[str, ...]) -> Any:
     return cupy.RawModule(code=kernel_source(path), options=options)
 
 
-def kernel(path: Path, name: str, defines: dict[str, Any] | None = None) -> Any:
+def kernel(path: Path, name: str, defines: Defines | None = None) -> Any:
     return _module(path, compile_options(defines or {})).get_function(name)
 
 
-def allocate(shape: Sequence[int], dtype: Any, managed: bool = False) -> Any:
+def allocate(shape: Sequence[int], dtype: Any, managed: bool = False) -> Array:
     """An array straight from the driver, so that allocating and freeing are real and not a pool's."""
     size_bytes = max(1, math.prod(shape)) * np.dtype(dtype).itemsize
     memory = cupy.cuda.ManagedMemory(size_bytes) if managed else cupy.cuda.Memory(size_bytes)
@@ -80,7 +84,8 @@ def elapsed_s(begin: Any, end: Any) -> float:
 
 def time_launch(launch: Callable[[], object], stream: Any = None) -> tuple[float, float]:
     """How long some work takes by the device's clock, and by the host's."""
-    begin, end, began_s = cupy.cuda.Event(), cupy.cuda.Event(), time.perf_counter()
+    begin, end = cupy.cuda.Event(), cupy.cuda.Event()
+    began_s = time.perf_counter()
     begin.record(stream)
     launch()
     end.record(stream)
@@ -90,7 +95,8 @@ def time_launch(launch: Callable[[], object], stream: Any = None) -> tuple[float
 def spans_between_marks(work: Callable[[Callable[[str], None]], object]) -> list[Span]:
     """The timeline of work on one stream, which calls `mark(name)` after each thing that it queues."""
     stream = cupy.cuda.get_current_stream()
-    origin, marks = stream.record(), []
+    origin = stream.record()
+    marks = []
     work(lambda name: marks.append((name, stream.record())))
     ends_s = [0.0, *(elapsed_s(origin, event) for _, event in marks)]
     return [Span(name, 0, *times_s) for (name, _), times_s in zip(marks, itertools.pairwise(ends_s), strict=True)]

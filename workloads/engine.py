@@ -2,42 +2,53 @@
 
 import ctypes
 import functools
+import math
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Protocol
 
 import numpy as np
 
 from workloads import cuda
-from workloads.base import Span
 from workloads.cuda import cupy
+from workloads.data import Arrays, Buffers
 from workloads.schedule import ZERO, Access, Step, place
-
-if TYPE_CHECKING:
-    from workloads.pipeline import Arrays, Pipeline
+from workloads.source import Defines
+from workloads.spans import Span
+from workloads.stats import Stats
 
 Launch = Callable[[Any], None]
+"""Queues one step on the stream that it is given."""
+MOST_BLOCK_THREADS = 1024
+MOST_BLOCKS_IN_2D = 65535
+"""CUDA's limit along a grid's second axis."""
+
+
+class Graph(Protocol):
+    """What the engine needs of a `Pipeline`."""
+
+    p: SimpleNamespace
+    stats: Stats
+
+    def steps(self) -> list[Step]: ...
+    def buffers(self) -> Buffers: ...
+    def kernel_file(self) -> Path: ...
+    def defines(self) -> Defines: ...
+    def grid_size(self, threads: int) -> int: ...
 
 
 class Engine:
-    def __init__(self, pipeline: "Pipeline", inputs: "Arrays") -> None:
+    def __init__(self, pipeline: Graph, inputs: Arrays) -> None:
         # Held weakly, so that dropping the workload frees the device at once.
-        self._pipeline = weakref.proxy(pipeline)
-        self._inputs, self._p, self._stats = inputs, pipeline.p, pipeline.stats
+        self._pipeline: Graph = weakref.proxy(pipeline)
+        self._inputs = inputs
+        self._p = pipeline.p
+        self._stats = pipeline.stats
         self._steps = pipeline.steps()
         self._kernel_count = sum(step.kernel != ZERO for step in self._steps)
-        p = self._p
-        self._placements = place(self._steps, p.streams == "reuse", p.parent_stream, p.read_dependencies)
-        last_on = {placement.stream: index for index, placement in enumerate(self._placements)}
-        self._streams = [cupy.cuda.Stream(non_blocking=True) for _ in last_on]
-        self._joined = [index for stream, index in last_on.items() if stream]
-        first_on = {placement.stream: index for index, placement in reversed(list(enumerate(self._placements)))}
-        self._forked = [
-            self._streams[s] for s, index in first_on.items() if s and not self._placements[index].waits_for
-        ]
-        awaited = {*self._joined, *(index for placement in self._placements for index in placement.waits_for)}
-        self._events = {index: cupy.cuda.Event(disable_timing=True) for index in awaited}
-        self._fork = cupy.cuda.Event(disable_timing=True)
+        self._make_streams()
         with self._stats.setting_up("compile"):
             names = {step.kernel for step in self._steps} - {ZERO}
             self._kernels = {name: cuda.kernel(pipeline.kernel_file(), name, pipeline.defines()) for name in names}
@@ -46,6 +57,23 @@ class Engine:
             self._allocate()
         with self._stats.setting_up("initialise"):
             self._initialise()
+
+    def _make_streams(self) -> None:
+        """Stream 0 is the main one. Each other forks from it, unless it begins by waiting anyway, and joins it."""
+        p = self._p
+        self._placements = place(self._steps, p.streams == "reuse", p.parent_stream, p.read_dependencies)
+        steps_on: dict[int, list[int]] = {}
+        for index, placement in enumerate(self._placements):
+            steps_on.setdefault(placement.stream, []).append(index)
+        self._streams = [cupy.cuda.Stream(non_blocking=True) for _ in steps_on]
+        others = {stream: indices for stream, indices in steps_on.items() if stream != 0}
+        self._forked = [
+            self._streams[stream] for stream, indices in others.items() if not self._placements[indices[0]].waits_for
+        ]
+        self._joined = [indices[-1] for indices in others.values()]
+        awaited = {*self._joined, *(index for placement in self._placements for index in placement.waits_for)}
+        self._events = {index: cupy.cuda.Event(disable_timing=True) for index in awaited}
+        self._fork = cupy.cuda.Event(disable_timing=True)
 
     def _allocate(self) -> None:
         self._graph: Any = None
@@ -59,7 +87,8 @@ class Engine:
         self._launches = [self._bind(step) for step in self._steps]
 
     def _upload(self, name: str) -> None:
-        values, array = np.ascontiguousarray(self._inputs[name]), self.arrays[name]
+        values = np.ascontiguousarray(self._inputs[name])
+        array = self.arrays[name]
         if self._p.memory == "managed":  # written by the host, so that the pages have to migrate
             ctypes.memmove(array.data.ptr, values.ctypes.data, values.nbytes)
         else:
@@ -77,25 +106,27 @@ class Engine:
         array = self.arrays[argument.buffer]
         return array if argument.slot is None else array[argument.slot : argument.slot + 1]
 
+    def _grid_and_block(self, threads: int | tuple[int, int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        p = self._p
+        if isinstance(threads, tuple):
+            block = (p.block_x, p.block_y)
+            wanted = (p.blocks or math.ceil(count / size) for count, size in zip(threads, block, strict=True))
+            return tuple(min(blocks, MOST_BLOCKS_IN_2D) for blocks in wanted), block
+        if threads == 1:
+            return (1,), (MOST_BLOCK_THREADS,)
+        return (self._pipeline.grid_size(threads),), (p.block,)
+
     def _bind(self, step: Step) -> Launch:
-        p, arguments = self._p, tuple(map(self._argument, step.arguments))
+        arguments = tuple(map(self._argument, step.arguments))
         if step.kernel == ZERO:
             return lambda stream: arguments[0].data.memset_async(0, arguments[0].nbytes, stream)
-        grid: tuple[int, ...]
-        block: tuple[int, ...]
-        if isinstance(step.threads, tuple):
-            block = (p.block_x, p.block_y)
-            grid = tuple(min(p.blocks or -(-n // size), 65535) for n, size in zip(step.threads, block, strict=True))
-        elif step.threads == 1:
-            grid, block = (1,), (1024,)
-        else:
-            grid, block = (self._pipeline.grid_size(step.threads),), (p.block,)
+        grid, block = self._grid_and_block(step.threads)
         kernel = self._kernels[step.kernel].kernel
         return lambda stream: kernel(grid, block, arguments, stream=stream)
 
     def _enqueue(self, launches: list[Launch]) -> None:
         """Fork from the first stream and join it again, so that executions follow each other."""
-        main, events = self._streams[0], self._events
+        main = self._streams[0]
         if self._forked:
             self._fork.record(main)
             for stream in self._forked:
@@ -103,15 +134,16 @@ class Engine:
         for index, (launch, placement) in enumerate(zip(launches, self._placements, strict=True)):
             stream = self._streams[placement.stream]
             for parent in placement.waits_for:
-                stream.wait_event(events[parent])
+                stream.wait_event(self._events[parent])
             launch(stream)
-            if index in events:
-                events[index].record(stream)
+            if index in self._events:
+                self._events[index].record(stream)
         for index in self._joined:
-            main.wait_event(events[index])
+            main.wait_event(self._events[index])
 
     def execute(self) -> None:
-        p, main = self._p, self._streams[0]
+        p = self._p
+        main = self._streams[0]
         if p.refresh != "none":
             cuda.synchronise()
             if p.refresh == "reallocate":
@@ -158,7 +190,9 @@ class Engine:
         main = self._streams[0]
         origin = main.record()
         for name in self._inputs:
-            traced(f"copy {name} to device", lambda _, name=name: self._upload(name))(main)  # type: ignore[misc]
+            begin = main.record()
+            self._upload(name)
+            spans.append((f"copy {name} to device", 0, begin, main.record()))
         launches = [traced(step.kernel, launch) for step, launch in zip(self._steps, self._launches, strict=True)]
         if self._p.policy == "sync":
             for launch in launches:
@@ -166,4 +200,7 @@ class Engine:
                 main.synchronize()
         else:
             self._enqueue(launches)
-        return [Span(name, on, cuda.elapsed_s(origin, b), cuda.elapsed_s(origin, e)) for name, on, b, e in spans]
+        return [
+            Span(name, stream, cuda.elapsed_s(origin, begin), cuda.elapsed_s(origin, end))
+            for name, stream, begin, end in spans
+        ]

@@ -1,12 +1,12 @@
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
 from workloads.base import Cost, Param
-from workloads.data import Source
+from workloads.data import Array, Source
 from workloads.pipeline import Arrays, Buffers, Pipeline
 from workloads.schedule import Step, read, write
+from workloads.source import Defines
 
 MODELS = ("bayes", "ridge")
 
@@ -20,7 +20,7 @@ class Ensemble(Pipeline):
         "classes": Param(10, "classes", low=2, high=16),
     }
 
-    def defines(self) -> dict[str, Any]:
+    def defines(self) -> Defines:
         return {"FEATURES": self.p.features, "CLASSES": self.p.classes}
 
     def buffers(self) -> Buffers:
@@ -44,15 +44,15 @@ class Ensemble(Pipeline):
         }
 
     def steps(self) -> list[Step]:
-        n, threads = self.p.n, max(2, self.p.n)
+        n = self.p.n
         scores = [
             Step("classify", (read("x"), read(f"{m}_weights"), read(f"{m}_bias"), write(m), n), max(2, n // 2))
             for m in MODELS
         ]
-        return [*scores, Step("vote", (*map(read, MODELS), write("label"), write("confidence"), n), threads)]
+        return [*scores, Step("vote", (*map(read, MODELS), write("label"), write("confidence"), n), max(2, n))]
 
     def reference(self, lib: SimpleNamespace, data: Arrays) -> Arrays:
-        votes: Any = 0
+        votes: Array = 0
         for model in MODELS:
             scores = data[f"{model}_weights"].T @ data["x"] + data[f"{model}_bias"][:, None]
             odds = lib.xp.exp(scores - scores.max(axis=0))

@@ -30,7 +30,8 @@ class Gemm(Workload):
         from workloads.cuda import cupy
 
         cuda.start(self.device_bytes(), blas=True)
-        n, precision, source = self.p.n, self.p.precision, Source(self.p)
+        n, precision = self.p.n, self.p.precision
+        source = Source(self.p)
         self.tolerance = TOLERANCES[precision]
         drawn = np.float64 if precision == "fp64" else np.float32
         a, b = (source.uniform((n, n), -1, 1, drawn).astype(TYPES[precision], copy=False) for _ in "ab")

@@ -1,5 +1,4 @@
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
@@ -7,6 +6,7 @@ from workloads.base import Cost, Param
 from workloads.data import Source, host_libraries
 from workloads.pipeline import Arrays, Buffers, Pipeline
 from workloads.schedule import Step, read, write, zero
+from workloads.source import Defines
 
 SIDES = {"hub": ("out", "authority"), "authority": ("in", "hub")}
 
@@ -20,15 +20,15 @@ class Hits(Pipeline):
         "iterations": Param(10, "solver iterations", high=500),
     }
 
-    def defines(self) -> dict[str, Any]:
+    def defines(self) -> Defines:
         """Eight threads read a whole 32-byte sector of links at once; on short rows most of them would idle."""
         return {"ROW_THREADS": 8 if self.p.degree >= 8 else 4}
 
     def buffers(self) -> Buffers:
         n = self.p.n
         buffers: Buffers = {"ones": ((n,), "float32")}
-        for side, (links, _) in SIDES.items():
-            buffers |= {f"{links}_starts": ((n + 1,), "int32"), f"{links}_links": ((n * self.p.degree,), "int32")}
+        for side, (way, _) in SIDES.items():
+            buffers |= {f"{way}_starts": ((n + 1,), "int32"), f"{way}_links": ((n * self.p.degree,), "int32")}
             buffers |= {side: ((n,), "float32"), f"{side}_raw": ((2, n), "float32")}
             buffers[f"{side}_sum"] = ((self.p.iterations + 1,), "float64")
         return buffers
@@ -46,8 +46,8 @@ class Hits(Pipeline):
         n, last = self.p.n, self.p.iterations
         steps = [zero(f"{side}_sum") for side in SIDES]
         for k in range(1, last + 1):
-            for side, (links, other) in SIDES.items():
-                graph = (read(f"{links}_starts"), read(f"{links}_links"))
+            for side, (way, other) in SIDES.items():
+                graph = (read(f"{way}_starts"), read(f"{way}_links"))
                 scores = (read(f"{other}_raw", (k - 1) % 2) if k > 1 else read("ones"), read(f"{other}_sum", k - 1))
                 results = (write(f"{side}_raw", k % 2), write(f"{side}_sum", k))
                 steps.append(Step("gather", (*graph, *scores, *results, n), max(2, n // 2)))

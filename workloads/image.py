@@ -1,11 +1,13 @@
+import math
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
 from workloads.base import Cost, Param
-from workloads.data import Source
+from workloads.data import Array, Source
 from workloads.pipeline import EXECUTION, Arrays, Buffers, Pipeline
 from workloads.schedule import Step, read, write, zero
+from workloads.source import Defines
 
 BLURS = {"small": (1, 1.0), "large": (3, 2.0), "soft": (2, 1.5)}
 """Radius and sigma."""
@@ -27,7 +29,7 @@ class Image(Pipeline):
         if not 32 <= self.p.block_x * self.p.block_y <= 1024:
             raise ValueError(f"block_x × block_y must be from 32 to 1024, not {self.p.block_x * self.p.block_y}")
 
-    def defines(self) -> dict[str, Any]:
+    def defines(self) -> Defines:
         return {"ROWS": ROWS_PER_THREAD}
 
     def buffers(self) -> Buffers:
@@ -39,7 +41,7 @@ class Image(Pipeline):
 
     def steps(self) -> list[Step]:
         n = self.p.n
-        strips = (n, -(-n // ROWS_PER_THREAD))
+        strips = (n, math.ceil(n / ROWS_PER_THREAD))
         blurs = [Step(f"blur{r}", (read("image"), write(name), sigma, n), strips) for name, (r, sigma) in BLURS.items()]
         edges = [
             Step("sobel", (read(name), write(f"{name}_edges"), write("range", i), n), strips)
@@ -49,9 +51,10 @@ class Image(Pipeline):
         return [zero("range"), *blurs, *edges, Step("blend", (*planes, write("result"), SHARPENING, n * n), n * n // 2)]
 
     def reference(self, lib: SimpleNamespace, data: Arrays) -> Arrays:
-        xp, image = lib.xp, data["image"]
+        xp = lib.xp
+        image = data["image"]
 
-        def mask(plane: Any) -> Any:
+        def mask(plane: Array) -> Array:
             edges = xp.hypot(*(lib.ndimage.sobel(plane, axis, mode="nearest") for axis in (0, 1)))
             return (edges - edges.min()) / (edges.max() - edges.min() + 1e-3)
 

@@ -3,14 +3,13 @@
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
 from workloads import catalogue
 from workloads.base import Span
 from workloads.prerequisites import explain
 
 
-def chrome_trace(spans: list[Span]) -> dict[str, Any]:
+def chrome_trace(spans: list[Span]) -> dict[str, object]:
     streams = sorted({span.stream for span in spans})
     names = [{"ph": "M", "name": "thread_name", "pid": 0, "tid": s, "args": {"name": f"stream {s}"}} for s in streams]
     events = [

@@ -6,16 +6,15 @@ import time
 from abc import abstractmethod
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from workloads.base import Check, Cost, Param, Span, Workload
-from workloads.data import Source, difference, host_libraries
+from workloads.data import Arrays, Buffers, Source, difference, host_libraries
 from workloads.schedule import ZERO, Step
+from workloads.source import Defines
 
-Arrays = dict[str, Any]
-Buffers = dict[str, tuple[tuple[int, ...], str]]
 BLOCK = Param(256, "threads in a 1-D block", low=32, high=1024)
 EXECUTION = {
     "block": BLOCK,
@@ -30,7 +29,15 @@ EXECUTION = {
     "prefetch": Param(False, "prefetch managed memory before each execution"),
     "refresh": Param("none", "what each execution does again", choices=("none", "reinitialise", "reallocate")),
 }
-_last_data: dict[tuple[Any, ...], tuple[Arrays, Arrays, float]] = {}
+
+
+class _Data(NamedTuple):
+    inputs: Arrays
+    expected: Arrays
+    cpu_time_s: float
+
+
+_last_data: dict[tuple[object, ...], _Data] = {}
 
 
 class Pipeline(Workload):
@@ -56,7 +63,7 @@ class Pipeline(Workload):
     @abstractmethod
     def work(self) -> Cost: ...
 
-    def defines(self) -> dict[str, Any]:
+    def defines(self) -> Defines:
         return {}
 
     def kernel_file(self) -> Path:
@@ -71,7 +78,7 @@ class Pipeline(Workload):
         return own * 3 // 2 if self.p.validate else own  # the expected outputs stay on the device too
 
     def grid_size(self, threads: int) -> int:
-        return self.p.blocks or max(1, -(-threads // self.p.block))
+        return self.p.blocks or max(1, math.ceil(threads / self.p.block))
 
     def expected(self, inputs: Arrays) -> Arrays:
         """The reference in double precision."""
@@ -79,25 +86,26 @@ class Pipeline(Workload):
         kinds = self.buffers()
         return {name: np.asarray(a, kinds[name][1]) for name, a in self.reference(host_libraries(), exact).items()}
 
-    def _data(self) -> tuple[Arrays, Arrays, float]:
-        """Inputs, expected outputs and the CPU's time. Points that differ only in how they execute share them."""
+    def _data(self) -> _Data:
+        """Points that differ only in how they execute share their data."""
         key = (type(self), *(value for name, value in vars(self.p).items() if name not in (*self.SHARED, "stats")))
         if key not in _last_data:
             _last_data.clear()
             inputs = self.inputs(Source(self.p))
-            host_libraries()
+            host_libraries()  # so that importing SciPy does not count as the reference's time
             began_s = time.perf_counter()
             expected = self.expected(inputs) if self.p.validate else {}
-            _last_data[key] = (inputs, expected, time.perf_counter() - began_s)
+            _last_data[key] = _Data(inputs, expected, time.perf_counter() - began_s)
         return _last_data[key]
 
     def prepare(self) -> None:
         from workloads import cuda, engine
 
         cuda.start(self.device_bytes(), managed=self.p.memory == "managed")
-        inputs, expected, self._cpu_time_s = self._data()
-        self._expected = {name: cuda.cupy.asarray(values) for name, values in expected.items()}
-        self.engine = engine.Engine(self, inputs)
+        data = self._data()
+        self._cpu_time_s = data.cpu_time_s
+        self._expected = {name: cuda.cupy.asarray(values) for name, values in data.expected.items()}
+        self.engine = engine.Engine(self, data.inputs)
 
     def execute(self) -> None:
         self.engine.execute()

@@ -50,19 +50,31 @@ class Placement(NamedTuple):
     """Earlier steps on other streams."""
 
 
+_StepSet = int
+"""A bit for each step. A solver has thousands of steps, each following nearly all before it: too many for sets."""
+_NO_STEPS = 0
+
+
+def _only(step: int) -> _StepSet:
+    return 1 << step
+
+
+def _conflict(one: list[Access], other: list[Access], reads_conflict: bool) -> bool:
+    return any(a.overlaps(b) and (a.writes or b.writes or reads_conflict) for a in one for b in other)
+
+
 def dependencies(steps: list[Step], reads_conflict: bool) -> list[set[int]]:
     """Each step's direct parents: those that conflict with it and are not already implied by another parent."""
     parents: list[set[int]] = []
-    ancestors: list[int] = []
+    ancestors: list[_StepSet] = []
     accesses = [step.accesses for step in steps]
     for index, mine in enumerate(accesses):
-        direct, implied = set(), 0
+        direct = set()
+        implied = _NO_STEPS
         for earlier in reversed(range(index)):
-            if not implied >> earlier & 1 and any(
-                a.overlaps(b) and (a.writes or b.writes or reads_conflict) for a in mine for b in accesses[earlier]
-            ):
+            if not implied & _only(earlier) and _conflict(mine, accesses[earlier], reads_conflict):
                 direct.add(earlier)
-                implied |= ancestors[earlier] | 1 << earlier
+                implied |= ancestors[earlier] | _only(earlier)
         parents.append(direct)
         ancestors.append(implied)
     return parents
@@ -71,16 +83,22 @@ def dependencies(steps: list[Step], reads_conflict: bool) -> list[set[int]]:
 def place(steps: list[Step], reuse: bool, inherit: bool, reads_conflict: bool) -> list[Placement]:
     """With `inherit` a step continues a parent's stream; with `reuse` it takes one whose work it already follows."""
     placements: list[Placement] = []
-    ancestors: list[int] = []
-    last_on: list[int] = []
+    ancestors: list[_StepSet] = []
+    last_on: dict[int, int] = {}
     for index, parents in enumerate(dependencies(steps, reads_conflict)):
-        before = 0
+        before = _NO_STEPS
         for parent in parents:
-            before |= ancestors[parent] | 1 << parent
-        continued = [stream for stream, last in enumerate(last_on) if last in parents] if inherit else []
-        finished = [s for s, last in enumerate(last_on) if before >> last & 1 and last not in parents] if reuse else []
-        stream = [*continued, *finished, len(last_on)][0]
-        last_on[stream : stream + 1] = [index]
+            before |= ancestors[parent] | _only(parent)
+        continued = [stream for stream, last in last_on.items() if last in parents]
+        finished = [stream for stream, last in last_on.items() if before & _only(last) and last not in parents]
+        if inherit and continued:
+            stream = continued[0]
+        elif reuse and finished:
+            stream = finished[0]
+        else:
+            stream = len(last_on)
+        last_on[stream] = index
         ancestors.append(before)
-        placements.append(Placement(stream, tuple(p for p in sorted(parents) if placements[p].stream != stream)))
+        waits_for = tuple(parent for parent in sorted(parents) if placements[parent].stream != stream)
+        placements.append(Placement(stream, waits_for))
     return placements

@@ -1,8 +1,9 @@
 """Kernel source as the compiler sees it."""
 
 from pathlib import Path
-from typing import Any
 
+Defines = dict[str, int | float | str]
+"""Macros, by name."""
 HERE = Path(__file__).parent
 
 
@@ -10,5 +11,5 @@ def kernel_source(path: Path) -> str:
     return (HERE / "common.cuh").read_text() + path.read_text()
 
 
-def compile_options(defines: dict[str, Any]) -> tuple[str, ...]:
+def compile_options(defines: Defines) -> tuple[str, ...]:
     return ("--std=c++17", *(f"-D{name}={value}" for name, value in defines.items()))

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TypedDict
 
 COUNTERS = (
     *("kernels", "allocate", "free", "memset", "to_device", "from_device", "evict"),
@@ -13,12 +13,26 @@ COUNTERS = (
 )
 
 
+class Count(TypedDict):
+    count: int
+    time_s: float | None
+
+
+class Operation(TypedDict):
+    name: str
+    count: int
+    time_s: float
+    parts: dict[str, Count]
+
+
 class Tally:
     """A count, and the mean and spread of the times that came with it."""
 
     def __init__(self) -> None:
-        self.count = self._timed = 0
-        self._total_s = self._squares = 0.0
+        self.count = 0
+        self._timed = 0
+        self._total_s = 0.0
+        self._squares = 0.0
 
     def add(self, time_s: float) -> None:
         self.count += 1
@@ -39,6 +53,9 @@ class Tally:
         if self._timed < 2:
             return None
         return math.sqrt(max(0.0, self._squares - self._total_s**2 / self._timed) / (self._timed - 1))
+
+    def to_json(self) -> Count:
+        return {"count": self.count, "time_s": self.total_s}
 
 
 class Stats:
@@ -74,18 +91,18 @@ class Stats:
         parts["device"].add(device_s)
         parts["launch_and_synchronise"].add(max(0.0, host_s - device_s))
 
-    def window(self) -> dict[str, Any]:
+    def window(self) -> dict[str, Count]:
         """The counters so far. Work that is only queued has a count and no time."""
-        return {name: {"count": self.counters[name].count, "time_s": self.counters[name].total_s} for name in COUNTERS}
+        return {name: self.counters[name].to_json() for name in COUNTERS}
 
-    def heaviest(self) -> list[dict[str, Any]]:
+    def heaviest(self) -> list[Operation]:
         """The operations of one execution, longest first, each with its sub-timers."""
-        ranked: list[dict[str, Any]] = [
+        ranked: list[Operation] = [
             {
                 "name": name,
                 "count": max(tally.count for tally in parts.values()),
                 "time_s": sum(tally.total_s or 0.0 for tally in parts.values()),
-                "parts": {part: {"count": tally.count, "time_s": tally.total_s} for part, tally in parts.items()},
+                "parts": {part: tally.to_json() for part, tally in parts.items()},
             }
             for name, parts in self.operations.items()
         ]

@@ -26,10 +26,14 @@ class Stream(Pipeline):
         return [Step(f"stream_{self.p.op}", arguments, max(2, self.p.n // 4))]
 
     def reference(self, lib: SimpleNamespace, data: Arrays) -> Arrays:
-        a, op = data["a"], self.p.op
-        if op in ("copy", "scale"):
-            return {"c": a.copy() if op == "copy" else FACTOR * a}
-        return {"c": a + data["b"] if op == "add" else a + FACTOR * data["b"]}
+        a = data["a"]
+        if self.p.op == "copy":
+            return {"c": a.copy()}
+        if self.p.op == "scale":
+            return {"c": FACTOR * a}
+        if self.p.op == "add":
+            return {"c": a + data["b"]}
+        return {"c": a + FACTOR * data["b"]}
 
     def work(self) -> Cost:
         return Cost(FLOPS[self.p.op] * self.p.n, 4 * self.p.n * len(self.buffers()))

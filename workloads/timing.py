@@ -4,11 +4,36 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from workloads.base import Workload
+from workloads.stats import Count, Operation
 
 BATCH_S = 0.02
+MOST_BATCH_GROWTH = 4
+"""So that one batch that happens to be quick does not make the next one far too long."""
+
+
+class Window(NamedTuple):
+    start_s: float
+    end_s: float
+    executions: int
+
+
+@dataclass(frozen=True)
+class Statistics:
+    startup_s: dict[str, float]
+    setup_s: dict[str, float]
+    counters: dict[str, Count]
+    operations: list[Operation]
+
+
+@dataclass(frozen=True)
+class Result:
+    metrics: dict[str, float | None]
+    wrong: bool
+    stats: Statistics | None
 
 
 class Loop:
@@ -19,12 +44,15 @@ class Loop:
         self._batch = 1
 
     def _run_batch(self) -> int:
-        workload, count, began_s = self.workload, self._batch, time.monotonic()
+        workload = self.workload
+        count = self._batch
+        began_s = time.monotonic()
         for _ in range(count):
             workload.execute()
         with workload.stats.timed("synchronise"):
             workload.synchronise()
-        self._batch = max(1, min(4 * count, int(count * BATCH_S / max(time.monotonic() - began_s, 1e-9))))
+        took_s = max(time.monotonic() - began_s, 1e-9)
+        self._batch = max(1, min(MOST_BATCH_GROWTH * count, int(count * BATCH_S / took_s)))
         return count
 
     def warm(self, enough: Callable[[], object]) -> None:
@@ -32,37 +60,37 @@ class Loop:
         while not enough():
             self._run_batch()
 
-    def measure(self, least_s: float, started: Callable[[float], None] = lambda _: None) -> tuple[float, float, int]:
-        """Run for at least `least_s`. Returns the start, the end and the number of executions."""
+    def measure(self, least_s: float, started: Callable[[float], None] = lambda _: None) -> Window:
+        """Run for at least `least_s`."""
         self.workload.stats.reset()
         self.workload.synchronise()
-        executions, start_s = 0, time.monotonic()
+        executions = 0
+        start_s = time.monotonic()
         started(start_s)
         while True:
             executions += self._run_batch()
             if (end_s := time.monotonic()) - start_s >= least_s:
-                return start_s, end_s, executions
+                return Window(start_s, end_s, executions)
 
-    def verdict(self, time_s: float) -> dict[str, Any]:
+    def result(self, time_s: float) -> Result:
         """Metrics, correctness and statistics of the window just measured, given its time per execution."""
-        workload, stats = self.workload, self.workload.stats
+        workload = self.workload
         metrics = workload.rates(time_s) | workload.metrics()
         wrong = False
         if workload.p.validate:
             check = workload.check()
-            wrong = not check.difference <= workload.tolerance
+            wrong = not check.difference <= workload.tolerance  # NaN is wrong too
             metrics["difference"] = check.difference if math.isfinite(check.difference) else None
             metrics["cpu_time_s"] = check.cpu_time_s
+        return Result(metrics, wrong, self._statistics())
+
+    def _statistics(self) -> Statistics | None:
+        stats = self.workload.stats
         if not stats.enabled:
-            return {"metrics": metrics, "wrong": wrong, "stats": None}
+            return None
         counters = stats.window()
-        if workload.p.stats == "detailed":
-            workload.time_in_detail()
+        if self.workload.p.stats == "detailed":
+            self.workload.time_in_detail()
+        # A third party's workload may not use CuPy at all, so our layer over it is not imported for this.
         startup_s = getattr(sys.modules.get("workloads.cuda"), "STARTUP_S", {})
-        summary = {
-            "startup_s": startup_s,
-            "setup_s": stats.setup_s,
-            "counters": counters,
-            "operations": stats.heaviest(),
-        }
-        return {"metrics": metrics, "wrong": wrong, "stats": summary}
+        return Statistics(startup_s, dict(stats.setup_s), counters, stats.heaviest())

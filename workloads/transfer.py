@@ -3,8 +3,9 @@ import mmap
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from enum import Enum, auto
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,17 +13,30 @@ from workloads.base import Check, Cost, Param, Span, UnsupportedError, Workload
 from workloads.data import Source, difference
 from workloads.pipeline import BLOCK
 
+
+class HostMemory(Enum):
+    PAGEABLE = auto()
+    REGISTERED = auto()
+    PINNED = auto()
+
+
+class Strategy(NamedTuple):
+    host: HostMemory
+    copies: bool
+    """Whether the kernel works on device buffers, and not on the host's."""
+
+
 STRATEGIES = {
-    "pageable-direct": ("pageable", False),
-    "device-copy": ("pageable", True),
-    "registered-zero-copy": ("registered", False),
-    "pinned-zero-copy": ("pinned", False),
-    "pinned-staging": ("pinned", True),
-    "registered-copy": ("registered", True),
+    "pageable-direct": Strategy(HostMemory.PAGEABLE, copies=False),
+    "device-copy": Strategy(HostMemory.PAGEABLE, copies=True),
+    "registered-zero-copy": Strategy(HostMemory.REGISTERED, copies=False),
+    "pinned-zero-copy": Strategy(HostMemory.PINNED, copies=False),
+    "pinned-staging": Strategy(HostMemory.PINNED, copies=True),
+    "registered-copy": Strategy(HostMemory.REGISTERED, copies=True),
 }
-"""The kind of host memory, and whether the kernel works on device buffers."""
 PHASES = ("allocate", "to_device", "kernel_host", "kernel_event", "from_device", "free")
-_MAPPED, _PAGEABLE_ACCESS = 2, 88
+_MAPPED = 2  # cudaHostAllocMapped, and cudaHostRegisterMapped
+_PAGEABLE_ACCESS = 88  # cudaDevAttrPageableMemoryAccess
 
 
 def _page_aligned(values: np.ndarray) -> np.ndarray:
@@ -41,18 +55,22 @@ class Transfer(Workload):
         "kernel_repeats": Param(1, "launches between the two transfers", high=100_000),
         "block": BLOCK,
     }
-    METRICS = tuple(f"{phase}_{figure}" for phase in PHASES for figure in ("s", "sd_s"))
+    METRICS = tuple(f"{phase}_{suffix}" for phase in PHASES for suffix in ("s", "sd_s"))
+
+    @property
+    def _strategy(self) -> Strategy:
+        return STRATEGIES[self.p.strategy]
 
     def kernel_file(self) -> Path:
         return Path(__file__).with_name("stream.cu")
 
     def cost(self) -> Cost:
         n, repeats = self.p.n, self.p.kernel_repeats
-        crossings = 1 if STRATEGIES[self.p.strategy][1] else repeats
+        crossings = 1 if self._strategy.copies else repeats
         return Cost(n * repeats, 12 * n * repeats, launches=repeats, link_bytes=12 * n * crossings)
 
     def device_bytes(self) -> int:
-        return 12 * self.p.n * STRATEGIES[self.p.strategy][1]
+        return 12 * self.p.n if self._strategy.copies else 0
 
     def prepare(self) -> None:
         from workloads import cuda
@@ -60,7 +78,8 @@ class Transfer(Workload):
         cuda.start(self.device_bytes())
         if self.p.strategy == "pageable-direct" and not cuda.runtime.deviceGetAttribute(_PAGEABLE_ACCESS, 0):
             raise UnsupportedError("this platform cannot read pageable memory from a kernel (it needs HMM or ATS)")
-        self._cuda, source = cuda, Source(self.p)
+        self._cuda = cuda
+        source = Source(self.p)
         with self.stats.setting_up("compile"):
             self._kernel = cuda.kernel(self.kernel_file(), "stream_add")
         with self.stats.setting_up("initialise"):
@@ -71,43 +90,54 @@ class Transfer(Workload):
 
     def _acquire(self, release: ExitStack) -> tuple[list[int], list[int]]:
         """Where the host holds a, b and c, and where the kernel finds them."""
-        runtime, size = self._cuda.runtime, 4 * self.p.n
-        kind, on_device = STRATEGIES[self.p.strategy]
+        runtime = self._cuda.runtime
+        size = self.arrays[0].nbytes
 
         def owned(pointer: int, free: Callable[[int], Any]) -> int:
             release.callback(free, pointer)
             return pointer
 
         host = [array.ctypes.data for array in self.arrays]
-        if kind == "pinned":
+        if self._strategy.host is HostMemory.PINNED:
             host = [owned(runtime.hostAlloc(size, _MAPPED), runtime.freeHost) for _ in host]
-        for pointer in host if kind == "registered" else ():
-            runtime.hostRegister(pointer, size, _MAPPED)
-            owned(pointer, runtime.hostUnregister)
-        if on_device:
+        elif self._strategy.host is HostMemory.REGISTERED:
+            for pointer in host:
+                runtime.hostRegister(pointer, size, _MAPPED)
+                release.callback(runtime.hostUnregister, pointer)
+        if self._strategy.copies:
             return host, [owned(runtime.malloc(size), runtime.free) for _ in host]
-        return host, host if kind == "pageable" else [runtime.pointerGetAttributes(p).devicePointer for p in host]
+        if self._strategy.host is HostMemory.PAGEABLE:
+            return host, host
+        return host, [runtime.pointerGetAttributes(pointer).devicePointer for pointer in host]
 
-    def _move(self, array: np.ndarray, host: int, device: int, inward: bool) -> None:
-        """Between the program's own array and the kernel's view, through whatever lies between."""
-        runtime, own = self._cuda.runtime, array.ctypes.data
-        if inward and host != own:
-            ctypes.memmove(host, own, array.nbytes)
-        if STRATEGIES[self.p.strategy][1]:
-            runtime.memcpy(*((device, host) if inward else (host, device)), array.nbytes, runtime.memcpyDefault)
-            runtime.deviceSynchronize()
-        if not inward and host != own:
-            ctypes.memmove(own, host, array.nbytes)
+    def _copy(self, target: int, source: int, size_bytes: int) -> None:
+        runtime = self._cuda.runtime
+        runtime.memcpy(target, source, size_bytes, runtime.memcpyDefault)
+        runtime.deviceSynchronize()
+
+    def _to_device(self, array: np.ndarray, host: int, device: int) -> None:
+        """From the program's own array to the kernel's view, through whatever lies between."""
+        if host != array.ctypes.data:
+            ctypes.memmove(host, array.ctypes.data, array.nbytes)
+        if self._strategy.copies:
+            self._copy(device, host, array.nbytes)
+
+    def _from_device(self, array: np.ndarray, host: int, device: int) -> None:
+        if self._strategy.copies:
+            self._copy(host, device, array.nbytes)
+        if host != array.ctypes.data:
+            ctypes.memmove(array.ctypes.data, host, array.nbytes)
 
     def execute(self, mark: Callable[[str], None] = lambda _: None) -> None:
-        p, stats = self.p, self.stats
+        p = self.p
+        stats = self.stats
         with ExitStack() as release:
             with stats.timed("allocate"):
                 host, device = self._acquire(release)
             mark("allocate")
             with stats.timed("to_device"):
                 for i in (0, 1):
-                    self._move(self.arrays[i], host[i], device[i], inward=True)
+                    self._to_device(self.arrays[i], host[i], device[i])
             mark("to device")
             arguments = (*map(np.uint64, device), np.float32(0), np.int64(p.n))
             device_s, host_s = self._cuda.time_launch(lambda: self._launch(arguments))
@@ -116,7 +146,7 @@ class Transfer(Workload):
             stats.count("kernels", p.kernel_repeats)
             mark("stream_add")
             with stats.timed("from_device"):
-                self._move(self.arrays[2], host[2], device[2], inward=False)
+                self._from_device(self.arrays[2], host[2], device[2])
             mark("from device")
             with stats.timed("free"):
                 release.close()
@@ -145,4 +175,5 @@ class Transfer(Workload):
 
     def metrics(self) -> dict[str, float | None]:
         tallies = {phase: self.stats.counters[phase] for phase in PHASES}
-        return {f"{n}_s": t.mean_s for n, t in tallies.items()} | {f"{n}_sd_s": t.sd_s for n, t in tallies.items()}
+        means = {f"{phase}_s": tally.mean_s for phase, tally in tallies.items()}
+        return means | {f"{phase}_sd_s": tally.sd_s for phase, tally in tallies.items()}

@@ -11,6 +11,7 @@ import gc
 import json
 import select
 import sys
+from dataclasses import asdict
 from typing import Any, BinaryIO
 
 from workloads import catalogue
@@ -23,10 +24,11 @@ VERSION = 1
 
 class Worker:
     def __init__(self, requests: BinaryIO, replies: BinaryIO) -> None:
-        self._requests, self._replies = requests, replies
+        self._requests = requests
+        self._replies = replies
         self._loop: Loop | None = None
 
-    def _say(self, event: str, **fields: Any) -> None:
+    def _say(self, event: str, **fields: object) -> None:
         self._replies.write(json.dumps({"v": VERSION, "event": event, **fields}).encode() + b"\n")
 
     def _handle(self, request: dict[str, Any]) -> None:
@@ -44,9 +46,10 @@ class Worker:
         elif self._loop and request["op"] == "warm":
             self._loop.warm(lambda: select.select([self._requests], [], [], 0)[0])
         elif self._loop and request["op"] == "measure":
-            start_s, end_s, count = self._loop.measure(request["least_s"], lambda t_s: self._say("started", t_s=t_s))
-            self._say("ended", start_s=start_s, end_s=end_s, executions=count)
-            self._say("result", **self._loop.verdict((end_s - start_s) / count))
+            window = self._loop.measure(request["least_s"], lambda t_s: self._say("started", t_s=t_s))
+            self._say("ended", **window._asdict())
+            result = self._loop.result((window.end_s - window.start_s) / window.executions)
+            self._say("result", **asdict(result))
         else:
             raise ValueError(f"cannot {request['op']!r} now")
 

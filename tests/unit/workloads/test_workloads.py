@@ -126,15 +126,30 @@ def test_stream_options_change_the_schedule():
 
 @pytest.mark.parametrize("budget", [3, 7, 48])
 def test_blocked_products_keep_the_budget_and_load_each_result_once(budget):
-    sizes = dict.fromkeys(itertools.product("abc", range(4), range(4)), 1)
-    resident, moves = set(), list(tiles.moves(4, sizes, budget))
+    sizes = dict.fromkeys(tiles.Tiling(count=4, size=8, per_row=1).tiles(), 1)
+    resident = set()
+    moves = list(tiles.moves(4, sizes, budget))
     for action, involved in moves:
         assert (action == "load") != (set(involved) <= resident)
-        resident ^= set() if action == "multiply" else set(involved)
+        if action != "multiply":
+            resident ^= set(involved)
         assert len(resident) <= budget
     assert not resident and len({move.tiles for move in moves if move.action == "multiply"}) == 64
-    assert sum(move.action == "load" and move.tiles[0][0] == "c" for move in moves) == 16
+    assert sum(move.action == "load" and move.tiles[0].matrix == "c" for move in moves) == 16
     assert any(move.action == "evict" for move in moves) == (budget < 48)
+
+
+def test_a_blocked_product_counts_its_sparse_tiles_and_matches_tile_by_tile_products():
+    workload = catalogue.find("blocked-gemm")({"n": 40, "tile": 10, "density": 0.2})
+    operands = workload.operands()
+    found = {tile: np.zeros((10, 10)) for tile in workload.tiling.tiles("c")}
+    flops = 0
+    for a, b, c in (move.tiles for move in workload.plan() if move.action == "multiply"):
+        found[c] += operands[a].astype(float) @ operands[b]
+        flops += 2 * np.count_nonzero(operands[a]) * 10
+    joined = np.block([[found["c", i, j] for j in range(4)] for i in range(4)])
+    assert workload.reference(operands) == pytest.approx(joined)
+    assert workload.cost().flops == flops
 
 
 def test_nsight_counters_are_summed_into_rates():
