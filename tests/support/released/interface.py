@@ -95,8 +95,11 @@ def _is_called(member):
     return not isinstance(member, functools.cached_property)
 
 
-def python_names(results):
-    """Each released name, with its parameters if it is called. `results` is something that `load` returned."""
+def python_names(results, imported_too=True):
+    """Each released name, with its parameters if it is called. `results` is something that `load` returned.
+
+    A constant that a module only imports is no promise, so it is not pinned; but importing it keeps a promise.
+    """
     found = {
         "orchestrator.load": _parameters(orchestrator.load),
         "orchestrator.measure": _parameters(orchestrator.measure),
@@ -112,7 +115,7 @@ def python_names(results):
                 found[label] = _parameters(value)
                 if isinstance(value, type):
                     found |= members(label, value)
-            elif name in assigned:
+            elif imported_too or name in assigned:
                 found[label] = None
     return found | members("load()", results) | members("measure()", orchestrator.measure())
 

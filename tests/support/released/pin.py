@@ -107,7 +107,7 @@ def record_interface(release, checkout, root):
 
     release.write_json("flags.json", interface.flags(), root)
     release.write_json("spec-keys.json", interface.spec_keys(json.loads(answers.invoke(root, "init --schema"))), root)
-    release.write_json("python.json", interface.python_names(answers.load(root, "finished")), root)
+    release.write_json("python.json", interface.python_names(answers.load(root, "finished"), imported_too=False), root)
     release.write_json("names.json", interface.constants() | interface.errors() | interface.header_functions(), root)
     release.write_json(
         "specs.json", {path.name: path.read_text() for path in sorted(checkout.glob("examples/*.toml"))}, root
