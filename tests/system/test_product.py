@@ -1,4 +1,4 @@
-"""The product as a newcomer meets it: the manual's commands, the examples, the wheel, and rough conditions."""
+"""The product as a newcomer meets it: the manual's commands, the wheel, and rough conditions."""
 
 import os
 import re
@@ -11,26 +11,10 @@ import tarfile
 import termios
 
 import pytest
-import typer
 
-from benchmarks.chaos import chaos
-from orchestrator import paths
-from orchestrator.analysis.caveats import percent_text
-from orchestrator.cli import COMMANDS, build_app
-from orchestrator.errors import NotFoundError
-from orchestrator.results.sources import locate
-from orchestrator.spec import axes, model, workload
-from orchestrator.spec.load import parse_document, read_document, validate
-from orchestrator.spec.policy import Config
 from tests.conftest import REPOSITORY
-from tests.support.simulated import plan_of, runs_of
+from tests.support.manual import PAGES, blocks
 from tests.support.standin import until
-
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
@@ -41,39 +25,6 @@ def test_the_manual_s_commands_run(machine, page):
         machine.cli(*shlex.split(line, comments=True)[1:])
     for query in blocks(page, "sql"):
         assert sqlite3.connect(machine.home / "sweepctl.db").execute(query).fetchall()
-
-
-def test_the_manual_s_specs_plan_and_its_links_lead_somewhere():
-    for page in PAGES:
-        assert all(plan_of("h100", **parse_document(block, page.name)).runs for block in blocks(page, "toml"))
-        assert all((page.parent / link).exists() for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()))
-
-
-def test_the_manual_names_every_command_and_key():
-    commands, spec = ((REPOSITORY / "docs" / name).read_text() for name in ("commands.md", "spec.md"))
-    assert [c.__name__ for c in COMMANDS if f"`{c.__name__.rstrip('_')}" not in commands] == []
-    sections = [
-        kind
-        for part in (model, axes, workload)
-        for kind in vars(part).values()
-        if isinstance(kind, type) and issubclass(kind, model.Section)
-    ]
-    assert [
-        f.alias or name for kind in sections for name, f in kind.model_fields.items() if (f.alias or name) not in spec
-    ] == []
-
-
-@pytest.mark.parametrize("path", sorted((REPOSITORY / "examples").glob("*.toml")), ids=lambda path: path.stem)
-def test_every_example_runs_on_the_simulator(path):
-    card = path.stem[-4:] if path.stem.endswith("100") else "h100"
-    plan = plan_of(card, **read_document(path) | {"repeats": 1})
-    runs = runs_of(plan)
-    assert all(run.usable for run in runs) and (plan.adaptive or len(runs) == plan.runs)
-
-
-def test_every_line_of_the_sample_configuration_is_valid():
-    text = re.sub(r"^# (\w+ = |\[)", r"\1", (REPOSITORY / "deploy/config.toml").read_text(), flags=re.M)
-    assert validate(Config, parse_document(text, "config")).policy.return_lock_mhz == [345, 1410]
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
@@ -93,7 +44,7 @@ def test_installed_outside_the_checkout_it_runs_a_sweep(machine, tmp_path, sourc
         target = f"git+file://{tmp_path}/clone"
     elif source == "sdist":
         with tarfile.open(target) as archive:
-            assert any(name.endswith("tests/standin/nvml.c") for name in archive.getnames())
+            assert any(name.endswith("tests/support/standin/nvml.c") for name in archive.getnames())
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation"]
     subprocess.run([*pip, "--target", tmp_path / "site", target], check=True, capture_output=True)
     (machine.root / "workloads").mkdir()
@@ -162,16 +113,6 @@ def test_the_answer_warns_where_nvidia_smi_has_lost_application_clocks(machine):
     assert any("may refuse -ac" in note for note in machine.json("best", "test")["notes"])
 
 
-def test_every_command_s_help_has_examples_whose_options_exist():
-    root = typer.main.get_command(build_app())
-    commands = root.commands | {f"db {name}": command for name, command in root.commands["db"].commands.items()}
-    for name in commands.keys() - {"db", "slurm-job"}:
-        examples = re.findall(rf"sweepctl {name}\b(.*?)(?: -- | && |$)", commands[name].help, re.M)
-        options = {option for parameter in commands[name].params for option in parameter.opts}
-        used = {word for example in examples for word in shlex.split(example) if re.fullmatch("-[a-z-]+", word)}
-        assert examples and used <= options, name
-
-
 def test_a_narrow_terminal_gets_whole_words_and_whole_commands_and_no_colour(machine):
     def on_screen(*words):
         ours, theirs = os.openpty()
@@ -185,20 +126,6 @@ def test_a_narrow_terminal_gets_whole_words_and_whole_commands_and_no_colour(mac
     lines = [*on_screen("show", "stream"), *on_screen("ping")]
     assert not re.search(r"\x1b\[(3|9)\d", "".join(lines)) and any("`systemctl start sweepctl`" in x for x in lines)
     assert [line.split()[0] for line in lines if len(line) > 40 and " " in line.strip()] == ["apply:"]
-
-
-def test_a_change_too_small_to_show_has_no_minus_sign():
-    assert percent_text({"slowdown_pct": -0.01, "slowdown_ci_pct": [-0.04, 0.2]}, "slowdown") == "0.0% (0.0 to 0.2)"
-
-
-def test_a_user_who_misses_a_sweep_is_told_of_root_s(monkeypatch, tmp_path):
-    monkeypatch.delenv("SWEEPCTL_HOME", raising=False)
-    monkeypatch.setattr(paths, "SYSTEM_SOCKET", tmp_path / "socket")
-    for system, told in ((tmp_path, True), (tmp_path / "never-made", False)):
-        monkeypatch.setattr(paths, "SYSTEM_ROOT", system)
-        with pytest.raises(NotFoundError) as caught:
-            locate("missing", paths.Home.at(tmp_path / "mine"))
-        assert ("with sudo" in str(caught.value)) == told
 
 
 def test_no_winner_is_named_among_different_workloads(machine):
@@ -228,9 +155,3 @@ def test_a_closed_pipe_and_shell_completion(machine):
     assert reader.stderr.read() == ""
     completing = {"_SWEEPCTL_COMPLETE": "complete_bash", "COMP_WORDS": "sweepctl res", "COMP_CWORD": "1"}
     assert machine.cli(env=completing).stdout.split() == ["resume", "restore"]
-
-
-def test_a_little_chaos(machine, database_url):
-    machine.env["SWEEPCTL_DATABASE_URL"] = database_url
-    found = chaos(machine, kills=8)
-    assert [found[fault] for fault in ("lost", "doubled", "orphans", "left changed", "unfinished")] == [0] * 5

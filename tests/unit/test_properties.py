@@ -3,7 +3,7 @@
 import contextlib
 import json
 
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from orchestrator import units
@@ -13,7 +13,7 @@ from orchestrator.importing.logs import describe, read_log
 from orchestrator.importing.table import read_table
 from orchestrator.spec import model
 from orchestrator.spec.load import validate
-from orchestrator.spec.rules import Rule
+from orchestrator.spec.rules import LONGEST, Rule
 from orchestrator.sweep.jobs.builtin import parse_reply
 from orchestrator.sweep.jobs.job import RunFailure
 from tests.support.simulated import plan_of
@@ -91,6 +91,29 @@ HEADERS = (
     "gpu0;gpu1\n",
     "graphics_mhz,time_s,power_w,n\n",
 )
+READINGS = st.sampled_from([0.0, 1.0, 2.0, -2.5]) | st.floats(-1e6, 1e6)
+
+
+def spaced(*parts):
+    return st.tuples(*parts).map(" ".join)
+
+
+def grouped(text):
+    return text | text.map("({})".format)
+
+
+OPERANDS = st.sampled_from(["a", "b", "-a", "0", "1", "2", "0.5"])
+COMPARISONS = st.sampled_from(["<", "<=", ">", ">=", "==", "!="])
+SUMS = st.recursive(
+    OPERANDS | st.sampled_from(["a", "b", "unread"]),
+    lambda inner: grouped(spaced(inner, st.sampled_from("+-*/"), inner)),
+    max_leaves=4,
+)
+CONDITIONS = st.recursive(
+    spaced(SUMS, COMPARISONS, SUMS) | spaced(OPERANDS, COMPARISONS, OPERANDS, COMPARISONS, OPERANDS),
+    lambda inner: grouped(spaced(inner, st.sampled_from(["and", "or"]), inner) | inner.map("not {}".format)),
+    max_leaves=3,
+)
 
 
 @given(st.sampled_from(PLACES), VALUES)
@@ -129,12 +152,24 @@ def test_durations(value):
         most=12,
     )
 )
-def test_rules(text):
+def test_any_text_is_a_plain_rule_or_is_refused(text):
     try:
         rule = Rule(text)
     except ValueError:
         return
-    assert rule.holds({"a": 1.5, "b": "text"}) in (True, False)
+    assert "[" not in text and "**" not in text
+    rule.holds({"a": 1.5, "b": "text"})  # whatever the types, it does not raise
+
+
+@given(CONDITIONS, READINGS, READINGS)
+def test_a_rule_holds_when_python_says_so(text, a, b):
+    assume(len(text) <= LONGEST)
+    values = {"a": a, "b": b}
+    try:
+        expected = eval(text, {"__builtins__": {}}, values)
+    except (NameError, ZeroDivisionError):
+        expected = False
+    assert Rule(text).holds(values | {"unread": None}) is expected
 
 
 @given(st.sampled_from(HEADERS), joined(*CELLS, most=40))
