@@ -1,6 +1,5 @@
 """What is on this machine: gpus, workloads, doctor and restore."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -107,24 +106,12 @@ def restore(
     \b
     sweepctl restore --wait 10s
     """
-    import time
+    from orchestrator.app.restoring import restore_all
 
-    from orchestrator.gpu import probe
-    from orchestrator.gpu.journal import journalled_uuids
-
-    deadline_s = time.monotonic() + (output.parsed("--wait", units.seconds, wait) or 0)
-
-    def one(uuid: str) -> dict[str, str]:
-        while (report := probe.restore(uuid))["state"] == "busy" and time.monotonic() < deadline_s:
-            continue
-        return report
-
-    with ThreadPoolExecutor(32) as pool:
-        reports = list(pool.map(one, journalled_uuids()))
-    clean = all(report["state"] in (*probe.CLEAN, "absent", *["busy"] * skip_busy) for report in reports)
-    lines = [f"{report['uuid']}: {report['message']}" for report in reports] or ["Nothing to restore."]
-    output.tell(as_json, {"clean": clean, "gpus": reports}, "\n".join(lines))
-    raise typer.Exit(0 if clean else 1)
+    done = restore_all(output.parsed("--wait", units.seconds, wait) or 0.0, skip_busy)
+    lines = [f"{report.uuid}: {report.message.removeprefix(f'{report.uuid} is ')}" for report in done.gpus]
+    output.tell(as_json, done.to_json(), "\n".join(lines) or "Nothing to restore.")
+    raise typer.Exit(0 if done.clean else 1)
 
 
 def doctor(

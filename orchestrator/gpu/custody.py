@@ -1,178 +1,258 @@
 """Custody of a GPU: every change is journalled before it is made, and undone from the journal."""
 
 import contextlib
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from orchestrator.gpu.device import Controls, Gpu, GpuError, GpuInfo, Knob, RefusedError, UnsupportedError, Value
-from orchestrator.gpu.journal import Entry, Journal, boot_id
+from orchestrator.gpu.device import Controls, Gpu, GpuError, RefusedError, Throttle, UnsupportedError, Value, Writes
+from orchestrator.gpu.journal import Entry, Journal, boot_id, is_token
+from orchestrator.gpu.writes import avoided_by, undo_for, writes_for
+from orchestrator.knobs import APPLICATION_CLOCKS, LOCKS, UNKNOWN, control_named
 from orchestrator.processes import end_marked
 from orchestrator.records import Setting
 
 RESTORE_PATIENCE_S = 10.0
+LOCK_PATIENCE_S = 0.5
+_RETRY_S = 0.25
 
 
 class RestoreError(GpuError):
     """The GPU is still changed, and its journal stays."""
 
 
-def writes_for(info: GpuInfo, setting: Setting, without: frozenset[Knob] = frozenset()) -> dict[Knob, Value]:
-    """The setter calls that realise a setting, avoiding the locks in `without`."""
-    writes: dict[Knob, Value] = {}
-    graphics, memory, limit_w = setting
-    lock_graphics = info.has_graphics_lock and "graphics_lock" not in without
-    lock_memory = info.has_memory_lock and "memory_lock" not in without
-    if limit_w is not None:
-        writes["power_limit"] = (round(limit_w * 1000),)
-    if (graphics and not lock_graphics) or (memory and not lock_memory):
-        supported = info.graphics_clocks(memory)
-        found_mhz = info.application_clocks_mhz[1] if info.application_clocks_mhz else supported[-1]
-        paired_mhz = graphics or min(supported, key=lambda clock: abs(clock - found_mhz))
-        writes["application_clocks"] = (memory or info.memory_mhz or max(info.clocks_mhz), paired_mhz)
-    if memory and lock_memory:
-        writes["memory_lock"] = (memory, memory)
-    if graphics and lock_graphics:
-        writes["graphics_lock"] = (graphics, graphics)
-    return writes
+def _nothing(*_: object) -> None:
+    pass
 
 
-def locks_to_avoid(mechanism: str) -> frozenset[Knob]:
-    return frozenset(("graphics_lock", "memory_lock") if mechanism == "application" else ())
-
-
-def _undo_one(gpu: Gpu, knob: Knob, value: list[int] | None) -> None:
+def _undo_one(gpu: Gpu, name: str, value: Value | None) -> None:
+    control = control_named(name)
+    wanted = control.default(gpu.info) if value is None else value
     try:
-        gpu.write(knob, None if value is None else tuple(value))
+        gpu.write(name, value)
     except UnsupportedError:
-        # A crash can come between journalling a lock and learning that the card has none.
-        if knob not in ("graphics_lock", "memory_lock"):
+        # A crash can come between journalling a write and learning that the card refuses it.
+        if control.readable and (wanted is None or gpu.controls().values.get(name) != wanted):
             raise
-    if knob == "power_limit" and value and gpu.controls().power_limit_mw not in (value[0], None):
-        raise GpuError(f"{gpu.info}: the power limit did not return to {value[0] / 1000:g} W")
-    # Drivers that deprecate application clocks can answer with success and do nothing.
-    wanted = (value or gpu.info.default_application_clocks_mhz) if knob == "application_clocks" else None
-    if wanted and gpu.controls().application_clocks_mhz not in (tuple(wanted), None):
-        raise GpuError(f"{gpu.info}: the application clocks did not return to {wanted[0]}, {wanted[1]} MHz")
+    # Drivers that deprecate a control can answer with success and do nothing.
+    if control.readable and wanted is not None and gpu.controls().values.get(name, wanted) != wanted:
+        raise GpuError(f"{gpu.info}: the {control.label} did not return to {control.text(wanted)}")
 
 
-def undo(gpu: Gpu, entry: Entry, save: Callable[[], None], patience_s: float, tick: Callable[[], None]) -> None:
-    """Undo every knob in the entry, striking each as it succeeds. One failure does not hold up the others."""
-    deadline = time.monotonic() + patience_s
-    while entry.undo:
+def _undo_all(gpu: Gpu, entry: Entry, save: Callable[[], None], patience_s: float, tick: Callable[[], None]) -> None:
+    """Undo every control in the entry, striking each as it succeeds. One failure does not hold up the others."""
+    deadline_s = time.monotonic() + patience_s
+    while True:
         failures = []
-        for knob in reversed(list(entry.undo)):
+        for name in reversed(list(entry.undo)):
             try:
-                _undo_one(gpu, knob, entry.undo[knob])
+                _undo_one(gpu, name, entry.undo[name])
             except GpuError as error:
                 failures.append(str(error))
             else:
-                del entry.undo[knob]
+                del entry.undo[name]
                 with contextlib.suppress(OSError):  # a stale journal only repeats a harmless reset
                     save()
-        if failures and (time.monotonic() >= deadline or gpu.info.refusal):
+        if not failures:
+            return
+        if time.monotonic() >= deadline_s or gpu.info.refusal:
             raise RestoreError(
                 f"{gpu.info} is NOT restored: {'; '.join(failures)}. Its journal is kept; "
                 "run `sweepctl restore` as root once the cause is mended."
             )
-        if failures:
-            tick()
-            time.sleep(0.25)
+        tick()
+        time.sleep(_RETRY_S)
 
 
-def recover(gpu: Gpu, journal: Journal, patience_s: float, tick: Callable[[], None] = lambda: None) -> bool:
+def _changed_by_others(gpu: Gpu, found: Writes, entry: Entry) -> Writes:
+    """The present values of the controls that have moved although the holder did not write them."""
+    now = gpu.controls().values
+    return {name: now[name] for name, was in found.items() if name not in entry.undo and now.get(name, was) != was}
+
+
+def recover(gpu: Gpu, journal: Journal, patience_s: float, tick: Callable[[], None] = _nothing) -> bool:
     """Undo what an earlier holder left, under the lock. Returns whether a setting had to be put back."""
     if journal.left_by_root():
         raise RestoreError(f"{gpu.info} was left changed by a sweep of root's. Run `sudo sweepctl restore`.")
     entry = journal.read()
     if entry is None:
         return False
-    # A reboot clears every setting, and whatever is set now belongs to someone else.
-    changed = entry.boot_id == boot_id() and bool(entry.undo)
+    changed = entry.has_changes
+
+    def save() -> None:
+        journal.write(entry)
+
     try:
         if changed:
-            undo(gpu, entry, lambda: journal.write(entry), patience_s, tick)
+            _undo_all(gpu, entry, save, patience_s, tick)
     finally:
-        end_marked(entry.token)
+        if entry.token is not None:
+            end_marked(entry.token)
+    # Only now that its job is gone can nothing change the other controls again.
+    if entry.needs_gpu and (moved := _changed_by_others(gpu, entry.found, entry)):
+        entry.undo = undo_for(gpu.info, moved, found=entry.found)
+        _undo_all(gpu, entry, save, patience_s, tick)
+        changed = True
     journal.remove()
     return changed
 
 
 class Custody:
-    """The right to change one GPU. A simulated GPU has no journal."""
+    """The right to change one GPU. A simulated GPU has no journal.
+
+    Processes marked with `token` are ended if the holder dies; with None, none are. `report` is told, once each,
+    of changes that the holder did not make.
+    """
 
     def __init__(
         self,
         gpu: Gpu,
         journal: Journal | None,
-        token: str,
+        token: str | None,
         mechanism: str = "auto",
-        return_lock_mhz: list[int] | None = None,
-        tick: Callable[[], None] = lambda: None,
+        return_lock_mhz: Sequence[int] | None = None,
+        tick: Callable[[], None] = _nothing,
+        report: Callable[[str], None] = _nothing,
     ) -> None:
-        self.gpu, self._journal, self._tick = gpu, journal, tick
-        self._entry = Entry(boot_id(), token)
-        self._without = locks_to_avoid(mechanism)
+        if journal is not None and token is not None and not is_token(token):
+            raise ValueError(f"{token!r} is no token: it could match other people's processes")
+        self.gpu = gpu
+        self._journal = journal
+        self._tick = tick
+        self._report = report
+        self._reported: set[str] = set()
+        self._entry = Entry(boot_id(), token, pid=os.getpid())
+        self._avoided = avoided_by(mechanism)
         self._may_fall_back = mechanism == "auto"
         self._return_lock_mhz = return_lock_mhz
-        if journal:
-            journal.lock(patience_s=0.5)
-            recover(gpu, journal, RESTORE_PATIENCE_S, tick)
-            journal.write(self._entry)
-        self.found: Controls = gpu.controls()
-
-    def _save(self) -> None:
-        if self._journal:
-            self._journal.write(self._entry)
-
-    def _way_back(self, knob: Knob) -> list[int] | None:
-        if knob == "power_limit":
-            if self.found.power_limit_mw is None:
-                raise RefusedError(f"{self.gpu.info}: the power limit cannot be read, so it could not be put back.")
-            return [self.found.power_limit_mw]
-        if knob == "application_clocks":
-            found = list(self.found.application_clocks_mhz or ())
-            # Only the reset call gives auto boost back, so it is used whenever the defaults were in force.
-            return found if found and found != self.gpu.info.default_application_clocks_mhz else None
-        return self._return_lock_mhz if knob == "graphics_lock" else None
-
-    def _write(self, knob: Knob, value: Value) -> None:
-        first = knob not in self._entry.undo
-        if first:
-            self._entry.undo[knob] = self._way_back(knob)
+        if journal is not None:
+            journal.lock(LOCK_PATIENCE_S)
         try:
-            if first:
-                self._save()
-            self.gpu.write(knob, value)
-        except (RefusedError, OSError):
-            if first:
-                del self._entry.undo[knob]
-                with contextlib.suppress(OSError):
-                    self._save()
+            if journal is not None:
+                recover(gpu, journal, RESTORE_PATIENCE_S, tick)
+            self.found: Controls = gpu.controls()
+            self._clock_was_held = self._clock_is_held()
+            self._save()
+        except BaseException:
+            if journal is not None:
+                journal.unlock()
             raise
 
-    def apply(self, setting: Setting) -> dict[Knob, Value]:
-        """Leave the GPU under exactly this setting. Every knob is written each time, since settings can revert."""
-        writes = writes_for(self.gpu.info, setting, self._without)
-        for knob in [knob for knob in self._entry.undo if knob not in writes]:
-            _undo_one(self.gpu, knob, self._entry.undo[knob])
-            del self._entry.undo[knob]
+    def apply(self, setting: Setting) -> Writes:
+        """Leave the GPU under exactly this setting. Every control is written each time, since settings can revert."""
+        writes = writes_for(self.gpu.info, setting, self._avoided)
+        self._look_for_lock()
+        for name in [name for name in self._entry.undo if name not in writes]:
+            _undo_one(self.gpu, name, self._entry.undo[name])
+            del self._entry.undo[name]
             self._save()
-        for knob, value in writes.items():
+        self._put_back_others()
+        for name, value in writes.items():
             try:
-                self._write(knob, value)
+                self._write(name, value)
             except UnsupportedError:
-                if knob not in ("graphics_lock", "memory_lock") or not self._may_fall_back:
+                control = control_named(name)
+                if not (self._may_fall_back and control in LOCKS and APPLICATION_CLOCKS.available(self.gpu.info)):
                     raise
-                self._without |= {knob}
+                self._avoided |= {control}
                 return self.apply(setting)
         return writes
 
     def restore(self, patience_s: float = RESTORE_PATIENCE_S) -> None:
-        undo(self.gpu, self._entry, self._save, patience_s, self._tick)
+        _undo_all(self.gpu, self._entry, self._save, patience_s, self._tick)
+        self._put_back_others_or_keep_journal()
 
     def release(self) -> None:
         """Give the GPU up, once its workloads are gone. The journal stays if anything is left to undo."""
-        if self._journal:
+        try:
             if not self._entry.undo:
+                with contextlib.suppress(GpuError):
+                    self._put_back_others()  # a job's teardown comes after the restore
+                    self._look_for_lock()
+            if self._journal is not None and not self._entry.undo:
                 self._journal.remove()
-            self._journal.unlock()
+        finally:
+            if self._journal is not None:
+                self._journal.unlock()
+
+    def _save(self) -> None:
+        if self._journal is not None:
+            self._journal.write(self._entry)
+
+    def _way_back(self, name: str) -> Value | None:
+        value = undo_for(self.gpu.info, [name], self._return_lock_mhz, self.found.values)[name]
+        if value is not None and UNKNOWN in value:
+            label = control_named(name).label
+            raise RefusedError(f"{self.gpu.info}: the {label} cannot be read, so it could not be put back.")
+        return value
+
+    def _write(self, name: str, value: Value) -> None:
+        if name in self._entry.undo:
+            self.gpu.write(name, value)
+            return
+        found_before = self._entry.found
+        self._entry.undo[name] = self._way_back(name)
+        self._entry.found = self.found.values
+        try:
+            self._save()
+            self.gpu.write(name, value)
+        except (RefusedError, OSError):
+            del self._entry.undo[name]
+            self._entry.found = found_before
+            with contextlib.suppress(OSError):
+                self._save()
+            raise
+
+    def _tell(self, text: str) -> None:
+        if text not in self._reported:
+            self._reported.add(text)
+            self._report(text)
+
+    def _put_back_others(self) -> None:
+        """Undo what was seen to change under our custody, by the job or anyone else, if we have the right to."""
+        for name, value in _changed_by_others(self.gpu, self.found.values, self._entry).items():
+            control = control_named(name)
+            change = (
+                f"{self.gpu.info}: the job, or someone else, changed the {control.label} "
+                f"from {control.text(self.found.values[name])} to {control.text(value)}."
+            )
+            if self.gpu.info.refusal is None and self._put_back(name):
+                self._tell(f"{change} It was put back.")
+            else:
+                self._tell(f"{change} It is left so, because this process may not change settings.")
+
+    def _put_back(self, name: str) -> bool:
+        """False if the driver refuses, which leaves the GPU no worse for our having been here."""
+        self._entry.undo[name] = self._way_back(name)
+        with contextlib.suppress(OSError):  # the write only moves towards what was found
+            self._save()
+        try:
+            _undo_one(self.gpu, name, self._entry.undo[name])
+            allowed = True
+        except RefusedError:
+            allowed = False
+        del self._entry.undo[name]
+        with contextlib.suppress(OSError):
+            self._save()
+        return allowed
+
+    def _put_back_others_or_keep_journal(self) -> None:
+        try:
+            self._put_back_others()
+        except GpuError:
+            # What is on record gets the usual retries. A GPU that cannot even be read has nothing of ours on it.
+            _undo_all(self.gpu, self._entry, self._save, RESTORE_PATIENCE_S, self._tick)
+
+    def _clock_is_held(self) -> bool:
+        return Throttle.CLOCK_SETTING in self.gpu.state().throttle
+
+    def _look_for_lock(self) -> None:
+        """A lock cannot be read, but the driver says when some setting holds the clock. That is only reported."""
+        ours = any(control.name in self._entry.undo for control in (*LOCKS, APPLICATION_CLOCKS))
+        if ours or self._clock_was_held or self._return_lock_mhz is not None or not self._clock_is_held():
+            return
+        if self.gpu.controls().values.get(APPLICATION_CLOCKS.name) == APPLICATION_CLOCKS.default(self.gpu.info):
+            self._tell(
+                f"{self.gpu.info}: the job, or someone else, seems to have locked the clock. A lock cannot be read "
+                "back, so it is left as it is, and may hold down other runs. docs/cards.md says how to clear it."
+            )

@@ -1,20 +1,17 @@
 """What every GPU, real or simulated, offers its callers."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 from orchestrator.errors import InputError, SweepctlError
+from orchestrator.gpu.throttle import Throttle as Throttle
+from orchestrator.gpu.throttle import throttle_of
+from orchestrator.hardware import GpuInfo as GpuInfo
+from orchestrator.knobs import Value as Value
 
-Knob = Literal["power_limit", "application_clocks", "memory_lock", "graphics_lock"]
-Value = tuple[int, ...]
-"""Milliwatts for the limit, (memory, graphics) MHz for application clocks, (low, high) MHz for a lock."""
-
-POWER_CAP = 0x4
-POWER_BRAKE = 0x80
-BOARD_LIMIT = 0x200
-THERMAL = 0x20 | 0x40
-HARDWARE_SLOWDOWN = 0x8
-RELIABILITY = 0x400
+Writes = dict[str, Value]
+"""Values by the names of their controls, in the order of writing."""
+Knob = str
 
 
 class GpuError(SweepctlError):
@@ -35,52 +32,12 @@ class UnsupportedError(RefusedError):
     """This card or driver lacks the control."""
 
 
-@dataclass
-class GpuInfo:
-    index: int
-    uuid: str
-    name: str
-    driver: str
-    clocks_mhz: dict[int, list[int]] = field(default_factory=dict)
-    """Ascending graphics clocks at each memory clock."""
-    memory_mhz: int | None = None
-    min_limit_w: float | None = None
-    max_limit_w: float | None = None
-    default_limit_w: float | None = None
-    power_limit_w: float | None = None
-    application_clocks_mhz: list[int] | None = None
-    default_application_clocks_mhz: list[int] | None = None
-    has_graphics_lock: bool = True
-    has_memory_lock: bool = False
-    power_is_averaged: bool = False
-    persistence: bool | None = None
-    mig: bool | None = None
-    memory_bytes: int | None = None
-    refusal: str | None = None
-    """Why no setter can work for this process, when that is known without calling one."""
-    origin: str = "measured"
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "GpuInfo":
-        info = cls(**data)
-        info.clocks_mhz = {int(memory): clocks for memory, clocks in info.clocks_mhz.items()}
-        return info
-
-    def graphics_clocks(self, memory_mhz: int | None = None) -> list[int]:
-        """The graphics clocks at a memory clock, by default the one in use."""
-        chosen = memory_mhz or self.memory_mhz
-        return self.clocks_mhz.get(chosen or 0) or self.clocks_mhz.get(max(self.clocks_mhz, default=0), [])
-
-    def __str__(self) -> str:
-        return f"GPU {self.index} ({self.name})"
-
-
 class Controls(NamedTuple):
     """The settings that can be read back. Clock locks cannot."""
 
-    power_limit_mw: int | None
+    values: Writes
     enforced_limit_mw: int | None
-    application_clocks_mhz: Value | None
+    """The lowest of all limits on power: ours, and others such as the chassis's."""
 
 
 class State(NamedTuple):
@@ -93,13 +50,31 @@ class State(NamedTuple):
     temperature_c: int | None
     utilization_pct: int | None
     event_reasons: int | None
+    """`throttle`, as samples store it."""
+    enforced_limit_mw: int | None = None
+    """Read only while power holds the clock down, which is when it matters."""
+
+    @property
+    def throttle(self) -> Throttle:
+        return Throttle.NONE if self.event_reasons is None else throttle_of(self.event_reasons)
+
+    def __getitem__(self, index):  # type: ignore[no-untyped-def]  # until traces name the readings that they store
+        return tuple(self)[:7][index]
+
+
+class Client(NamedTuple):
+    """A process that has the GPU open."""
+
+    pid: int
+    graphics: bool = False
+    """It only draws, as a desktop does."""
 
 
 class Gpu(Protocol):
     info: GpuInfo
 
-    def write(self, knob: Knob, value: Value | None) -> None:
-        """Set a knob, or with None reset it."""
+    def write(self, control: str, value: Value | None) -> None:
+        """Set a control, or with None reset it."""
 
     def controls(self) -> Controls: ...
 
@@ -110,19 +85,37 @@ class Gpu(Protocol):
 
     def energy_j(self) -> float | None: ...
 
+    def clients(self) -> list[Client] | None:
+        """None if the list cannot be read, which is not the same as nobody."""
+
     def processes(self) -> list[int]: ...
 
 
-def select(gpus: list[GpuInfo], wanted: int | str) -> GpuInfo:
-    """The GPU with an NVML index or a UUID. As in CUDA, "GPU-" and enough of a UUID to tell it apart will do."""
+def matching(gpus: Sequence[GpuInfo], wanted: int | str) -> list[GpuInfo]:
+    """The GPUs that an index, a UUID or a MIG id could mean. As in CUDA, the start of an id will do."""
     text = str(wanted).strip().lower()
+    if text.startswith("mig-gpu-"):  # the older form, MIG-GPU-UUID/INSTANCE/INSTANCE
+        text = text.removeprefix("mig-").partition("/")[0]
     for gpu in gpus:
         if text in (str(gpu.index), gpu.uuid.lower(), gpu.uuid.lower().removeprefix("gpu-")):
-            return gpu
-    begun = [gpu for gpu in gpus if len(text) > len("gpu-") and gpu.uuid.lower().startswith(text)]
-    if len(begun) == 1:
-        return begun[0]
+            return [gpu]
+    if len(text) <= len("gpu-"):
+        return []
+    return [gpu for gpu in gpus if any(uuid.lower().startswith(text) for uuid in (gpu.uuid, *gpu.mig_uuids))]
+
+
+def select(gpus: Sequence[GpuInfo], wanted: int | str) -> GpuInfo:
+    """The one GPU that `wanted` means."""
+    found = matching(gpus, wanted)
+    if len(found) == 1:
+        return found[0]
     present = ", ".join(f"{gpu.index} ({gpu.uuid})" for gpu in gpus) or "none"
     raise InputError(
-        f"gpus: there is {'more than one' if begun else 'no'} GPU {wanted}. Present: {present}. See `sweepctl gpus`."
+        f"gpus: there is {'more than one' if found else 'no'} GPU {wanted}. Present: {present}. See `sweepctl gpus`."
     )
+
+
+def select_each(gpus: Sequence[GpuInfo], wanted: Iterable[int | str]) -> list[GpuInfo]:
+    """The GPUs that are wanted, in that order, each once."""
+    chosen = [select(gpus, one) for one in wanted]
+    return list({gpu.uuid: gpu for gpu in chosen}.values())

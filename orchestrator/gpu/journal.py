@@ -7,14 +7,18 @@ import os
 import re
 import stat
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from orchestrator.errors import SweepctlError
-from orchestrator.gpu.device import Knob
+from orchestrator.gpu.device import GpuInfo, Value, Writes
+from orchestrator.gpu.lock_holder import Holder, holder_of
+from orchestrator.gpu.writes import Undo
+from orchestrator.knobs import control_named
 from orchestrator.paths import write_durably
 
 ROOT_JOURNALS = Path("/run/sweepctl-custody")
+_LOCK_RETRY_S = 0.02
 
 
 class BusyError(SweepctlError):
@@ -23,13 +27,41 @@ class BusyError(SweepctlError):
     exit_status = 2
 
 
+class DamagedJournalError(SweepctlError):
+    """A journal cannot be understood, so nobody knows what was changed."""
+
+
 @dataclass
 class Entry:
-    """What must be undone: for each touched knob the value to write, or None for its reset call."""
+    """What must be done if the holder dies."""
 
     boot_id: str
-    token: str
-    undo: dict[Knob, list[int] | None] = field(default_factory=dict)
+    token: str | None
+    """Marks the processes that end with the holder. None if it has none."""
+    undo: Undo = field(default_factory=dict)
+    found: Writes = field(default_factory=dict)
+    """Every control that can be read, as it was. It is recorded with the holder's first change."""
+    pid: int | None = None
+    """The holder."""
+
+    @property
+    def current(self) -> bool:
+        """A reboot clears every setting, and whatever is set after it belongs to someone else."""
+        return self.boot_id == boot_id()
+
+    @property
+    def has_changes(self) -> bool:
+        return self.current and bool(self.undo)
+
+    @property
+    def needs_gpu(self) -> bool:
+        """Whether the GPU must be looked at before the journal may go."""
+        return self.current and bool(self.undo or self.found)
+
+
+def is_token(text: object) -> bool:
+    """Processes are ended if their mark starts with the token, so a short one would take other people's too."""
+    return isinstance(text, str) and re.fullmatch(r"[\w.-]{8,200}", text, re.ASCII) is not None
 
 
 def boot_id() -> str:
@@ -51,14 +83,18 @@ def _journal_folder(uid: int) -> Path:
     return _lock_folder() / f"sweepctl-journals-{uid}"
 
 
+def _only_writable_by(folder: Path, uid: int) -> bool:
+    status = folder.lstat()
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == uid and not status.st_mode & 0o022
+
+
 def journal_folder() -> Path:
     """This user's journals. A journal tells its reader what to set, so nobody else may be able to write one."""
     folder = _journal_folder(os.geteuid())
     with contextlib.suppress(FileExistsError):
         folder.mkdir(mode=0o755)
         folder.chmod(0o755)  # whatever the umask
-    status = folder.lstat()
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:
+    if not _only_writable_by(folder, os.geteuid()):
         raise SweepctlError(f"{folder} can be written by another user, so it cannot hold journals. Remove it.")
     return folder
 
@@ -69,47 +105,81 @@ def journalled_uuids() -> list[str]:
     return sorted({path.stem for folder in folders for path in folder.glob("[!.]*.json")})
 
 
+def _file_stem(uuid: str) -> str:
+    return re.sub(r"[^\w-]", "_", uuid)
+
+
+def own_values(gpu: GpuInfo) -> Writes:
+    """What the controls that a holder has changed will return to, by our journal or root's. It never fails."""
+    values: Writes = {}
+    for uid in {os.geteuid(), 0}:
+        with contextlib.suppress(OSError, DamagedJournalError):
+            folder = _journal_folder(uid)
+            entry = _read(folder / f"{_file_stem(gpu.uuid)}.json") if _only_writable_by(folder, uid) else None
+            if entry is None or not entry.current:
+                continue
+            for name, way_back in entry.undo.items():
+                control = control_named(name)
+                value = control.default(gpu) if way_back is None else way_back
+                if control.readable and value is not None:
+                    values[name] = value
+            values |= entry.found
+    return values
+
+
+def without_temporary_changes(gpu: GpuInfo, own: Writes) -> GpuInfo:
+    for name, value in own.items():
+        control = control_named(name)
+        if control.found(gpu) not in (value, None):
+            gpu = replace(control.as_found(gpu, value), temporarily_changed=True)
+    return gpu
+
+
 class Journal:
     def __init__(self, uuid: str) -> None:
         self.uuid = uuid
-        self._name = re.sub(r"[^\w-]", "_", uuid)
-        self.path = journal_folder() / f"{self._name}.json"
+        self.path = journal_folder() / f"{_file_stem(uuid)}.json"
+        self._lock_path = _lock_folder() / f"sweepctl-{_file_stem(uuid)}.lock"
         self._lock_fd: int | None = None
 
     def lock(self, patience_s: float = 0.0) -> None:
-        path = _lock_folder() / f"sweepctl-{self._name}.lock"
+        """Take the bare lock. `recovery.exclusive` and `Custody` also put back what a dead holder left."""
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         with contextlib.suppress(FileExistsError):
-            made = os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o644)
+            made = os.open(self._lock_path, flags | os.O_CREAT | os.O_EXCL, 0o644)
             os.fchmod(made, 0o644)
             os.close(made)
-        fd = os.open(path, flags)
-        deadline = time.monotonic() + patience_s
-        while True:
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                self._lock_fd = fd
-                return
-            except BlockingIOError:
-                if time.monotonic() >= deadline:
-                    os.close(fd)
-                    raise BusyError(
-                        f"{self.uuid} is in use by another sweep; `sweepctl submit` queues behind it"
-                    ) from None
-                time.sleep(0.02)
+        fd = os.open(self._lock_path, flags)
+        deadline_s = time.monotonic() + patience_s
+        while not _try_lock(fd):
+            if time.monotonic() >= deadline_s:
+                os.close(fd)
+                holder = self.holder() or "a process that this user cannot see"
+                raise BusyError(
+                    f"{self.uuid} is in use by another sweep or command, {holder}; `sweepctl submit` queues behind it"
+                )
+            time.sleep(_LOCK_RETRY_S)
+        self._lock_fd = fd
 
     def unlock(self) -> None:
         if self._lock_fd is not None:
             os.close(self._lock_fd)
             self._lock_fd = None
 
+    def holder(self) -> Holder | None:
+        return holder_of(self._lock_path)
+
     def read(self) -> Entry | None:
         return _read(self.path)
 
+    def read_roots(self) -> Entry | None:
+        """Root's journal of this GPU, for a user who is not root."""
+        return None if os.geteuid() == 0 else _read(_journal_folder(0) / self.path.name)
+
     def left_by_root(self) -> bool:
         """Whether root has changes on record that this user cannot undo."""
-        entry = _read(_journal_folder(0) / self.path.name) if os.geteuid() else None
-        return bool(entry and entry.undo and entry.boot_id == boot_id())
+        entry = self.read_roots()
+        return entry is not None and entry.has_changes
 
     def write(self, entry: Entry) -> None:
         write_durably(self.path, asdict(entry), 0o644)
@@ -118,12 +188,42 @@ class Journal:
         self.path.unlink(missing_ok=True)
 
 
+def _try_lock(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _value(name: str, numbers: object) -> Value:
+    control = control_named(name)
+    if not isinstance(numbers, list) or len(numbers) != control.arguments or any(type(n) is not int for n in numbers):
+        raise ValueError(f"{numbers!r} is no value for the {control.label}")
+    return tuple(numbers)
+
+
+def _parse(text: str) -> Entry:
+    data = json.loads(text)
+    if not isinstance(data["boot_id"], str) or not data["boot_id"]:
+        raise ValueError("it names no boot")
+    undo = {
+        control_named(name).name: None if value is None else _value(name, value) for name, value in data["undo"].items()
+    }
+    found = {name: _value(name, value) for name, value in data.get("found", {}).items()}
+    # A bad token ends no process, and is no reason to leave the settings as they are.
+    token = data["token"] if is_token(data.get("token")) else None
+    pid = data["pid"] if type(data.get("pid")) is int and data["pid"] > 0 else None
+    return Entry(data["boot_id"], token, undo, found, pid)
+
+
 def _read(path: Path) -> Entry | None:
     try:
-        return Entry(**json.loads(path.read_text()))
+        return _parse(path.read_text())
     except (FileNotFoundError, PermissionError):
         return None
-    except (ValueError, TypeError):
-        raise SweepctlError(
-            f"The journal {path} is damaged. Check the GPU's limit and clocks yourself, then delete the file."
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, IsADirectoryError):
+        raise DamagedJournalError(
+            f"The journal {path} is damaged or cut short, so the GPU may still be changed. "
+            "Check its power limit and clocks yourself, then delete the file."
         ) from None

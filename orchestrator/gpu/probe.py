@@ -1,92 +1,228 @@
-"""NVML at arm's length: a child with a time limit, so that a hung or crashing driver takes nobody else down."""
+"""The driver at arm's length: a child with a time limit, so that a hung or crashing one takes nobody else down."""
 
+import contextlib
 import json
+import os
+import queue
 import subprocess
 import sys
-from dataclasses import asdict
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum, auto
 from typing import Any
 
 from orchestrator import boot
 from orchestrator.errors import InputError, SweepctlError
-from orchestrator.gpu.custody import RESTORE_PATIENCE_S, recover
-from orchestrator.gpu.device import GpuError, GpuInfo
-from orchestrator.gpu.journal import BusyError, Journal, boot_id, journalled_uuids
-from orchestrator.processes import end_marked
+from orchestrator.gpu.custody import RESTORE_PATIENCE_S as RESTORE_PATIENCE_S
+from orchestrator.gpu.device import Client, GpuError, GpuInfo, matching, select_each
+from orchestrator.gpu.journal import Journal, journalled_uuids
+from orchestrator.gpu.reach import with_reach
+from orchestrator.gpu.recovery import RestoreReport as RestoreReport
+from orchestrator.gpu.recovery import RestoreState as RestoreState
+from orchestrator.gpu.recovery import restore_here
+from orchestrator.paths import Home
 
 TIMEOUT_S = 15.0
+START_TIMEOUTS = 4
+"""The driver's start gets this many time limits: without persistence mode it takes up to 3 s for each card."""
+STRAGGLER_S = 1.5
+"""How long the other GPUs get once one has answered. They are asked side by side, and a healthy one needs far less."""
 CLEAN = ("clean", "restored")
 
 
-def _ask(timeout_s: float, *arguments: str) -> Any:
-    child = subprocess.Popen(
-        boot.command(__name__, *arguments), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True
-    )
+class _Message(StrEnum):
+    """What the child tells its parent, one line of JSON each."""
+
+    STARTED = auto()
+    GPU = auto()
+    CLIENTS = auto()
+    UNREACHABLE = auto()
+    REPORT = auto()
+    ERROR = auto()
+
+
+class _SilenceError(GpuError):
+    """The child said nothing in time."""
+
+
+@dataclass
+class Survey:
+    gpus: list[GpuInfo] = field(default_factory=list)
+    problems: dict[str, str] = field(default_factory=dict)
+    """Why a GPU is missing from `gpus`, by the index or UUID that it was asked for by."""
+    clients: dict[str, list[Client] | None] = field(default_factory=dict)
+    """By UUID. None where they were not asked for, or cannot be read."""
+    start_s: float = 0.0
+    """How long the driver took to start."""
+
+
+class _Child:
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        self._process = process
+        self._lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                self._lines.put(line)
+        self._process.wait()
+        self._lines.put(None)
+
+    def receive(self, timeout_s: float) -> tuple[_Message, Any]:
+        try:
+            line = self._lines.get(timeout=timeout_s)
+        except queue.Empty:
+            raise _SilenceError(
+                f"The NVIDIA driver did not answer within {timeout_s:g} s. Check the kernel log."
+            ) from None
+        if line is None or not line.endswith(b"\n"):
+            status = self._process.wait()
+            raise GpuError(f"A call to the NVIDIA driver crashed (status {status}). Check the kernel log.")
+        kind, content = json.loads(line)
+        if kind == _Message.ERROR:
+            raise InputError(content)
+        return _Message(kind), content
+
+    def await_start(self, timeout_s: float) -> Any:
+        try:
+            return self.receive(START_TIMEOUTS * timeout_s)[1]
+        except _SilenceError:
+            raise GpuError(
+                f"The NVIDIA driver did not answer: it was still starting after {START_TIMEOUTS * timeout_s:g} s. "
+                "Turn persistence mode on, which keeps it started, or check the kernel log."
+            ) from None
+
+
+@contextlib.contextmanager
+def _child(task: str, **arguments: object) -> Iterator[_Child]:
+    command = boot.command(__name__, task, json.dumps(arguments))
+    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True)
     try:
-        output = child.communicate(timeout=timeout_s)[0]
-    except subprocess.TimeoutExpired:
-        child.kill()  # not waited for: a process stuck in the driver may never go
-        raise GpuError(f"The NVIDIA driver did not answer within {timeout_s:g} s. Check the kernel log.") from None
-    if child.returncode:
-        raise GpuError(f"A call to the NVIDIA driver crashed (status {child.returncode}). Check the kernel log.")
-    answer = json.loads(output.splitlines()[-1])
-    if "error" in answer:
-        raise InputError(answer["error"])
-    return answer["value"]
+        yield _Child(process)
+    finally:
+        process.kill()  # not waited for here: a process stuck in the driver may never go
 
 
-def survey(timeout_s: float = TIMEOUT_S) -> list[GpuInfo]:
-    return [GpuInfo.from_json(gpu) for gpu in _ask(timeout_s, "survey")]
+def full_survey(
+    timeout_s: float = TIMEOUT_S, wanted: Sequence[int | str] | None = None, with_clients: bool = False
+) -> Survey:
+    """The GPUs that answer, and what is wrong with the rest. All the `wanted` ones get the whole time limit."""
+    with _child("survey", wanted=None if wanted is None else list(wanted), with_clients=with_clients) as child:
+        started = child.await_start(timeout_s)
+        found, waiting = Survey(start_s=started["start_s"]), set(started["asked"])
+        while waiting:
+            hurry = bool(found.gpus) and not started["only_wanted"]
+            try:
+                kind, content = child.receive(min(timeout_s, STRAGGLER_S) if hurry else timeout_s)
+            except _SilenceError:
+                if not found.gpus:
+                    raise
+                break
+            if kind == _Message.GPU:
+                found.gpus.append(with_reach(Home.find(), GpuInfo.from_json(content["info"])))
+                found.clients[found.gpus[-1].uuid] = None
+            elif kind == _Message.CLIENTS and content["clients"] is not None:
+                found.clients[content["uuid"]] = [Client(*client) for client in content["clients"]]
+            elif kind == _Message.UNREACHABLE:
+                found.problems[content["asked"]] = content["why"]
+            if content["last"]:
+                waiting.discard(content["asked"])
+    for asked in sorted(waiting):
+        if not matching(found.gpus, asked):
+            found.problems[asked] = f"The NVIDIA driver did not answer for GPU {asked}. Check the kernel log."
+    found.gpus = sorted({gpu.uuid: gpu for gpu in found.gpus}.values(), key=lambda gpu: gpu.index)
+    return found
 
 
-def restore(uuid: str, timeout_s: float = TIMEOUT_S, patience_s: float = RESTORE_PATIENCE_S) -> dict[str, str]:
-    """Undo one GPU's journal. The state is clean, restored, busy, absent or failed."""
-    if uuid not in journalled_uuids():
-        return {"uuid": uuid, "state": "clean", "message": "nothing to restore"}
+def survey(timeout_s: float = TIMEOUT_S, wanted: Sequence[int | str] | None = None) -> list[GpuInfo]:
+    """Every GPU that answers; or the wanted indices and UUIDs, in that order, without a call into the others."""
+    found = full_survey(timeout_s, wanted)
+    if wanted is None:
+        return found.gpus
+    for one in wanted:
+        if str(one) in found.problems:
+            raise GpuError(found.problems[str(one)])
+    return select_each(found.gpus, wanted)
+
+
+def restore(
+    uuid: str, timeout_s: float = TIMEOUT_S, patience_s: float = RESTORE_PATIENCE_S, dead_token: str | None = None
+) -> RestoreReport:
+    """Undo one GPU's journal. It raises nothing.
+
+    With the token of a holder that has ended, the question is whether that one's changes are gone: the next
+    holder's own journal then counts as clean.
+    """
     try:
-        state, message = _ask(timeout_s + patience_s, "restore", uuid, str(patience_s))
-    except SweepctlError as error:
-        state, message = "failed", f"{uuid} is NOT restored, and its journal is kept: {error}"
-    return {"uuid": uuid, "state": state, "message": message}
+        if uuid not in journalled_uuids():
+            return RestoreReport(uuid, RestoreState.CLEAN, "nothing to restore")
+        with _child("restore", uuid=uuid, patience_s=patience_s, dead_token=dead_token) as child:
+            child.await_start(timeout_s)
+            return RestoreReport.from_json(child.receive(timeout_s + patience_s)[1])
+    except (SweepctlError, OSError) as error:
+        return RestoreReport(uuid, RestoreState.FAILED, f"{uuid} is NOT restored, and its journal is kept: {error}")
 
 
-def _restore_here(uuid: str, patience_s: float) -> tuple[str, str]:
-    from orchestrator.gpu.nvidia.nvml import discover
+class _Parent:
+    """The child's end of the pipe."""
 
-    journal = Journal(uuid)
-    try:
-        journal.lock(patience_s=1.0)
-    except BusyError:
-        entry = journal.read()
-        if not journal.left_by_root() and not (entry and entry.undo):
-            return "clean", "in use by a sweep that has changed nothing"
-        return "busy", "in use by a running sweep, which will restore it; pause or cancel that sweep to do so now"
-    entry = journal.read()
-    if entry and (not entry.undo or entry.boot_id != boot_id()):
-        end_marked(entry.token)
-        journal.remove()
-        return "clean", "no setting was left changed"
-    try:
-        gpu = next((gpu for gpu in discover() if gpu.info.uuid == uuid), None)
-    except InputError:
-        gpu = None
-    if gpu is None:
-        if entry:
-            end_marked(entry.token)
-        return "absent", "not present; its journal is kept until it returns or the machine reboots"
-    try:
-        return ("restored", "settings put back") if recover(gpu, journal, patience_s) else ("clean", "nothing to do")
-    except GpuError as error:
-        return "failed", str(error)
+    def __init__(self) -> None:
+        self._pipe = os.fdopen(os.dup(1), "w")
+        self._lock = threading.Lock()
+        os.dup2(2, 1)  # whatever the library prints must not pass for a message
+
+    def send(self, kind: _Message, content: object) -> None:
+        with self._lock, contextlib.suppress(BrokenPipeError):
+            print(json.dumps([kind, content]), file=self._pipe, flush=True)
+
+
+def _serve_survey(parent: _Parent, wanted: list[int | str] | None, with_clients: bool) -> None:
+    from orchestrator.gpu.nvidia import nvml
+
+    began_s = time.monotonic()
+    count = nvml.start()
+    start_s = time.monotonic() - began_s
+    only_wanted = wanted is not None and all(nvml.can_address(one, count) for one in wanted)
+    asked = list(dict.fromkeys(map(str, wanted if wanted is not None and only_wanted else range(count))))
+    parent.send(_Message.STARTED, {"asked": asked, "only_wanted": only_wanted, "start_s": start_s})
+
+    def describe(one: str) -> None:
+        about = {"asked": one, "last": True}
+        try:
+            gpu = nvml.open_gpu(one)
+            parent.send(_Message.GPU, about | {"info": asdict(gpu.info), "last": not with_clients})
+            if with_clients:
+                parent.send(_Message.CLIENTS, about | {"uuid": gpu.info.uuid, "clients": gpu.clients()})
+        except GpuError as error:
+            parent.send(_Message.UNREACHABLE, about | {"why": str(error)})
+
+    with ThreadPoolExecutor(max(1, len(asked))) as pool:
+        list(pool.map(describe, asked))
+
+
+def _serve_restore(parent: _Parent, uuid: str, patience_s: float, dead_token: str | None) -> None:
+    with contextlib.suppress(SweepctlError):  # the restore meets the same error, and reports it
+        entry = Journal(uuid).read()
+        if entry is not None and entry.needs_gpu:
+            from orchestrator.gpu.nvidia import nvml
+
+            nvml.start()
+    parent.send(_Message.STARTED, None)
+    parent.send(_Message.REPORT, restore_here(uuid, patience_s, dead_token).to_json())
 
 
 def main() -> None:
-    from orchestrator.gpu.nvidia.nvml import discover
-
+    parent = _Parent()
+    task, arguments = sys.argv[1], json.loads(sys.argv[2])
     try:
-        if sys.argv[1] == "survey":
-            answer: dict[str, Any] = {"value": [asdict(gpu.info) for gpu in discover()]}
+        if task == "survey":
+            _serve_survey(parent, **arguments)
         else:
-            answer = {"value": _restore_here(sys.argv[2], float(sys.argv[3]))}
+            _serve_restore(parent, **arguments)
     except (SweepctlError, OSError) as error:
-        answer = {"error": str(error)}
-    print("\n" + json.dumps(answer))
+        parent.send(_Message.ERROR, str(error))

@@ -4,106 +4,204 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.gpu import device
-from orchestrator.gpu.device import Controls, Knob, State, Value
-from orchestrator.records import Run
+from orchestrator.flags import Flag, Verdict, verdict_of
+from orchestrator.gpu.device import Controls, GpuInfo, State, Throttle, Writes
+from orchestrator.hardware import ASSUMED_STEP_MHZ
+from orchestrator.knobs import APPLICATION_CLOCKS, GRAPHICS_LOCK, LIMIT, MEMORY_LOCK, Value, control_named
+from orchestrator.records import Run, RunStatus
 
-INVALID = {
-    *("clock_not_applied", "cap_not_applied", "settings_changed", "foreign_process", "metric_missing"),
-    *("rule_failed", "wrong_result", "energy_missing"),
-}
-SUSPECT = {"thermal_throttled", "gpu_idle", "sensor_disagreement", "short_window", "not_cooled", "cap_overridden"}
-CLOCK_TOLERANCE_MHZ = 4
-_POWER_REASONS = device.POWER_CAP | device.POWER_BRAKE | device.BOARD_LIMIT
-_SLOWING_REASONS = _POWER_REASONS | device.THERMAL | device.HARDWARE_SLOWDOWN | device.RELIABILITY
+ROUNDING_MHZ = 4
+"""Clocks are listed and read in whole MHz, and the two can be rounded differently."""
+GRAPHICS_SHORTFALL_MHZ = 35
+"""Blackwell RTX cards read up to 30 MHz under a lock, and give no reason."""
+MEMORY_SHORTFALL = 0.04
+"""CUDA holds a GeForce in P2, where memory runs about 2.5% under its top clock, locked or not."""
+LOWEST_CEILING = 0.7
+"""A clock that levels off above this share of the card's top has met the card's own ceiling. One that lists 3105 MHz
+reaches 2730."""
+CEILING_DRIFT = 0.05
+"""How far a clock at its ceiling moves as the card warms."""
+FOLLOWING_SHARE = 0.9
+"""The share of readings that must agree with a request."""
+NEAR_LIMIT = 0.95
+LIMIT_ROUNDING_MW = 1000
+THROTTLED_SHARE = 0.1
+HOT_SHARE = 0.02
+BURST_READINGS = 10
+BURST_POWER_RATIO = 1.15
+
+_POWER = Throttle.POWER_CAP | Throttle.POWER_SUPPLY
+_SLOWING = _POWER | Throttle.THERMAL | Throttle.HARDWARE
 
 
 @dataclass
 class Observation:
     """One GPU during one run."""
 
-    writes: dict[Knob, Value]
+    writes: Writes
     found: Controls
     before: Controls
     after: Controls
     states: Sequence[State]
     power_w: float | None
     idle_power_w: float | None
+    info: GpuInfo | None = None
 
     @property
     def busy(self) -> Sequence[State]:
+        """The readings under load. A card that reports no utilisation, as under MIG, is given the benefit."""
         return [state for state in self.states if state.utilization_pct != 0]
 
     def median(self, reading: str) -> float | None:
         values = [value for state in self.busy or self.states if (value := getattr(state, reading)) is not None]
         return statistics.median(values) if values else None
 
-    def share(self, reasons: int) -> float:
+    def share(self, throttle: Throttle) -> float:
         states = self.busy or self.states
-        return sum(bool((state.event_reasons or 0) & reasons) for state in states) / max(1, len(states))
+        return sum(1 for state in states if state.throttle & throttle) / max(1, len(states))
 
 
-def _clock_flags(seen: Observation, reading: str, wanted_mhz: int, locked: bool) -> set[str]:
-    # An idle GPU drops below its application clocks. A lock holds at idle too.
-    states = [state for state in seen.busy or (seen.states if locked else ()) if getattr(state, reading)]
-    limit_w = (seen.after.enforced_limit_mw or 0) / 1000
-    # Event bits lag the clock, so any of them in the run explains a sag; so does power at the limit.
-    may_sag = seen.share(_SLOWING_REASONS) > 0 or (limit_w and (seen.power_w or 0) > 0.95 * limit_w)
+@dataclass
+class _Clock:
+    """One clock's request, and its readings during a run."""
 
-    def obeys(state: State) -> bool:
-        off_mhz = getattr(state, reading) - wanted_mhz
-        slack_mhz = CLOCK_TOLERANCE_MHZ if reading == "graphics_mhz" else 0.02 * wanted_mhz
-        return abs(off_mhz) <= slack_mhz or (off_mhz < 0 and bool(may_sag or not seen.busy))
+    wanted_mhz: int
+    readings_mhz: list[int]
+    rounding_mhz: float
+    shortfall_mhz: float
+    top_mhz: int | None = None
 
-    obeyed = [obeys(state) for state in states]
-    if not obeyed or sum(obeyed) >= 0.9 * len(obeyed) or (sum(obeyed) == len(obeyed) - 1 and obeyed[-1]):
-        return set()
-    return {"settings_changed" if any(obeyed[:2]) else "clock_not_applied"}
+    def at_ceiling(self) -> bool:
+        level_mhz = statistics.median(self.readings_mhz)
+        return (
+            self.top_mhz is not None
+            and LOWEST_CEILING * self.top_mhz <= level_mhz
+            and max(self.readings_mhz) <= min(self.wanted_mhz + self.rounding_mhz, (1 + CEILING_DRIFT) * level_mhz)
+        )
 
 
-def _limit_flags(seen: Observation) -> set[str]:
+def _requested_clocks(seen: Observation) -> list[_Clock]:
+    memory_mhz: int | None = None
+    graphics_mhz: int | None = None
+    if APPLICATION_CLOCKS.name in seen.writes:
+        memory_mhz, graphics_mhz = seen.writes[APPLICATION_CLOCKS.name]
+    if MEMORY_LOCK.name in seen.writes:
+        _, memory_mhz = seen.writes[MEMORY_LOCK.name]
+    if GRAPHICS_LOCK.name in seen.writes:
+        _, graphics_mhz = seen.writes[GRAPHICS_LOCK.name]
+    states, clocks = seen.busy or seen.states, []
+    if memory_mhz is not None:
+        readings = [state.memory_mhz for state in states if state.memory_mhz is not None]
+        clocks.append(_Clock(memory_mhz, readings, MEMORY_SHORTFALL * memory_mhz / 4, MEMORY_SHORTFALL * memory_mhz))
+    if graphics_mhz is not None:
+        readings = [state.graphics_mhz for state in states if state.graphics_mhz is not None]
+        clocks.append(_Clock(graphics_mhz, readings, ROUNDING_MHZ, GRAPHICS_SHORTFALL_MHZ))
+        if seen.info is not None:
+            clocks[-1].top_mhz = max(seen.info.graphics_clocks(), default=None)
+            if not seen.info.clocks_mhz:  # the driver takes the nearest clock of a list that we cannot see
+                clocks[-1].rounding_mhz = ASSUMED_STEP_MHZ
+    return [clock for clock in clocks if clock.readings_mhz]
+
+
+def _may_sag(seen: Observation) -> bool:
+    """Whether something known explains a clock under its request."""
+    if not seen.busy or seen.share(_SLOWING) > 0:  # the reasons lag the clock, so any in the run will do
+        return True
+    if seen.power_w is None:
+        return False
+    if all(state.utilization_pct is None for state in seen.states) and not _draws_more_than_idle(seen):
+        return True
+    limit_mw = seen.after.enforced_limit_mw
+    return limit_mw is not None and seen.power_w > NEAR_LIMIT * limit_mw / 1000
+
+
+def _clock_flags(clock: _Clock, may_sag: bool) -> set[Flag]:
+    """A clock follows its request if it is never above it, and below it only a little, for a reason, or at its top."""
+    lowest_mhz = 0 if may_sag else clock.wanted_mhz - clock.shortfall_mhz
+    follows = [lowest_mhz <= reading <= clock.wanted_mhz + clock.rounding_mhz for reading in clock.readings_mhz]
+    late_by_one = follows.count(False) == 1 and follows[-1]
+    if follows.count(True) >= FOLLOWING_SHARE * len(follows) or late_by_one or clock.at_ceiling():
+        falls_short = statistics.median(clock.readings_mhz) < clock.wanted_mhz - clock.rounding_mhz
+        return {Flag.CLOCK_BELOW_REQUEST} if falls_short and not may_sag else set()
+    return {Flag.SETTINGS_CHANGED} if any(follows[:2]) else {Flag.CLOCK_NOT_APPLIED}
+
+
+def _differ(control: str, one: Value | None, other: Value | None) -> bool:
+    if one is None or other is None:
+        return False
+    if control == LIMIT.name:
+        return abs(one[0] - other[0]) >= LIMIT_ROUNDING_MW
+    return one != other
+
+
+def _read_back_flags(seen: Observation) -> set[Flag]:
     flags = set()
-    asked_mw = seen.writes.get("power_limit", (None,))[0]
-    set_mw, enforced_mw = seen.before.power_limit_mw, seen.after.enforced_limit_mw
-    expected_mw = asked_mw or seen.found.power_limit_mw
-    if set_mw and expected_mw and abs(set_mw - expected_mw) >= 1000:
-        flags.add("cap_not_applied" if asked_mw else "settings_changed")
-    if set_mw and seen.after.power_limit_mw not in (set_mw, None):
-        flags.add("settings_changed")
-    elif asked_mw and enforced_mw and not flags and abs(enforced_mw - asked_mw) >= 1000:
-        flags.add("cap_overridden")
-    if seen.share(_POWER_REASONS) > 0.1:
-        flags.add("power_throttled")
-    elif asked_mw and seen.power_w and seen.power_w < 0.95 * asked_mw / 1000:
-        flags.add("cap_not_binding")
+    for control, value in seen.before.values.items():
+        if control in seen.writes:
+            if _differ(control, value, seen.writes[control]):
+                flags.add(control_named(control).not_applied)
+        elif _differ(control, value, seen.found.values.get(control)):
+            flags.add(Flag.SETTINGS_CHANGED)
+        if _differ(control, value, seen.after.values.get(control)):
+            flags.add(Flag.SETTINGS_CHANGED)
     return flags
 
 
-def gpu_flags(seen: Observation) -> set[str]:
-    flags = _limit_flags(seen)
-    asked = seen.writes.get("application_clocks")
-    before, after = seen.before.application_clocks_mhz, seen.after.application_clocks_mhz
-    if before and before != (asked or seen.found.application_clocks_mhz or before):
-        flags.add("clock_not_applied" if asked else "settings_changed")
-    if before and after and before != after:
-        flags.add("settings_changed")
-    for position, reading in enumerate(("memory_mhz", "graphics_mhz")):
-        if lock := seen.writes.get("graphics_lock" if position else "memory_lock"):
-            flags |= _clock_flags(seen, reading, lock[0], locked=True)
-        elif asked:
-            flags |= _clock_flags(seen, reading, asked[position], locked=False)
-    if seen.share(device.THERMAL) > 0.02:
-        flags.add("thermal_throttled")
-    # Utilisation is slow to notice a short burst, so power has a say too.
-    raised = seen.power_w and seen.idle_power_w and seen.power_w > 1.15 * seen.idle_power_w
-    if seen.states and not seen.busy and not (raised and len(seen.states) < 10):
-        flags.add("gpu_idle")
+def _limit_overridden(seen: Observation) -> bool:
+    """Whether another limiter enforced something else than our cap, or with no cap than at first, at any time."""
+    expected_mw = seen.writes[LIMIT.name][0] if LIMIT.name in seen.writes else seen.found.enforced_limit_mw
+    if expected_mw is None:
+        return False
+    enforced_mw = [state.enforced_limit_mw for state in seen.states if state.enforced_limit_mw is not None]
+    if LIMIT.name in seen.writes and seen.after.enforced_limit_mw is not None:
+        enforced_mw.append(seen.after.enforced_limit_mw)
+    if LIMIT.name in seen.writes:
+        return any(abs(limit_mw - expected_mw) >= LIMIT_ROUNDING_MW for limit_mw in enforced_mw)
+    return any(limit_mw <= expected_mw - LIMIT_ROUNDING_MW for limit_mw in enforced_mw)
+
+
+def _power_flags(seen: Observation) -> set[Flag]:
+    if seen.share(_POWER) > THROTTLED_SHARE:
+        return {Flag.POWER_THROTTLED}
+    if LIMIT.name in seen.writes and seen.power_w is not None:
+        (limit_mw,) = seen.writes[LIMIT.name]
+        if seen.power_w < NEAR_LIMIT * limit_mw / 1000:
+            return {Flag.CAP_NOT_BINDING}
+    return set()
+
+
+def _draws_more_than_idle(seen: Observation) -> bool:
+    if seen.power_w is None or seen.idle_power_w is None:
+        return False
+    return seen.power_w > BURST_POWER_RATIO * seen.idle_power_w
+
+
+def _was_idle(seen: Observation) -> bool:
+    # Utilisation is slow to notice a short burst, so there power has a say too.
+    burst = len(seen.states) < BURST_READINGS and _draws_more_than_idle(seen)
+    return bool(seen.states) and not seen.busy and not burst
+
+
+def gpu_flags(seen: Observation) -> set[Flag]:
+    flags = _read_back_flags(seen)
+    if not flags and _limit_overridden(seen):
+        flags.add(Flag.CAP_OVERRIDDEN)
+    flags |= _power_flags(seen)
+    for clock in _requested_clocks(seen):
+        # An idle GPU leaves its application clocks, in either direction. A lock holds at idle too.
+        if seen.busy or APPLICATION_CLOCKS.name not in seen.writes:
+            flags |= _clock_flags(clock, _may_sag(seen))
+    if seen.share(Throttle.THERMAL) > HOT_SHARE:
+        flags.add(Flag.THERMAL_THROTTLED)
+    if _was_idle(seen):
+        flags.add(Flag.GPU_IDLE)
     return flags
 
 
 def conclude(run: Run) -> None:
-    flags = set(run.flags) | ({"energy_missing"} if run.energy_j is None and run.status == "finished" else set())
+    finished = run.status == RunStatus.FINISHED
+    flags = set(map(str, run.flags))
+    if finished and run.energy_j is None:
+        flags.add(Flag.ENERGY_MISSING.value)
     run.flags = sorted(flags)
-    run.verdict = (
-        "invalid" if flags & INVALID or run.status != "finished" else "suspect" if flags & SUSPECT else "valid"
-    )
+    run.verdict = (verdict_of(flags) if finished else Verdict.INVALID).value

@@ -125,9 +125,9 @@ def test_no_other_library_receives_a_setter(machine):
 from orchestrator.gpu import device
 from orchestrator.gpu.nvidia import nvml
 refused = 0
-for knob in nvml.CALLS:
+for knob in nvml.SPELLINGS:
     try:
-        nvml.discover()[0].write(knob, None)
+        nvml.discover()[0].write(knob, (400_000,) if knob == "power_limit" else None)
     except device.RefusedError:
         refused += 1
 print(refused)
@@ -205,7 +205,7 @@ def test_a_restore_that_succeeds_without_effect_is_no_restore(machine, call):
     restore = """
 import json
 from orchestrator.gpu import journal, probe
-print(json.dumps(probe.restore(*journal.journalled_uuids(), patience_s=0)))
+print(json.dumps(probe.restore(*journal.journalled_uuids(), patience_s=0).to_json()))
 """
     report = machine.python(restore)
     assert report["state"] == "failed" and "did not return" in report["message"] and machine.journals()

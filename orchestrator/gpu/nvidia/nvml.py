@@ -1,63 +1,56 @@
 """Real GPUs. This is the only module that reaches NVML, and `NvmlGpu.write` is the only way to a setter."""
 
-import os
+import contextlib
+import re
 import time
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import pynvml as nv
 
 from orchestrator.errors import InputError
+from orchestrator.gpu import journal
 from orchestrator.gpu.device import (
+    Client,
     Controls,
     GpuError,
     GpuInfo,
     GpuLostError,
-    Knob,
     RefusedError,
     State,
+    Throttle,
     UnsupportedError,
     Value,
-    select,
+    Writes,
+    select_each,
 )
+from orchestrator.gpu.nvidia.rights import NEEDS_ROOT, forbidden, refusal_for
+from orchestrator.gpu.nvidia.rights import privileged as privileged
+from orchestrator.gpu.nvidia.spelling import SPELLINGS, call_text
+from orchestrator.gpu.throttle import throttle_of
+from orchestrator.knobs import APPLICATION_CLOCKS, LIMIT
 
-CALLS: dict[Knob, tuple[str, str]] = {
-    # The limit has no reset call, and its _v2 setter discards errors in many releases of the bindings.
-    "power_limit": ("nvmlDeviceSetPowerManagementLimit", ""),
-    "application_clocks": ("nvmlDeviceSetApplicationsClocks", "nvmlDeviceResetApplicationsClocks"),
-    "memory_lock": ("nvmlDeviceSetMemoryLockedClocks", "nvmlDeviceResetMemoryLockedClocks"),
-    "graphics_lock": ("nvmlDeviceSetGpuLockedClocks", "nvmlDeviceResetGpuLockedClocks"),
-}
-NEEDS_ROOT = "changing clocks or limits needs root (CAP_SYS_ADMIN). Use sudo, or `sweepctl submit` to a root daemon"
+UNREADABLE_NAME = "NVIDIA GPU with an unreadable name"
+STRAY_LIMITS = 3
+"""A reading of over this many times the card's highest limit is the sensor's mistake. Real peaks stay under two."""
+STRAY_WITHOUT_LIMIT_W = 4000.0
+
+# NVML's numbers, which older bindings do not all name.
 _UNSUPPORTED = (3, 13, 26)  # not supported, function not found, deprecated
-_INVALID_ARGUMENT, _NO_PERMISSION, _LOST, _FREQUENCY_UNSUPPORTED = 2, 4, 15, 24
-_VOLTA, _AMPERE, _HOPPER = 5, 7, 9
+_BAD_VALUE = (2, 24)  # invalid argument, frequency not supported
+_NO_PERMISSION = 4
+_LOST = 15
+_VOLTA = 5
+_AMPERE = 7
+_HOPPER = 9
+_UNKNOWN_ARCHITECTURE = 0xFFFFFFFF
 _POWER_INSTANT = 186
-_CAP_SYS_ADMIN = 21
 _VALUE_FIELDS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 
-
-def forbidden(uuid: str) -> str | None:
-    """Why the environment forbids setters on this GPU, if it does."""
-    if os.environ.get("SWEEPCTL_READ_ONLY", "").strip().lower() not in ("", "0", "false", "no", "off"):
-        return "SWEEPCTL_READ_ONLY is set, so no setting may change. Sweep parameters only, or use --simulate"
-    prefix = os.environ.get("SWEEPCTL_SETTER_UUID_PREFIX")
-    if prefix is not None and not (prefix and uuid.startswith(prefix)):
-        return f"SWEEPCTL_SETTER_UUID_PREFIX allows setters only on UUIDs that start with {prefix!r}"
-    return None
-
-
-def privileged() -> bool:
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return bool(int(status["CapEff"], 16) >> _CAP_SYS_ADMIN & 1)
-
-
-def _kernel_drives(uuid: str) -> bool:
-    try:
-        return any(uuid in path.read_text() for path in Path("/proc/driver/nvidia/gpus").glob("*/information"))
-    except OSError:
-        return False
+_WHOLE_UUID = re.compile(r"GPU-[0-9a-f]+(-[0-9a-f]+){3}-[0-9a-f]{12}")
+_STAMP_SLACK_S = 0.05
+"""A sample from further in the future than this was stamped before the wall clock was set back."""
+_POWER_THROTTLES = Throttle.POWER_CAP | Throttle.POWER_SUPPLY
 
 
 def _number(value_type: int, value: Any) -> float | None:
@@ -65,34 +58,44 @@ def _number(value_type: int, value: Any) -> float | None:
 
 
 def _watts(milliwatts: float | None) -> float | None:
-    # No running board draws nothing or 100 kW: such values are the sensor's stray answers.
-    return milliwatts / 1000 if milliwatts and 0 < milliwatts < 1e8 else None
+    """No running board draws nothing or has no limit: a zero is the driver's way of not knowing."""
+    return milliwatts / 1000 if milliwatts is not None and milliwatts > 0 else None
 
 
 class NvmlGpu:
-    def __init__(self, index: int) -> None:
-        self._handle = nv.nvmlDeviceGetHandleByIndex(index)
-        self._uuid: str = nv.nvmlDeviceGetUUID(self._handle)
+    def __init__(self, handle: Any, index: int) -> None:
+        self._handle = handle
         self._index = index
+        self._uuid: str = nv.nvmlDeviceGetUUID(handle)
         self._last_stamp_us = 0
         self._has_instant = any(self._instant_mw() for _ in range(3))
-        self.info = self._describe()
+        # A holder journals before it writes and strikes out after it undoes, so one of the two looks sees a change.
+        own = journal.own_values(GpuInfo(index, self._uuid, "", ""))
+        described = self._describe()
+        self.info = journal.without_temporary_changes(described, own | journal.own_values(described))
+        limits_w = [w for w in (described.max_limit_w, described.default_limit_w, described.power_limit_w) if w]
+        self._most_w = STRAY_LIMITS * max(limits_w) if limits_w else STRAY_WITHOUT_LIMIT_W
 
-    def write(self, knob: Knob, value: Value | None) -> None:
+    def write(self, control: str, value: Value | None) -> None:
         if reason := forbidden(self._uuid):
             raise RefusedError(f"{self.info}: {reason}.")
-        name = CALLS[knob][value is None]
+        spelling = SPELLINGS.get(control)
+        function = spelling and (spelling.resetter if value is None else spelling.setter)
+        if not function:
+            raise UnsupportedError(f"{self.info}: NVML has no such call for {control}.")
         try:
-            getattr(nv, name)(self._handle, *(value or ()))
+            getattr(nv, function)(self._handle, *(value or ()))
         except nv.NVMLError as error:
-            message = f"{self.info}: {name}({', '.join(map(str, value or ()))}) answered {error}"
+            message = f"{self.info}: {call_text(control, value)} answered {error}"
             if error.value == _NO_PERMISSION:
                 raise RefusedError(f"{message}: {NEEDS_ROOT}.") from None
             if error.value in _UNSUPPORTED:
                 raise UnsupportedError(f"{message}: the card or driver lacks this control; leave it out.") from None
-            if error.value in (_INVALID_ARGUMENT, _FREQUENCY_UNSUPPORTED):
+            if error.value in _BAD_VALUE:
                 raise RefusedError(f"{message}: see the allowed values in `sweepctl gpus`.") from None
-            raise (GpuLostError if error.value == _LOST else GpuError)(message) from None
+            if error.value == _LOST:
+                raise GpuLostError(message) from None
+            raise GpuError(message) from None
 
     def _get(self, call: Callable[..., Any], *arguments: Any) -> Any:
         """A getter's answer, or None. Only a lost GPU is an error."""
@@ -107,11 +110,25 @@ class NvmlGpu:
         pair = [self._get(call, kind) for kind in (nv.NVML_CLOCK_MEM, nv.NVML_CLOCK_GRAPHICS)]
         return pair if all(pair) else None
 
+    def _name(self) -> str:
+        try:
+            return self._get(nv.nvmlDeviceGetName) or "unknown"
+        except UnicodeDecodeError:
+            # Some drivers on WSL2 answer with bytes that are no name in any encoding.
+            return UNREADABLE_NAME
+
+    def _mig_uuids(self) -> list[str]:
+        uuids = []
+        for number in range(self._get(nv.nvmlDeviceGetMaxMigDeviceCount) or 0):
+            with contextlib.suppress(nv.NVMLError):  # an empty place, or an instance that is not ours
+                uuids.append(nv.nvmlDeviceGetUUID(nv.nvmlDeviceGetMigDeviceHandleByIndex(self._handle, number)))
+        return uuids
+
     def _describe(self) -> GpuInfo:
         get = self._get
-        name = get(nv.nvmlDeviceGetName) or "unknown"
+        name = self._name()
         architecture = get(nv.nvmlDeviceGetArchitecture)
-        known = architecture is not None and architecture < 100
+        known = architecture not in (None, _UNKNOWN_ARCHITECTURE)
         clocks = {
             memory: sorted(set(graphics))
             for memory in get(nv.nvmlDeviceGetSupportedMemoryClocks) or ()
@@ -119,11 +136,10 @@ class NvmlGpu:
         }
         low_mw, high_mw = get(nv.nvmlDeviceGetPowerManagementLimitConstraints) or (None, None)
         application = self._application_clocks(nv.nvmlDeviceGetApplicationsClock)
-        persistence, mig = get(nv.nvmlDeviceGetPersistenceMode), get(nv.nvmlDeviceGetMigMode)
+        persistence = get(nv.nvmlDeviceGetPersistenceMode)
+        mig_modes = get(nv.nvmlDeviceGetMigMode)
+        mig = bool(mig_modes[0]) if mig_modes else None
         memory = get(nv.nvmlDeviceGetMemoryInfo)
-        refusal = forbidden(self._uuid)
-        if not refusal and not privileged() and _kernel_drives(self._uuid):
-            refusal = NEEDS_ROOT
         return GpuInfo(
             index=self._index,
             uuid=self._uuid,
@@ -141,18 +157,24 @@ class NvmlGpu:
             has_memory_lock=not known or (architecture >= _AMPERE and architecture != _HOPPER),
             power_is_averaged=not self._has_instant and known and architecture >= _AMPERE and "A100" not in name,
             persistence=None if persistence is None else bool(persistence),
-            mig=bool(mig[0]) if mig else None,
+            mig=mig,
             memory_bytes=memory.total if memory else None,
-            refusal=refusal,
+            refusal=refusal_for(self._uuid),
+            max_graphics_mhz=get(nv.nvmlDeviceGetMaxClockInfo, nv.NVML_CLOCK_GRAPHICS) or None,
+            mig_uuids=self._mig_uuids() if mig else [],
         )
 
     def controls(self) -> Controls:
-        application = self._application_clocks(nv.nvmlDeviceGetApplicationsClock)
-        return Controls(
-            self._get(nv.nvmlDeviceGetPowerManagementLimit) or None,
-            self._get(nv.nvmlDeviceGetEnforcedPowerLimit) or None,
-            tuple(application) if application else None,
-        )
+        values: Writes = {}
+        if limit_mw := self._get(nv.nvmlDeviceGetPowerManagementLimit):
+            values[LIMIT.name] = (limit_mw,)
+        if application := self._application_clocks(nv.nvmlDeviceGetApplicationsClock):
+            values[APPLICATION_CLOCKS.name] = tuple(application)
+        return Controls(values, self._get(nv.nvmlDeviceGetEnforcedPowerLimit) or None)
+
+    def _draw_w(self, milliwatts: float | None) -> float | None:
+        power_w = _watts(milliwatts)
+        return power_w if power_w is not None and power_w <= self._most_w else None
 
     def _instant_mw(self) -> float | None:
         fields = self._get(nv.nvmlDeviceGetFieldValues, [_POWER_INSTANT])
@@ -160,21 +182,27 @@ class NvmlGpu:
 
     def _temperature_c(self) -> int | None:
         # The plain call leaves the library with CUDA 14; older drivers and bindings lack its successor.
-        newer = getattr(nv, "nvmlDeviceGetTemperatureV", None)
-        return self._get(nv.nvmlDeviceGetTemperature, 0) or (newer and self._get(newer, 0)) or None
+        temperature_c = self._get(nv.nvmlDeviceGetTemperature, nv.NVML_TEMPERATURE_GPU)
+        if not temperature_c and hasattr(nv, "nvmlDeviceGetTemperatureV"):
+            temperature_c = self._get(nv.nvmlDeviceGetTemperatureV, nv.NVML_TEMPERATURE_GPU)
+        return temperature_c or None
 
     def state(self) -> State:
         get = self._get
         rates = get(nv.nvmlDeviceGetUtilizationRates)
         reasons = get(nv.nvmlDeviceGetCurrentClocksEventReasons)
+        if reasons is None:
+            reasons = get(nv.nvmlDeviceGetCurrentClocksThrottleReasons)
+        short_of_power = reasons is not None and throttle_of(reasons) & _POWER_THROTTLES
         return State(
-            time.monotonic(),
-            _watts(self._instant_mw() if self._has_instant else get(nv.nvmlDeviceGetPowerUsage)),
-            get(nv.nvmlDeviceGetClockInfo, nv.NVML_CLOCK_SM) or None,
-            get(nv.nvmlDeviceGetClockInfo, nv.NVML_CLOCK_MEM) or None,
-            self._temperature_c(),
-            rates.gpu if rates else None,
-            get(nv.nvmlDeviceGetCurrentClocksThrottleReasons) if reasons is None else reasons,
+            t_s=time.monotonic(),
+            power_w=self._draw_w(self._instant_mw() if self._has_instant else get(nv.nvmlDeviceGetPowerUsage)),
+            graphics_mhz=get(nv.nvmlDeviceGetClockInfo, nv.NVML_CLOCK_SM) or None,
+            memory_mhz=get(nv.nvmlDeviceGetClockInfo, nv.NVML_CLOCK_MEM) or None,
+            temperature_c=self._temperature_c(),
+            utilization_pct=rates.gpu if rates else None,
+            event_reasons=reasons,
+            enforced_limit_mw=(get(nv.nvmlDeviceGetEnforcedPowerLimit) or None) if short_of_power else None,
         )
 
     def drain(self) -> list[tuple[float, float]]:
@@ -185,43 +213,87 @@ class NvmlGpu:
         if not answer:
             return []
         value_type, samples = answer
-        fresh = sorted((s.timeStamp, _watts(_number(value_type, s.sampleValue)) or 0.0) for s in samples)
-        self._last_stamp_us = fresh[-1][0] if fresh else self._last_stamp_us
-        stamped = ((stamp_us / 1e6 - epoch_s + now_s, power_w) for stamp_us, power_w in fresh if power_w)
-        return [sample for sample in stamped if sample[0] < now_s + 0.05]
+        fresh = []
+        for sample in sorted(samples, key=lambda sample: sample.timeStamp):
+            self._last_stamp_us = sample.timeStamp
+            t_s = sample.timeStamp / 1e6 - epoch_s + now_s
+            power_w = self._draw_w(_number(value_type, sample.sampleValue))
+            if power_w is not None and t_s < now_s + _STAMP_SLACK_S:
+                fresh.append((t_s, power_w))
+        return fresh
 
     def energy_j(self) -> float | None:
         millijoules = self._get(nv.nvmlDeviceGetTotalEnergyConsumption)
         return millijoules / 1000 if millijoules else None
 
+    def clients(self) -> list[Client] | None:
+        computing = self._get(nv.nvmlDeviceGetComputeRunningProcesses)
+        if computing is None:
+            return None
+        # Under MPS the first list may show only the server.
+        computing += self._get(nv.nvmlDeviceGetMPSComputeRunningProcesses) or []
+        drawing = self._get(nv.nvmlDeviceGetGraphicsRunningProcesses) or []
+        clients = {process.pid: Client(process.pid, graphics=True) for process in drawing}
+        clients |= {process.pid: Client(process.pid) for process in computing}
+        return list(clients.values())
+
     def processes(self) -> list[int]:
-        return [process.pid for process in self._get(nv.nvmlDeviceGetComputeRunningProcesses) or ()]
+        return [client.pid for client in self.clients() or () if not client.graphics]
 
 
-def discover() -> list[NvmlGpu]:
-    """Every GPU that answers. One that has fallen off the bus does not hide the others."""
+def start() -> int:
+    """Start NVML, and count the GPUs."""
     try:
         nv.nvmlInit()
-        count = nv.nvmlDeviceGetCount()
+        return int(nv.nvmlDeviceGetCount())
     except nv.NVMLError as error:
         raise InputError(
             f"No NVIDIA GPU can be reached ({error}). Install or load the driver and check `sweepctl doctor`. "
             "Without a GPU, init, plan and run work with `--simulate h100`."
         ) from None
+
+
+def can_address(wanted: int | str, count: int) -> bool:
+    """Whether the driver can go straight to this GPU. Part of a UUID takes a look at every one."""
+    if str(wanted) in map(str, range(count)):
+        return True
+    if not _WHOLE_UUID.fullmatch(str(wanted)):
+        return False
+    try:
+        nv.nvmlDeviceGetHandleByUUID(wanted)
+    except nv.NVMLError as error:
+        return bool(error.value == _LOST)
+    return True
+
+
+def open_gpu(address: int | str) -> NvmlGpu:
+    """One GPU, by its index or its whole UUID."""
+    try:
+        if str(address).isdigit():
+            return NvmlGpu(nv.nvmlDeviceGetHandleByIndex(int(address)), int(address))
+        handle = nv.nvmlDeviceGetHandleByUUID(address)
+        return NvmlGpu(handle, nv.nvmlDeviceGetIndex(handle))
+    except nv.NVMLError as error:
+        raise GpuLostError(f"GPU {address} cannot be reached ({error}). Check the kernel log.") from None
+
+
+def discover() -> list[NvmlGpu]:
+    """Every GPU that answers. One that has fallen off the bus does not hide the others."""
     gpus = []
-    for index in range(count):
-        try:
-            gpus.append(NvmlGpu(index))
-        except (nv.NVMLError, GpuLostError):
-            continue
+    for index in range(start()):
+        with contextlib.suppress(GpuLostError):
+            gpus.append(open_gpu(index))
     return gpus
 
 
 def pick(present: list[NvmlGpu], wanted: Iterable[int | str]) -> list[NvmlGpu]:
     """The GPUs that these indices or UUIDs name, each once."""
-    by_uuid, infos = {gpu.info.uuid: gpu for gpu in present}, [gpu.info for gpu in present]
-    return [by_uuid[uuid] for uuid in dict.fromkeys(select(infos, one).uuid for one in wanted)]
+    by_uuid = {gpu.info.uuid: gpu for gpu in present}
+    return [by_uuid[info.uuid] for info in select_each([gpu.info for gpu in present], wanted)]
 
 
 def open_gpus(wanted: Iterable[int | str]) -> list[NvmlGpu]:
+    wanted, count = list(wanted), start()
+    if all(can_address(one, count) for one in wanted):
+        return pick([open_gpu(one) for one in wanted], wanted)
     return pick(discover(), wanted)

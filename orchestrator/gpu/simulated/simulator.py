@@ -3,10 +3,14 @@
 import math
 import random
 from collections import deque
+from collections.abc import Callable
 
+from orchestrator import knobs
 from orchestrator.clock import Clock
-from orchestrator.gpu.device import POWER_CAP, THERMAL, Controls, Knob, State, UnsupportedError, Value
+from orchestrator.gpu.device import Client, Controls, State, Throttle, UnsupportedError, Value, Writes
 from orchestrator.gpu.simulated.cards import CARDS, Load, Operating
+from orchestrator.gpu.throttle import bits_of
+from orchestrator.knobs import APPLICATION_CLOCKS, GRAPHICS_LOCK, LIMIT, control_named, every_control
 
 TICK_S = 0.02
 SENSOR_LAG_S = 0.012
@@ -15,9 +19,21 @@ HEAT_LAG_S = 4.0
 HEAT_AT_LIMIT_C = 30.0
 LEAKAGE_PER_C = 0.0004
 SLOWDOWN_C = 87.0
+RECOVERY_C = 84.0
 SAMPLE_NOISE = 0.004
 RUN_POWER_NOISE = 0.005
 RUN_TIME_NOISE = 0.002
+
+Effect = Callable[[Operating, Value], Operating]
+"""What a control's value does to the steady state under load."""
+_effects: dict[str, Effect] = {}
+
+
+def add_knob(knob: knobs.Knob, effect: Effect) -> None:
+    """Give every simulated card a knob beyond clocks and the limit."""
+    knobs.register(knob)
+    for control in knob.controls:
+        _effects[control.name] = effect
 
 
 def leakage_factor(temperature_c: float) -> float:
@@ -31,9 +47,12 @@ class SimulatedGpu:
         self.ambient_c = AMBIENT_C
         self._clock = clock
         self._random = random.Random(f"{seed}/{index}")
-        self._knobs: dict[Knob, Value] = {}
+        self._defaults = {
+            control.name: value for control in every_control() if (value := control.found(self.info)) is not None
+        }
+        self._values: Writes = dict(self._defaults)
         self._load: Load | None = None
-        self._luck = (1.0, 1.0)
+        self._time_factor = self._power_factor = 1.0
         self._t_s = clock.now()
         self._tick = math.floor(self._t_s / TICK_S) + 1
         self._temperature_c = self.ambient_c
@@ -44,19 +63,25 @@ class SimulatedGpu:
         self._buffer: deque[tuple[float, float]] = deque(maxlen=120)
 
     def _retune(self) -> None:
-        card, knobs = self.card, self._knobs
-        self._memory_mhz, asked_mhz = knobs.get("application_clocks", (card.memory_mhz[0], card.graphics_mhz[-1]))
-        asked_mhz = knobs.get("graphics_lock", (asked_mhz,))[0]
+        card = self.card
+        self._memory_mhz, asked_mhz = self._values[APPLICATION_CLOCKS.name]
+        if GRAPHICS_LOCK.name in self._values:
+            _, asked_mhz = self._values[GRAPHICS_LOCK.name]
         if self._too_hot:
             asked_mhz = min(asked_mhz, card.graphics_mhz[len(card.graphics_mhz) // 2])
         if self._load is None:
             self.operating = Operating(asked_mhz, math.inf, card.idle_w(asked_mhz), False)
             return
         steady = card.operate(self._load, asked_mhz, self._memory_mhz, self._limit_mw() / 1000)
-        self.operating = steady._replace(time_s=steady.time_s * self._luck[0], power_w=steady.power_w * self._luck[1])
+        for control, effect in _effects.items():
+            steady = effect(steady, self._values[control])
+        self.operating = steady._replace(
+            time_s=steady.time_s * self._time_factor, power_w=steady.power_w * self._power_factor
+        )
 
     def _limit_mw(self) -> int:
-        return self._knobs.get("power_limit", (round(self.card.limits_w[1] * 1000),))[0]
+        (limit_mw,) = self._values[LIMIT.name]
+        return limit_mw
 
     def _advance(self) -> None:
         now_s = self._clock.now()
@@ -77,38 +102,52 @@ class SimulatedGpu:
         reading_w = self._sensed_w * self._random.gauss(1, SAMPLE_NOISE)
         self._buffer.append((tick_s, reading_w))
         if self._tick % round(self.card.refresh_s / TICK_S) == 0:
-            self._shown_w, self._shown_j = reading_w, self._energy_j
+            self._shown_w = reading_w
+            self._shown_j = self._energy_j
         self._tick += 1
-        if self._too_hot != (self._temperature_c > SLOWDOWN_C - 3 * self._too_hot):
-            self._too_hot = not self._too_hot
+        too_hot = self._temperature_c > (RECOVERY_C if self._too_hot else SLOWDOWN_C)
+        if too_hot != self._too_hot:
+            self._too_hot = too_hot
             self._retune()
 
     def run(self, load: Load | None) -> None:
         """Start a load, or with None go idle. Each start draws its own run-to-run variation."""
         self._advance()
         self._load = load
-        self._luck = (self._random.gauss(1, RUN_TIME_NOISE), self._random.gauss(1, RUN_POWER_NOISE))
+        self._time_factor = self._random.gauss(1, RUN_TIME_NOISE)
+        self._power_factor = self._random.gauss(1, RUN_POWER_NOISE)
         self._retune()
 
-    def write(self, knob: Knob, value: Value | None) -> None:
-        if knob == "memory_lock" or (knob == "graphics_lock" and not self.card.has_graphics_lock):
-            raise UnsupportedError(f"{self.info} has no {knob.replace('_', ' ')}.")
+    def write(self, control: str, value: Value | None) -> None:
+        if not control_named(control).available(self.info):
+            raise UnsupportedError(f"{self.info} has no {control_named(control).label}.")
         self._advance()
-        self._knobs.pop(knob, None)
-        if value is not None:
-            self._knobs[knob] = value
+        if value is None:
+            value = self._defaults.get(control)
+        if value is None:
+            self._values.pop(control, None)
+        else:
+            self._values[control] = value
         self._retune()
 
     def controls(self) -> Controls:
-        default = tuple(self.info.default_application_clocks_mhz or ())
-        return Controls(self._limit_mw(), self._limit_mw(), self._knobs.get("application_clocks", default))
+        readable = {name: value for name, value in self._values.items() if control_named(name).readable}
+        return Controls(readable, self._limit_mw())
 
     def state(self) -> State:
         self._advance()
-        reasons = POWER_CAP * self.operating.capped | THERMAL * self._too_hot
-        busy_pct = 0 if self._load is None else 100
-        clock_mhz, temperature_c = self.operating.graphics_mhz, round(self._temperature_c)
-        return State(self._t_s, self._shown_w, clock_mhz, self._memory_mhz, temperature_c, busy_pct, reasons)
+        throttle = Throttle.POWER_CAP if self.operating.capped else Throttle.NONE
+        if self._too_hot:
+            throttle |= Throttle.THERMAL
+        return State(
+            t_s=self._t_s,
+            power_w=self._shown_w,
+            graphics_mhz=self.operating.graphics_mhz,
+            memory_mhz=self._memory_mhz,
+            temperature_c=round(self._temperature_c),
+            utilization_pct=0 if self._load is None else 100,
+            event_reasons=bits_of(throttle),
+        )
 
     def drain(self) -> list[tuple[float, float]]:
         self._advance()
@@ -119,6 +158,9 @@ class SimulatedGpu:
     def energy_j(self) -> float | None:
         self._advance()
         return self._shown_j if self.card.has_counter else None
+
+    def clients(self) -> list[Client] | None:
+        return []
 
     def processes(self) -> list[int]:
         return []

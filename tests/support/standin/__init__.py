@@ -3,6 +3,7 @@
 import csv
 import gc
 import io
+import itertools
 import json
 import os
 import signal
@@ -18,18 +19,23 @@ from orchestrator import boot
 from orchestrator.cli import build_app
 from orchestrator.daemon.client import Client
 from orchestrator.errors import UnavailableError
+from tests.support.standin.profiles import PROFILES
 
 HERE = Path(__file__).parent
 UUID_PREFIX = "GPU-57a2d100-"
-HANG, CRASH, IGNORE = -1, -2, -3
+HANG, CRASH, IGNORE, STALL = -1, -2, -3, -4
 NOT_SUPPORTED, NO_PERMISSION, UNKNOWN = 3, 4, 999
 QUICK = {"settle": 0, "warmup_runs": 0, "min_measure": 0, "steady_timeout": 0}
 CONTROLS = ("limit_mw", "lock_mhz", "memory_lock_mhz", "app_memory_mhz", "app_graphics_mhz")
 
 
+def _compiler():
+    return [os.environ.get("CC", "cc"), "-O1", "-pthread"]
+
+
 def build(folder, *defines):
     folder.mkdir(exist_ok=True)
-    compiler = [os.environ.get("CC", "cc"), "-O1", "-pthread", *defines]
+    compiler = [*_compiler(), *defines]
     subprocess.run([*compiler, "-shared", "-fPIC", HERE / "nvml.c", "-o", folder / "libnvidia-ml.so.1"], check=True)
     subprocess.run([*compiler, HERE / "tool.c", "-o", folder / "standin"], check=True)
     return folder
@@ -71,11 +77,32 @@ class Machine:
         return subprocess.run(argv, env=self.env, check=True, capture_output=True, text=True).stdout
 
     def set(self, gpu=0, **fields):
-        for name, value in fields.items():
-            self.tool("set", gpu, name, value)
+        self.tool("set", gpu, *itertools.chain.from_iterable(fields.items()))
+
+    def become(self, name, gpu=0):
+        """Make a GPU one of the named cards. It is idle until a job runs `standin work`."""
+        self.set(gpu, **PROFILES[name].fields)
+        for call, code in PROFILES[name].errors.items():
+            self.fault(call, code, gpu=gpu)
+        self.found = self.controls()
 
     def fault(self, call, action, times=-1, gpu=0):
+        """`call` lacks its "nvmlDevice", and "*" is every call."""
         self.tool("fault", gpu, call, action, times)
+
+    def stall(self, call, seconds, times=1, gpu=0):
+        self.tool("fault", gpu, call, STALL, times, round(1000 * seconds))
+
+    def add_client(self, pid, kind="compute", gpu=0):
+        """List a process until it ends. The kinds are compute, graphics, mps, and working, which also loads the GPU."""
+        self.tool("client", gpu, pid, kind)
+
+    def install_cuda(self):
+        """Let the load generator find a libcuda that loads the stand-in."""
+        folder = self.root / "cuda"
+        folder.mkdir()
+        subprocess.run([*_compiler(), "-shared", "-fPIC", HERE / "cuda.c", "-o", folder / "libcuda.so.1"], check=True)
+        self.env["LD_LIBRARY_PATH"] += f":{folder}"
 
     def controls(self, gpu=0):
         shown = json.loads(self.tool("show", gpu))
@@ -138,7 +165,8 @@ class Machine:
 
     def python(self, code):
         """Run a program against the stand-in, and return the JSON that it prints."""
-        done = subprocess.run([sys.executable, "-c", code], env=self.env, cwd=self.root, capture_output=True, text=True)
+        env = self.env | {"PYTHONPATH": boot.ROOT}  # this checkout, whichever one is installed
+        done = subprocess.run([sys.executable, "-c", code], env=env, cwd=self.root, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 

@@ -1,11 +1,7 @@
-/* A stand-in libnvidia-ml.so.1 with an H100's clocks. Every setter call is appended to $STANDIN_STATE.calls. */
+/* A stand-in libnvidia-ml.so.1 for the GPUs of state.h. Every setter call is appended to $STANDIN_STATE.calls. */
 #include "state.h"
 
 #include <signal.h>
-
-#ifndef UUID_PREFIX
-#define UUID_PREFIX "GPU-57a2d100-"
-#endif
 
 enum { OK = 0, INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, NO_DRIVER = 9, LOST = 15 };
 typedef unsigned U;
@@ -13,17 +9,27 @@ typedef unsigned long long ULL;
 
 static int index_of(const Gpu *g) { return g - state->gpus; }
 
+/* Like a call into the kernel, it is not cut short by a signal. */
+static void wait_ms(long long milliseconds) {
+    struct timespec left = {milliseconds / 1000, milliseconds % 1000 * 1000000};
+    while (milliseconds && nanosleep(&left, &left)) continue;
+}
+
 static int fault(const char *call, Gpu *g) {
-    int action = g->lost ? LOST : OK;
+    int action = g->lost ? LOST : OK, stall_ms = 0;
     for (Fault *f = state->faults; f < state->faults + MOST_FAULTS && !action; f++)
-        if (f->left && f->gpu == index_of(g) && !strcmp(f->call, call + strlen("nvmlDevice"))) {
+        if (f->left && f->gpu == index_of(g) && (f->call[0] == '*' || !strcmp(f->call, call + strlen("nvmlDevice")))) {
             f->left -= f->left > 0;
             action = f->action;
+            stall_ms = f->stall_ms;
         }
-    if (action == HANG || action == CRASH) leave();
+    if (action == HANG || action == CRASH || action == STALL) leave();
     if (action == CRASH) raise(SIGSEGV);
     while (action == HANG) sleep(1000);
-    return action;
+    if (action != STALL) return action;
+    wait_ms(stall_ms);
+    enter();
+    return OK;
 }
 
 #define CALL(body)                           \
@@ -45,10 +51,19 @@ static void record(const char *call, Gpu *g, U a, U b) {
     if (file) fprintf(file, "%d %s %u %u\n", index_of(g), call + strlen("nvmlDevice"), a, b), fclose(file);
 }
 
-static int is_clock(U mhz) { return mhz >= 345 && mhz <= 1980 && mhz % 15 == 0; }
-static int is_memory_clock(U mhz) { return mhz == 2619 || mhz == 1593; }
+static int is_clock(const Gpu *g, U mhz) { return listed_at_most_mhz(g, mhz) == mhz; }
+static int is_memory_clock(const Gpu *g, U mhz) { return mhz && (mhz == g->top_memory_mhz || mhz == g->low_memory_mhz); }
+static int has_lock(const Gpu *g) { return g->architecture >= 5; }
+static int has_memory_lock(const Gpu *g) { return g->architecture >= 7 && g->architecture != 9; }
 
-int nvmlInitWithFlags(U flags) { return open_state() && state->count ? OK : NO_DRIVER; }
+int nvmlInitWithFlags(U flags) {
+    static int started;
+    if (!open_state() || !state->count) return NO_DRIVER;
+    if (!started) wait_ms(state->gpus[0].start_ms);
+    started = 1;
+    return OK;
+}
+
 int nvmlShutdown(void) { return OK; }
 const char *nvmlErrorString(int code) { return "stand-in error"; }
 int nvmlSystemGetDriverVersion(char *out, U size) { return snprintf(out, size, "%lld.0", state->gpus[0].driver), OK; }
@@ -58,32 +73,58 @@ int nvmlDeviceGetHandleByIndex_v2(U index, Gpu **out) {
     return index >= (U)state->count ? INVALID : (*out = &state->gpus[index])->lost ? LOST : OK;
 }
 
-int nvmlDeviceGetUUID(Gpu *g, char *out, U size) CALL(snprintf(out, size, UUID_PREFIX "0000-0000-0000-%012d", index_of(g)))
-int nvmlDeviceGetName(Gpu *g, char *out, U size) CALL(snprintf(out, size, g->architecture == 9 ? "Stand-in GPU" : "Older stand-in GPU"))
+int nvmlDeviceGetHandleByUUID(const char *uuid, Gpu **out) {
+    int index;
+    if (sscanf(uuid, UUID_FORMAT, &index) != 1 || index >= state->count) return NOT_FOUND;
+    return nvmlDeviceGetHandleByIndex_v2(index, out);
+}
+
+int nvmlDeviceGetUUID(Gpu *g, char *out, U size) {
+    if (((char *)g - (char *)state->gpus) % sizeof *g)
+        return snprintf(out, size, "MIG-57a2d100-0000-0000-0000-%012d", (int)(((char *)g - (char *)state->gpus) / sizeof *g)), OK;
+    CALL(snprintf(out, size, UUID_FORMAT, index_of(g)))
+}
+
+static const char *name_of(const Gpu *g) {
+    if (g->garbled_name) return "\xf8\x95\xa0\x81\x8e\xf8\x91\x80\x81\x89";
+    return g->architecture == 9 ? "Stand-in GPU" : "Older stand-in GPU";
+}
+
+static ULL event_bits(const Gpu *g) {
+    const int held = g->lock_mhz || (is_busy(g) && g->app_graphics_mhz != g->top_mhz);
+    return g->reasons | (held ? 2 : 0) | (clock_mhz(g) < aimed_mhz(g) ? 4 : 0);
+}
+
+int nvmlDeviceGetName(Gpu *g, char *out, U size) CALL(snprintf(out, size, "%s", name_of(g)))
+int nvmlDeviceGetMigDeviceHandleByIndex(Gpu *g, U index, void **out) CALL(NEEDS(g->mig && !index, NOT_FOUND) *out = &g->mig_instance)
+int nvmlDeviceGetMaxClockInfo(Gpu *g, U kind, U *out) CALL(*out = kind == 2 ? g->top_memory_mhz : g->top_mhz)
+GETTER(GetMaxMigDeviceCount, U, 7)
+GETTER(GetIndex, U, index_of(g))
 GETTER(GetArchitecture, U, g->architecture)
 GETTER(GetPowerManagementLimit, U, g->limit_mw)
-GETTER(GetPowerManagementDefaultLimit, U, 700000)
+GETTER(GetPowerManagementDefaultLimit, U, g->max_limit_mw)
 GETTER(GetEnforcedPowerLimit, U, enforced_mw(g))
 GETTER(GetPowerUsage, U, g->shown_mw)
 GETTER(GetPersistenceMode, U, g->persistence)
 GETTER(GetTotalEnergyConsumption, ULL, g->shown_uj / 1000)
-GETTER(GetCurrentClocksEventReasons, ULL, g->reasons | (clock_mhz(g) < asked_mhz(g) ? 4 : 0))
+GETTER(GetCurrentClocksEventReasons, ULL, event_bits(g))
 GETTER(GetMemoryInfo, ULL, 80ULL << 30)
 int nvmlDeviceGetMigMode(Gpu *g, U *now, U *next) CALL(*now = *next = g->mig)
-int nvmlDeviceGetUtilizationRates(Gpu *g, U *out) CALL(out[0] = out[1] = 100 * g->busy)
+int nvmlDeviceGetUtilizationRates(Gpu *g, U *out) CALL(out[0] = out[1] = 100 * is_busy(g))
 int nvmlDeviceGetTemperature(Gpu *g, U sensor, U *out) CALL(*out = g->temperature_c)
-int nvmlDeviceGetPowerManagementLimitConstraints(Gpu *g, U *low, U *high) CALL(*low = 200000; *high = 700000)
+int nvmlDeviceGetPowerManagementLimitConstraints(Gpu *g, U *low, U *high) CALL(*low = g->min_limit_mw; *high = g->max_limit_mw)
 int nvmlDeviceGetApplicationsClock(Gpu *g, U kind, U *out) CALL(*out = kind == 2 ? g->app_memory_mhz : g->app_graphics_mhz)
-int nvmlDeviceGetDefaultApplicationsClock(Gpu *g, U kind, U *out) CALL(*out = kind == 2 ? 2619 : 1980)
+int nvmlDeviceGetDefaultApplicationsClock(Gpu *g, U kind, U *out) CALL(*out = kind == 2 ? g->top_memory_mhz : g->top_mhz)
 
-int nvmlDeviceGetClockInfo(Gpu *g, U kind, U *out)
-    CALL(*out = kind != 2 ? clock_mhz(g) : g->memory_lock_mhz ? g->memory_lock_mhz : g->app_memory_mhz)
+int nvmlDeviceGetClockInfo(Gpu *g, U kind, U *out) CALL(*out = kind == 2 ? memory_mhz(g) : clock_mhz(g))
 
 int nvmlDeviceGetSupportedMemoryClocks(Gpu *g, U *count, U *out)
-    CALL(NEEDS(out, TOO_SMALL) { out[0] = 2619; out[1] = 1593; } *count = 2)
+    CALL(NEEDS(out, TOO_SMALL) { out[0] = g->top_memory_mhz; if (g->low_memory_mhz) out[1] = g->low_memory_mhz; }
+         *count = g->low_memory_mhz ? 2 : 1)
 
 int nvmlDeviceGetSupportedGraphicsClocks(Gpu *g, U memory_mhz, U *count, U *out)
-    CALL(NEEDS(out, TOO_SMALL) for (int i = 0; i < 110; i++) out[i] = 1980 - 15 * i; *count = 110)
+    CALL(NEEDS(out, TOO_SMALL) for (int i = 0; i <= g->clock_steps; i++) out[i] = listed_mhz(g, g->clock_steps - i);
+         *count = g->clock_steps + 1)
 
 typedef struct { U id, scope; long long stamp_us, latency_us; U type, status; ULL value; } Field;
 
@@ -105,19 +146,35 @@ static int samples(Gpu *g, ULL after_us, U *count, Sample *out) {
 int nvmlDeviceGetSamples(Gpu *g, U kind, ULL after_us, U *type, U *count, Sample *out)
     CALL(*type = 1; status = samples(g, after_us, count, out))
 
-int nvmlDeviceGetComputeRunningProcesses_v3(Gpu *g, U *count, U *out)
-    CALL(NEEDS(out || !g->foreign_pid, TOO_SMALL) if (out) out[0] = g->foreign_pid; *count = g->foreign_pid != 0)
+typedef struct { U pid; ULL memory; U instance, compute_instance; } Process;
 
-int nvmlDeviceSetPowerManagementLimit(Gpu *g, U mw) SETTER(mw, 0, NEEDS(mw >= 200000 && mw <= 700000, INVALID) g->limit_mw = mw)
-int nvmlDeviceResetApplicationsClocks(Gpu *g) SETTER(0, 0, g->app_memory_mhz = 2619; g->app_graphics_mhz = 1980)
-int nvmlDeviceResetGpuLockedClocks(Gpu *g) SETTER(0, 0, NEEDS(g->architecture >= 5, NOT_SUPPORTED) g->lock_mhz = 0)
-int nvmlDeviceResetMemoryLockedClocks(Gpu *g) SETTER(0, 0, NEEDS(g->architecture == 7, NOT_SUPPORTED) g->memory_lock_mhz = 0)
+static int processes(const Gpu *g, int kind, U *count, Process *out) {
+    U pids[MOST_CLIENTS + 1], found = 0;
+    if (kind == COMPUTE && g->foreign_pid) pids[found++] = g->foreign_pid;
+    for (const Client *c = g->clients; c < g->clients + MOST_CLIENTS; c++)
+        if (c->pid && (c->kind == WORKING ? COMPUTE : c->kind) == kind) pids[found++] = c->pid;
+    const int fits = found <= (out ? *count : 0);
+    for (U i = 0; fits && i < found; i++) out[i] = (Process){.pid = pids[i]};
+    *count = found;
+    return fits ? OK : TOO_SMALL;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(Gpu *g, U *count, Process *out) CALL(status = processes(g, COMPUTE, count, out))
+int nvmlDeviceGetGraphicsRunningProcesses_v3(Gpu *g, U *count, Process *out) CALL(status = processes(g, GRAPHICS, count, out))
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(Gpu *g, U *count, Process *out) CALL(status = processes(g, MPS, count, out))
+
+int nvmlDeviceSetPowerManagementLimit(Gpu *g, U mw)
+    SETTER(mw, 0, NEEDS(mw >= g->min_limit_mw && mw <= g->max_limit_mw, INVALID) g->limit_mw = mw)
+
+int nvmlDeviceResetApplicationsClocks(Gpu *g) SETTER(0, 0, g->app_memory_mhz = g->top_memory_mhz; g->app_graphics_mhz = g->top_mhz)
+int nvmlDeviceResetGpuLockedClocks(Gpu *g) SETTER(0, 0, NEEDS(has_lock(g), NOT_SUPPORTED) g->lock_mhz = 0)
+int nvmlDeviceResetMemoryLockedClocks(Gpu *g) SETTER(0, 0, NEEDS(has_memory_lock(g), NOT_SUPPORTED) g->memory_lock_mhz = 0)
 
 int nvmlDeviceSetApplicationsClocks(Gpu *g, U memory, U graphics)
-    SETTER(memory, graphics, NEEDS(is_memory_clock(memory) && is_clock(graphics), INVALID) { g->app_memory_mhz = memory; g->app_graphics_mhz = graphics; })
+    SETTER(memory, graphics, NEEDS(is_memory_clock(g, memory) && is_clock(g, graphics), INVALID) { g->app_memory_mhz = memory; g->app_graphics_mhz = graphics; })
 
 int nvmlDeviceSetGpuLockedClocks(Gpu *g, U low, U high)
-    SETTER(low, high, NEEDS(g->architecture >= 5, NOT_SUPPORTED) NEEDS(is_clock(high), INVALID) g->lock_mhz = high)
+    SETTER(low, high, NEEDS(has_lock(g), NOT_SUPPORTED) NEEDS(is_clock(g, high), INVALID) g->lock_mhz = high)
 
 int nvmlDeviceSetMemoryLockedClocks(Gpu *g, U low, U high)
-    SETTER(low, high, NEEDS(g->architecture == 7, NOT_SUPPORTED) NEEDS(is_memory_clock(high), INVALID) g->memory_lock_mhz = high)
+    SETTER(low, high, NEEDS(has_memory_lock(g), NOT_SUPPORTED) NEEDS(is_memory_clock(g, high), INVALID) g->memory_lock_mhz = high)

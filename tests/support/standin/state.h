@@ -10,24 +10,51 @@
 #include <time.h>
 #include <unistd.h>
 
-#define FIELDS(X)                                                                                            \
-    X(architecture, 9) X(limit_mw, 700000) X(enforced_mw, 0) X(lock_mhz, 0) X(memory_lock_mhz, 0)            \
-    X(app_memory_mhz, 2619) X(app_graphics_mhz, 1980) X(busy, 1) X(idle_mw, 100000) X(demand_mw, 500000)     \
-    X(temperature_c, 50) X(reasons, 0) X(foreign_pid, 0) X(persistence, 1) X(mig, 0) X(lost, 0)              \
-    X(counter_pct, 100) X(counter_uj, 1000000000) X(shown_uj, 1000000000) X(shown_mw, 100000) X(driver, 580)
+#ifndef UUID_PREFIX
+#define UUID_PREFIX "GPU-57a2d100-"
+#endif
+#define UUID_FORMAT UUID_PREFIX "0000-0000-0000-%012d"
 
-enum { MOST_GPUS = 8, BUFFER = 120, TICK_US = 20000, TICKS_PER_REFRESH = 5, MOST_FAULTS = 16 };
-enum { HANG = -1, CRASH = -2, IGNORE = -3 };
+/* Every number of a GPU, with its value on an H100. profiles.py has other cards. */
+#define FIELDS(X)                                                                                   \
+    /* The card. */                                                                                 \
+    X(architecture, 9) X(driver, 580) X(persistence, 1) X(mig, 0) X(lost, 0)                        \
+    X(lowest_mhz, 345) X(top_mhz, 1980) X(clock_steps, 109) X(idle_mhz, 345)                        \
+    X(top_memory_mhz, 2619) X(low_memory_mhz, 1593) /* 0: it has one memory clock */                \
+    X(min_limit_mw, 200000) X(max_limit_mw, 700000)                                                 \
+    /* Its settings. 0 is no lock, and no other limiter. */                                         \
+    X(limit_mw, 700000) X(enforced_mw, 0) X(lock_mhz, 0) X(memory_lock_mhz, 0)                      \
+    X(app_memory_mhz, 2619) X(app_graphics_mhz, 1980)                                               \
+    /* Its habits. */                                                                               \
+    X(ceiling_mhz, 0)          /* the clock never passes this, and no event bit says so */          \
+    X(shortfall_mhz, 0)        /* it runs this far under a lock */                                  \
+    X(memory_shortfall_mhz, 0) /* under load, memory runs this far under its top clock */           \
+    X(garbled_name, 0) X(start_ms, 0) /* how long nvmlInit takes; read from GPU 0 */                \
+    X(stray_mw, 0) X(stray_every, 7)  /* every so many power samples read this */                   \
+    /* Its load and sensors. */                                                                     \
+    X(busy, 1) X(idle_mw, 100000) X(demand_mw, 500000) X(temperature_c, 50) X(reasons, 0)           \
+    X(foreign_pid, 0) /* listed whether or not it exists */                                         \
+    X(counter_pct, 100) X(counter_uj, 1000000000) X(shown_uj, 1000000000) X(shown_mw, 100000)
+
+enum { MOST_GPUS = 8, BUFFER = 120, TICK_US = 20000, TICKS_PER_REFRESH = 5, MOST_FAULTS = 128, MOST_CLIENTS = 16 };
+enum { HANG = -1, CRASH = -2, IGNORE = -3, STALL = -4 };
+enum { COMPUTE, GRAPHICS, MPS, WORKING /* a compute client that keeps the GPU busy */ };
+
+typedef struct {
+    int pid, kind;
+} Client;
 
 typedef struct {
 #define DECLARE(name, value) long long name;
     FIELDS(DECLARE)
     long long now_us, tick_uj, samples_mw[BUFFER];
+    Client clients[MOST_CLIENTS];
+    char mig_instance; /* its address is the handle of the card's one MIG instance */
 } Gpu;
 
 typedef struct {
     char call[64];
-    int gpu, action, left;
+    int gpu, action, left, stall_ms;
 } Fault;
 
 typedef struct {
@@ -54,35 +81,93 @@ static int open_state(void) {
     return 1;
 }
 
+static int is_busy(const Gpu *g) {
+    for (const Client *c = g->clients; c < g->clients + MOST_CLIENTS; c++)
+        if (c->pid && c->kind == WORKING) return 1;
+    return g->busy != 0;
+}
+
+static long long listed_mhz(const Gpu *g, int step) {
+    return g->lowest_mhz + (g->top_mhz - g->lowest_mhz) * step / g->clock_steps;
+}
+
+static long long listed_at_most_mhz(const Gpu *g, long long mhz) {
+    int step = g->clock_steps;
+    while (step > 0 && listed_mhz(g, step) > mhz) step--;
+    return listed_mhz(g, step);
+}
+
 static long long enforced_mw(const Gpu *g) { return g->enforced_mw ? g->enforced_mw : g->limit_mw; }
-static long long asked_mhz(const Gpu *g) { return g->lock_mhz ? g->lock_mhz : g->app_graphics_mhz; }
+
+/* The clock that the card aims for. A lock holds at idle too, and application clocks do not. */
+static long long aimed_mhz(const Gpu *g) {
+    long long mhz = is_busy(g) ? g->app_graphics_mhz : g->idle_mhz;
+    if (g->lock_mhz) mhz = g->lock_mhz - g->shortfall_mhz;
+    return g->ceiling_mhz && mhz > g->ceiling_mhz ? g->ceiling_mhz : mhz;
+}
 
 /* Power above idle follows the clock, and the cap lowers the clock until power fits. */
 static long long clock_mhz(const Gpu *g) {
-    const long long fits = (enforced_mw(g) - g->idle_mw) * 1980 / g->demand_mw / 15 * 15;
-    return g->busy && fits < asked_mhz(g) ? fits : asked_mhz(g);
+    const long long fits_mhz = (enforced_mw(g) - g->idle_mw) * g->top_mhz / g->demand_mw;
+    return is_busy(g) && fits_mhz < aimed_mhz(g) ? listed_at_most_mhz(g, fits_mhz) : aimed_mhz(g);
 }
 
-static long long power_mw(const Gpu *g) { return g->idle_mw + (g->busy ? g->demand_mw * clock_mhz(g) / 1980 : 0); }
+static long long memory_mhz(const Gpu *g) {
+    const long long mhz = g->memory_lock_mhz ? g->memory_lock_mhz : g->app_memory_mhz;
+    return is_busy(g) && mhz == g->top_memory_mhz ? mhz - g->memory_shortfall_mhz : mhz;
+}
+
+static long long power_mw(const Gpu *g) {
+    return g->idle_mw + (is_busy(g) ? g->demand_mw * clock_mhz(g) / g->top_mhz : 0);
+}
 
 static void advance(Gpu *g, long long until_us) {
+    const long long draw_mw = power_mw(g);
     while (g->now_us < until_us) {
         const long long tick = g->now_us / TICK_US + 1, end_us = tick * TICK_US < until_us ? tick * TICK_US : until_us;
-        g->tick_uj += power_mw(g) * (end_us - g->now_us) / 1000;
+        g->tick_uj += draw_mw * (end_us - g->now_us) / 1000;
         g->now_us = end_us;
         if (end_us % TICK_US) break;
-        g->samples_mw[tick % BUFFER] = g->tick_uj * 1000 / TICK_US;
+        const int stray = g->stray_mw && tick % g->stray_every == 0;
+        g->samples_mw[tick % BUFFER] = stray ? g->stray_mw : g->tick_uj * 1000 / TICK_US;
         g->counter_uj += g->tick_uj * g->counter_pct / 100;
         g->tick_uj = 0;
         if (tick % TICKS_PER_REFRESH == 0) g->shown_uj = g->counter_uj, g->shown_mw = g->samples_mw[tick % BUFFER];
     }
 }
 
+/* A zombie has closed its files, and so has left the GPU. */
+static int is_running(int pid) {
+    char path[64], line[512] = "";
+    snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    const int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return 0;
+    const int length = read(fd, line, sizeof line - 1);
+    close(fd);
+    const char *name_end = length > 0 ? strrchr(line, ')') : 0;
+    return name_end && name_end[2] != 'Z' && name_end[2] != 'X';
+}
+
+static inline void add_client(Gpu *g, int pid, int kind) {
+    Client *c = g->clients;
+    while (c->pid && c < g->clients + MOST_CLIENTS - 1) c++;
+    *c = (Client){pid, kind};
+}
+
+static inline void remove_client(Gpu *g, int pid) {
+    for (Client *c = g->clients; c < g->clients + MOST_CLIENTS; c++)
+        if (c->pid == pid) c->pid = 0;
+}
+
 /* flock, because the kernel releases it when its holder is killed. */
 static void enter(void) {
     pthread_mutex_lock(&threads);
     flock(state_fd, LOCK_EX);
-    for (int i = 0; i < state->count; i++) advance(&state->gpus[i], clock_us(CLOCK_MONOTONIC));
+    for (Gpu *g = state->gpus; g < state->gpus + state->count; g++) {
+        advance(g, clock_us(CLOCK_MONOTONIC));
+        for (Client *c = g->clients; c < g->clients + MOST_CLIENTS; c++)
+            if (c->pid && !is_running(c->pid)) c->pid = 0;
+    }
 }
 
 static void leave(void) {
