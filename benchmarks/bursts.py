@@ -1,65 +1,101 @@
 """On a GPU: the energy of short bursts by `measure()`, beside Zeus's ZeusMonitor on the same bursts.
 
-Needs `pip install zeus`. Only its monitor is used, which changes nothing.
+Needs `pip install zeus`. Only its monitor is used, which changes nothing. With a file's name as its argument, it also
+writes every burst there as a line of JSON.
 """
 
+import json
+import math
 import random
 import statistics
+import sys
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
+import cupy
 from zeus.monitor import ZeusMonitor
 
 from benchmarks.common import prepared, show
 from orchestrator import measure
-from orchestrator.analysis.phases import variation_pct
 
-WORKLOADS = {"stream": {}, "gemm": {"n": 1024, "precision": "fp32"}}
-BURSTS = {0.03: 8, 0.1: 20, 1.0: 10}
-LONG_S = 10
-UNRECORDED = 4
-"""Bursts before each series, in which the chip reaches the temperature of that series' duty cycle."""
+BURSTS = {0.01: 8, 0.03: 20, 0.04: 8, 0.11: 6, 1.0: 2}
+"""Seconds, and how many. The sensor takes a snapshot every 20 ms, so 30 ms is its worst case and 40 ms its best."""
+LONG_S = 5
 
 
-def burst(workload, iterations, zeus):
-    """Joules per iteration: ours, our uncertainty, and Zeus's."""
-    time.sleep(random.uniform(0.4, 0.5))
+class Burst(NamedTuple):
+    """Times are of the whole burst, and energies of one iteration."""
+
+    start_s: float
+    time_s: float
+    energy_j: float
+    uncertainty_j: float
+    zeus_j: float
+    samples: list[tuple[int, int | None]]
+
+
+def workloads() -> dict[str, Callable[[], object]]:
+    shape = (256, 256, 256)
+    grid = (cupy.random.rand(*shape) + 1j * cupy.random.rand(*shape)).astype(cupy.complex64)
+    return {
+        "3-D FFT": lambda: cupy.fft.fftn(grid),
+        "stream": prepared("stream", validate=False, stats="off").execute,
+        "gemm": prepared("gemm", validate=False, stats="off", n=1024, precision="fp32").execute,
+    }
+
+
+def burst(execute: Callable[[], object], iterations: int, zeus: ZeusMonitor) -> Burst:
+    time.sleep(random.uniform(0.15, 0.25))
     zeus.begin_window("burst", sync_execution=False)
     with measure() as region:
         for _ in range(iterations):
-            workload.execute()
-        workload.synchronise()
-    theirs_j = zeus.end_window("burst", sync_execution=False).total_energy
-    return (
+            execute()
+        cupy.cuda.runtime.deviceSynchronize()
+    zeus_j = zeus.end_window("burst", sync_execution=False).total_energy
+    return Burst(
+        region.start_s,
+        region.time_s,
         region.energy_j / iterations,
         region.uncertainty_j / iterations,
-        theirs_j / iterations,
-        region.time_s / iterations,
+        zeus_j / iterations,
+        [(sample.t_us, sample.power_mw) for sample in region.samples[:20]],
     )
 
 
-def main():
+def summary(bursts: list[Burst], long_j: float) -> dict[str, object]:
+    def rms_error_pct(energies_j: list[float]) -> float:
+        return 100 * math.sqrt(statistics.fmean((energy_j / long_j - 1) ** 2 for energy_j in energies_j))
+
+    errors_pct = [100 * (one.energy_j / long_j - 1) for one in bursts]
+    return {
+        "burst ms": 1000 * statistics.fmean(one.time_s for one in bursts),
+        "mean off %": statistics.fmean(errors_pct),
+        "worst off %": max(errors_pct, key=abs),
+        "stated ±%": 100 * statistics.fmean(one.uncertainty_j for one in bursts) / long_j,
+        "covered": f"{sum(abs(one.energy_j - long_j) <= one.uncertainty_j for one in bursts)}/{len(bursts)}",
+        "RMS %": rms_error_pct([one.energy_j for one in bursts]),
+        "Zeus RMS %": rms_error_pct([one.zeus_j for one in bursts]),
+    }
+
+
+def main() -> None:
     random.seed(0)
-    zeus, rows = ZeusMonitor(gpu_indices=[0], cpu_indices=[]), []
-    for name, params in WORKLOADS.items():
-        workload = prepared(name, validate=False, stats="off", **params)
-        each_s = burst(workload, 2000, zeus)[3]
-        long_j = burst(workload, round(LONG_S / each_s), zeus)[0]
+    zeus = ZeusMonitor(gpu_indices=[0], cpu_indices=[])
+    rows = []
+    for name, execute in workloads().items():
+        burst(execute, 10, zeus)  # plans and compiles
+        each_s = burst(execute, 500, zeus).time_s / 500
+        long = burst(execute, round(LONG_S / each_s), zeus)
         for length_s, count in BURSTS.items():
-            for _ in range(UNRECORDED):
-                burst(workload, round(length_s / each_s), zeus)
-            ours, doubts, theirs, _ = zip(
-                *(burst(workload, round(length_s / each_s), zeus) for _ in range(count)), strict=True
-            )
-            covered = sum(abs(energy_j - long_j) <= doubt_j for energy_j, doubt_j in zip(ours, doubts, strict=True))
-            rows.append(
-                {"workload": name, "long W": long_j / each_s, "burst s": length_s, "CV %": variation_pct(ours)}
-                | {
-                    "off 10 s %": 100 * (statistics.fmean(ours) / long_j - 1),
-                    "stated ±%": 100 * statistics.fmean(doubts) / long_j,
-                }
-                | {"covered": f"{covered}/{count}", "Zeus CV %": variation_pct(theirs), "Zeus 0 J": theirs.count(0)}
-            )
-    show("Energy per iteration", rows)
+            bursts = [burst(execute, round(length_s / each_s), zeus) for _ in range(count)]
+            rows.append({"workload": name} | summary(bursts, long.energy_j))
+            if len(sys.argv) > 1:
+                with open(sys.argv[1], "a") as file:
+                    file.writelines(
+                        json.dumps({"workload": name, "long_j": long.energy_j} | one._asdict()) + "\n" for one in bursts
+                    )
+    show(f"Energy per iteration, against one burst of {LONG_S} s", rows)
 
 
 if __name__ == "__main__":

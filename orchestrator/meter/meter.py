@@ -182,6 +182,11 @@ class Meter:
         """Book the readings that bracket a burst. Returns when they will have been taken."""
         return max(sampler.close_after(end_s) for sampler in self.samplers)
 
+    @property
+    def needs_quiet_end(self) -> bool:
+        """Whether even a whole command should wait for `close_after`: polls alone cannot place its last moments."""
+        return any(not sampler.sensor.buffer_period_s for sampler in self.samplers)
+
     def drain(self) -> None:
         with self._timing_the_driver():
             for sampler in self.samplers:

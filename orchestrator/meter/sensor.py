@@ -2,17 +2,35 @@
 
 import statistics
 from dataclasses import dataclass
+from enum import StrEnum, auto
 from itertools import pairwise
 from typing import NamedTuple
 
 from orchestrator.clock import Clock
-from orchestrator.gpu.device import Gpu, State
+from orchestrator.gpu.device import Gpu, GpuInfo, State
 
 HUNT_STEP_S = 0.003
 _EDGES_WANTED = 5
-_SILENCE_S = 1.2
-_LONGEST_S = 2.5
+_SHORTEST_WATCH_S = 0.2
+_ABSENT_AFTER_S = 0.35
+_FROZEN_AFTER_S = 1.2
+_LONGEST_WATCH_S = 2.5
 _USUAL_REFRESH_S = 0.1
+_CONTINUOUS_SHARE = 0.7
+"""A counter that has moved at this share of the reads refreshes faster than it can be read."""
+_OVERSHOOT = 2.0
+"""A capped H100 overshoots its limit by 30%. A reading of twice the highest limit is the sensor's fault."""
+_LARGEST_LIMIT_W = 1500.0
+"""Stands in for the limit of a card that reports none."""
+
+
+class Counter(StrEnum):
+    """How a card's energy counter behaves."""
+
+    STEPPED = auto()
+    CONTINUOUS = auto()
+    FROZEN = auto()
+    ABSENT = auto()
 
 
 class Edge(NamedTuple):
@@ -24,8 +42,7 @@ class Edge(NamedTuple):
 
 @dataclass
 class Sensor:
-    counter: str
-    """One of stepped, continuous (faster than it can be read), frozen or absent."""
+    counter: Counter
     counter_period_s: float
     period_error: float
     """Relative error of the counter's period."""
@@ -36,7 +53,7 @@ class Sensor:
 
     @property
     def has_counter(self) -> bool:
-        return self.counter in ("stepped", "continuous")
+        return self.counter in (Counter.STEPPED, Counter.CONTINUOUS)
 
     def smear_s(self, buffered: bool) -> float:
         """The time over which the power samples blur a step."""
@@ -45,6 +62,10 @@ class Sensor:
     def tail_s(self, buffered: bool) -> float:
         """How long after work ends the samples are quiet again."""
         return 0.06 + 2 * self.smear_s(buffered)
+
+
+def highest_plausible_w(info: GpuInfo) -> float:
+    return _OVERSHOOT * (info.max_limit_w or _LARGEST_LIMIT_W)
 
 
 def _period(edges: list[Edge]) -> tuple[float, float]:
@@ -60,17 +81,25 @@ def _period(edges: list[Edge]) -> tuple[float, float]:
     return period_s, error
 
 
-def _change_period_s(states: list[State]) -> float | None:
-    changes = [b.t_s for a, b in pairwise(states) if a.power_w and b.power_w and a.power_w != b.power_w]
+def _change_period_s(states: list[State], highest_w: float) -> float | None:
+    read = [state for state in states if state.power_w and state.power_w <= highest_w]
+    changes = [b.t_s for a, b in pairwise(read) if a.power_w != b.power_w]
     return statistics.median(b - a for a, b in pairwise(changes)) if len(changes) > 2 else None
 
 
-def learn(gpu: Gpu, clock: Clock) -> tuple[Sensor, Edge | None, list[tuple[float, float]]]:
-    """Watch the card for about half a second. Returns its sensor, the last counter edge and the buffer so far."""
-    began_s = clock.now()
+class _Watched(NamedTuple):
+    edges: list[Edge]
+    states: list[State]
+    counter_reads: int
+
+
+def _watch(gpu: Gpu, clock: Clock) -> _Watched:
+    """Read as fast as is useful, until the counter has stepped a few times or plainly will not."""
+    began_s = last_s = clock.now()
     edges: list[Edge] = []
     states: list[State] = []
-    readings, last_j, last_s = 0, None, began_s
+    counter_reads = 0
+    last_j = None
     while True:
         before_s = clock.now()
         energy_j = gpu.energy_j()
@@ -79,32 +108,58 @@ def learn(gpu: Gpu, clock: Clock) -> tuple[Sensor, Edge | None, list[tuple[float
         if energy_j is not None:
             if last_j is not None and energy_j > last_j:
                 edges.append(Edge((last_s + now_s) / 2, (now_s - last_s) / 2))
-            readings, last_j, last_s = readings + 1, energy_j, before_s
-        patience_s = _LONGEST_S if edges else _SILENCE_S if readings else 0.35
-        if (len(edges) >= _EDGES_WANTED and now_s - began_s > 0.2) or now_s - began_s > patience_s:
-            break
+            counter_reads += 1
+            last_j = energy_j
+            last_s = before_s
+        if len(edges) >= _EDGES_WANTED:
+            enough_s = _SHORTEST_WATCH_S
+        elif edges:
+            enough_s = _LONGEST_WATCH_S
+        else:
+            enough_s = _FROZEN_AFTER_S if counter_reads else _ABSENT_AFTER_S
+        if now_s - began_s > enough_s:
+            return _Watched(edges, states, counter_reads)
         clock.wait(HUNT_STEP_S - (now_s - before_s))
 
-    period_s, error = 0.0, 0.0
-    if len(edges) < 2:
-        counter = "frozen" if readings else "absent"
-    elif len(edges) > 0.7 * (readings - 1):
-        counter = "continuous"
-    else:
-        counter, (period_s, error) = "stepped", _period(edges)
-    power_period_s = _change_period_s(states) or period_s or _USUAL_REFRESH_S
+
+def _counter(watched: _Watched) -> Counter:
+    if len(watched.edges) < 2:
+        return Counter.FROZEN if watched.counter_reads else Counter.ABSENT
+    if len(watched.edges) > _CONTINUOUS_SHARE * (watched.counter_reads - 1):
+        return Counter.CONTINUOUS
+    return Counter.STEPPED
+
+
+def _buffer_period_s(buffered: list[tuple[float, float]], power_period_s: float) -> float | None:
+    """The time between the buffer's samples. None where it is no better than polling: some cards keep one a second."""
+    if len(buffered) < 4:
+        return None
+    spacing_s = (buffered[-1][0] - buffered[0][0]) / (len(buffered) - 1)
+    return spacing_s if 0 < spacing_s < 1.5 * max(power_period_s, 0.05) else None
+
+
+def _idle_w(states: list[State], highest_w: float) -> float | None:
+    quiet_w = [state.power_w for state in states if state.power_w and state.power_w <= highest_w]
+    if quiet_w and all(state.utilization_pct == 0 for state in states):
+        return statistics.median(quiet_w)
+    return None
+
+
+def learn(gpu: Gpu, clock: Clock) -> tuple[Sensor, Edge | None, list[tuple[float, float]]]:
+    """Watch the card for about half a second. Returns its sensor, the last counter edge and the buffer so far."""
+    watched = _watch(gpu, clock)
+    counter = _counter(watched)
+    period_s, period_error = _period(watched.edges) if counter is Counter.STEPPED else (0.0, 0.0)
+    highest_w = highest_plausible_w(gpu.info)
+    power_period_s = _change_period_s(watched.states, highest_w) or period_s or _USUAL_REFRESH_S
     buffered = gpu.drain()
-    spacing_s = (buffered[-1][0] - buffered[0][0]) / (len(buffered) - 1) if len(buffered) > 3 else None
-    quiet_w = [state.power_w for state in states if state.power_w]
-    idle = quiet_w and all(state.utilization_pct == 0 for state in states)
     sensor = Sensor(
         counter=counter,
         counter_period_s=period_s,
-        period_error=error,
+        period_error=period_error,
         power_period_s=power_period_s,
         averaging_s=1.0 if gpu.info.power_is_averaged else 0.0,
-        # Some cards keep one sample a second, which is worse than polling.
-        buffer_period_s=spacing_s if spacing_s and spacing_s < 1.5 * max(power_period_s, 0.05) else None,
-        idle_w=statistics.median(quiet_w) if idle else None,
+        buffer_period_s=_buffer_period_s(buffered, power_period_s),
+        idle_w=_idle_w(watched.states, highest_w),
     )
-    return sensor, edges[-1] if counter == "stepped" else None, buffered
+    return sensor, watched.edges[-1] if counter is Counter.STEPPED else None, buffered

@@ -1,7 +1,9 @@
 """What a sampler has seen of one GPU."""
 
+import math
 from array import array
 from bisect import bisect_left, bisect_right
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,6 +15,12 @@ from orchestrator.records import Sample
 
 MOST_POWER_SAMPLES = 400_000
 MOST_STATES = 100_000
+HOLE_S = 0.5
+"""Samples further apart than this have a hole between them."""
+FLAT_SHARE = 0.06
+"""Power is flat when it stays within this share of its level."""
+_KEPT_IN_FULL = 1000
+"""When a long trace is thinned, this many of its latest power samples stay as they are."""
 
 Window = tuple[float, float]
 """A start and an end, in seconds on the meter's clock."""
@@ -30,7 +38,9 @@ class Curve:
     """Power over time. Each sample stands for the interval that ends at it, and the ends extend outwards."""
 
     def __init__(self, t_s: np.ndarray, power_w: np.ndarray, buffered: bool) -> None:
-        self.t_s, self.power_w, self.buffered = t_s, power_w, buffered
+        self.t_s = t_s
+        self.power_w = power_w
+        self.buffered = buffered
         self._energy_j = np.concatenate(([0.0], np.cumsum(np.diff(t_s) * power_w[1:])))
 
     def _until(self, t_s: float) -> float:
@@ -49,7 +59,20 @@ class Curve:
         if not len(values):
             return None
         level_w = float(np.median(values))
-        return level_w if np.ptp(values) <= 0.06 * level_w + 1 else None
+        return level_w if np.ptp(values) <= FLAT_SHARE * level_w + 1 else None
+
+    def widest_step_s(self, start_s: float, end_s: float) -> float:
+        """The longest time between two samples, from the one before `start_s` to the one after `end_s`."""
+        low, high = np.searchsorted(self.t_s, (start_s, end_s))
+        return float(np.diff(self.t_s[max(0, low - 1) : high + 1]).max(initial=0.0))
+
+    def unseen_s(self, start_s: float, end_s: float) -> float:
+        """How much of a window lies in holes between the samples."""
+        holes = np.diff(self.t_s) > HOLE_S
+        return float((self.t_s[1:][holes].clip(start_s, end_s) - self.t_s[:-1][holes].clip(start_s, end_s)).sum())
+
+
+_NO_STATE = State(0.0, None, None, None, None, None, None)
 
 
 def _time(item: State | Reading) -> float:
@@ -58,10 +81,13 @@ def _time(item: State | Reading) -> float:
 
 class Trace:
     def __init__(self) -> None:
-        self._t_s, self._power_w = array("d"), array("d")
+        self._t_s = array("d")
+        self._power_w = array("d")
         self.states: list[State] = []
         self.readings: list[Reading] = []
         self.edge: Edge | None = None
+        self.strays_s: deque[float] = deque(maxlen=1000)
+        """When the latest impossible power readings came."""
 
     def add_power(self, samples: list[tuple[float, float]]) -> None:
         for t_s, power_w in samples:
@@ -74,10 +100,10 @@ class Trace:
     def _halve_power(self) -> None:
         """Bound the memory of a run that lasts hours, keeping its integral."""
         curve = Curve(np.array(self._t_s), np.array(self._power_w), True)
-        kept_s = np.linspace(curve.t_s[0], curve.t_s[-1000], MOST_POWER_SAMPLES // 2)
+        kept_s = np.linspace(curve.t_s[0], curve.t_s[-_KEPT_IN_FULL], MOST_POWER_SAMPLES // 2)
         means_w = np.diff(np.interp(kept_s, curve.t_s, curve._energy_j)) / np.diff(kept_s)
-        self._t_s = array("d", kept_s.tolist()) + self._t_s[-999:]
-        self._power_w = array("d", [self._power_w[0], *means_w.tolist()]) + self._power_w[-999:]
+        self._t_s = array("d", kept_s.tolist()) + self._t_s[1 - _KEPT_IN_FULL :]
+        self._power_w = array("d", [self._power_w[0], *means_w.tolist()]) + self._power_w[1 - _KEPT_IN_FULL :]
 
     def add_state(self, state: State) -> None:
         self.states.append(state)
@@ -93,20 +119,24 @@ class Trace:
     def states_between(self, start_s: float, end_s: float) -> list[State]:
         return self.states[bisect_left(self.states, start_s, key=_time) : bisect_right(self.states, end_s, key=_time)]
 
-    def readings_near(self, t_s: float, reach_s: float) -> list[Reading]:
-        low, high = (bisect_left(self.readings, t_s + side * reach_s, key=_time) for side in (-1, 1))
-        return self.readings[low:high]
+    def readings_between(self, start_s: float, end_s: float) -> list[Reading]:
+        low = bisect_left(self.readings, start_s, key=_time)
+        return self.readings[low : bisect_left(self.readings, end_s, key=_time)]
 
     def curve(self, start_s: float, end_s: float, margin_s: float = 3.0) -> Curve | None:
         """Power around a window: the driver's buffer where it covers the window, with polls filling its gaps."""
         low, high = bisect_left(self._t_s, start_s - margin_s), bisect_right(self._t_s, end_s + margin_s)
+        if margin_s:
+            high += 1  # after a stall, the sample that closes the hole may lie beyond the margin
         t_s, power_w = np.array(self._t_s[low:high]), np.array(self._power_w[low:high])
         states = self.states_between(start_s - margin_s, end_s + margin_s)
+        if margin_s and states and states[-1].t_s < end_s:
+            states += self.states_between(end_s + margin_s, math.inf)[:1]
         polled = np.array([(state.t_s, state.power_w) for state in states if state.power_w]).reshape(-1, 2)
         if len(t_s) > 1 and t_s[0] < start_s + 0.3 and t_s[-1] > end_s - 0.3:
             gaps_s = np.diff(t_s)
             inside = np.searchsorted(t_s, polled[:, 0]).clip(1, len(t_s) - 1) - 1
-            wide = gaps_s[inside] > max(0.5, 3 * float(np.median(gaps_s)))
+            wide = gaps_s[inside] > max(HOLE_S, 3 * float(np.median(gaps_s)))
             fill = polled[wide & (polled[:, 0] > t_s[0]) & (polled[:, 0] < t_s[-1])]
             t_s, power_w = np.concatenate((t_s, fill[:, 0])), np.concatenate((power_w, fill[:, 1]))
             order = np.argsort(t_s, kind="stable")
@@ -125,16 +155,28 @@ class Trace:
         )
         events: list[State | Reading] = [*states, *(r for r in self.readings if start_s <= r.t_s <= end_s)]
         riders = iter(sorted(events, key=_time))
-        rider, last_us = next(riders, None), None
+        rider = next(riders, None)
+        last_us = None
         for t_s, power_w in rows:
-            state: tuple[int | None, ...] = (None,) * 5
+            state = _NO_STATE
             energy_mj = None
             while rider and rider.t_s <= t_s:
                 if isinstance(rider, State):
-                    state = rider[2:]
+                    state = rider
                 else:
                     energy_mj = round(rider.energy_j * 1000)
                 rider = next(riders, None)
             if (t_us := round((t_s - origin_s) * 1e6)) != last_us:
-                yield Sample._make((gpu, t_us, power_w and round(power_w * 1000), *state, energy_mj))
+                power_mw = None if power_w is None else round(power_w * 1000)
+                yield Sample(
+                    gpu,
+                    t_us,
+                    power_mw,
+                    state.graphics_mhz,
+                    state.memory_mhz,
+                    state.temperature_c,
+                    state.utilization_pct,
+                    state.event_reasons,
+                    energy_mj,
+                )
             last_us = t_us

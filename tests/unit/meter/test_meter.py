@@ -3,7 +3,6 @@
 import csv
 import random
 import statistics
-from bisect import bisect_right
 from pathlib import Path
 
 import numpy as np
@@ -11,41 +10,15 @@ import pytest
 
 from orchestrator.clock import VirtualClock
 from orchestrator.gpu.device import State
-from orchestrator.gpu.simulated.cards import CARDS, Load
-from orchestrator.gpu.simulated.simulator import SimulatedGpu
+from orchestrator.gpu.simulated.simulator import SimulatedGpu, leakage_factor
 from orchestrator.meter import trace
+from orchestrator.meter.energy import SENSOR_LAG_S, snapshot_error_s
 from orchestrator.meter.meter import Meter
 from orchestrator.meter.rapl import CpuMeter
 from orchestrator.sweep.steady import is_steady
+from tests.unit.meter.cards import LOAD, RecordedGpu, finish, read_h100, simulated
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
-LOAD = Load(0.5, 1.0, 0.0, 0.2)
-
-
-class RecordedH100:
-    """Answers as the recorded card did at the clock's time."""
-
-    info = CARDS["h100"].info("h100", 0)
-
-    def __init__(self, clock):
-        self.clock, self.drained = clock, 0
-        self.polled, self.buffered = (
-            np.loadtxt(FIXTURES / f"h100-{n}.csv", delimiter=",", skiprows=1) for n in ("polled", "buffered")
-        )
-        clock.wait(self.polled[0, 0] + 0.15)
-
-    def _row(self):
-        return self.polled[bisect_right(self.polled[:, 0], self.clock.now() + 0.005) - 1]
-
-    def state(self):
-        return State(self.clock.now(), self._row()[1] / 1000, 1980, 2619, 45, 0, 0)
-
-    def energy_j(self):
-        return self._row()[2] / 1000
-
-    def drain(self):
-        first, self.drained = self.drained, bisect_right(self.buffered[:, 0], self.clock.now())
-        return [(t_s, power_mw / 1000) for t_s, power_mw in self.buffered[first : self.drained]]
 
 
 def measure_burst(meter, length_s, during=lambda: None, after=lambda: None):
@@ -56,9 +29,7 @@ def measure_burst(meter, length_s, during=lambda: None, after=lambda: None):
     meter.sleep(length_s)
     after()
     end_s = clock.now()
-    meter.mark()
-    meter.sleep(meter.close_after(end_s) - end_s)
-    meter.drain()
+    finish(meter, end_s)
     return meter.measure([(start_s, end_s)]).total
 
 
@@ -73,8 +44,9 @@ def test_an_idle_level_that_has_since_fallen_gives_no_negative_energy():
 
 
 def test_recorded_h100_bursts_match_their_reference():
-    clock = VirtualClock()
-    meter = Meter([RecordedH100(clock)], clock)
+    gpu = RecordedGpu(*read_h100(FIXTURES / "h100-polled.csv", FIXTURES / "h100-buffered.csv"))
+    clock = gpu.clock
+    meter = Meter([gpu], clock)
     sensor = meter.samplers[0].sensor
     assert (sensor.counter, sensor.counter_period_s) == ("stepped", pytest.approx(0.1))
     assert sensor.buffer_period_s == pytest.approx(0.02, rel=0.1)
@@ -85,34 +57,36 @@ def test_recorded_h100_bursts_match_their_reference():
         energy = measure_burst(meter, float(mark["end_s"]) - clock.now())
         assert energy.source == "counter_bracket"
         assert energy.energy_j == pytest.approx(float(mark["reference_j"]), rel=0.012)
-        assert abs(energy.energy_j - float(mark["reference_j"])) < energy.uncertainty_j < 0.03 * energy.energy_j
+        assert abs(energy.energy_j - float(mark["reference_j"])) < energy.uncertainty_j
+        assert energy.uncertainty_j < 0.03 * energy.energy_j + 0.005 * energy.power_w  # the ends: 5 ms of power
         assert energy.above_idle_j == pytest.approx(energy.energy_j - 122 * energy.time_s, rel=0.01)
 
 
-def rig(model="h100"):
-    clock = VirtualClock()
-    gpu = SimulatedGpu(model, 0, clock, seed=1)
-    clock.wait(3)
-    return clock, gpu
+def true_power_w(gpu):
+    return gpu.operating.power_w * leakage_factor(gpu._temperature_c)
 
 
-def simulated_burst(meter, gpu, length_s, midway=lambda: None):
-    """The energy measured, and the truth."""
-    meter.sleep(random.Random(meter.clock.now()).uniform(1.5, 1.6))
+def loaded(meter, gpu, length_s, midway=lambda: None):
+    """The energy measured under a load that starts now, and the truth."""
     truth = []
 
     def stop():
         midway()
-        truth.append(gpu.operating.power_w * (1 + 0.0004 * (gpu.state().temperature_c - 60)) * length_s)
+        truth.append(true_power_w(gpu) * length_s)
         gpu.run(None)
 
     return measure_burst(meter, length_s, lambda: gpu.run(LOAD), stop), truth[0]
 
 
+def simulated_burst(meter, gpu, length_s, midway=lambda: None):
+    meter.sleep(random.Random(meter.clock.now()).uniform(1.5, 1.6))
+    return loaded(meter, gpu, length_s, midway)
+
+
 @pytest.mark.parametrize(("model", "period_s"), [("h100", 0.1), ("v100", 0.02)])
 @pytest.mark.parametrize("length_s", [0.005, 0.1, 1.0])
 def test_the_period_is_learned_and_bursts_are_bracketed(model, period_s, length_s):
-    clock, gpu = rig(model)
+    clock, gpu = simulated(model)
     meter = Meter([gpu], clock)
     assert meter.samplers[0].sensor.counter_period_s == pytest.approx(period_s)
     pairs = [simulated_burst(meter, gpu, length_s) for _ in range(20)]
@@ -139,7 +113,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_faulty_sensor_gives_a_labelled_fallback(fault):
-    clock, gpu = rig()
+    clock, gpu = simulated()
     replacements, source, note = FAULTS[fault]
     for name, replace in replacements.items():
         setattr(gpu, name, replace(gpu))
@@ -150,14 +124,14 @@ def test_a_faulty_sensor_gives_a_labelled_fallback(fault):
 
 @pytest.mark.parametrize(("value_j", "note"), [(1.0, "was reset"), (1e9, "implausible")])
 def test_a_counter_that_jumps_within_the_window_is_set_aside(value_j, note):
-    clock, gpu = rig()
+    clock, gpu = simulated()
     energy, truth_j = simulated_burst(Meter([gpu], clock), gpu, 2.0, lambda: setattr(gpu, "energy_j", lambda: value_j))
     assert energy.source == "buffer" and note in energy.notes[0]
     assert energy.energy_j == pytest.approx(truth_j, rel=0.01)
 
 
 def test_with_no_power_reading_the_counter_stands_alone_and_with_nothing_energy_is_null():
-    clock, gpu = rig()
+    clock, gpu = simulated()
     state = gpu.state
     gpu.drain, gpu.state = list, lambda: state()._replace(power_w=None)
     energy, truth_j = simulated_burst(Meter([gpu], clock), gpu, 5.0)
@@ -168,7 +142,7 @@ def test_with_no_power_reading_the_counter_stands_alone_and_with_nothing_energy_
 
 
 def test_a_window_inside_a_steady_load_is_exact_and_reads_the_counter_only_at_its_ends():
-    clock, gpu = rig()
+    clock, gpu = simulated()
     meter = Meter([gpu], clock)
     gpu.run(LOAD)
     meter.sleep(15.03)
@@ -179,6 +153,103 @@ def test_a_window_inside_a_steady_load_is_exact_and_reads_the_counter_only_at_it
     energy = meter.measure([(clock.now() - 0.57, clock.now())]).total
     assert energy.source == "counter_edges" and len(meter.samplers[0].trace.readings) == 2
     assert energy.power_w == pytest.approx(gpu.operating.power_w, rel=0.005)
+
+
+@pytest.mark.parametrize("period_s", [0.02, 0.044])
+def test_the_error_of_snapshots_is_that_of_summing_a_filtered_step(period_s):
+    sums_s = []
+    for first_s in np.linspace(0, period_s, 500):
+        snapshots = 1 - np.exp(-(first_s + period_s * np.arange(100)) / SENSOR_LAG_S)
+        sums_s.append(snapshots.sum() * period_s - (first_s + 100 * period_s))
+    assert snapshot_error_s(period_s) == pytest.approx(np.ptp(sums_s) / 2, rel=0.001)
+
+
+@pytest.mark.parametrize("length_s", [0.25, 0.37, 0.5, 0.64, 1.0])
+def test_without_a_buffer_a_short_command_is_exact_wherever_it_falls_between_refreshes(length_s):
+    for phase_s in np.arange(0, 0.1, 0.004):
+        clock, gpu = simulated()
+        gpu.drain = list
+        meter = Meter([gpu], clock)
+        meter.sleep(phase_s)
+        energy, truth_j = loaded(meter, gpu, length_s)
+        assert energy.source == "counter_bracket"
+        assert energy.energy_j == pytest.approx(truth_j, rel=0.005)
+
+
+@pytest.mark.parametrize("buffered", [True, False])
+def test_stray_readings_of_15_kw_are_left_out_when_no_counter_contradicts_them(buffered):
+    clock, gpu = simulated()
+    state, drain = gpu.state, gpu.drain
+    chance = random.Random(0)
+    gpu.energy_j = lambda: None
+    gpu.state = lambda: state()._replace(power_w=15_000.0) if chance.random() < 0.1 else state()
+    gpu.drain = lambda: [(t_s, 15_000.0 if chance.random() < 0.1 else w) for t_s, w in drain() if buffered]
+    meter = Meter([gpu], clock)
+    energy, truth_j = simulated_burst(meter, gpu, 4.0)
+    assert abs(energy.energy_j - truth_j) <= energy.uncertainty_j < 0.06 * truth_j
+    assert "impossible power readings were left out" in energy.notes
+    assert max(sample.power_mw for sample in meter.samples(0, 0, clock.now())) < 700_000
+
+
+def stalled_run(gpu, begins_s, stall_s):
+    """Two seconds of work, in which one call to the driver takes `stall_s`. Returns the measurement and the truth."""
+    meter = Meter([gpu], gpu._clock)
+    clock = meter.clock
+    meter.sleep(1)
+    meter.mark()
+    start_s = clock.now()
+    end_s = start_s + 2
+    gpu.run(LOAD)
+    truth_j = true_power_w(gpu) * 2
+    meter.sleep(begins_s)
+
+    def stall():
+        meter.tick = lambda: None
+        clock.wait(end_s - clock.now())
+        gpu.run(None)
+        clock.wait(start_s + begins_s + stall_s - clock.now())
+
+    meter.tick = stall
+    meter.sleep(0)
+    finish(meter, end_s)
+    return meter.measure([(start_s, end_s)]), truth_j
+
+
+@pytest.mark.parametrize("stall_s", [2.0, 6.0])
+@pytest.mark.parametrize("begins_s", [0.3, 1.0, 1.7, 1.95])
+@pytest.mark.parametrize("lacks", ["nothing", "buffer", "counter"])
+def test_a_stall_over_the_end_is_flagged_and_the_energy_stays_within_its_uncertainty(lacks, begins_s, stall_s):
+    _, gpu = simulated()
+    if lacks == "buffer":
+        gpu.drain = list
+    if lacks == "counter":
+        gpu.energy_j = lambda: None
+    found, truth_j = stalled_run(gpu, begins_s, stall_s)
+    assert found.has_gap and found.gap_s == pytest.approx(stall_s, abs=0.1)
+    assert "stood still" in found.notes[-1]
+    assert abs(found.total.energy_j - truth_j) <= found.total.uncertainty_j
+    if lacks != "counter":
+        assert found.total.energy_j == pytest.approx(truth_j, rel=0.02)
+
+
+def test_a_pause_between_windows_is_no_gap_but_one_that_holds_up_a_marker_is():
+    clock, gpu = simulated()
+    meter = Meter([gpu], clock)
+    meter.sleep(1)
+    clock.wait(3)
+    meter.mark()
+    start_s = clock.now()
+    meter.sleep(2)
+    assert meter.measure([(start_s, clock.now())]).gap_s == 0
+
+    meter.tick = lambda: clock.wait(2)
+    meter.sleep(0)
+    meter.tick = lambda: None
+    marker_read_s = clock.now() + 0.001
+    meter.sleep(2)
+    assert meter.measure([(marker_read_s, clock.now())]).has_gap
+    meter.sleep(300)
+    assert not meter.measure([(marker_read_s, clock.now())]).has_gap
 
 
 def test_a_trace_of_hours_stays_bounded_and_keeps_its_integral(monkeypatch):
