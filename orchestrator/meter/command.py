@@ -1,73 +1,141 @@
 """The energy of one command, with no sweep."""
 
-import os
+import contextlib
+import math
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from orchestrator.clock import Clock
 from orchestrator.errors import InputError
-from orchestrator.gpu.device import Gpu
+from orchestrator.gpu.device import Gpu, GpuInfo
 from orchestrator.meter import marks
-from orchestrator.meter.meter import Meter, figures
+from orchestrator.meter.meter import Meter, Usage, Window
 from orchestrator.meter.sampler import Sampler
-from orchestrator.records import Sample
+from orchestrator.records import Json, Sample
+
+NOTABLE_IDLE_SHARE = 0.1
+_TRACE_LEAD_S = 0.2
 
 
-def _idled(sampler: Sampler, start_s: float, end_s: float) -> bool:
+class MarkedRegion(NamedTuple):
+    """All the passes through the regions of one name."""
+
+    name: str
+    passes: int
+    usage: Usage
+
+
+@dataclass
+class CommandResult:
+    gpus: list[GpuInfo]
+    exit_status: int
+    whole: Usage
+    active: Usage | None
+    """From the GPUs' first work to their last. None if no work was seen."""
+    per_gpu: dict[str, Usage]
+    regions: list[MarkedRegion]
+    metrics: dict[str, float | None]
+    gap_s: float
+    notes: list[str]
+    samples: list[Sample]
+
+    def to_json(self) -> Json:
+        return self.whole.to_json() | {
+            "active_time_s": self.active.time_s if self.active else None,
+            "active_energy_j": self.active.energy_j if self.active else None,
+            "gap_s": self.gap_s,
+            "exit_status": self.exit_status,
+            "notes": self.notes,
+            "gpus": [{"uuid": uuid, **usage.to_json()} for uuid, usage in self.per_gpu.items()],
+            "regions": [{"name": name, "count": passes, **usage.to_json()} for name, passes, usage in self.regions],
+            "metrics": self.metrics,
+        }
+
+
+@contextlib.contextmanager
+def _leaving_signals_to(child: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Ctrl-C reaches the command from the terminal, and SIGTERM is passed on. What it used so far is still reported."""
+    on_interrupt = signal.signal(signal.SIGINT, lambda *_: None)
+    on_terminate = signal.signal(signal.SIGTERM, lambda *_: child.terminate())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, on_interrupt)
+        signal.signal(signal.SIGTERM, on_terminate)
+
+
+def _run(meter: Meter, argv: Sequence[str], env: Mapping[str, str], stdout: int | None) -> tuple[int, Window]:
+    meter.poll()
+    meter.mark()
+    start_s = meter.clock.now()
+    try:
+        child = subprocess.Popen(argv, env=env, stdout=stdout)
+    except OSError as error:
+        raise InputError(f"Cannot run {argv[0]!r}: {error.strerror}. Check its path and permissions.") from None
+    with _leaving_signals_to(child), meter.waking_on_exit(child.pid) as watch:
+        meter.wait(lambda: child.poll() is not None)
+    return child.returncode, (start_s, watch.ended_s())
+
+
+def _did_no_work(sampler: Sampler, start_s: float, end_s: float) -> bool:
     """Utilisation can take a second to notice work, so a shorter command is given the benefit of the doubt."""
-    states = sampler.trace.states_between(start_s, sampler.trace.states[-1].t_s)
+    states = sampler.trace.states_between(start_s, math.inf)
     return end_s - start_s > 1 and all(state.utilization_pct == 0 for state in states)
 
 
+def _regions(meter: Meter, reader: marks.MarkReader) -> list[MarkedRegion]:
+    passes = Counter(name for name, _, _ in reader.regions)
+    return [MarkedRegion(name, count, meter.measure(reader.windows(name)).usage()) for name, count in passes.items()]
+
+
+def _result(meter: Meter, reader: marks.MarkReader, exit_status: int, window: Window) -> CommandResult:
+    whole = meter.measure([window])
+    active_window = meter.active_window(*window)
+    active = meter.measure([active_window]).usage() if active_window else None
+    metrics = {name: value if math.isfinite(value) else None for name, value in reader.metrics.items()}
+
+    notes = whole.notes
+    if whole.total.disagreement:
+        notes.append("counter and power samples disagree")
+    notes += [f"{sampler.gpu.info} did no work" for sampler in meter.samplers if _did_no_work(sampler, *window)]
+    if active and (idle_share := 1 - active.time_s / whole.total.time_s) > NOTABLE_IDLE_SHARE:
+        notes.append(f"the GPU was idle for {idle_share:.0%} of the command, before its first work or after its last")
+    notes += [f"the metric {name!r} is not a finite number" for name, value in metrics.items() if value is None]
+    if reader.overflowed:
+        notes.append("the command marked too many regions or names, and the later ones are left out")
+
+    return CommandResult(
+        gpus=[sampler.gpu.info for sampler in meter.samplers],
+        exit_status=exit_status,
+        whole=whole.usage(),
+        active=active,
+        per_gpu={uuid: Usage.of(energy) for uuid, energy in whole.per_gpu.items()},
+        regions=_regions(meter, reader),
+        metrics=metrics,
+        gap_s=whole.gap_s,
+        notes=notes,
+        samples=list(meter.samples(window[0], window[0] - _TRACE_LEAD_S, meter.clock.now())),
+    )
+
+
 def measure_command(
-    argv: Sequence[str], gpus: Sequence[Gpu], period_s: float | None, env: dict[str, str], stdout: int | None
-) -> tuple[dict[str, Any], list[Sample]]:
-    """Run a command to its end. Returns its figures, with those of each region that it marked, and its trace."""
-    clock = Clock()
-    meter = Meter(gpus, clock, period_s)
-    with tempfile.TemporaryDirectory(prefix="sweepctl-") as folder:
-        reader = marks.MarkReader(Path(folder, "marks"), meter)
-        meter.poll()
-        meter.mark()
-        start_s = clock.now()
-        try:
-            child = subprocess.Popen(argv, env=os.environ | env | {marks.VARIABLE: str(reader.path)}, stdout=stdout)
-        except OSError as error:
-            raise InputError(f"Cannot run {argv[0]!r}: {error.strerror}. Check its path and permissions.") from None
-        # Ctrl-C reaches the command from the terminal; its figures so far are still worth reporting.
-        previous = (
-            signal.signal(signal.SIGINT, lambda *_: None),
-            signal.signal(signal.SIGTERM, lambda *_: child.terminate()),
-        )
-        try:
-            with meter.waking_on_exit(child.pid) as watch:
-                meter.wait(lambda: child.poll() is not None)
-        finally:
-            signal.signal(signal.SIGINT, previous[0])
-            signal.signal(signal.SIGTERM, previous[1])
-        end_s = watch.ended_s()
+    argv: Sequence[str], gpus: Sequence[Gpu], period_s: float | None, env: Mapping[str, str], stdout: int | None
+) -> CommandResult:
+    """Run a command to its end in the environment `env`. Call it from the main thread, which alone gets signals."""
+    meter = Meter(gpus, Clock(), period_s)
+    with (
+        tempfile.TemporaryDirectory(prefix="sweepctl-") as folder,
+        contextlib.closing(marks.MarkReader(Path(folder, "marks"), meter)) as reader,
+    ):
+        exit_status, window = _run(meter, argv, {**env, marks.VARIABLE: str(reader.path)}, stdout)
         reader.read()
         meter.mark()
-        meter.sleep(meter.close_after(end_s) - clock.now())
+        meter.sleep(meter.close_after(window[1]) - meter.clock.now())
         meter.drain()
-        reader.close()
-
-    whole = meter.measure([(start_s, end_s)])
-    names = dict.fromkeys(name for name, _, _ in reader.regions)
-    idle = [f"{sampler.gpu.info} did no work" for sampler in meter.samplers if _idled(sampler, start_s, end_s)]
-    result = whole.figures() | {
-        "exit_status": child.returncode,
-        "notes": whole.total.notes + ["counter and power samples disagree"] * whole.total.disagreement + idle,
-        "gpus": [{"uuid": uuid, **figures(energy)} for uuid, energy in whole.per_gpu.items()],
-        "regions": [
-            {"name": name, "count": sum(label == name for label, _, _ in reader.regions)}
-            | meter.measure(reader.windows(name)).figures()
-            for name in names
-        ],
-        "metrics": reader.metrics,
-    }
-    return result, list(meter.samples(start_s, start_s - 0.2, clock.now()))
+    return _result(meter, reader, exit_status, window)

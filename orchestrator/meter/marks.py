@@ -11,11 +11,17 @@ from collections import defaultdict
 from pathlib import Path
 
 from orchestrator.meter.meter import Meter, Window
-from orchestrator.units import finite
 
 VARIABLE = "SWEEPCTL_MARKS"
 MOST_REGIONS = 100_000
 MOST_NAMES = 1000
+LONGEST_NAME = 200
+_LONGEST_LINE = 4096
+_OLDEST_MARK_S = 60.0
+_NEWEST_MARK_S = 0.01
+"""A mark from further in the past or the future than these was stamped by another clock."""
+_ONE_STRETCH_S = 0.001
+"""Regions closer than this are one stretch of work to any sensor."""
 
 
 def send(kind: str, value: float, name: str) -> None:
@@ -23,7 +29,7 @@ def send(kind: str, value: float, name: str) -> None:
         # With no reader the pipe cannot be opened, and the program simply runs unobserved.
         with contextlib.suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as pipe:
             os.set_blocking(pipe.fileno(), True)
-            pipe.write(f"{kind} {value!r} {' '.join(name.split())[:200]}\n".encode(errors="replace"))
+            pipe.write(f"{kind} {value!r} {' '.join(name.split())[:LONGEST_NAME]}\n".encode(errors="replace"))
 
 
 def merge(windows: list[Window], gap_s: float = 0.0) -> list[Window]:
@@ -40,7 +46,8 @@ def merge(windows: list[Window], gap_s: float = 0.0) -> list[Window]:
 class MarkReader:
     def __init__(self, path: Path, meter: Meter) -> None:
         os.mkfifo(path, 0o600)
-        self.path, self._meter = path, meter
+        self.path = path
+        self._meter = meter
         # Opened for writing too, so that the pipe does not report its end each time a writer closes it.
         self._fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)
         meter.readers[self._fd] = self.read
@@ -63,12 +70,15 @@ class MarkReader:
             *lines, partial = (self._partial + os.read(self._fd, 1 << 20)).split(b"\n")
         except BlockingIOError:
             return
-        self._partial = partial[-4096:]
+        self._partial = partial[-_LONGEST_LINE:]
         for line in lines:
             kind, _, rest = line.decode(errors="replace").partition(" ")
             text, _, name = rest.partition(" ")
-            if (value := finite(text)) is not None:
-                self._take(kind, value, name[:200])
+            try:
+                value = float(text)  # a metric that is NaN or infinite is kept, so that the run can be flagged
+            except ValueError:
+                continue
+            self._take(kind, value, name[:LONGEST_NAME])
         self._meter.mark()
 
     def _take(self, kind: str, value: float, name: str) -> None:
@@ -76,8 +86,8 @@ class MarkReader:
             self.overflowed = True
         elif kind == "metric":
             self.metrics[name] = self.metrics.get(name, 0.0) + value
-        elif not -60 < value - self._meter.clock.now() < 0.01:
-            return  # another clock's time
+        elif not -_OLDEST_MARK_S < value - self._meter.clock.now() < _NEWEST_MARK_S:
+            return
         elif kind == "begin":
             self._open[name].append(value)
         elif kind == "end" and self._open[name] and (start_s := self._open[name].pop()) < value:
@@ -85,8 +95,8 @@ class MarkReader:
             self.ready_s = self._meter.close_after(value)
 
     def windows(self, name: str | None = None) -> list[Window]:
-        # Regions less than a millisecond apart are one stretch of work to any sensor.
-        return merge([(start_s, end_s) for label, start_s, end_s in self.regions if name in (None, label)], 0.001)
+        named = [(start_s, end_s) for label, start_s, end_s in self.regions if name in (None, label)]
+        return merge(named, _ONE_STRETCH_S)
 
     def close(self) -> None:
         del self._meter.readers[self._fd]

@@ -3,6 +3,7 @@
 import contextvars
 import functools
 import inspect
+import math
 import os
 import sys
 import threading
@@ -15,51 +16,76 @@ from typing import Any, TypeVar, cast
 from orchestrator import units
 from orchestrator.clock import Clock
 from orchestrator.errors import InputError, SweepctlError
-from orchestrator.gpu.nvidia.nvml import NvmlGpu, open_gpus
+from orchestrator.gpu.device import Gpu
 from orchestrator.meter import marks
-from orchestrator.meter.default_gpu import open_default_gpu
-from orchestrator.meter.meter import Figures, Measurement, Meter
+from orchestrator.meter.choice import choose_gpus
+from orchestrator.meter.meter import Measurement, Meter
 from orchestrator.meter.tracefile import write_trace
-from orchestrator.records import Sample
+from orchestrator.records import Json, Sample
 
 F = TypeVar("F", bound=Callable[..., Any])
 _LINGER_S = 30.0
+"""The sampling thread ends when no region has been open for this long."""
 _TRACE_MARGIN_S = 0.1
+_KEPT_BEFORE_S = 5.0
+"""Samples from this long before a region are kept, since its energy depends on the power before it."""
+_SHORTEST_WAIT_S = 0.0005
 
 
 class Region:
-    """One pass through a measured block. Its figures wait up to a quarter of a second for the sensor."""
+    """One pass through a measured block. Its values wait up to a quarter of a second for the sensor."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.start_s = self.end_s = self.ready_s = float("inf")
+        self.start_s = self.end_s = self.ready_s = math.inf
         self._samples: list[Sample] = []
         self._outcome: Measurement | Exception | None = None
         self._done = threading.Event()
 
     def _finish(self, outcome: Measurement | Exception, samples: list[Sample]) -> None:
-        self._outcome, self._samples = outcome, samples
+        self._outcome = outcome
+        self._samples = samples
         self._done.set()
 
     @property
     def measurement(self) -> Measurement:
-        if self.end_s == float("inf"):
-            raise SweepctlError(f"Region {self.name!r} is still open. Read its figures after the `with` block.")
+        if self.end_s == math.inf:
+            raise SweepctlError(f"Region {self.name!r} is still open. Read it after the `with` block.")
         self._done.wait()
         if not isinstance(self._outcome, Measurement):
             raise SweepctlError(f"Region {self.name!r} could not be measured: {self._outcome}")
         return self._outcome
 
-    def as_dict(self) -> Figures:
-        return {"name": self.name, **self.measurement.figures()}
+    def as_dict(self) -> Json:
+        return {"name": self.name, **self.measurement.usage().to_json()}
 
-    time_s = property(lambda self: self.measurement.total.time_s)
-    energy_j = property(lambda self: self.measurement.total.energy_j)
-    power_w = property(lambda self: self.measurement.total.power_w)
-    uncertainty_j = property(lambda self: self.measurement.total.uncertainty_j)
-    above_idle_j = property(lambda self: self.measurement.total.above_idle_j)
-    energy_source = property(lambda self: self.measurement.total.source)
-    cpu_energy_j = property(lambda self: self.measurement.cpu_energy_j)
+    @property
+    def time_s(self) -> float:
+        return self.measurement.usage().time_s
+
+    @property
+    def energy_j(self) -> float | None:
+        return self.measurement.usage().energy_j
+
+    @property
+    def power_w(self) -> float | None:
+        return self.measurement.usage().power_w
+
+    @property
+    def uncertainty_j(self) -> float | None:
+        return self.measurement.usage().uncertainty_j
+
+    @property
+    def above_idle_j(self) -> float | None:
+        return self.measurement.usage().above_idle_j
+
+    @property
+    def energy_source(self) -> str:
+        return self.measurement.usage().energy_source
+
+    @property
+    def cpu_energy_j(self) -> float | None:
+        return self.measurement.usage().cpu_energy_j
 
     @property
     def samples(self) -> list[Sample]:
@@ -74,16 +100,14 @@ class Region:
         marks.send("metric", float(amount), name)
 
     def __repr__(self) -> str:
-        return f"Region({self.as_dict() if self.end_s < float('inf') else self.name!r})"
+        return f"Region({self.as_dict() if self.end_s < math.inf else self.name!r})"
 
 
-def _open(gpus: tuple[int | str, ...]) -> list[NvmlGpu]:
-    if gpus:
-        return open_gpus(gpus)
-    gpu, doubt = open_default_gpu()
-    if doubt:
-        warnings.warn(f"{doubt}; choose with measure(gpu=…)", stacklevel=4)
-    return [gpu]
+def _open(gpus: tuple[int | str, ...]) -> Sequence[Gpu]:
+    choice = choose_gpus(gpus)
+    if choice.doubt:
+        warnings.warn(f"{choice.doubt}; choose with measure(gpu=…)", stacklevel=4)
+    return choice.gpus
 
 
 class _Monitor:
@@ -108,7 +132,8 @@ class _Monitor:
 
     def end(self, region: Region, end_s: float) -> None:
         with self._changed:
-            region.end_s, region.ready_s = end_s, self._meter.close_after(end_s)
+            region.end_s = end_s
+            region.ready_s = self._meter.close_after(end_s)
             self._meter.mark()
             self._changed.notify()
 
@@ -120,7 +145,7 @@ class _Monitor:
             samples = self._meter.samples(start_s, start_s - _TRACE_MARGIN_S, end_s + _TRACE_MARGIN_S)
             region._finish(self._meter.measure([(start_s, end_s)]), list(samples))
         self._regions = [region for region in self._regions if region.ready_s > now_s]
-        self._meter.forget_before(min([now_s, *(region.start_s for region in self._regions)]) - 5)
+        self._meter.forget_before(min([now_s, *(region.start_s for region in self._regions)]) - _KEPT_BEFORE_S)
 
     def _run(self) -> None:
         with self._changed:
@@ -130,9 +155,10 @@ class _Monitor:
                     due_s = self._meter.poll()
                     self._settle(now_s)
                     due_s = min([due_s, *(region.ready_s for region in self._regions)])
-                    self._changed.wait(max(0.0005, due_s - time.monotonic()))
+                    self._changed.wait(max(_SHORTEST_WAIT_S, due_s - time.monotonic()))
                     now_s = time.monotonic()
-                    used_s = now_s if self._regions else used_s
+                    if self._regions:
+                        used_s = now_s
             except Exception as error:  # whoever waits for a figure must learn why none comes
                 for region in self._regions:
                     region._finish(error, [])
@@ -162,12 +188,17 @@ class Measure:
         self, name: str, gpus: tuple[int | str, ...], period_s: float | None, sync: Callable[[], Any] | None
     ) -> None:
         self.results: list[Region] = []
-        self._name, self._gpus, self._period_s, self._sync = name, gpus, period_s, sync
+        self._name = name
+        self._gpus = gpus
+        self._period_s = period_s
+        self._sync = sync
 
     def __enter__(self) -> Region:
         with _monitors_lock:
             key = (os.getpid(), self._gpus, self._period_s)  # a forked child has no sampling thread
-            monitor = _monitors[key] = _monitors.get(key) or _Monitor(self._gpus, self._period_s)
+            if key not in _monitors:
+                _monitors[key] = _Monitor(self._gpus, self._period_s)
+            monitor = _monitors[key]
         if self._sync:
             self._sync()
         region = Region(self._name or "region")
@@ -220,7 +251,7 @@ def measure(
     """
     gpus = (gpu,) if isinstance(gpu, int | str) else tuple(gpu or ())
     try:
-        period_s = None if period is None else max(0.001, units.seconds(period))
+        period_s = None if period is None else units.seconds(period)
     except ValueError as error:
         raise InputError(f"period: {error}") from None
     synchronise = _synchronise if sync is True else sync or None

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from orchestrator import boot
 from orchestrator.errors import InputError, SweepctlError
@@ -28,6 +28,13 @@ COUNTERS = {
     "sm__cycles_active.sum": ("active_cycles", 1),
     **_FLOPS,
 }
+
+
+class Counters(TypedDict):
+    """Sums of the hardware counters and the rates that follow, in all and by kernel."""
+
+    total: dict[str, float | None]
+    kernels: dict[str, dict[str, float | None]]
 
 
 def _run(argv: list[str], uuid: str) -> str:
@@ -63,7 +70,7 @@ def _with_rates(totals: dict[str, float]) -> dict[str, float | None]:
     return {**totals, **rates, "ipc": ratio("instructions", "active_cycles")}
 
 
-def parse_counters(text: str) -> dict[str, Any]:
+def parse_counters(text: str) -> Counters:
     """Nsight Compute's CSV, summed for each kernel and in all."""
     lines = [line for line in text.splitlines() if line.startswith('"')]
     kernels: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
@@ -72,14 +79,14 @@ def parse_counters(text: str) -> dict[str, Any]:
         value = finite((row.get("Metric Value") or "").replace(",", ""))
         if value is not None and row.get("Metric Name") in COUNTERS:
             name, scale = COUNTERS[row["Metric Name"]]
-            for sums in (total, kernels[row["Kernel Name"]]):
-                sums[name] += value * scale
+            total[name] += value * scale
+            kernels[row["Kernel Name"]][name] += value * scale
     if not kernels:
         raise SweepctlError("Nsight Compute measured no kernel: " + " ".join(text.split())[-300:])
-    return {"total": _with_rates(total), "kernels": {name: _with_rates(sums) for name, sums in kernels.items()}}
+    return Counters(total=_with_rates(total), kernels={name: _with_rates(sums) for name, sums in kernels.items()})
 
 
-def read_counters(name: str, params: Params, uuid: str) -> dict[str, Any]:
+def read_counters(name: str, params: Params, uuid: str) -> Counters:
     ncu = shutil.which("ncu") or shutil.which("ncu", path="/usr/local/cuda/bin")
     if not ncu:
         raise InputError("Counters need Nsight Compute's `ncu` on PATH. It comes with the CUDA toolkit.")
