@@ -23,6 +23,12 @@ class Backend(Protocol):
     def job_environment(self, gpus: Sequence[GpuInfo], form: str, inherited_env: Mapping[str, str]) -> dict[str, str]:
         """The variables to add so that a job uses these GPUs. `form` is "uuid", "index" or "inherit"."""
 
+    def load_command(self, duration_s: float) -> list[str] | None:
+        """A program that keeps the job's first GPU busy for this long, and needs nothing installed."""
+
+    def lacking_rights(self, gpu: GpuInfo) -> str | None:
+        """Why this process is unlikely to be allowed to change the GPU. No setter is called to find out."""
+
     def call_text(self, control: str, value: Value | None) -> str:
         """A write, or with None a reset, as the call that is made."""
 

@@ -41,7 +41,8 @@ def builtin_combinations(names: list[str], combinations: list[Params], gpu: GpuI
     """Each workload with the parameters that apply to it."""
     workloads = {name: find(name) for name in names}
     known = {param for workload in workloads.values() for param in workload.parameters()}
-    for name in set(combinations[0]) - known:
+    if unknown := set(combinations[0]) - known:
+        name = min(unknown)
         raise InputError(f"sweep.params.{name}: {', '.join(names)} has no such parameter. {suggest(name, known)}")
     found = []
     for name, workload in workloads.items():
@@ -52,7 +53,7 @@ def builtin_combinations(names: list[str], combinations: list[Params], gpu: GpuI
                 needed = workload(params).device_bytes()
             except ValueError as error:
                 raise InputError(f"sweep.params of {name}: {error}.") from None
-            if gpu.memory_bytes and needed > gpu.memory_bytes:
+            if gpu.memory_bytes is not None and needed > gpu.memory_bytes:
                 raise InputError(
                     f"sweep.params: {name} with {params_text(params)} needs {needed / 2**30:.1f} GiB, "
                     f"and {gpu} has {gpu.memory_bytes / 2**30:.1f}. Choose a smaller size."

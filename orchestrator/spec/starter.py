@@ -1,33 +1,45 @@
 """A first spec, and the schema that editors check specs against."""
 
-from typing import Any
-
 from orchestrator.gpu.device import GpuInfo
+from orchestrator.knobs import GRAPHICS_CLOCK, POWER_LIMIT, Knob, every_knob
+from orchestrator.records import Json
 from orchestrator.spec.model import Spec
+from orchestrator.spec.settings import can_sweep
+
+LOWEST_USEFUL_CLOCK = 0.45
+"""As a share of the top clock. Below it a job only takes longer at the same voltage."""
+_LISTS = {"Spec": ["gpus"], "Workload": ["builtin", "valid_if", "attach"], "Goal": ["require"], "Schedule": ["window"]}
+"""The keys whose one value may stand without its brackets."""
 
 
-def json_schema() -> dict[str, Any]:
+def json_schema() -> Json:
     schema = Spec.model_json_schema()
     schema["properties"]["$schema"] = {"type": "string"}
     for section in (schema, *schema["$defs"].values()):
-        for name, key in section["properties"].items():
-            if name in ("gpus", "builtin", "valid_if", "require") or (name, section["title"]) == ("window", "Schedule"):
-                # One value may stand without its brackets.
-                section["properties"][name] = {"anyOf": [key, {"type": ["string", "integer"]}]}
+        for name in _LISTS.get(section.get("title", ""), ()):
+            section["properties"][name] = {"anyOf": [section["properties"][name], {"type": ["string", "integer"]}]}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
 
+def _axis_line(knob: Knob, gpu: GpuInfo) -> str:
+    allowed, found = knob.allowed(gpu, {}), knob.found(gpu)
+    assert allowed is not None
+    axis = '"all"'
+    if knob is GRAPHICS_CLOCK and found is not None:
+        low_mhz = min(allowed.listed, key=lambda clock: abs(clock - LOWEST_USEFUL_CLOCK * found))
+        axis = f'{{ from = {low_mhz}, to = "max" }}'
+    elif knob is POWER_LIMIT:
+        axis = f'{{ from = "min", to = {found:g}, step = {allowed.step:g} }}'  # never above the limit found
+    comment = f"it allows {allowed.low:g} to {allowed.high:g} {knob.unit}"
+    if allowed.reachable is not None:
+        comment += f", and reaches {allowed.reachable:g}"
+    return f"{knob.name} = {axis}  # {comment}"
+
+
 def starter(gpu: GpuInfo) -> str:
-    clocks, lines = gpu.graphics_clocks(), []
-    if len(clocks) > 1:
-        low = min(clocks, key=lambda clock: abs(clock - 0.45 * clocks[-1]))
-        lines.append(f'graphics_mhz = {{ from = {low}, to = "max" }}  # it allows {clocks[0]} to {clocks[-1]} MHz')
-    if gpu.min_limit_w and gpu.max_limit_w and gpu.power_limit_w:
-        axis = f'power_limit_w = {{ from = "min", to = {gpu.power_limit_w:g}, step = 25 }}'
-        lines.append(f"{'# ' * bool(lines)}{axis}  # it allows {gpu.min_limit_w:g} to {gpu.max_limit_w:g} W")
-    if len(gpu.clocks_mhz) > 1:
-        lines.append(f'# memory_mhz = "all"  # {", ".join(map(str, sorted(gpu.clocks_mhz)))} MHz')
-    axes = "\n".join(lines)
+    """It sweeps the card's most useful knob, and shows the others as comments."""
+    knobs = [knob for knob in dict.fromkeys([GRAPHICS_CLOCK, POWER_LIMIT, *every_knob()]) if can_sweep(knob, [gpu])]
+    axes = "\n# ".join(_axis_line(knob, gpu) for knob in knobs) or "# This card has no clock or limit to set."
     return f"""\
 # A sweep for {gpu}. `sweepctl plan` checks it and changes nothing.
 name = "my-sweep"

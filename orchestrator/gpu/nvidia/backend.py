@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
+from orchestrator import boot
 from orchestrator.gpu import probe
 from orchestrator.gpu.device import Gpu, GpuInfo, Value, matching
-from orchestrator.gpu.nvidia import spelling
+from orchestrator.gpu.nvidia import rights, spelling
 from orchestrator.knobs import APPLICATION_CLOCKS
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -62,6 +63,14 @@ class NvidiaBackend:
         if form == "index":
             env[ORDER] = BUS_ORDER
         return env
+
+    def load_command(self, duration_s: float) -> list[str] | None:
+        return boot.command("orchestrator.gpu.nvidia.load", str(duration_s))
+
+    def lacking_rights(self, gpu: GpuInfo) -> str | None:
+        if gpu.refusal is None and not rights.privileged():
+            return "this process lacks CAP_SYS_ADMIN"
+        return gpu.refusal
 
     def call_text(self, control: str, value: Value | None) -> str:
         return spelling.call_text(control, value)

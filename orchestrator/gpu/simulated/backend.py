@@ -36,6 +36,12 @@ class SimulatedBackend:
         """No process runs on a model."""
         return {}
 
+    def load_command(self, duration_s: float) -> list[str] | None:
+        return None
+
+    def lacking_rights(self, gpu: GpuInfo) -> str | None:
+        return None
+
     def call_text(self, control: str, value: Value | None) -> str:
         # The models are of NVIDIA's cards, so a write is shown as it would be on the real one.
         if control in spelling.SPELLINGS:

@@ -18,7 +18,7 @@ ISSUE_SHARE = 0.66
 REST_S = 0.4
 LAUNCH_S = 3e-6
 SYNC_S = 8e-6
-LINK_BYTES_PER_S = 12e9
+TRANSFER_BYTES_PER_S = 12e9
 
 
 def load_of(card: Card, name: str, params: Params) -> Load:
@@ -29,15 +29,19 @@ def load_of(card: Card, name: str, params: Params) -> Load:
     memory_s = cost.bytes / (card.terabytes_per_s * 1e12)
     compute_s = max(arithmetic_s, ISSUE_SHARE * memory_s)
     activity = MEMORY_ACTIVITY + (GEMM_ACTIVITY[cost.precision] - MEMORY_ACTIVITY) * arithmetic_s / compute_s
-    each_s = LAUNCH_S + SYNC_S * (getattr(workload.p, "policy", "") == "sync")
-    return Load(compute_s, memory_s, cost.launches * each_s + cost.link_bytes / LINK_BYTES_PER_S, activity)
+    each_s = LAUNCH_S
+    if getattr(workload.p, "policy", None) == "sync":
+        each_s += SYNC_S
+    return Load(compute_s, memory_s, cost.launches * each_s + cost.link_bytes / TRANSFER_BYTES_PER_S, activity)
 
 
 class SimulatedJob(Job):
     sustained = True
 
     def __init__(self, workload: Workload, gpus: list[SimulatedGpu], meter: Meter) -> None:
-        self._workload, self._gpus, self._meter = workload, gpus, meter
+        self._workload = workload
+        self._gpus = gpus
+        self._meter = meter
         self._load = ANY_COMMAND
 
     def prepare(self, request: Request) -> None:
@@ -49,8 +53,10 @@ class SimulatedJob(Job):
             gpu.run(self._load)
 
     def measure(self, request: Request) -> Measured:
-        meter, time_s = self._meter, max(gpu.operating.time_s for gpu in self._gpus)
-        executions, start_s = max(1, math.ceil(request.least_s / time_s)), meter.clock.now()
+        meter = self._meter
+        time_s = max(gpu.operating.time_s for gpu in self._gpus)
+        executions = max(1, math.ceil(request.least_s / time_s))
+        start_s = meter.clock.now()
         meter.mark()
         meter.sleep(executions * time_s)
         meter.mark()

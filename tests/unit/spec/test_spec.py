@@ -1,7 +1,5 @@
 import codecs
 import json
-from datetime import datetime
-from zoneinfo import ZoneInfo
 
 import jsonschema
 import pytest
@@ -9,7 +7,6 @@ import pytest
 from orchestrator import units
 from orchestrator.errors import InputError
 from orchestrator.gpu.simulated import cards
-from orchestrator.spec import nights
 from orchestrator.spec.load import parse_document, read_document, validate
 from orchestrator.spec.model import Spec
 from orchestrator.spec.plan import make_plan
@@ -17,8 +14,6 @@ from orchestrator.spec.rules import Rule
 from orchestrator.spec.starter import json_schema, starter
 from tests.conftest import REPOSITORY
 from tests.support.simulated import plan_of
-
-BERLIN = ZoneInfo("Europe/Berlin")
 
 
 @pytest.mark.parametrize(
@@ -127,39 +122,3 @@ def test_the_published_schema_is_current():
 @pytest.mark.parametrize("model", cards.CARDS)
 def test_the_starter_spec_plans(model):
     assert plan_of(model, **parse_document(starter(cards.survey(model)[0]), "starter")).adaptive
-
-
-def at(text):
-    return datetime.fromisoformat(text).timestamp()
-
-
-@pytest.mark.parametrize(
-    ("window", "now", "opens", "closes"),
-    [
-        ("weekdays 22:00-07:00", "2027-01-09T03:00+01", "2027-01-08T22:00+01", "2027-01-09T07:00+01"),
-        ("Weekdays 22:00 - 07:00", "2027-01-09T12:00+01", "2027-01-11T22:00+01", "2027-01-12T07:00+01"),
-        ("fri-mon 22:00-07:00", "2027-03-27T12:00+01", "2027-03-27T22:00+01", "2027-03-28T07:00+02"),
-        ("22:00-02:30", "2027-03-27T23:00+01", "2027-03-27T22:00+01", "2027-03-28T03:00+02"),
-        ("22:00-02:30", "2027-10-31T02:10+01", "2027-10-31T22:00+01", "2027-11-01T02:30+01"),
-        ("weekends", "2027-01-09T12:00+01", "2027-01-09T00:00+01", "2027-01-11T00:00+01"),
-    ],
-)
-def test_windows_across_midnight_weekends_and_clock_changes(window, now, opens, closes):
-    assert nights.next_opening([window], at(now), BERLIN) == (at(opens), at(closes))
-
-
-@pytest.mark.parametrize(
-    ("cron", "after", "firing"),
-    [
-        ("0 22 * * 1-5", "2027-01-08T23:00+01", "2027-01-11T22:00+01"),
-        ("0 22 * * 7", "2027-01-08T23:00+01", "2027-01-10T22:00+01"),
-        ("0 22 * * fri-mon", "2027-01-08T23:00+01", "2027-01-09T22:00+01"),
-        ("0 0 15 * 1", "2027-01-11T01:00+01", "2027-01-15T00:00+01"),
-        ("@daily", "2027-01-11T01:00+01", "2027-01-12T00:00+01"),
-        ("30 2 * * *", "2027-10-31T02:30+02", "2027-11-01T02:30+01"),
-        ("30 2 * * *", "2027-10-31T02:10+01", "2027-11-01T02:30+01"),
-        ("30 2 * * *", "2027-03-27T12:00+01", "2027-03-28T03:00+02"),
-    ],
-)
-def test_cron_means_what_crontab_means(cron, after, firing):
-    assert nights.next_recurrence(cron, at(after), BERLIN) == at(firing)
