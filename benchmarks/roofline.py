@@ -16,6 +16,7 @@ from cupyx.scipy import ndimage, sparse, special
 from benchmarks.common import prepared, show
 from workloads.cuda import pinned
 from workloads.pipeline import Pipeline
+from workloads.tiles import Tile
 from workloads.timing import Loop
 
 STATISTICS_ROUNDS = 80
@@ -92,9 +93,9 @@ def idiomatic(name, workload):
 
     def blocked():
         for i in span:
-            row = [upload(("a", i, k)) for k in span]  # a row of A fits the budget
+            row = [upload(Tile("a", i, k)) for k in span]  # a row of A fits the budget
             for j in span:
-                sum(row[k] @ upload(("b", k, j)) for k in span).get()
+                sum(row[k] @ upload(Tile("b", k, j)) for k in span).get()
 
     return blocked
 
