@@ -93,6 +93,9 @@ def test_the_comparisons_see_losses_and_allow_additions():
     assert lost_keys(then, {"runs": [{"time_s": 2, "error": "x"}], "notes": []}) == []
     for runs in ([], [{"time_s": 1.5}], [{"time_s": "1.5", "error": None}], [{"time_s": None, "error": None}]):
         assert lost_keys(then, then | {"runs": runs}) and changed_values(then, then | {"runs": runs})
+    capped = {"setting": {"power_limit_w": 400}}
+    assert lost_keys(capped, {"setting": {"power_limit_w": None}}) == []
+    assert lost_keys(capped, {"setting": {}}) and lost_keys(capped, {"setting": {"power_limit_w": "400"}})
     assert lost_names({"run": ["-p"], "db": []}, {"run": ["--param"]}) == ["db is gone", "run: -p is gone"]
     a, b = ({"name": name, "positional": True, "optional": False} for name in "ab")
     assert broken_calls({"f": [a]}, {"f": [a, b | {"optional": True}]}) == []

@@ -1,8 +1,11 @@
 """What has gone missing since a release. Each function returns a list of complaints; additions are never one."""
 
+import re
 from collections import defaultdict
 
 JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
+KNOB_OF_A_SETTING = re.compile(r"\.setting\.\w+$")
+"""Null there has always meant "leave it as found", so a corrected answer may give null where it gave a number."""
 
 
 def _types_by_path(value):
@@ -30,6 +33,8 @@ def lost_keys(then, now):
         if path not in types_now:
             if not (path.endswith("[]") and types == {"string"}):  # a list of notes may have become empty
                 complaints.append(f"{path} is gone")
+        elif not types_now[path] and KNOB_OF_A_SETTING.search(path):
+            continue
         elif types and types_now[path] != types:
             complaints.append(f"{path} was {sorted(types)} and is {sorted(types_now[path]) or 'null'}")
     return complaints
