@@ -4,36 +4,63 @@ import dataclasses
 import time
 
 from orchestrator.errors import InputError
-from orchestrator.records import Sweep, new_id
+from orchestrator.flags import Flag
+from orchestrator.records import Origin, Run, RunStatus, State, Sweep, new_id
 from orchestrator.results.derived import own_store
 from orchestrator.results.loaded import Results
 from orchestrator.spec.model import WORK_METRICS, Spec
+from orchestrator.spec.workload import Workload
 from orchestrator.sweep import verdict
 from orchestrator.sweep.extract import Output, extract
 from orchestrator.sweep.measurer import run_name
-from orchestrator.sweep.metric_rules import judge_metrics
+from orchestrator.sweep.metric_rules import METRIC_FLAGS, judge_metrics
+from orchestrator.sweep.numbers import Units
+
+_CORRECTABLE_KEYS = ("metrics", "work", "rate", "valid_if")
+
+
+def _judge_again(run: Run, workload: Workload, outputs: list[Output], units: Units) -> list[str]:
+    """Returns what went wrong."""
+    extracted = extract(workload.metrics, outputs, units)
+    run.metrics |= extracted.values
+    run.flags = [flag for flag in run.flags if flag not in METRIC_FLAGS]
+    earlier_error = run.error
+    judge_metrics(run, workload, extracted.unreadable)
+    problems = [*extracted.notes, run.error] if run.error else extracted.notes
+    if Flag.FOREIGN_PROCESS in run.flags:
+        run.error = earlier_error
+    run.details.pop("units", None)
+    verdict.conclude(run)
+    return problems
 
 
 def extract_again(results: Results, spec: Spec) -> tuple[Sweep, list[str]]:
+    """Store a new sweep of the same measurements. Returns it, and warnings."""
     old, workload = results.sweep, spec.workload
-    if not (workload and workload.command and old.spec.get("workload", {}).get("command") and old.origin == "measured"):
+    measured_a_command = old.origin == Origin.MEASURED and old.spec.get("workload", {}).get("command")
+    if not (measured_a_command and workload and workload.command):
         raise InputError("Only a measured sweep of a command has output to read again, and the spec must have one too.")
     measured_as = old.provenance.get("extracted_from", old.id)
     stale = {*old.spec["workload"].get("metrics", ()), *WORK_METRICS}
-    runs, warnings = [run for run in results.attempts if run.status == "finished"], []
+    runs = [run for run in results.attempts if run.status == RunStatus.FINISHED]
+    units = Units()
+    warnings = []
     for run in runs:
+        run.metrics = {name: value for name, value in run.metrics.items() if name not in stale}
         outputs = [Output(**output) for output in results.source.output(measured_as, run_name(run))]
-        found, notes = extract(workload.metrics, outputs)
-        run.metrics = {name: value for name, value in run.metrics.items() if name not in stale} | found
-        run.flags = [flag for flag in run.flags if flag not in ("metric_missing", "rule_failed")]
-        judge_metrics(run, workload)
-        verdict.conclude(run)
-        warnings += [*notes, *([run.error] if run.error else [])]
+        warnings += _judge_again(run, workload, outputs, units)
     record = spec.for_the_record()
-    reading = {key: record["workload"].get(key) for key in ("metrics", "work", "valid_if")}
-    corrected = old.spec | {"workload": old.spec["workload"] | reading, "goal": record["goal"]}
-    new = dataclasses.replace(old, id=new_id(), created_at=time.time(), spec=corrected, runs_done=len(runs))
-    new.provenance = old.provenance | {"extracted_from": measured_as}
-    new.state, new.reason, new.ended_at = "done", f"metrics read again from {old.id}, which is {old.state}", time.time()
+    corrections = {key: record["workload"].get(key) for key in _CORRECTABLE_KEYS}
+    new = dataclasses.replace(
+        old,
+        id=new_id(),
+        state=State.DONE,
+        reason=f"metrics read again from {old.id}, which is {old.state}",
+        created_at=time.time(),
+        ended_at=time.time(),
+        runs_done=len(runs),
+        spec=old.spec | {"workload": old.spec["workload"] | corrections, "goal": record["goal"]},
+        provenance=old.provenance | {"extracted_from": measured_as},
+    )
     own_store().add_whole(new, ((run, results.source.samples(run.id or 0)) for run in runs))
-    return new, list(dict.fromkeys(warnings))
+    return new, list(dict.fromkeys([*warnings, *units.conversions.values()]))

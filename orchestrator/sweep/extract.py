@@ -1,28 +1,22 @@
 """Metrics from a job's output. A pure function of the kept output, so that it can be run again later."""
 
-import json
+import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import regex
 
 from orchestrator.spec.workload import Metric
+from orchestrator.sweep.documents import documents, values_at
+from orchestrator.sweep.numbers import NUMBER, Quantity, Units, caught, convert, is_usable, number
 from orchestrator.textfile import without_colours
-from orchestrator.units import finite
 
 REGEX_TIMEOUT_S = 1.0
-_THOUSANDS = regex.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
-_TAKE: dict[str, Callable[[list[float]], float]] = {
-    "last": lambda values: values[-1],
-    "first": lambda values: values[0],
-    "sum": sum,
-    "mean": statistics.fmean,
-    "min": min,
-    "max": max,
-    "count": len,
-}
+LONGEST_LEAD = 200
+_NOT_A_NUMBER = regex.compile(r"(?<!\w)[-+]?(?:nan|inf|infinity)(?!\w)", regex.IGNORECASE)
+_TITLE_OR_HYPERLINK = regex.compile(r"\x1b\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)")
+_TOTALS: dict[str, Callable[[list[float]], float]] = {"sum": sum, "mean": statistics.fmean, "min": min, "max": max}
 
 
 @dataclass
@@ -38,81 +32,132 @@ class Output:
     reported: dict[str, float] = field(default_factory=dict)
 
 
+@dataclass
+class Extracted:
+    values: dict[str, float | None] = field(default_factory=dict)
+    """Each metric's mean over the executions, or None if any lacks it."""
+    unreadable: dict[str, float] = field(default_factory=dict)
+    """The metrics that came out as NaN, infinite or absurdly large, with that value."""
+    notes: list[str] = field(default_factory=list)
+
+
 def plain(raw: bytes) -> str:
-    """Output without colours, and with a progress bar's carriage returns as line ends."""
-    text = raw.decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    """Output without a terminal's control codes, and with a progress bar's carriage returns as line ends."""
+    text = raw.decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n").replace("\b", "")
+    if "\x1b]" in text:
+        text = _TITLE_OR_HYPERLINK.sub("", text)
     return without_colours(text)
 
 
-def number(text: object) -> float | None:
-    if isinstance(text, str):
-        text = text.strip().rstrip(".,")
-        text = text.replace(",", "") if _THOUSANDS.fullmatch(text) else text
-    return finite(text)
+def _search(pattern: str, text: str) -> Iterator[regex.Match[str]]:
+    return regex.finditer(pattern, text, regex.MULTILINE, timeout=REGEX_TIMEOUT_S)
 
 
-def _documents(text: str, whole: bool) -> Iterator[Any]:
-    """A file's one JSON value, or else the object on each line, after any log prefix."""
-    lines = (line[line.index("{") :] for line in text.split("\n") if "{" in line)
-    for candidates in ([text.lstrip("\ufeff")] if whole else [], lines):
-        for candidate in candidates:
-            try:
-                yield json.loads(candidate)
-            except (ValueError, RecursionError):
-                continue
-            if candidates is not lines:
-                return
+def _as_digits(text: str, ending: str) -> str:
+    """The text with each "nan" and "inf" overwritten by digits, so that nothing moves."""
+    return _NOT_A_NUMBER.sub(lambda word: ending.rjust(len(word[0]), "0"), text)
 
 
-def _lookup(document: Any, key: str) -> Any:
-    if isinstance(document, dict) and key in document:
-        return document[key]
-    for part in key.split("."):
-        if isinstance(document, list) and regex.fullmatch(r"-?[0-9]{1,9}", part):
-            document = next(iter(document[int(part) :]), None)
-        else:
-            document = document.get(part) if isinstance(document, dict) else None
-    return document
+def _missed_nans(pattern: str, text: str) -> dict[int, Quantity]:
+    """Where the pattern would have matched, had the job printed digits in place of "nan" or "inf"."""
+    words = {word.end(): word for word in _NOT_A_NUMBER.finditer(text)}
+    if not words:
+        return {}
+    missed = {}
+    for ending in ("000", "0.0"):  # one for patterns that want a whole number, and one for those that want a point
+        with_digits = _as_digits(text, ending)
+        for match in _search(pattern, with_digits):
+            if word := words.get(match.end(1)):
+                missed[word.end()] = Quantity(float(word[0]))
+    return missed
 
 
-def _values(metric: Metric, text: str) -> list[float]:
-    if metric.regex is not None:
-        matches = regex.finditer(metric.regex, text, regex.MULTILINE, timeout=REGEX_TIMEOUT_S)
-        found = [1.0 if metric.take == "count" else number(match[1]) for match in matches]
-    else:
-        found = [number(_lookup(document, metric.key or "")) for document in _documents(text, whole=True)]
-    return [value for value in found if value is not None]
+def _missed_prefixes(text: str, match: regex.Match[str], unit: str) -> dict[int, Quantity]:
+    """Lines like that of a match, which a pattern that spells out "MH/s" misses once the job prints "GH/s"."""
+    lead = text[text.rfind("\n", 0, match.start(1)) + 1 : match.start(1)]
+    if not unit or unit not in match[0] or len(lead) > LONGEST_LEAD or not any(map(str.isalpha, lead)):
+        return {}
+    with_any_digits = r"[\d. ]++".join(regex.escape(part) for part in regex.split(r"[\d. ]+", lead.rstrip()))
+    missed = {}
+    for line in _search(rf"^{with_any_digits} *({NUMBER})(.*)", text):
+        other = caught(line)
+        if other is None or not other.unit or other.unit == unit:
+            continue
+        value = convert(other.value, other.unit, unit)
+        respelt = text[line.start() : line.end(1)] + line[2].replace(other.unit, unit, 1)
+        if value is not None and any(_search(match.re.pattern, respelt)):
+            missed[line.end(1)] = Quantity(value, unit)
+    return missed
 
 
-def _one(name: str, metric: Metric, output: Output) -> float | None:
+def _matched(pattern: str, text: str) -> list[Quantity]:
+    by_end: dict[int, Quantity] = {}
+    last = None
+    for match in _search(pattern, text):
+        if quantity := caught(match):
+            by_end[match.end(1)] = quantity
+            last = match
+    if last:
+        by_end = _missed_prefixes(text, last, by_end[last.end(1)].unit or "") | by_end
+    by_end |= _missed_nans(pattern, text)
+    return [by_end[end] for end in sorted(by_end)]
+
+
+def _quantities(metric: Metric, text: str) -> list[Quantity]:
+    if metric.regex is None:
+        printed = [value for document in documents(text) for value in values_at(document, metric.key or "")]
+        return [Quantity(value) for value in map(number, printed) if value is not None]
+    if metric.take == "count":
+        return [Quantity(1.0) for _ in _search(metric.regex, text)]
+    return _matched(metric.regex, text)
+
+
+def _of_execution(name: str, metric: Metric, output: Output, units: Units) -> float | None:
     if metric.reported:
         return output.reported.get(name)
     if metric.file:
-        values = _values(metric, output.files.get(metric.file, ""))
+        found = _quantities(metric, output.files.get(metric.file, ""))
     elif metric.take in ("first", "last"):  # a summary is often printed just after the window
-        values = _values(metric, output.inside or "") or _values(metric, output.text)
+        found = _quantities(metric, output.inside or "") or _quantities(metric, output.text)
     elif output.complete:
-        values = _values(metric, output.text if output.inside is None else output.inside)
+        found = _quantities(metric, output.text if output.inside is None else output.inside)
     else:
         return None
-    return finite(_TAKE[metric.take](values)) if values or metric.take == "count" else None
+    if metric.take == "count":
+        return len(found)
+    if not found:
+        return None
+    if metric.take in ("first", "last"):
+        return units.express(name, found[0 if metric.take == "first" else -1])
+    return _combine([units.express(name, quantity) for quantity in found], _TOTALS[metric.take])
+
+
+def _combine(values: list[float], total: Callable[[list[float]], float]) -> float:
+    """A total, or the first value that spoils it."""
+    spoilt = [value for value in values if not is_usable(value)]
+    return spoilt[0] if spoilt else total(values)
 
 
 def extract(
-    metrics: Mapping[str, Metric], outputs: list[Output], tick: Callable[[], None] = lambda: None
-) -> tuple[dict[str, float | None], list[str]]:
-    """Each metric's mean over the executions, or None if any lacks it; and notes on what went wrong."""
-    found: dict[str, float | None] = {}
-    notes = []
+    metrics: Mapping[str, Metric], outputs: Sequence[Output], units: Units, tick: Callable[[], None] = lambda: None
+) -> Extracted:
+    """`units` is shared by all the runs of a sweep, and learns from each."""
+    extracted = Extracted(dict.fromkeys(metrics))
     for name, metric in metrics.items():
-        tick()
+        values = []
         try:
-            values = [_one(name, metric, output) for output in outputs]
+            for output in outputs:
+                tick()
+                values.append(_of_execution(name, metric, output, units))
         except TimeoutError:
-            values = []
-            notes.append(f"the regex of metric {name} took over {REGEX_TIMEOUT_S:g} s; simplify it")
+            extracted.notes.append(f"reading metric {name} took too long; simplify its regex, or print less")
+            continue
         known = [value for value in values if value is not None]
-        found[name] = finite(sum(known) / len(known)) if known and len(known) == len(values) else None
+        mean = _combine(known, statistics.fmean) if known else math.nan
+        if known and not is_usable(mean):
+            extracted.unreadable[name] = mean
+        elif known and len(known) == len(outputs):
+            extracted.values[name] = mean
     if not all(output.complete for output in outputs):
-        notes.append("the output was cut, so totals over it are unknown; raise workload.output_limit_mb")
-    return found, notes
+        extracted.notes.append("the output was cut, so totals over it are unknown; raise workload.output_limit_mb")
+    return extracted

@@ -1,30 +1,34 @@
 """One run, from its setting to its verdict. Real and simulated GPUs go through this same code."""
 
-import statistics
+import contextlib
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from orchestrator.flags import Flag
 from orchestrator.gpu.custody import Custody
-from orchestrator.gpu.device import Controls, Knob, Value
-from orchestrator.meter.meter import Meter, figures
-from orchestrator.records import Run, Sample, Setting
+from orchestrator.meter.meter import Meter
+from orchestrator.records import Run, RunStatus, Sample, Setting
 from orchestrator.search.history import Step
 from orchestrator.spec.model import Spec
 from orchestrator.sweep import verdict
+from orchestrator.sweep.assessment import Applied, Assessor
 from orchestrator.sweep.channel import Channel, Interrupted
-from orchestrator.sweep.extract import Output, extract
+from orchestrator.sweep.extract import Output
 from orchestrator.sweep.jobs.job import Job, Measured, Request, RunFailure
-from orchestrator.sweep.messages import (
-    Outcome,
-)
-from orchestrator.sweep.metric_rules import judge_metrics
-from orchestrator.sweep.neighbours import Neighbours
+from orchestrator.sweep.limits import Limits, temperature_c
+from orchestrator.sweep.messages import Outcome
 from orchestrator.sweep.sensors import PolledSensor
+from orchestrator.sweep.sharing import LOOK_PERIOD_S, Sharing
 from orchestrator.sweep.steady import is_steady
 
 TRACE_LEAD_S = 0.3
-NEIGHBOUR_PERIOD_S = 0.25
+"""How much of the trace from before the load is stored with a run."""
+KEPT_TRACE_S = 2.0
+"""How much of the trace from before a run the meter keeps, to learn the idle power from."""
+STEADY_PERIOD_S = 0.25
+DEPARTURE_S = 5.0
+"""How long a process that another daemon started for the job may stay on the GPU after the job's end."""
 
 
 @dataclass
@@ -55,181 +59,178 @@ class Measurer:
     meter: Meter
     job: Job
     channel: Channel
-    neighbours: Neighbours
+    sharing: Sharing
+    limits: Limits
+    assessor: Assessor
     sensors: Sequence[PolledSensor] = ()
-    wait_when_busy: bool = False
-    max_temperature_c: float | None = None
 
     def __post_init__(self) -> None:
-        self._setting = Setting()
-        self._foreign: set[int] = set()
-        self._looked_s = 0.0
-        self._running = False
+        self._settled_at = Setting()
+        self._is_running = False
         self.meter.tick = self._tick
 
     def measure(self, step: Step) -> Result:
-        run, began_s = blank_run(step), self.meter.clock.now()
-        name = run_name(run)
-        request = Request(
-            run.params, name, zlib.crc32(f"{self.seed}/{name}".encode()) % 2**31, self.spec.protocol.min_measure_s
-        )
-        self.meter.forget_before(began_s - 2)
-        self._make_sure_of_room()
-        writes = [custody.apply(run.setting) for custody in self.custodies]
-        run.mechanism = "+".join(writes[0]) or None
-        before = [custody.gpu.controls() for custody in self.custodies]
+        run = blank_run(step)
+        request = self._begin(run)
+        applied = self._apply(run)
         try:
-            self._running = True
-            self.job.prepare(request)
-            self._cool(run)
-            loaded_s = self._settle(run.setting)
-            self._foreign = self.neighbours.present()
-            measured = self.job.measure(request)
-            self._let_the_sensor_catch_up(measured)
+            with self._running():
+                self.job.prepare(request)
+                self._cool(run)
+                loaded_s = self._settle(run.setting)
+                measured = self._measure_window(request)
         except RunFailure as failure:
-            self._running = False
-            self.channel.check()  # a workload that was signalled along with us has not failed
-            self.job.abort()
-            run.status, run.error = "failed", str(failure)
-            run.flags += ["unsupported"] * failure.unsupported
-            result = Result(run)
-        else:
-            self._running = False
-            self._judge(run, measured, writes, before)
-            start_s, end_s = measured.windows[0][0], self.meter.clock.now()
-            lead_s = min(loaded_s, start_s) - TRACE_LEAD_S
-            result = Result(run, lambda: self.meter.samples(start_s, lead_s, end_s), measured.outputs)
-        verdict.conclude(run)
-        run.details |= {"seed": request.seed, "driver": self.custodies[0].gpu.info.driver}
-        run.wall_s = self.meter.clock.now() - began_s
-        self._request = request
-        return result
+            return self._failed(run, failure)
+        self.assessor.fill_in(run, measured, applied)
+        self.sharing.flag(run)
+        return self._finished(run, measured, loaded_s)
 
     def tidy(self) -> None:
-        """Let the job clean up after a run. It comes after the run is saved, so that it cannot lose it."""
-        self.job.finish(self._request)
+        """What follows a run. It comes after the run is saved, so that it cannot lose it, and may end the sweep."""
+        if not self.limits.breach:
+            with self.limits.counting_time():
+                self.job.finish(self._request)
+        if self.limits.breach:
+            raise Interrupted(Outcome.FAILED, f"The sweep was stopped: {self.limits.breach}.")
+        self.sharing.end_run(self._end_job_until)
 
     def rest(self) -> None:
         """Put the GPUs back for now. The next run sets them again."""
         for custody in self.custodies:
             custody.restore()
-        self._setting = Setting()
+        self._settled_at = Setting()
         if self.job.never_rests:
             self.job.abort()
 
-    def _temperature_c(self) -> float:
-        return max((s.trace.states[-1].temperature_c or 0) if s.trace.states else 0 for s in self.meter.samplers)
+    def _begin(self, run: Run) -> Request:
+        """Raises Interrupted if the GPUs are not free for a run."""
+        self._began_s = self.meter.clock.now()
+        self.meter.forget_before(self._began_s - KEPT_TRACE_S)
+        self.meter.sleep(0)
+        self.limits.begin_run()
+        self.sharing.begin_run()
+        if reason := self.limits.too_hot():
+            raise Interrupted(Outcome.BUSY, reason)
+        name = run_name(run)
+        seed = zlib.crc32(f"{self.seed}/{name}".encode()) % 2**31
+        self._request = Request(run.params, name, seed, self.spec.protocol.min_measure_s, is_warmup=run.repeat < 0)
+        return self._request
 
-    def _too_hot(self) -> str | None:
-        if self.max_temperature_c and (now_c := self._temperature_c()) > self.max_temperature_c:
-            return f"the GPU is at {now_c:g} °C, above the site's limit of {self.max_temperature_c:g} °C"
-        return None
+    def _apply(self, run: Run) -> list[Applied]:
+        applied = [Applied(custody, custody.apply(run.setting), custody.gpu.controls()) for custody in self.custodies]
+        run.mechanism = "+".join(applied[0].writes) or None
+        return applied
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        self._is_running = True
+        try:
+            with self.limits.counting_time():
+                yield
+                self.limits.check(thorough=True)
+        finally:
+            self._is_running = False
 
     def _tick(self) -> None:
-        latest = [sampler.trace.states[-1].power_w for sampler in self.meter.samplers if sampler.trace.states]
-        self.channel.power_w = sum(filter(None, latest)) or None
+        """Called several times a second, whatever is being waited for."""
+        latest_w = [sampler.trace.states[-1].power_w for sampler in self.meter.samplers if sampler.trace.states]
+        known_w = [power_w for power_w in latest_w if power_w is not None]
+        self.channel.power_w = sum(known_w) if known_w else None
         self.channel.check()
-        if not self._running:
+        self.limits.check()
+        if not self._is_running:
             return
         for sensor in self.sensors:
             sensor.poll()
-        if (now_s := self.meter.clock.now()) > self._looked_s + NEIGHBOUR_PERIOD_S:
-            self._looked_s = now_s
-            self._foreign |= self.neighbours.present()
-        if reason := self._too_hot():
+        self.sharing.poll(self.meter.clock.now())
+        if reason := self.limits.too_hot():
             raise RunFailure(reason)
 
-    def _make_sure_of_room(self) -> None:
-        self.meter.sleep(0)
-        if self.wait_when_busy and (pids := self.neighbours.present()):
-            raise Interrupted(Outcome.BUSY, busy_reason(pids))
-        if reason := self._too_hot():
-            raise Interrupted(Outcome.BUSY, reason)
+    @contextlib.contextmanager
+    def _waiting_for(self, what: str) -> Iterator[None]:
+        self.channel.waiting(what)
+        try:
+            yield
+        finally:
+            self.channel.waiting(None)
 
     def _cool(self, run: Run) -> None:
-        protocol = self.spec.protocol
-        if (limit_c := protocol.cool_to_c) and not self.job.never_rests:
-            cooled = self.meter.wait(lambda: self._temperature_c() <= limit_c, protocol.cool_timeout_s)
-            run.flags += ["not_cooled"] * (not cooled)
+        limit_c = self.spec.protocol.cool_to_c
+        if limit_c is None or self.job.never_rests:
+            return
+
+        def is_cool() -> bool:
+            now_c = temperature_c(self.meter)
+            return now_c is None or now_c <= limit_c
+
+        with self._waiting_for(f"the GPU to cool to {limit_c:g} °C"):
+            if not self.meter.wait(is_cool, self.spec.protocol.cool_timeout_s):
+                run.flags.append(Flag.NOT_COOLED)
 
     def _settle(self, setting: Setting) -> float:
         """Wait after a change, and under a sustained load until power is steady. Returns when the load began."""
-        meter, protocol, since_s = self.meter, self.spec.protocol, self.meter.clock.now()
+        since_s = self.meter.clock.now()
         self.job.load()
-        if setting != self._setting:
-            meter.sleep(protocol.settle_s)
-            self._setting = setting
+        if setting != self._settled_at:
+            with self._waiting_for("the setting to settle"):
+                self.meter.sleep(self.spec.protocol.settle_s)
+            self._settled_at = setting
         if not self.job.sustained:
-            return meter.clock.now()
-        while (left_s := since_s + protocol.steady_timeout_s - meter.clock.now()) > 0:
-            meter.drain()
-            if all(is_steady(sampler.trace, since_s, meter.clock.now()) for sampler in meter.samplers):
-                break
-            meter.sleep(min(0.25, left_s))
+            return self.meter.clock.now()
+        with self._waiting_for("power to become steady"):
+            self._wait_until_steady(since_s)
         return since_s
 
-    def _let_the_sensor_catch_up(self, measured: Measured) -> None:
+    def _wait_until_steady(self, since_s: float) -> None:
         meter = self.meter
-        slow = any(not s.sensor.has_counter and not s.sensor.buffer_period_s for s in meter.samplers)
-        if measured.bursts or (slow and not self.job.sustained):
+        while (left_s := since_s + self.spec.protocol.steady_timeout_s - meter.clock.now()) > 0:
+            meter.drain()
+            if all(is_steady(sampler.trace, since_s, meter.clock.now()) for sampler in meter.samplers):
+                return
+            meter.sleep(min(STEADY_PERIOD_S, left_s))
+
+    def _measure_window(self, request: Request) -> Measured:
+        self.sharing.begin_window()
+        measured = self.job.measure(request)
+        self._let_the_sensor_catch_up(measured)
+        self.sharing.look()
+        return measured
+
+    def _let_the_sensor_catch_up(self, measured: Measured) -> None:
+        """Power and utilisation lag the work. Only a load that runs on past its window needs no wait for them."""
+        meter = self.meter
+        if not self.job.sustained:
             meter.sleep(meter.close_after(measured.windows[-1][1]) - meter.clock.now())
         meter.drain()
-        self._foreign |= self.neighbours.present()
 
-    def _judge(self, run: Run, measured: Measured, writes: list[dict[Knob, Value]], before: list[Controls]) -> None:
-        windows, executions = measured.windows, measured.executions
-        reading = self.meter.measure(windows)
-        vars(run).update(reading.figures(executions), executions=executions, window_s=reading.total.time_s)
-        per_gpu = []
-        for custody, sampler, written, controls in zip(
-            self.custodies, self.meter.samplers, writes, before, strict=True
-        ):
-            gpu, energy = custody.gpu, reading.per_gpu[custody.gpu.info.uuid]
-            states = [state for window in windows for state in sampler.trace.states_between(*window)] or [gpu.state()]
-            seen = verdict.Observation(
-                written, custody.found, controls, gpu.controls(), states, energy.power_w, energy.idle_power_w
-            )
-            run.flags += verdict.gpu_flags(seen)
-            per_gpu.append({"uuid": gpu.info.uuid, **figures(energy, executions), **_achieved(seen)})
-        for name in _achieved(seen):
-            values = [float(value) for entry in per_gpu if (value := entry[name]) is not None]
-            setattr(run, name, statistics.fmean(values) if values else None)
-        notes = self._add_metrics(run, measured)
-        found = {
-            "foreign_process": self._foreign,
-            "sensor_disagreement": any(energy.disagreement for energy in reading.per_gpu.values()),
-            "short_window": reading.total.time_s < self.spec.protocol.min_measure_s - 1e-6,
-            "wrong_result": measured.wrong,
-        }
-        run.flags += [flag for flag, holds in found.items() if holds]
-        span_s, notes = windows[-1][1] - windows[0][0], reading.total.notes + notes
-        details = {"span_s": span_s, "notes": notes, "gpus": per_gpu if len(per_gpu) > 1 else None}
-        run.details |= measured.details | {name: value for name, value in details.items() if value}
+    def _failed(self, run: Run, failure: RunFailure) -> Result:
+        self.channel.check()  # a workload that was signalled along with us has not failed
+        self.job.abort()
+        run.status = RunStatus.FAILED
+        run.error = str(failure)
+        if failure.unsupported:
+            run.flags.append(Flag.UNSUPPORTED)
+        self._conclude(run)
+        return Result(run)
 
-    def _add_metrics(self, run: Run, measured: Measured) -> list[str]:
-        workload, notes = self.spec.workload, list[str]()
-        assert workload
-        run.metrics = measured.metrics
-        for sensor in self.sensors:
-            run.metrics |= sensor.metrics(measured.windows, measured.executions)
-        if measured.outputs:
-            extracted, notes = extract(workload.metrics, measured.outputs, self.channel.beat)
-            run.metrics |= extracted
-        if measured.outputs or workload.builtin:  # a modelled stand-in for a command has no metrics to judge
-            judge_metrics(run, workload)
-        return notes
+    def _finished(self, run: Run, measured: Measured, loaded_s: float) -> Result:
+        self._conclude(run)
+        origin_s, end_s = measured.windows[0][0], self.meter.clock.now()
+        lead_s = min(loaded_s, origin_s) - TRACE_LEAD_S
+        return Result(run, lambda: self.meter.samples(origin_s, lead_s, end_s), measured.outputs)
 
+    def _conclude(self, run: Run) -> None:
+        verdict.conclude(run)
+        run.details |= {"seed": self._request.seed, "driver": self.custodies[0].gpu.info.driver}
+        run.wall_s = self.meter.clock.now() - self._began_s
 
-def busy_reason(pids: set[int]) -> str:
-    return f"someone else is using the GPU (process {', '.join(map(str, sorted(pids)[:5]))})"
-
-
-def _achieved(seen: verdict.Observation) -> dict[str, float | None]:
-    utilization = [state.utilization_pct for state in seen.states if state.utilization_pct is not None]
-    return {
-        "achieved_mhz": seen.median("graphics_mhz"),
-        "achieved_memory_mhz": seen.median("memory_mhz"),
-        "temperature_c": seen.median("temperature_c"),
-        "utilization_pct": statistics.fmean(utilization) if utilization else None,
-        "enforced_limit_w": seen.after.enforced_limit_mw and seen.after.enforced_limit_mw / 1000,
-    }
+    def _end_job_until(self, condition: Callable[[], bool]) -> bool:
+        self.rest()
+        self.job.abort()
+        give_up_s = self.meter.clock.now() + DEPARTURE_S
+        with self._waiting_for("a process that sweepctl did not start to leave the GPU"):
+            while not condition():
+                if self.meter.clock.now() > give_up_s:
+                    return False
+                self.meter.sleep(LOOK_PERIOD_S)
+        return True

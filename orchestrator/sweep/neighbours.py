@@ -1,35 +1,201 @@
-"""Telling our own processes on a GPU from other people's."""
+"""Who is on a GPU: the job's own processes, those attached to it, residents that do no work, and strangers."""
 
+import contextlib
+import fnmatch
 import os
-from collections.abc import Callable, Sequence
+import pwd
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 import psutil
 
 from orchestrator import processes
-from orchestrator.gpu.device import Gpu
+from orchestrator.gpu.device import Client, Gpu
 
 _FIRST_PID_NAMESPACE = 4026531836
+"""The kernel gives the machine's own namespace this fixed number."""
+_INTERPRETER = re.compile(r"python[\d.]*|node|julia|Rscript|(ba|da)?sh")
+LONGEST_NAME = 60
+MOST_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Resident:
+    """A process on a GPU. One in another container or hidden from us has no name or user."""
+
+    pid: int
+    name: str | None = None
+    user: str | None = None
+    graphics: bool = False
+    ignored: bool = False
+    uid: int | None = None
+    script: str | None = None
+    """What it runs, if it is an interpreter."""
+
+    def __str__(self) -> str:
+        if self.name is None:
+            return f"process {self.pid} (not visible from here)"
+        return f"process {self.pid} ({self.name}, {self.user})"
+
+
+def listing(found: Iterable[Resident]) -> str:
+    ordered = sorted(found, key=lambda resident: resident.pid)
+    named = ", ".join(map(str, ordered[:MOST_NAMED]))
+    return f"{named} and {len(ordered) - MOST_NAMED} more" if len(ordered) > MOST_NAMED else named
+
+
+def _printable(name: str) -> str:
+    """A process chooses its own name, which may hold control codes or not be UTF-8."""
+    return "".join(letter if letter.isprintable() else "?" for letter in name[:LONGEST_NAME])
+
+
+def _names(process: psutil.Process) -> tuple[list[str], str | None]:
+    """What a process is called, and the script or module that it runs if it is an interpreter."""
+    names, arguments = [process.name()], []
+    with contextlib.suppress(psutil.AccessDenied):
+        arguments = process.cmdline()
+    script = None
+    if arguments:
+        names.append(os.path.basename(arguments[0]))
+        if _INTERPRETER.fullmatch(names[-1]) and "-c" not in arguments[1:3]:
+            script = next((os.path.basename(word) for word in arguments[1:] if not word.startswith("-")), None)
+    return [_printable(name) for name in names], script and _printable(script)
+
+
+def _any_matches(names: Iterable[str], patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name.lower(), pattern.lower()) for name in names for pattern in patterns)
+
+
+def _user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"uid {uid}"
+
+
+def _resident(client: Client, ignore_patterns: Sequence[str]) -> Resident:
+    try:
+        process = psutil.Process(client.pid)
+        names, script = _names(process)
+        uid = process.uids().real
+    except (psutil.Error, OSError):
+        return Resident(client.pid, graphics=client.graphics)
+    ignored = _any_matches(names, ignore_patterns)
+    return Resident(client.pid, names[0], _user_name(uid), client.graphics, ignored, uid, script)
+
+
+def residents(clients: Iterable[Client], ignore_patterns: Sequence[str]) -> list[Resident]:
+    return [_resident(client, ignore_patterns) for client in clients]
+
+
+@dataclass(frozen=True)
+class Claims:
+    """Which processes that a sweep did not start are no strangers to it."""
+
+    attach: Sequence[int | str] = ()
+    ignore: Sequence[str] = ()
+    only_uid: int | None = None
+    """The one user whose processes may be attached. None allows anyone's."""
+    borrower_uid: int | None = None
+    """The submitter of a sweep through the daemon, who has no right to slow down what other users draw."""
+
+    def names(self, pid: int) -> bool:
+        """Whether `attach` names this process or one of its ancestors: a server's GPU work is often its child's."""
+        patterns = [one for one in self.attach if isinstance(one, str)]
+        if pid in self.attach or "*" in patterns:
+            return True
+        if not self.attach:
+            return False
+        with contextlib.suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            # We and our own ancestors, such as init and the user's shell, are everybody's.
+            common = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
+            for one in (process, *(parent for parent in process.parents() if parent.pid not in common)):
+                names, script = _names(one)
+                if one.pid in self.attach or _any_matches([*names, script or names[0]], patterns):
+                    return True
+        return False
+
+    def may_attach(self, resident: Resident) -> bool:
+        return self.only_uid is None or resident.uid == self.only_uid
+
+    def only_draws(self, resident: Resident) -> bool:
+        return resident.graphics and self.borrower_uid in (None, resident.uid)
+
+
+@dataclass
+class Company:
+    """The processes seen on a sweep's GPUs, at one moment or over a run."""
+
+    strangers: set[Resident] = field(default_factory=set)
+    denied: set[Resident] = field(default_factory=set)
+    """The strangers that `attach` names, but which are another user's."""
+    attached: set[Resident] = field(default_factory=set)
+    drawing: set[Resident] = field(default_factory=set)
+    """Graphics clients. They do not make a GPU busy, though their energy is counted with the job's."""
+    unknown: bool = False
+    """The list could not be read, which does not mean that nobody is there."""
+
+    def add(self, other: "Company") -> None:
+        self.strangers |= other.strangers
+        self.denied |= other.denied
+        self.attached |= other.attached
+        self.drawing |= other.drawing
+        self.unknown |= other.unknown
 
 
 class Neighbours:
-    def __init__(self, gpus: Sequence[Gpu], ours_running: Callable[[], bool]) -> None:
-        self._gpus, self._ours_running = gpus, ours_running
+    def __init__(self, gpus: Sequence[Gpu], claims: Claims) -> None:
+        self.claims = claims
+        self.job_is_running: Callable[[], bool] = lambda: False
+        self._gpus = gpus
         self._ours: set[int] = set()
-        self._theirs: set[int] = set()
+        self._others: dict[Client, Resident] = {}
+        self._attached: set[Resident] = set()
         self._in_container = os.stat("/proc/self/ns/pid").st_ino != _FIRST_PID_NAMESPACE
 
-    def present(self) -> set[int]:
-        """The foreign processes on the GPUs now."""
-        listed = {pid for gpu in self._gpus for pid in gpu.processes()}
-        self._ours &= listed
-        self._theirs &= listed
-        if unknown := listed - self._ours - self._theirs:
-            family = {process.pid for process in processes.descendants()} | {os.getpid()}
-            for pid in sorted(unknown):
-                # In a container the driver may list our own workload under its number outside, which we cannot see.
-                unseen = not psutil.pid_exists(pid) and self._in_container and self._ours_running()
-                if pid in family or (unseen and len(self._ours) < len(family) - 1):
-                    self._ours.add(pid)
-                elif any(pid in gpu.processes() for gpu in self._gpus):  # or it was ours, and has just ended
-                    self._theirs.add(pid)
-        return set(self._theirs)
+    def _clients(self) -> tuple[set[Client], bool]:
+        """Every client, and whether that is all of them."""
+        lists = [gpu.clients() for gpu in self._gpus]
+        return {client for listed in lists for client in listed or ()}, None not in lists
+
+    def _learn(self, newcomers: set[Client]) -> None:
+        family = {process.pid for process in processes.descendants()}
+        for client in sorted(newcomers):
+            # In a container the driver may list our own workload under its number outside, which we cannot see.
+            unseen = self._in_container and self.job_is_running() and not psutil.pid_exists(client.pid)
+            if client.pid in family or client.pid == os.getpid() or (unseen and len(self._ours) < len(family)):
+                self._ours.add(client.pid)
+                continue
+            resident = _resident(client, self.claims.ignore)
+            if client in self._clients()[0]:  # or it was ours, and has just ended
+                self._others[client] = resident
+
+    def look(self) -> Company:
+        clients, complete = self._clients()
+        if complete:
+            self._ours &= {client.pid for client in clients}
+            self._others = {client: resident for client, resident in self._others.items() if client in clients}
+            self._attached &= set(self._others.values())
+        if newcomers := {client for client in clients if client.pid not in self._ours and client not in self._others}:
+            self._learn(newcomers)
+        company = Company(unknown=not complete)
+        for resident in self._others.values():
+            named = resident in self._attached or self.claims.names(resident.pid)
+            if named and self.claims.may_attach(resident):
+                self._attached.add(resident)  # it stays so while the driver lists it, which may outlast its end
+                company.attached.add(resident)
+            elif resident.graphics and (resident.ignored or self.claims.only_draws(resident)):
+                company.drawing.add(resident)
+            elif not resident.ignored:
+                company.strangers.add(resident)
+                if named:
+                    company.denied.add(resident)
+        return company
+
+    def is_the_jobs(self, pid: int) -> bool:
+        """For a process on another GPU. One that `attach` names only by a pattern may well be another job's."""
+        if any(resident.pid == pid for resident in self._attached):
+            return True
+        return any(process.pid == pid for process in processes.descendants())

@@ -1,54 +1,103 @@
 """Setting up a measurer on real or simulated GPUs, and taking it down in a safe order."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from orchestrator import processes
-from orchestrator.clock import Clock, VirtualClock
+from orchestrator.clock import VirtualClock
 from orchestrator.errors import InputError
+from orchestrator.gpu.backend import Backend, backend_for
 from orchestrator.gpu.custody import Custody, RestoreError
-from orchestrator.gpu.device import GpuInfo, GpuLostError, RefusedError
+from orchestrator.gpu.device import Gpu, GpuLostError, RefusedError
 from orchestrator.gpu.journal import Journal
-from orchestrator.gpu.simulated.simulator import SimulatedGpu
+from orchestrator.gpu.simulated.backend import SimulatedBackend
 from orchestrator.meter.meter import Meter
+from orchestrator.records import Run
 from orchestrator.spec.plan import Plan
-from orchestrator.spec.policy import Config
+from orchestrator.spec.policy import Config, Policy
+from orchestrator.spec.workload import Workload
+from orchestrator.sweep.assessment import Assessor
 from orchestrator.sweep.channel import Channel, Interrupted
 from orchestrator.sweep.jobs.builtin import BuiltinJob
-from orchestrator.sweep.jobs.command import CommandJob, ServerJob
+from orchestrator.sweep.jobs.command import CommandJob
 from orchestrator.sweep.jobs.continuous import ContinuousJob
 from orchestrator.sweep.jobs.host import Host
 from orchestrator.sweep.jobs.job import Job, RunFailure
+from orchestrator.sweep.jobs.run_dirs import RunDirs
+from orchestrator.sweep.jobs.server import ServerJob
 from orchestrator.sweep.jobs.simulated import SimulatedJob
-from orchestrator.sweep.measurer import Measurer, busy_reason
-from orchestrator.sweep.messages import (
-    Order,
-    Outcome,
-)
-from orchestrator.sweep.neighbours import Neighbours
+from orchestrator.sweep.limits import Limits, WatchfulClock
+from orchestrator.sweep.measurer import Measurer
+from orchestrator.sweep.messages import Order, Outcome
+from orchestrator.sweep.neighbours import Claims, Neighbours
+from orchestrator.sweep.other_gpus import OtherGpus
 from orchestrator.sweep.sensors import PolledSensor
+from orchestrator.sweep.sharing import Sharing, SharingRules
 
 TEARDOWN_WHEN_STOPPING_S = 20.0
+LAST_GRACE_S = 0.2
 
 
 def simulated_measurer(plan: Plan, model: str, seed: int, channel: Channel, session: int = 0) -> Measurer:
     spec, clock = plan.spec, VirtualClock()
     assert spec.workload
-    gpus = [SimulatedGpu(model, info.index, clock, f"{seed}/{session}") for info in plan.gpus]
+    gpus = SimulatedBackend(model, clock, f"{seed}/{session}").open([info.index for info in plan.gpus])
     meter = Meter(gpus, clock, spec.protocol.sample_period_s)
-    custodies = [Custody(gpu, None, "", spec.sweep.mechanism) for gpu in gpus]
-    job = SimulatedJob(spec.workload, gpus, meter)
-    return Measurer(spec, seed, custodies, meter, job, channel, Neighbours(gpus, lambda: False))
+    return Measurer(
+        spec=spec,
+        seed=seed,
+        custodies=[Custody(gpu, None, None, spec.sweep.mechanism) for gpu in gpus],
+        meter=meter,
+        job=SimulatedJob(spec.workload, gpus, meter),
+        channel=channel,
+        sharing=Sharing(Neighbours(gpus, Claims()), SharingRules(), channel),
+        limits=Limits(meter),
+        assessor=Assessor(spec, meter, channel),
+    )
 
 
-def _check_unchanged(planned: GpuInfo, now: GpuInfo, sweep_id: str) -> None:
-    if (planned.driver, planned.name) != (now.driver, now.name):
-        raise Interrupted(
-            Outcome.FAILED,
-            f"{now} now has driver {now.driver}; the sweep began on {planned.name} with {planned.driver}. Figures "
-            f"across that change may not compare. Submit it anew, or `sweepctl resume {sweep_id} --accept-changes`.",
-        )
+def _open_as_planned(backend: Backend, plan: Plan, sweep_id: str) -> Sequence[Gpu]:
+    try:
+        gpus = backend.open([info.uuid for info in plan.gpus])
+    except InputError as error:
+        raise GpuLostError(f"The sweep's GPU is gone, and a sweep stays on its GPU. {error}") from None
+    for planned, now in zip(plan.gpus, (gpu.info for gpu in gpus), strict=True):
+        if (planned.driver, planned.name) != (now.driver, now.name):
+            raise Interrupted(
+                Outcome.FAILED,
+                f"{now} now has driver {now.driver}; the sweep began on {planned.name} with {planned.driver}. Results "
+                "across that change may not compare. Submit it anew, or "
+                f"`sweepctl resume {sweep_id} --accept-changes`.",
+            )
+        if plan.spec.changes_settings and now.refusal:
+            raise RefusedError(f"{now}: {now.refusal}.")
+    return gpus
+
+
+def _claims(workload: Workload, order: Order, policy: Policy) -> Claims:
+    borrower_uid = order.identity.uid if order.through_daemon and order.identity.uid != 0 else None
+    only_uid = None if policy.allow_attaching_others else borrower_uid
+    return Claims(workload.attach, policy.ignore_processes, only_uid, borrower_uid)
+
+
+def _sharing_rules(plan: Plan, order: Order) -> SharingRules:
+    return SharingRules(
+        waits=order.wait_when_busy,
+        told_to_measure=plan.spec.protocol.when_busy == "measure" and not order.wait_when_busy,
+        changes_settings=plan.spec.changes_settings,
+        through_daemon=order.through_daemon,
+    )
+
+
+def _job(host: Host, seed: int) -> Job:
+    if host.workload.builtin:
+        return BuiltinJob(host, seed)
+    if host.workload.server:
+        return ServerJob(host, seed)
+    if host.workload.progress:
+        return ContinuousJob(host, seed)
+    return CommandJob(host, seed)
 
 
 def _restore_all(custodies: list[Custody]) -> None:
@@ -66,56 +115,62 @@ def _restore_all(custodies: list[Custody]) -> None:
         raise RestoreError(" ".join(stuck))
 
 
-def _close(job: Job, meter: Meter, channel: Channel) -> None:
-    """End the workload and run its teardown, which is given a little time even when we are told to stop."""
+def _close(job: Job, meter: Meter, limits: Limits, channel: Channel) -> None:
+    """End the workload and run its teardown, within a run's limits. It gets a little time even if we must stop."""
     give_up_s = meter.clock.now() + TEARDOWN_WHEN_STOPPING_S
 
     def tick() -> None:
         channel.beat()
+        limits.check()
         if channel.stopping and meter.clock.now() > give_up_s:
             raise RunFailure("the teardown command was cut short")
 
-    meter.tick, meter.samplers = tick, []
+    meter.tick = tick
+    meter.samplers = []
+    limits.begin_run()
     try:
-        job.close()
+        with limits.counting_time():
+            job.close()
     finally:
-        processes.end(processes.descendants, 0.2, channel.beat)
+        processes.end(processes.descendants, LAST_GRACE_S, channel.beat)
 
 
 @contextlib.contextmanager
-def real_measurer(plan: Plan, order: Order, config: Config, channel: Channel) -> Iterator[Measurer]:
-    from orchestrator.gpu.nvidia.nvml import open_gpus
-
-    spec, workload = plan.spec, plan.spec.workload
+def real_measurer(
+    plan: Plan, order: Order, config: Config, channel: Channel, earlier: Sequence[Run] = ()
+) -> Iterator[Measurer]:
+    """`earlier` holds the runs that the sweep has stored so far."""
+    spec, workload, policy = plan.spec, plan.spec.workload, config.policy
     assert workload
-    try:
-        gpus = open_gpus([info.uuid for info in plan.gpus])
-    except InputError as error:
-        raise GpuLostError(f"The sweep's GPU is gone, and a sweep stays on its GPU. {error}") from None
-    for planned, gpu in zip(plan.gpus, gpus, strict=True):
-        _check_unchanged(planned, gpu.info, order.sweep_id)
-        if spec.changes_settings and gpu.info.refusal:
-            raise RefusedError(f"{gpu.info}: {gpu.info.refusal}.")
+    backend = backend_for()
+    gpus = _open_as_planned(backend, plan, order.sweep_id)
 
     with contextlib.ExitStack() as stack:  # unwinds as: restore, end processes, give up the locks
         custodies = []
         for gpu in gpus:
-            journal, lock_mhz = Journal(gpu.info.uuid), config.policy.return_lock_mhz
-            custodies.append(Custody(gpu, journal, order.token, spec.sweep.mechanism, lock_mhz, channel.beat))
-            stack.callback(custodies[-1].release)
-        if order.wait_when_busy and (pids := Neighbours(gpus, lambda: False).present()):
-            raise Interrupted(Outcome.BUSY, busy_reason(pids))
-        meter = Meter(gpus, Clock(), spec.protocol.sample_period_s, channel.check)
-        folder = Path(order.home, "runs", order.sweep_id)
-        host = Host(workload, order.identity, meter, order.token, folder, channel.write_log)
-        host.beat = channel.beat
-        kinds = ((workload.builtin, BuiltinJob), (workload.server, ServerJob), (workload.progress, ContinuousJob))
-        job = next((kind for chosen, kind in kinds if chosen), CommandJob)(host, order.seed)
-        stack.callback(_close, job, meter, channel)
+            journal = Journal(gpu.info.uuid)
+            custody = Custody(
+                gpu, journal, order.token, spec.sweep.mechanism, policy.return_lock_mhz, channel.beat, channel.caution
+            )
+            stack.callback(custody.release)
+            custodies.append(custody)
+
+        neighbours = Neighbours(gpus, _claims(workload, order, policy))
+        other_gpus = OtherGpus(backend.open, {gpu.info.uuid for gpu in gpus}) if workload.command else None
+        is_first_run = not any(run.usable for run in earlier)
+        sharing = Sharing(neighbours, _sharing_rules(plan, order), channel, other_gpus, is_first_run)
+        sharing.begin_run()  # on a busy GPU, before the meter spends time learning its sensor
+
+        run_dirs = RunDirs(Path(order.home, "runs", order.sweep_id), policy.max_run_dir_mb)
+        meter = Meter(gpus, WatchfulClock(run_dirs), spec.protocol.sample_period_s, channel.check)
+        gpu_env = backend.job_environment([gpu.info for gpu in gpus], workload.visible_devices, order.identity.env)
+        host = Host(workload, order.identity, meter, channel, order.token, run_dirs, gpu_env)
+        neighbours.job_is_running = lambda: bool(host.children)
+        job = _job(host, order.seed)
+        limits = Limits(meter, policy, host)
+        stack.callback(_close, job, meter, limits, channel)
         stack.callback(_restore_all, custodies)
+
         sensors = [PolledSensor(name, sensor, config.sensors, host) for name, sensor in spec.sensors.items()]
-        neighbours = Neighbours(gpus, lambda: bool(host.children))
-        limit_c = config.policy.max_temperature_c
-        yield Measurer(
-            spec, order.seed, custodies, meter, job, channel, neighbours, sensors, order.wait_when_busy, limit_c
-        )
+        assessor = Assessor(spec, meter, channel, sensors, earlier)
+        yield Measurer(spec, order.seed, custodies, meter, job, channel, sharing, limits, assessor, sensors)

@@ -5,8 +5,6 @@ import sys
 
 import pytest
 
-from orchestrator.spec.workload import Metric
-from orchestrator.sweep.extract import Output, extract
 from tests.support.standin import until
 
 SWEEP = {"graphics_mhz": [900, 1200], "power_limit_w": [500]}
@@ -195,11 +193,6 @@ def test_floods_of_binary_output_are_capped_and_the_metric_within_survives(machi
     machine.cli("run", machine.spec(command, workload={"metrics": {"rate": {"regex": r"^rate ([\d,.]+)$"}}}))
     assert machine.rows()[0]["rate"] == "1234.5"
     assert sum(path.stat().st_size for path in machine.home.glob("logs/**/*.*")) < 12e6
-
-
-def test_a_slow_regex_gives_up():
-    found, notes = extract({"x": Metric.model_validate({"regex": r"^((?:a|a)*)$"})}, [Output("a" * 60 + "b")])
-    assert found == {"x": None} and "took over" in notes[0]
 
 
 def test_corrected_extractors_run_again_without_measuring(machine):

@@ -4,10 +4,9 @@ import contextlib
 import json
 import os
 from collections import deque
-from typing import Any
 
 from orchestrator import boot
-from orchestrator.records import Params
+from orchestrator.records import Json, Params
 from orchestrator.spec import builtins
 from orchestrator.sweep.jobs.host import Child, Host
 from orchestrator.sweep.jobs.hosted import HostedJob
@@ -16,9 +15,11 @@ from orchestrator.units import finite
 
 VERSION = 1
 LONGEST_REPLY = 1 << 20
+MOST_UNREAD_REPLIES = 100
+_AWAITED = {"ready": "prepare", "started": "begin its window", "ended": "end its window", "result": "check its result"}
 
 
-def parse_reply(line: bytes) -> dict[str, Any]:
+def parse_reply(line: bytes) -> Json:
     """One line from a worker. It runs as the user, so nothing in it is taken on trust."""
     try:
         reply = json.loads(line, parse_constant=lambda _: None, parse_float=finite)
@@ -50,15 +51,24 @@ class BuiltinJob(HostedJob):
         self._partial = b""
 
     def _spawn(self, request: Request) -> None:
-        (their_in, self._requests), (self._replies, their_out) = os.pipe(), os.pipe()
-        _, env, cwd = self.host.launch([], self.lasting_values(request))
+        their_in, self._requests = os.pipe()
+        self._replies, their_out = os.pipe()
         argv = boot.command("workloads.worker", str(their_in), str(their_out))
+        launch = self.host.launch([], self.lasting_values(request))._replace(argv=argv)
         try:
-            self._worker = Child(self.host, "the worker", argv, env, cwd, pass_fds=(their_in, their_out))
+            self._worker = Child(self.host, "the worker", launch, pass_fds=(their_in, their_out))
+        except RunFailure:
+            self._close_pipes()
+            raise
         finally:
-            for fd in (their_in, their_out, *(() if self._worker else (self._requests, self._replies))):
-                os.close(fd)
+            os.close(their_in)
+            os.close(their_out)
         self.meter.readers[self._replies] = self._read
+
+    def _close_pipes(self) -> None:
+        self.meter.readers.pop(self._replies, None)
+        os.close(self._requests)
+        os.close(self._replies)
 
     def _read(self) -> None:
         data = os.read(self._replies, LONGEST_REPLY)
@@ -66,16 +76,16 @@ class BuiltinJob(HostedJob):
             del self.meter.readers[self._replies]
         *lines, self._partial = (self._partial + data).split(b"\n")
         self._lines += lines
-        if len(self._partial) > LONGEST_REPLY or len(self._lines) > 100:
+        if len(self._partial) > LONGEST_REPLY or len(self._lines) > MOST_UNREAD_REPLIES:
             raise RunFailure("the worker sent more than the protocol allows")
 
-    def _send(self, op: str, **fields: Any) -> None:
+    def _send(self, op: str, **fields: object) -> None:
         with contextlib.suppress(BrokenPipeError):  # waiting for the answer reports how it died
             os.write(self._requests, json.dumps({"v": VERSION, "op": op, **fields}).encode() + b"\n")
 
-    def _await(self, event: str, extra_s: float = 0.0) -> dict[str, Any]:
+    def _await(self, event: str, extra_s: float = 0.0) -> Json:
         assert self._worker
-        self._worker.expect(lambda: self._lines, self.workload.timeout_s + extra_s, "answer")
+        self._worker.expect(lambda: self._lines, self.workload.timeout_s + extra_s, _AWAITED[event])
         reply = parse_reply(self._lines.popleft())
         if reply["event"] != event:
             raise RunFailure(f"the worker said {reply['event'][:40]!r} in place of {event!r}")
@@ -109,9 +119,9 @@ class BuiltinJob(HostedJob):
 
     def abort(self) -> None:
         if self._worker:
-            self.meter.readers.pop(self._replies, None)
-            os.close(self._requests)
-            os.close(self._replies)
-        self._worker, self._prepared, self._partial = None, None, b""
+            self._close_pipes()
+        self._worker = None
+        self._prepared = None
+        self._partial = b""
         self._lines.clear()
         super().abort()

@@ -8,6 +8,9 @@ import regex
 from orchestrator.sweep.extract import plain
 
 SEARCH_TIMEOUT_S = 0.25
+_LINE_REACH = 4096
+"""How much of a line is kept on either side of a match."""
+_QUOTED_BYTES = 2000
 
 
 class Capture:
@@ -16,9 +19,11 @@ class Capture:
     def __init__(self, limit_bytes: int, patterns: Sequence[str] = ()) -> None:
         self._quarter = limit_bytes // 4
         self._patterns = [regex.compile(pattern, regex.MULTILINE) for pattern in patterns]
-        self._head, self._tail = bytearray(), bytearray()
+        self._head = bytearray()
+        self._tail = bytearray()
         self._saved: deque[str] = deque()
-        self._saved_size = self._dropped = 0
+        self._saved_size = 0
+        self._dropped = 0
         self.complete = True
 
     def add(self, lines: bytes) -> None:
@@ -38,11 +43,12 @@ class Capture:
         try:
             for pattern in self._patterns:
                 for match in pattern.finditer(text, timeout=SEARCH_TIMEOUT_S):
-                    start = text.rfind("\n", max(0, match.start() - 4096), match.start()) + 1
-                    end = text.find("\n", max(match.start(), match.end() - 1), match.end() + 4096)
-                    spans.add((start or max(0, match.start() - 4096), match.end() if end < 0 else end))
+                    start = text.rfind("\n", max(0, match.start() - _LINE_REACH), match.start()) + 1
+                    end = text.find("\n", max(match.start(), match.end() - 1), match.end() + _LINE_REACH)
+                    spans.add((start or max(0, match.start() - _LINE_REACH), match.end() if end < 0 else end))
         except TimeoutError:
-            self._patterns, self.complete = [], False
+            self._patterns = []
+            self.complete = False
         for start, end in sorted(spans):
             self._saved.append(text[start:end] + "\n")
             self._saved_size += end - start + 1
@@ -55,5 +61,5 @@ class Capture:
         return plain(bytes(self._head)) + middle + plain(bytes(self._tail))
 
     def last_lines(self, count: int = 10) -> str:
-        recent = bytes(self._head[-2000:] + self._tail[-2000:])[-2000:]
+        recent = bytes(self._head[-_QUOTED_BYTES:] + self._tail[-_QUOTED_BYTES:])[-_QUOTED_BYTES:]
         return "\n".join(plain(recent).strip().split("\n")[-count:])

@@ -1,42 +1,36 @@
 """One job that keeps running while settings step. A window runs from one line of progress to a later one."""
 
-from typing import NamedTuple
-
-from orchestrator.sweep.extract import Output, number, plain
-from orchestrator.sweep.jobs.capture import Capture
-from orchestrator.sweep.jobs.host import Child, Host
+from orchestrator.sweep.extract import Output
+from orchestrator.sweep.jobs.host import UNMATCHED_AFTER_S, Child, Host, Launch
 from orchestrator.sweep.jobs.job import Measured, Request, RunFailure
-from orchestrator.sweep.jobs.user import Listener, UserJob, matches
+from orchestrator.sweep.jobs.lines import Heard
+from orchestrator.sweep.jobs.progress import ProgressCounter, Reached
+from orchestrator.sweep.jobs.user import Listener, UserJob
 
-
-class Progress(NamedTuple):
-    t_s: float
-    done: float
-    restarts: int
-    """How often the count has gone back, as it does at a new epoch."""
+MOST_BROKEN_WINDOWS = 8
+"""An evaluation or a new epoch breaks a window, and the next begins at once. So many in a row mean that none fits."""
+MOST_ENDS = 3
 
 
 class ContinuousJob(UserJob):
-    sustained = never_rests = True
+    sustained = True
+    never_rests = True
 
     def __init__(self, host: Host, seed: int) -> None:
         super().__init__(host, seed)
-        self._child: Child | None = None
-        self._launch: object = None
-        self._progress = Progress(0.0, 0.0, 0)
-        self._listener = Listener(host, self.reader)
-        self._printed = Capture(host.limit_bytes)
-
-    def _hear(self, lines: bytes) -> None:
         assert self.workload.progress
-        now_s = self.meter.clock.now()
-        self._listener.hear(lines)
-        self._printed.add(lines)
-        for found in matches(self.workload.progress.regex, plain(lines)):
-            last = self._progress
-            done = number(found[1]) if found.groups() else last.done + 1
-            if done is not None and (done != last.done or not last.t_s):
-                self._progress = Progress(now_s, done, last.restarts + (done < last.done))
+        self._pattern = self.workload.progress.regex
+        self._child: Child | None = None
+        self._launch: Launch | None = None
+        self._counter = ProgressCounter(self._pattern)
+        self._listener = Listener(host, self.reader)
+        self._printed = host.capture()
+
+    def _hear(self, heard: Heard) -> None:
+        self._counter.hear(heard)
+        self._listener.hear(heard)
+        if heard.finished:
+            self._printed.add(heard.raw)
 
     def _working(self) -> bool:
         """Whether the job is past its loading and warm-up, by its own markers or regions."""
@@ -45,11 +39,39 @@ class ContinuousJob(UserJob):
             return self._listener.opened_s is not None
         return self.reader.inside or not markers.region
 
-    def _next_progress(self, after_s: float) -> Progress:
+    def _several_bars(self) -> str | None:
+        if len(totals := self._counter.totals) < 2:
+            return None
+        return (
+            f"progress.regex matches bars that count to {', '.join(map(str, sorted(totals)[-5:]))}; choose one by its "
+            f"total, as in '(\\d+)/{max(totals)} '"
+        )
+
+    def _doubt(self) -> str | None:
+        if not self._counter.has_matched:
+            return f"progress.regex {self._pattern!r} has not matched"
+        return self._listener.doubt() or self._several_bars() or "the count that progress.regex reads has not gone up"
+
+    def _next_step(self, after_s: float, or_after: Reached | None = None) -> Reached:
+        """The first rise of the count after a time. With `or_after`, any earlier one that is not in its stretch."""
         assert self._child
+
+        def has_come() -> bool:
+            latest = self._counter.latest
+            if latest is None or not self._working():
+                return False
+            return latest.t_s > after_s or (or_after is not None and latest.stretch != or_after.stretch)
+
+        def doubt() -> str | None:
+            latest = self._counter.latest
+            is_counting = latest is not None and self.meter.clock.now() - latest.t_s < UNMATCHED_AFTER_S
+            return self._listener.doubt() if is_counting else self._doubt()
+
         timeout_s = self.workload.timeout_s + max(0.0, after_s - self.meter.clock.now())
-        self._child.expect(lambda: self._progress.t_s > after_s and self._working(), timeout_s, "print its progress")
-        return self._progress
+        what = "complete a window" if or_after else "print its progress"
+        self._child.expect(has_come, timeout_s, what, doubt)
+        assert self._counter.latest
+        return self._counter.latest
 
     def start(self, request: Request) -> None:
         launch = self.host.launch(self.workload.command or [], self.lasting_values(request))
@@ -57,37 +79,59 @@ class ContinuousJob(UserJob):
             return
         self.abort()
         self.reader.reset()
-        self._launch, self._progress, self._listener = launch, Progress(0.0, 0.0, 0), Listener(self.host, self.reader)
-        self._child = Child(self.host, "the job", *launch, listener=self._hear, terminal=True)
-        self._next_progress(0.0)
+        if launch == self._launch:
+            self._counter.restart()
+        else:
+            self._counter = ProgressCounter(self._pattern)
+        self._launch = launch
+        self._listener = Listener(self.host, self.reader)
+        self._child = Child(self.host, "the job", launch, listener=self._hear, terminal=True)
+        try:
+            self._next_step(self._child.started_s)
+        except RunFailure:
+            if self._child.process.returncode == 0:
+                raise self._child.failure(f"ended, and {self._doubt()}") from None
+            raise
 
     def _window(self, request: Request) -> Measured | None:
-        """None if the count went back or a marked stretch ended within it."""
+        """None if the count went back, another bar moved or a marked stretch ended within it."""
         values = self.lasting_values(request)
-        before = self.read_files(values, 0)
-        first = self._next_progress(self.meter.clock.now())
+        files_before = self.read_files(values, 0)
+        first = self._next_step(self.meter.clock.now())
         self.meter.mark()
-        stretches = len(self._listener.windows)
-        self._printed = Capture(self.host.limit_bytes, self.host.patterns)
-        self.reader.metrics, self.reader.regions = {}, []
-        last = self._next_progress(first.t_s + request.least_s)
+        marked_stretches = len(self._listener.windows)
+        self._printed = self.host.capture()
+        self.reader.metrics = {}
+        self.reader.regions = []
+        last = self._next_step(first.t_s + request.least_s, or_after=first)
         self.meter.mark()
-        if last.restarts != first.restarts or len(self._listener.windows) != stretches:
+        if last.stretch != first.stretch or len(self._listener.windows) != marked_stretches:
             return None
-        output = Output(self._printed.text(), None, self._printed.complete, {}, dict(self.reader.metrics))
-        output.files = self.written_since(before, values)
-        return Measured([(first.t_s, last.t_s)], last.done - first.done, outputs=[output])
+        if not request.is_warmup:
+            self._counter.keep_to(last)
+        output = Output(self._printed.text(), complete=self._printed.complete, reported=dict(self.reader.metrics))
+        output.files = self.written_since(files_before, values)
+        measured = Measured([(first.t_s, last.t_s)], last.done - first.done, outputs=[output])
+        measured.details["progress"] = {"from": first.done, "to": last.done, "of": last.bar}
+        if several := self._several_bars():
+            self.host.caution_once("bars", f"The bar that counts to {last.bar} was measured. {several}")
+        return measured
 
     def measure(self, request: Request) -> Measured:
-        for _ in range(3):
+        broken_windows = 0
+        ends = 0
+        while broken_windows < MOST_BROKEN_WINDOWS and ends < MOST_ENDS:
             try:
                 if measured := self._window(request):
                     return measured
+                broken_windows += 1
             except RunFailure:
                 if not self._child or self._child.process.returncode != 0:
                     raise
-                self.start(request)  # it simply came to its end
-        raise RunFailure("the job ends, or its count restarts, before a window is complete; shorten min_measure")
+                ends += 1
+                self.start(request)
+        remedy = self._several_bars() or "shorten min_measure"
+        raise RunFailure(f"the job ends, or its count restarts, before a window is complete; {remedy}")
 
     def abort(self) -> None:
         self._child = None

@@ -1,13 +1,12 @@
 """Running a sweep's processes as their owner, while the meter keeps sampling."""
 
 import contextlib
-import fcntl
 import itertools
 import os
+import signal
 import socket
-import tty
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import regex
@@ -17,14 +16,32 @@ from orchestrator.meter.meter import Meter
 from orchestrator.processes import MARKER, Identity
 from orchestrator.records import LAST_LINES, Scalar
 from orchestrator.spec.template import fill, placeholders
-from orchestrator.spec.workload import Workload
+from orchestrator.spec.workload import Metric, Workload
+from orchestrator.sweep.channel import Channel
 from orchestrator.sweep.jobs.capture import Capture
 from orchestrator.sweep.jobs.job import Request, RunFailure
+from orchestrator.sweep.jobs.lines import Heard, LineSplitter
+from orchestrator.sweep.jobs.run_dirs import RunDirs
+from orchestrator.sweep.jobs.terminal import open_output, terminal_environment
 
 LOGGED_BYTES = 16_384
-LONGEST_LINE = 1 << 16
+READ_BYTES = 1 << 20
 STOP_GRACE_S = 1.0
+UNMATCHED_AFTER_S = 60.0
+"""How long the GPU may work before an awaited pattern is doubted. Loading is no such work, however long it takes."""
+REPORT_PERIOD_S = 0.2
 Values = Mapping[str, Scalar]
+
+
+class Launch(NamedTuple):
+    argv: Sequence[str]
+    env: dict[str, str]
+    cwd: str
+
+
+def _line_pattern(metric: Metric) -> str:
+    """What the lines match that may hold a metric."""
+    return metric.regex or "[\"']" + regex.escape((metric.key or "").split(".")[0])
 
 
 class Host:
@@ -35,47 +52,67 @@ class Host:
         workload: Workload,
         identity: Identity,
         meter: Meter,
+        channel: Channel,
         token: str,
-        folder: Path,
-        log: Callable[[bytes], None],
+        run_dirs: RunDirs,
+        gpu_env: Mapping[str, str],
     ) -> None:
-        self.workload, self.identity, self.meter, self.log, self.folder = workload, identity, meter, log, folder
-        self.beat: Callable[[], None] = lambda: None
+        self.workload = workload
+        self.identity = identity
+        self.meter = meter
+        self.channel = channel
+        self.run_dirs = run_dirs
         self.children: set[Child] = set()
         self.markers = (f"{token}/{number}" for number in itertools.count())
-        self.env = {
-            "CUDA_VISIBLE_DEVICES": ",".join(sampler.gpu.info.uuid for sampler in meter.samplers),
-            "PYTHONUNBUFFERED": "1",
-        }
+        self.env = {**gpu_env, "PYTHONUNBUFFERED": "1"}
         self.limit_bytes = round(workload.output_limit_mb * 1e6)
-        self.patterns = [
-            metric.regex or regex.escape(f'"{(metric.key or "").split(".")[0]}')
-            for metric in workload.metrics.values()
-            if not metric.file and not metric.reported
-        ]
+        self._patterns = [_line_pattern(m) for m in workload.metrics.values() if not m.file and not m.reported]
+        self._cautioned: set[str] = set()
         self._wanted = placeholders(workload.templates())
         self._port = _free_port() if "port" in self._wanted else 0
-        for path in (folder.parent, folder):
-            path.mkdir(exist_ok=True)
-            path.chmod(0o711)
+
+    def capture(self) -> Capture:
+        return Capture(self.limit_bytes, self._patterns)
+
+    def log(self, text: str) -> None:
+        self.channel.write_log(f"{text}\n".encode(errors="replace"))
+
+    def caution_once(self, subject: str, text: str) -> None:
+        """Warn about a subject once, although the output that the warning quotes moves on."""
+        if subject not in self._cautioned:
+            self._cautioned.add(subject)
+            self.channel.caution(text)
 
     def values(self, request: Request) -> Values:
-        run_dir = self.folder / request.name
-        if "run_dir" in self._wanted and not run_dir.exists():
-            run_dir.mkdir(mode=0o700)
-            self.identity.give(run_dir)
+        run_dir = self.run_dirs.make(request.name, self.identity) if "run_dir" in self._wanted else ""
         return {"seed": request.seed, "port": self._port, "run_dir": str(run_dir), **request.params}
 
-    def launch(self, argv: Sequence[str], values: Values) -> tuple[list[str], dict[str, str], str]:
+    def launch(self, argv: Sequence[str], values: Values) -> Launch:
         """A command's arguments, environment and directory, with placeholders filled."""
-        env = {name: fill(v if isinstance(v, str) else str(v).lower(), values) for name, v in self.workload.env.items()}
-        return [fill(word, values) for word in argv], env | self.env, fill(self.workload.cwd or "", values)
+        env = {
+            name: fill(value, values) if isinstance(value, str) else str(value).lower()
+            for name, value in self.workload.env.items()
+        }
+        return Launch([fill(word, values) for word in argv], env | self.env, fill(self.workload.cwd or "", values))
 
     def run(self, label: str, argv: Sequence[str] | None, values: Values) -> None:
         """Run one of the commands around the measurement, if the spec has it."""
         if argv:
-            with Child(self, label, *self.launch(argv, values)) as child:
+            with Child(self, label, self.launch(argv, values)) as child:
                 child.wait()
+
+    def gpu_is_working(self) -> bool:
+        """A card that reports no utilisation, as under MIG, is taken to be."""
+        latest = [sampler.trace.states[-1] for sampler in self.meter.samplers if sampler.trace.states]
+        return any(state.utilization_pct != 0 for state in latest)
+
+    def kill_all(self) -> None:
+        """End every process without a moment's grace."""
+        for child in self.children:
+            if not child.exited:
+                with contextlib.suppress(OSError):
+                    os.killpg(child.process.pid, signal.SIGKILL)
+        processes.end(processes.descendants, 0.0, self.channel.beat)
 
 
 def _free_port() -> int:
@@ -84,41 +121,45 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
+def _no_doubt() -> None:
+    return None
+
+
 class Child:
     def __init__(
         self,
         host: Host,
         label: str,
-        argv: Sequence[str],
-        env: dict[str, str],
-        cwd: str,
+        launch: Launch,
         *,
-        listener: Callable[[bytes], None] | None = None,
+        listener: Callable[[Heard], None] | None = None,
         terminal: bool = False,
         pass_fds: Sequence[int] = (),
         identity: Identity | None = None,
         logged: bool = True,
     ) -> None:
-        """`listener` is given whole lines. With `terminal`, C programs flush each line instead of each 4 KiB."""
-        self._host, self.label, self._listener = host, label, listener
-        self._marker, self._partial = next(host.markers), b""
-        self._may_log = LOGGED_BYTES * logged
-        self._cut = False
-        self.capture = Capture(host.limit_bytes, host.patterns)
-        self._fd, theirs = os.openpty() if terminal else os.pipe()
-        with contextlib.suppress(OSError):
-            tty.setraw(theirs) if terminal else fcntl.fcntl(theirs, fcntl.F_SETPIPE_SZ, 1 << 20)
+        """With `terminal`, C programs flush each line instead of each 4 KiB, and progress bars are drawn."""
+        self._host = host
+        self.label = label
+        self.capture = host.capture()
+        self._listener = listener
+        self._lines = LineSplitter()
+        self._marker = next(host.markers)
+        self._logged = logged
+        self._printed_bytes = 0
+        identity = identity or host.identity
+        env = launch.env | {MARKER: self._marker}
+        if terminal:
+            env = terminal_environment(identity.env) | env
+        self._fd, theirs = open_output(terminal, identity)
         try:
-            self.process = (identity or host.identity).start(
-                argv, env | {MARKER: self._marker}, cwd, stdout=theirs, stderr=theirs, pass_fds=pass_fds
-            )
+            self.process = identity.start(launch.argv, env, launch.cwd, stdout=theirs, stderr=theirs, pass_fds=pass_fds)
         except (OSError, ValueError) as error:
             os.close(self._fd)
-            raise RunFailure(f"cannot run {argv[0]!r}: {getattr(error, 'strerror', error)}") from None
+            raise RunFailure(f"cannot run {launch.argv[0]!r}: {getattr(error, 'strerror', error)}") from None
         finally:
             os.close(theirs)
         self.started_s = host.meter.clock.now()
-        os.set_blocking(self._fd, False)
         host.meter.readers[self._fd] = self._read
         host.children.add(self)
 
@@ -136,40 +177,45 @@ class Child:
 
     def _read(self) -> bool:
         """Take up to a megabyte. False when nothing more is waiting."""
-        data, ended = bytearray(self._partial), False
+        arrived_s = self._host.meter.clock.now()
+        data = bytearray()
+        ended = False
         try:
-            while len(data) < 1 << 20 and not ended:
-                chunk = os.read(self._fd, 1 << 20)
+            while len(data) < READ_BYTES and not ended:
+                chunk = os.read(self._fd, READ_BYTES)
                 data += chunk
                 ended = not chunk
         except OSError as error:
             ended = not isinstance(error, BlockingIOError)  # a terminal reports its end as EIO
+        self._deliver(self._lines.feed(bytes(data), arrived_s))
         if ended:
             self._host.meter.readers.pop(self._fd, None)
-        cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        cut = len(data) if ended or len(data) - cut > LONGEST_LINE else cut
-        self._partial = bytes(data[cut:])
-        self._deliver(bytes(data[:cut]))
-        return len(data) >= 1 << 20
+            self._deliver(self._lines.flush())
+        return len(data) >= READ_BYTES
 
-    def _deliver(self, lines: bytes) -> None:
-        if not lines:
-            return
+    def _deliver(self, pieces: list[Heard]) -> None:
+        for heard in pieces:
+            if heard.finished:
+                self._keep(heard.raw)
+            if self._listener:
+                self._listener(heard)
+
+    def _keep(self, lines: bytes) -> None:
         self.capture.add(lines)
-        if self._may_log > 0:
-            self._host.log(lines[: self._may_log].removesuffix(b"\n") + b"\n")
-            self._may_log -= len(lines)
-            self._cut = self._may_log <= 0
-        if self._listener:
-            self._listener(lines)
+        if self._logged and (room := LOGGED_BYTES - self._printed_bytes) > 0:
+            self._host.channel.write_log(lines[:room].removesuffix(b"\n") + b"\n")
+        self._printed_bytes += len(lines)
 
     def drain(self) -> None:
         """Take what an ended process left in its pipe. Something it left running may write for ever."""
         for _ in range(3):
             if not self._read():
                 break
-        last, self._partial = self._partial, b""
-        self._deliver(last)
+        self._deliver(self._lines.flush())
+
+    def _quoting_output(self, message: str, count: int) -> str:
+        lines = self._lines.last_lines(count)
+        return message + LAST_LINES + "\n".join(lines) if lines else message
 
     def failure(self, what: str) -> RunFailure:
         self._listener = None
@@ -181,22 +227,56 @@ class Child:
         status = self.process.returncode
         return self.failure(f"was killed by signal {-status}" if status < 0 else f"exited with status {status}")
 
-    def wait(self) -> float:
+    def _caution(self, doubt: str) -> None:
+        message = f"{doubt}, although the GPU has worked for {UNMATCHED_AFTER_S:g} s"
+        if not self._lines.last_lines(1):
+            message += f". {self.label.capitalize()} has printed nothing; a pipe inside it may hold its output back"
+        self._host.caution_once(doubt, self._quoting_output(message, 5))
+
+    def _await(self, done: Callable[[], object], timeout_s: float, what: str, doubt: Callable[[], str | None]) -> bool:
+        """Wait, and say for what. `doubt` names the pattern that should have matched by now, if there is one."""
+        host, clock = self._host, self._host.meter.clock
+        reported_s = clock.now()
+        worked_s = 0.0
+
+        def report_until_done() -> object:
+            nonlocal reported_s, worked_s
+            if (passed_s := clock.now() - reported_s) >= REPORT_PERIOD_S:
+                reported_s += passed_s
+                last_line = next(iter(self._lines.last_lines(1)), None) if self._logged else None
+                host.channel.waiting(f"{self.label} to {what}", last_line)
+                if host.gpu_is_working():
+                    worked_s += passed_s
+                if worked_s >= UNMATCHED_AFTER_S and (reason := doubt()):
+                    self._caution(reason)
+            return done()
+
+        try:
+            return host.meter.wait(report_until_done, timeout_s)
+        finally:
+            host.channel.waiting(None)
+
+    def wait(self, doubt: Callable[[], str | None] = _no_doubt) -> float:
         """Wait for success, and return the time at which it came."""
-        meter, timeout_s = self._host.meter, self._host.workload.timeout_s
-        with meter.waking_on_exit(self.process.pid):
-            if not meter.wait(lambda: self.exited, timeout_s):
+        timeout_s = self._host.workload.timeout_s
+        with self._host.meter.waking_on_exit(self.process.pid) as watch:
+            if not self._await(lambda: self.exited, timeout_s, "end", doubt):
                 raise self.failure(f"timed out after {timeout_s:g} s; raise workload.timeout if it needs longer")
-        end_s = meter.clock.now()
+            end_s = watch.ended_s()
         if self.process.returncode:
             raise self.ended_early()
         self.drain()
         return end_s
 
-    def expect(self, done: Callable[[], object], timeout_s: float, what: str) -> None:
+    def expect(
+        self, done: Callable[[], object], timeout_s: float, what: str, doubt: Callable[[], str | None] = _no_doubt
+    ) -> None:
         """Wait for something that the running process should bring about."""
-        if not self._host.meter.wait(lambda: done() or self.exited, timeout_s):
-            raise self.failure(f"timed out: it did not {what} within {timeout_s:g} s")
+        if not self._await(lambda: done() or self.exited, timeout_s, what, doubt):
+            reason = doubt()
+            raise self.failure(
+                f"timed out: it did not {what} within {timeout_s:g} s" + (f"; {reason}" if reason else "")
+            )
         if self.exited:
             self.drain()
             if not done():
@@ -225,10 +305,10 @@ class Child:
     def stop(self) -> None:
         if self not in self._host.children:
             return
-        processes.end(self._family, STOP_GRACE_S, self._host.beat)
+        processes.end(self._family, STOP_GRACE_S, self._host.channel.beat)
         self.process.poll()
         self._host.children.discard(self)
         self._host.meter.readers.pop(self._fd, None)
         os.close(self._fd)
-        if self._cut:
-            self._host.log(f"[… output cut …]\n{self.capture.last_lines()}\n".encode(errors="replace"))
+        if self._logged and self._printed_bytes >= LOGGED_BYTES:
+            self._host.log(f"[… output cut …]\n{self.capture.last_lines()}")

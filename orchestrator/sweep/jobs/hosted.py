@@ -6,7 +6,9 @@ from orchestrator.sweep.jobs.job import Job, Request, RunFailure
 
 class HostedJob(Job):
     def __init__(self, host: Host, seed: int) -> None:
-        self.host, self.workload, self.meter = host, host.workload, host.meter
+        self.host = host
+        self.workload = host.workload
+        self.meter = host.meter
         self._seed = seed
         self._set_up_with: Values | None = None
 
@@ -31,7 +33,7 @@ class HostedJob(Job):
         try:
             self.host.run(label, argv, values)
         except RunFailure as failure:  # the measurement is already made
-            self.host.log(f"{failure}\n".encode(errors="replace"))
+            self.host.log(str(failure))
 
     def abort(self) -> None:
         for child in list(self.host.children):

@@ -1,10 +1,10 @@
 """What the measurer needs from any kind of work."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from orchestrator.meter.meter import Window
-from orchestrator.records import Params
+from orchestrator.records import Json, Params
 from orchestrator.sweep.extract import Output
 
 
@@ -22,6 +22,7 @@ class Request(NamedTuple):
     """Unique to this attempt, and safe as a file name."""
     seed: int
     least_s: float
+    is_warmup: bool = False
 
 
 @dataclass
@@ -31,9 +32,9 @@ class Measured:
     metrics: dict[str, float | None] = field(default_factory=dict)
     outputs: list[Output] = field(default_factory=list)
     wrong: bool = False
-    bursts: bool = False
-    """The windows may end while the sensor still lags, so it is given time to go quiet."""
-    details: dict[str, Any] = field(default_factory=dict)
+    details: Json = field(default_factory=dict)
+    lifetimes: list[Window] = field(default_factory=list)
+    """Each execution of a command, from its start to its exit. Empty for a load that runs on."""
 
 
 class Job:

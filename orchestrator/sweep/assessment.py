@@ -1,0 +1,182 @@
+"""Filling a run in from what was measured: its energy, what the GPUs did, its metrics, and the flags of each."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import NamedTuple
+
+from orchestrator.flags import Flag
+from orchestrator.gpu.custody import Custody
+from orchestrator.gpu.device import Controls, Writes
+from orchestrator.meter.meter import Measurement, Meter, Usage, Window
+from orchestrator.records import LAST_LINES, Run
+from orchestrator.spec.model import Spec
+from orchestrator.sweep import verdict
+from orchestrator.sweep.channel import Channel
+from orchestrator.sweep.extract import extract
+from orchestrator.sweep.jobs.job import Measured
+from orchestrator.sweep.metric_rules import judge_metrics
+from orchestrator.sweep.numbers import Units
+from orchestrator.sweep.sensors import PolledSensor
+
+TIME_ROUNDING_S = 1e-6
+QUOTED_LINES = 5
+QUOTED_CHARACTERS = 1000
+
+
+class Applied(NamedTuple):
+    """One GPU just after a run's setting was written."""
+
+    custody: Custody
+    writes: Writes
+    controls: Controls
+
+
+@dataclass
+class Achieved:
+    """What a GPU did during a window, under the names that a run gives it."""
+
+    achieved_mhz: float | None
+    achieved_memory_mhz: float | None
+    temperature_c: float | None
+    utilization_pct: float | None
+    enforced_limit_w: float | None
+
+    @classmethod
+    def of(cls, seen: verdict.Observation) -> "Achieved":
+        limit_mw = seen.after.enforced_limit_mw
+        return cls(
+            achieved_mhz=seen.median("graphics_mhz"),
+            achieved_memory_mhz=seen.median("memory_mhz"),
+            temperature_c=seen.median("temperature_c"),
+            utilization_pct=_mean(state.utilization_pct for state in seen.states),
+            enforced_limit_w=None if limit_mw is None else limit_mw / 1000,
+        )
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
+
+
+def overlaps(windows: Sequence[Window], spans: Sequence[Window]) -> list[Window]:
+    """The parts of the windows that lie within the spans. Both are in order of time."""
+    parts = []
+    position = 0
+    for start_s, end_s in windows:
+        while position < len(spans) and spans[position][1] <= start_s:
+            position += 1
+        if position < len(spans) and spans[position][0] < end_s:
+            parts.append((max(start_s, spans[position][0]), min(end_s, spans[position][1])))
+    return parts
+
+
+class Assessor:
+    def __init__(
+        self,
+        spec: Spec,
+        meter: Meter,
+        channel: Channel,
+        sensors: Sequence[PolledSensor] = (),
+        earlier: Sequence[Run] = (),
+    ) -> None:
+        """From `earlier`, the runs that the sweep has stored so far, it learns the units of the metrics."""
+        assert spec.workload
+        self._workload = spec.workload
+        self._min_measure_s = spec.protocol.min_measure_s
+        self._meter = meter
+        self._channel = channel
+        self._sensors = sensors
+        self._units = Units()
+        self._warned_of_metrics = False
+        for run in earlier:
+            for name, units in run.details.get("units", {}).items():
+                self._units.by_metric[name] = list(units)
+
+    def fill_in(self, run: Run, measured: Measured, applied: Sequence[Applied]) -> None:
+        measurement = self._meter.measure(measured.windows)
+        self._add_energy(run, measured, measurement)
+        self._add_gpus(run, measured, measurement, applied)
+        self._add_active_part(run, measured)
+        notes = measurement.notes + self._add_metrics(run, measured)
+        run.details |= measured.details
+        if notes:
+            run.details["notes"] = notes
+        if measured.wrong:
+            run.flags.append(Flag.WRONG_RESULT)
+
+    def _add_energy(self, run: Run, measured: Measured, measurement: Measurement) -> None:
+        measurement.usage(measured.executions).store_in(run)
+        run.executions = measured.executions
+        run.window_s = measurement.total.time_s
+        run.details["span_s"] = measured.windows[-1][1] - measured.windows[0][0]
+        if any(energy.disagreement for energy in measurement.per_gpu.values()):
+            run.flags.append(Flag.SENSOR_DISAGREEMENT)
+        if run.window_s < self._min_measure_s - TIME_ROUNDING_S:
+            run.flags.append(Flag.SHORT_WINDOW)
+        if measurement.has_gap:
+            run.flags.append(Flag.SAMPLING_GAP)
+
+    def _add_gpus(self, run: Run, measured: Measured, measurement: Measurement, applied: Sequence[Applied]) -> None:
+        achieved, details = [], []
+        for (custody, writes, before), sampler in zip(applied, self._meter.samplers, strict=True):
+            gpu = custody.gpu
+            energy = measurement.per_gpu[gpu.info.uuid]
+            states = [state for window in measured.windows for state in sampler.trace.states_between(*window)]
+            seen = verdict.Observation(
+                writes=writes,
+                found=custody.found,
+                before=before,
+                after=gpu.controls(),
+                states=states or [gpu.state()],
+                power_w=energy.power_w,
+                idle_power_w=energy.idle_power_w,
+                info=gpu.info,
+            )
+            run.flags += verdict.gpu_flags(seen)
+            achieved.append(Achieved.of(seen))
+            usage = Usage.of(energy, measured.executions)
+            details.append({"uuid": gpu.info.uuid, **usage.to_json(), **asdict(achieved[-1])})
+        for reading in fields(Achieved):
+            setattr(run, reading.name, _mean(getattr(one, reading.name) for one in achieved))
+        if len(details) > 1:
+            run.details["gpus"] = details
+
+    def _add_active_part(self, run: Run, measured: Measured) -> None:
+        """From the GPU's first work to its last, within the windows."""
+        if self._workload.window == "active":
+            whole = self._meter.measure(measured.lifetimes).usage(measured.executions)
+            run.details |= {"whole_time_s": whole.time_s, "whole_energy_j": whole.energy_j}
+        if self._workload.window == "active" or not measured.lifetimes:  # the windows are under load throughout
+            if Flag.GPU_IDLE not in run.flags:
+                run.details |= {"active_time_s": run.time_s, "active_energy_j": run.energy_j}
+            return
+        spans = [span for lifetime in measured.lifetimes if (span := self._meter.active_window(*lifetime))]
+        if len(spans) == len(measured.lifetimes) and (parts := overlaps(measured.windows, spans)):
+            active = self._meter.measure(parts).usage(measured.executions)
+            run.details |= {"active_time_s": active.time_s, "active_energy_j": active.energy_j}
+
+    def _add_metrics(self, run: Run, measured: Measured) -> list[str]:
+        """Returns notes on what went wrong."""
+        run.metrics = measured.metrics
+        for sensor in self._sensors:
+            run.metrics |= sensor.metrics(measured.windows, measured.executions)
+        if not measured.outputs:
+            if self._workload.builtin:  # a modelled stand-in for a command has no metrics to judge
+                judge_metrics(run, self._workload, {})
+            return []
+        extracted = extract(self._workload.metrics, measured.outputs, self._units, self._channel.beat)
+        run.metrics |= extracted.values
+        judge_metrics(run, self._workload, extracted.unreadable)
+        if self._units.by_metric:
+            run.details["units"] = {name: list(units) for name, units in self._units.by_metric.items()}
+        for conversion in self._units.conversions.values():
+            self._channel.caution(conversion)
+        if Flag.METRIC_MISSING in run.flags and not self._warned_of_metrics:
+            self._warned_of_metrics = True
+            lines = measured.outputs[-1].text[-QUOTED_CHARACTERS:].strip().splitlines()[-QUOTED_LINES:]
+            sample = LAST_LINES + "\n".join(lines) if lines else ""
+            self._channel.caution(
+                f"{run.error}. `sweepctl extract` can read the runs again with a corrected spec{sample}"
+            )
+        return extracted.notes
