@@ -16,7 +16,7 @@ from orchestrator.records import Setting
 from orchestrator.search.history import History
 from orchestrator.spec.model import Spec
 from orchestrator.spec.plan import make_plan
-from orchestrator.sweep.channel import Link
+from orchestrator.sweep.channel import Channel
 from orchestrator.sweep.replay import Replay
 from orchestrator.sweep.runner import carry_out
 from tests.support.simulated import answer_of
@@ -51,9 +51,9 @@ def ours(curve, budget, **goal):
     """The whole product: search, confirmation and `best`."""
     spec = Spec.model_validate({"search": {"strategy": "adaptive", "budget": budget}, "goal": goal})
     plan, runs = make_plan(spec, [curve.replay.info], curve.replay.settings), []
-    carry_out(plan, 0, History(spec), curve.replay, lambda result: runs.append(result.run), Link(None, None))
+    carry_out(plan, 0, History(spec), curve.replay, lambda result: runs.append(result.run), Channel(None, None))
     assert len({run.setting for run in runs} - {Setting()}) <= budget
-    chosen = Setting(**answer_of(runs, spec)["setting"])
+    chosen = Setting.of(answer_of(runs, spec)["measured_setting"])
     return len(curve.settings) - 1 if chosen.untouched else curve.settings.index(chosen)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 _NUMBER = r"(\d{1,15}(?:\.\d{0,20})?(?:e[+-]?\d{1,2})?|\.\d{1,20})"
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "hr": 3600, "d": 86400}
@@ -64,7 +65,9 @@ def duration_text(time_s: float | None) -> str:
         return "?"
     minutes, rest_s = divmod(round(time_s), 60)
     hours, minutes = divmod(minutes, 60)
-    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest_s:02}s" if minutes else f"{rest_s}s"
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{rest_s:02}s" if minutes else f"{rest_s}s"
 
 
 def number_text(value: float) -> str:
@@ -73,4 +76,16 @@ def number_text(value: float) -> str:
 
 
 def cell_text(value: object) -> str:
-    return "-" if value is None else number_text(value) if isinstance(value, float) else str(value)
+    if value is None:
+        return "-"
+    return number_text(value) if isinstance(value, float) else str(value)
+
+
+def percent_text(pct: float, sign: str = "-") -> str:
+    """To a tenth, or with an exponent when it is absurdly large. A `sign` of "+" marks gains too."""
+    return f"{pct:{sign}z.1f}" if abs(pct) < 1e6 else f"{pct:{sign}.2g}"
+
+
+def some_of(texts: Sequence[str], most: int = 3) -> str:
+    listed = "; ".join(texts[:most])
+    return f"{listed} and {len(texts) - most} more" if len(texts) > most else listed

@@ -1,141 +1,193 @@
-"""An answer in words: its caveats, and the commands that would apply it."""
+"""Everything that qualifies an answer, in words."""
 
-import shlex
 from collections.abc import Sequence
-from typing import Any
 
+from orchestrator.analysis.answer import Windows, Winner
+from orchestrator.analysis.contest import Choice, Contest
+from orchestrator.analysis.drift import Drift
+from orchestrator.analysis.goal import limits_of
 from orchestrator.analysis.summary import Summary
-from orchestrator.records import KNOBS, Run, Setting, Sweep, params_text
+from orchestrator.flags import INVALID, SUSPECT, Flag, Verdict
+from orchestrator.knobs import Knob, every_knob
+from orchestrator.records import Origin, Run, RunStatus, State, Sweep, params_key
 from orchestrator.spec.model import Goal
+from orchestrator.units import cell_text, some_of
 
-ORIGINS = {
-    "simulated": "These figures are simulated. They say nothing about a real GPU.",
-    "replayed": "These figures are simulated: replayed from a table, not measured here.",
-    "imported": "These figures were imported, with the top setting as the baseline unless the data had one.",
+OUTLIERS_NAMED = 3
+
+ORIGINS: dict[str, str] = {
+    Origin.SIMULATED: "These figures are simulated. They say nothing about a real GPU.",
+    Origin.REPLAYED: "These figures are simulated: replayed from a table, not measured here.",
+    Origin.IMPORTED: "These figures were imported, with the top setting as the baseline unless the data had one.",
+}
+FLAG_CAVEATS = {
+    Flag.SHARED_GPU: (
+        "Another process shared the GPU in {runs}. Its energy is counted as the job's, and it may have slowed the job."
+    ),
+    Flag.PROCESSES_UNKNOWN: (
+        "The GPU's process list could not be read in {runs}, so someone else's work may be counted as the job's."
+    ),
+    Flag.SAMPLING_GAP: "The driver stopped answering for a while in {runs}, so the energy of that gap is less certain.",
+    Flag.GRAPHICS_CLIENT: (
+        "A graphics client, such as a desktop, used the GPU in {runs}. What it drew is counted as the job's."
+    ),
+    Flag.OTHER_GPU_LOADED: (
+        "The job also loaded a GPU outside the sweep in {runs}. That card was neither set nor measured, so the saving "
+        "covers part of the job. List every card that it uses in `gpus`, with `together = true`."
+    ),
 }
 
 
-def goal_text(goal: Goal) -> str:
-    limits = [f"at most {goal.max_slowdown_pct:g}% slower"] if goal.max_slowdown_pct is not None else []
-    limits += [f"at most {goal.max_power_w:g} W"] if goal.max_power_w is not None else []
-    return ", ".join([f"{'most' if goal.maximize else 'least'} {goal.objective}", *limits, *goal.require])
-
-
-def commands(sweep: Sweep, winner: Summary) -> dict[str, list[str]]:
-    """nvidia-smi lines for the user to run. sweepctl never runs them."""
-    graphics, memory, limit_w = Setting() if winner.baseline else winner.point.setting
-    mechanism = winner.runs[0].mechanism or "graphics_lock" + "+application_clocks" * bool(memory)
-    apply, undo = [], []
-    for gpu in sweep.provenance.get("gpus") or [{}]:
-        smi = f"sudo nvidia-smi -i {shlex.quote(gpu.get('uuid', '0')) if sweep.origin == 'measured' else 0}"
-        found, default = gpu.get("application_clocks_mhz"), gpu.get("default_application_clocks_mhz")
-        pairs = []
-        if limit_w:
-            found_w = f"{gpu['power_limit_w']:g}" if gpu.get("power_limit_w") else "PREVIOUS_LIMIT_W"
-            pairs.append((f"-pl {limit_w:g}", f"-pl {found_w}"))
-        if (graphics or memory) and "application_clocks" in mechanism:
-            found_memory, found_graphics = found or ("MEMORY_MHZ", "GRAPHICS_MHZ")
-            back = "-rac" if found == default else f"-ac {found_memory},{found_graphics}"
-            pairs.append((f"-ac {memory or found_memory},{graphics or found_graphics}", back))
-        if memory and "memory_lock" in mechanism:
-            pairs.append((f"-lmc {memory},{memory}", "-rmc"))
-        if graphics and "graphics_lock" in mechanism:
-            pairs.append((f"-lgc {graphics},{graphics}", "-rgc"))
-        apply += [f"{smi} {there}" for there, _ in pairs]
-        undo += [f"{smi} {back}" for _, back in pairs]
-    return {"apply": apply, "undo": undo}
-
-
-def _edges(winner: Summary, summaries: Sequence[Summary]) -> list[str]:
-    notes = []
-    for knob, value in zip(KNOBS, winner.point.setting, strict=True):
-        tried = {getattr(summary.point.setting, knob) for summary in summaries} - {None}
-        if knob == "power_limit_w" and value == max(tried, default=None) and "cap_not_binding" in winner.flags():
-            continue  # a higher cap could change nothing
-        # Many cards have two memory clocks, and then either is an edge.
-        if len(tried) > 1 + (knob == "memory_mhz") and value in (min(tried), max(tried)) and not winner.baseline:
-            side = "lowest" if value == min(tried) else "highest"
-            notes.append(f"The optimum is at the edge of the range: {value:g} is the {side} {knob} measured.")
+def on_no_winner(contest: Contest) -> list[str]:
+    notes = ["No measured point meets the goal's limits, not even the baseline. Loosen them, or sweep wider."]
+    for limit in limits_of(contest.goal):
+        if any(limit.rule.holds(summary.means) for summary in contest.summaries):
+            continue
+        ranges = []
+        for name in sorted(limit.rule.names):
+            if means := [mean for summary in contest.summaries if (mean := summary.mean(name)) is not None]:
+                ranges.append(f" The mean {name} runs from {cell_text(min(means))} to {cell_text(max(means))}.")
+        notes.append(f"No point keeps the limit {limit.text}.{''.join(ranges)}")
     return notes
 
 
-def on_winner(
-    answer: dict[str, Any], winner: Summary, baseline: Summary | None, summaries: Sequence[Summary], goal: Goal
-) -> list[str]:
-    notes = _edges(winner, summaries)
+def on_choice(choice: Choice) -> list[str]:
+    notes = [
+        f"{summary.point} looks better, but its neighbours or repeats do not bear that out: an outlier."
+        for summary in choice.outliers[:OUTLIERS_NAMED]
+    ]
+    winner, leader = choice.winner, choice.leader
+    if winner is None or leader is None or winner is leader:
+        return notes
+    if winner.baseline and winner.point.params == leader.point.params:
+        return [*notes, f"The closest is {leader.point}, which cannot be told apart from the baseline."]
+    return [*notes, f"{leader.point} measured better, but only within the noise, so the faster or simpler one wins."]
+
+
+def _spans_the_card(sweep: Sweep, knob: Knob) -> bool:
+    axis = sweep.spec.get("sweep", {}).get(knob.name, ())
+    return any(isinstance(item, dict) and (item["from"], item["to"]) == ("min", "max") for item in axis)
+
+
+def on_range(sweep: Sweep, winner: Winner, chosen: Summary, summaries: Sequence[Summary]) -> list[str]:
+    notes = []
+    for knob, value in winner.point.setting.items():
+        tried = {other for summary in summaries if (other := summary.point.setting.value(knob)) is not None}
+        # Where a card offers only two values, either is an edge.
+        if len(tried) == 1 or (len(tried) == 2 and _spans_the_card(sweep, knob)):
+            continue
+        if value == min(tried):
+            notes.append(f"The optimum is at the edge of the range: {value:g} is the lowest {knob.name} measured.")
+        elif value == max(tried) and not chosen.never_bound(knob):
+            notes.append(f"The optimum is at the edge of the range: {value:g} is the highest {knob.name} measured.")
+    return notes
+
+
+def _on_idle(winner: Winner, windows: Windows, goal: Goal) -> list[str]:
+    idle = (
+        f"The GPU is idle for {windows.idle_pct:.0f}% of a run, as when a job loads, so the whole run and its active "
+        "window give different results."
+    )
+    if windows.judged_on_active:
+        return [f"{idle} The choice rests on the active window."]
+    notes = [f'{idle} The choice rests on the whole run; to choose on the work alone, set workload.window = "active".']
+    slowdown = windows.active.slowdown
+    limit_pct = goal.max_slowdown_pct
+    if winner.beats_baseline and slowdown.pct is not None and limit_pct is not None and slowdown.pct > limit_pct:
+        notes.append(f"In the active window the slowdown is {slowdown}, past the {limit_pct:g}% limit.")
+    return notes
+
+
+def on_result(winner: Winner, baseline: Summary | None, summaries: Sequence[Summary], goal: Goal) -> list[str]:
+    notes = []
+    saving_pct = winner.effect.saving.interval_pct
     if all(summary.baseline for summary in summaries):
         notes.append("No clock or power limit has a valid run, so there is only the baseline.")
-    elif winner.baseline:
+    elif not winner.beats_baseline:
         notes.append("Nothing beats the baseline under this goal: leave the GPU as it is.")
     elif baseline is None:
         notes.append("There is no valid baseline run, so saving and slowdown are unknown.")
-    elif answer["energy_saving_ci_pct"] is None:
+    elif saving_pct is None:
         notes.append("Too few repeats for an interval: it takes two or more distinct runs of winner and baseline.")
-    if not winner.baseline and not answer["confirmed"] and answer["ties"]:
+    elif goal.objective == "energy" and saving_pct[0] < 0 < saving_pct[1]:
+        notes.append("The saving's interval includes zero. More repeats would narrow it.")
+    if winner.beats_baseline and not winner.confirmed and winner.ties:
         notes.append("The winner was picked and judged on the same runs, which flatters its saving a little.")
-    capped = [run for summary in summaries for run in summary.runs if run.power_limit_w]
-    if capped and all("cap_not_binding" in run.flags for run in capped):
-        notes.append("The cap never bound: the job draws less than every limit tried. Try lower caps, or clocks.")
-    elif "cap_not_binding" in winner.flags():
-        notes.append("The winner's cap never bound, so that limit makes no difference.")
-    if (
-        (interval := answer["slowdown_ci_pct"])
-        and goal.max_slowdown_pct is not None
-        and interval[1] > goal.max_slowdown_pct
-    ):
+    slowdown_pct = winner.effect.slowdown.interval_pct
+    if slowdown_pct and goal.max_slowdown_pct is not None and slowdown_pct[1] > goal.max_slowdown_pct:
         notes.append(f"The slowdown's interval reaches past the {goal.max_slowdown_pct:g}% limit.")
-    compared = [winner, *([baseline] if baseline and baseline is not winner else [])]
-    if doubts := {
-        flag for summary in compared for run in summary.runs if run.verdict == "suspect" for flag in run.flags
-    }:
+    notes += [f"Limit {check.limit}: {check}." for check in winner.limits]
+    if winner.windows:
+        notes += _on_idle(winner, winner.windows, goal)
+    return notes
+
+
+def on_ceilings(winner: Winner, chosen: Summary, summaries: Sequence[Summary]) -> list[str]:
+    notes = []
+    for knob in (knob for knob in every_knob() if knob.unbound_flag):
+        capped = [summary for summary in summaries if summary.point.setting.value(knob) is not None]
+        if capped and all(summary.never_bound(knob) for summary in capped):
+            notes.append("The cap never bound: the job draws less than every limit tried. Try lower caps, or clocks.")
+        value = chosen.point.setting.value(knob)
+        if chosen.baseline or value is None or not chosen.never_bound(knob):
+            continue
+        if winner.point.setting.value(knob) is None:
+            notes.append(
+                f"It was measured under a {knob.label} of {knob.text(value)} that never bound, so none is set."
+            )
+        else:
+            notes.append(f"The winner's cap never bound for long: the job mostly draws less than {knob.text(value)}.")
+    return notes
+
+
+def _shortfalls(summary: Summary) -> list[str]:
+    if Flag.CLOCK_BELOW_REQUEST not in summary.flags():
+        return []
+    achieved = summary.achieved()
+    return [
+        f"{knob.text(asked)} ran at {achieved[knob]:.0f} {knob.unit}"
+        for knob, asked in summary.point.setting.items()
+        if knob in achieved and round(achieved[knob]) < asked
+    ]
+
+
+def on_runs(chosen: Summary, baseline: Summary | None) -> list[str]:
+    notes = []
+    compared = {chosen, baseline or chosen}
+    if shortfalls := _shortfalls(chosen):
+        notes.append(f"The winner's results are for the clock that it achieved: {'; '.join(shortfalls)}.")
+    suspect = [run for summary in compared for run in summary.runs if run.verdict == Verdict.SUSPECT]
+    if doubts := {flag for run in suspect for flag in run.flags if flag in SUSPECT}:
         notes.append(f"Some runs behind this answer are suspect: {', '.join(sorted(doubts))}.")
     if outliers := sum(len(summary.outliers) for summary in compared):
-        notes.append(f"Outliers left out of the winner's and the baseline's means: {outliers}.")
+        notes.append(f"Outliers left out of the winner's and the baseline's means, but not the intervals: {outliers}.")
     return notes
 
 
-def on_sweep(sweep: Sweep, runs: Sequence[Run], drift: dict[str, Any] | None, several: bool) -> list[str]:
-    notes = [ORIGINS[sweep.origin]] if sweep.origin in ORIGINS else []
-    if sweep.state != "done":
+def _on_flags(runs: Sequence[Run], summaries: Sequence[Summary]) -> list[str]:
+    notes = []
+    usable = [run for run in runs if run.usable]
+    for flag, caveat in FLAG_CAVEATS.items():
+        if flagged := sum(flag in run.flags for run in usable):
+            notes.append(caveat.format(runs=f"{flagged} of {len(usable)} runs ({flag})"))
+    if sharers := list(dict.fromkeys(str(one) for run in usable for one in run.details.get("shared_with", ()))):
+        notes.append(f"The GPU was shared with: {some_of(sharers)}.")
+    if shortfalls := list(dict.fromkeys(text for summary in reversed(summaries) for text in _shortfalls(summary))):
+        notes.append(f"The card ran below the clock asked for ({Flag.CLOCK_BELOW_REQUEST}): {some_of(shortfalls)}.")
+    return notes
+
+
+def on_sweep(sweep: Sweep, runs: Sequence[Run], summaries: Sequence[Summary], drift: Drift | None) -> list[str]:
+    notes = _on_flags(runs, summaries)
+    if sweep.origin in ORIGINS:
+        notes.append(ORIGINS[sweep.origin])
+    if sweep.state != State.DONE:
         notes.append(f"The sweep is {sweep.state}, so this rests on part of it.")
-    major = (sweep.driver or "").partition(".")[0]
-    if major.isdigit() and int(major) >= 595 and any("application_clocks" in (run.mechanism or "") for run in runs):
-        notes.append("This driver's nvidia-smi may refuse -ac, and still exit 0. Check the clocks after applying them.")
-    if invalid := sum(run.status == "finished" and not run.usable for run in runs):
-        notes.append(f"Invalid runs left out: {invalid}.")
-    if drift and drift["significant"]:
-        notes.append(f"The baseline's energy drifted by {drift['energy_pct']:+.1f}% during the sweep.")
-    if several:
+    if invalid := [run for run in runs if run.status == RunStatus.FINISHED and not run.usable]:
+        reasons = ", ".join(sorted({flag for run in invalid for flag in run.flags if flag in INVALID}))
+        notes.append(f"Invalid runs left out: {len(invalid)}" + (f" ({reasons})." if reasons else "."))
+    if drift and drift.significant:
+        notes.append(f"The baseline's energy drifted by {drift.energy_pct:+.1f}% during the sweep.")
+    if len({params_key(summary.point.params) for summary in summaries}) > 1:
         notes.append("Parameters can change the amount of work. Each saving is against the baseline of the same ones.")
     return notes
-
-
-def setting_text(answer: dict[str, Any]) -> str:
-    return f"{Setting(**answer['setting'])} {params_text(answer['params'])}".strip()
-
-
-def percent_text(answer: dict[str, Any], name: str) -> str:
-    value, interval = answer[f"{name}_pct"], answer[f"{name}_ci_pct"]
-    return (
-        "unknown"
-        if value is None
-        else f"{value:z.1f}%" + (" ({:z.1f} to {:z.1f})".format(*interval) if interval else "")
-    )
-
-
-def headline(answer: dict[str, Any]) -> str:
-    if not answer["found"]:
-        return "no point meets the limits"
-    if not answer["beats_baseline"]:
-        return f"{setting_text(answer)} (leave the GPU untouched)"
-    saving, slowdown = (percent_text(answer, name) for name in ("energy_saving", "slowdown"))
-    return f"{setting_text(answer)}: energy saving {saving}, slowdown {slowdown}"
-
-
-def ties_text(answer: dict[str, Any]) -> list[str]:
-    ties = [
-        setting_text(tie | {"params": {} if tie["params"] == answer["params"] else tie["params"]})
-        for tie in answer.get("ties", ())
-    ]
-    more = f" and {len(ties) - 6} more" if len(ties) > 6 else ""
-    return [f"Cannot be told apart from it: {'; '.join(ties[:6])}{more}."] if ties else []

@@ -1,11 +1,19 @@
 """95% intervals from repeats."""
 
 import math
-import statistics
 from collections.abc import Sequence
 
+from orchestrator.analysis.finite import finite_or_none, mean
 
-def t_quantile(freedom: float, tail: float = 0.025) -> float:
+TAIL = 0.025
+"""The chance left on each side of a 95% interval."""
+IDENTICAL = 1e-24
+"""Repeats whose relative variance is below this are copies, and say nothing about noise."""
+WIDEST_LOG = 50
+"""Keeps the ends of a hopeless interval finite."""
+
+
+def t_quantile(freedom: float, tail: float = TAIL) -> float:
     from scipy.special import stdtrit
 
     return float(stdtrit(freedom, 1 - tail))
@@ -13,8 +21,10 @@ def t_quantile(freedom: float, tail: float = 0.025) -> float:
 
 def relative_variance(values: Sequence[float]) -> float | None:
     """The squared coefficient of variation."""
-    mean = statistics.fmean(values) if len(values) > 1 else 0
-    return math.fsum((value / mean - 1) ** 2 for value in values) / (len(values) - 1) if mean else None
+    if len(values) < 2 or not (centre := mean(values)):
+        return None
+    offsets = [value / centre - 1 for value in values]
+    return finite_or_none(sum(offset * offset for offset in offsets) / (len(values) - 1))
 
 
 def relative_half_width(values: Sequence[float]) -> float | None:
@@ -25,10 +35,13 @@ def relative_half_width(values: Sequence[float]) -> float | None:
 
 def ratio_interval(top: Sequence[float], bottom: Sequence[float]) -> tuple[float, float] | None:
     """Welch's interval for mean(top) / mean(bottom), formed on the log scale."""
-    top_variance, bottom_variance = relative_variance(top), relative_variance(bottom)
-    if top_variance is None or bottom_variance is None or top_variance + bottom_variance < 1e-24:
+    top_variance = relative_variance(top)
+    bottom_variance = relative_variance(bottom)
+    if top_variance is None or bottom_variance is None or top_variance + bottom_variance < IDENTICAL:
         return None
-    a, b = top_variance / len(top), bottom_variance / len(bottom)
-    freedom = (a + b) ** 2 / (a**2 / (len(top) - 1) + b**2 / (len(bottom) - 1))
-    ratio, width = statistics.fmean(top) / statistics.fmean(bottom), min(50, t_quantile(freedom) * math.sqrt(a + b))
+    variance = top_variance / len(top) + bottom_variance / len(bottom)
+    top_share = top_variance / len(top) / variance
+    freedom = 1 / (top_share**2 / (len(top) - 1) + (1 - top_share) ** 2 / (len(bottom) - 1))
+    width = min(WIDEST_LOG, t_quantile(freedom) * math.sqrt(variance))
+    ratio = mean(top) / mean(bottom)
     return ratio * math.exp(-width), ratio * math.exp(width)

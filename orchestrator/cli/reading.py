@@ -1,16 +1,20 @@
 """Reading results: best, show, export, report, plot and compare."""
 
+import contextlib
+import dataclasses
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from orchestrator import records
 from orchestrator.cli import output
 from orchestrator.cli.output import Json, SweepName
-from orchestrator.errors import InputError, SweepctlError, suggest
+from orchestrator.errors import InputError
 
 if TYPE_CHECKING:
+    from orchestrator.analysis.answer import Recommendation, Winner
     from orchestrator.results.loaded import Results
 
 Minimize = Annotated[str | None, typer.Option(metavar="WHAT", help="energy, edp, ed2p, time, power or a metric.")]
@@ -19,7 +23,9 @@ Slowdown = Annotated[str | None, typer.Option(metavar="5%", help="The most slowd
 Ceiling = Annotated[str | None, typer.Option(metavar="WATTS", help="The most mean power allowed, or none.")]
 Require = Annotated[list[str] | None, typer.Option(metavar="RULE", help="A limit such as 'p99_ms < 200'.")]
 Per = Annotated[list[str] | None, typer.Option(metavar="PARAM", help="One answer for each value of this parameter.")]
-GOAL_FLAGS = ("minimize", "maximize", "max_slowdown", "max_power", "require", "per")
+EXPORT_FORMATS = ("csv", "json", "markdown", "md", "parquet")
+IMAGE_FORMATS = ("svg", "png", "pdf")
+STATISTICS_SHOWN = 3
 
 
 def _open(sweep: str) -> "Results":
@@ -28,52 +34,59 @@ def _open(sweep: str) -> "Results":
     return load(sweep)
 
 
-def _answer(results: "Results", flags: dict[str, Any]) -> dict[str, Any]:
-    goal = {name: flags.get(name) for name in GOAL_FLAGS}
-    return results.best(**goal)
-
-
-def _answer_if_any(results: "Results", flags: dict[str, Any]) -> dict[str, Any] | None:
-    return _answer(results, flags) if results.summaries else None
+def _format_of(path: Path | None, formats: tuple[str, ...]) -> str | None:
+    """The format that a file's name implies."""
+    suffix = path.suffix[1:].lower() if path else None
+    return suffix if suffix in formats else None
 
 
 def print_points(results: "Results", most: int | None = None) -> None:
-    from orchestrator.analysis import tables
-    from orchestrator.analysis.goal import ENERGY
+    from orchestrator.report import tables
 
-    sweep, summaries = results.sweep, results.summaries
-    output.say(
-        f"{sweep.title} ({sweep.id}): {sweep.state}, {sweep.runs_done} runs" + f". {sweep.reason}" * bool(sweep.reason)
-    )
-    title, columns, rows = tables.points(sweep, summaries)
-    if most and len(rows) > most:
-        lowest = set(sorted(summaries, key=lambda s: (not s.baseline, s.mean[ENERGY] or 0))[: most // 2])
-        title += f". The {len(lowest)} of {len(rows)} with least energy; `sweepctl show` has all"
-        rows = [row for row, summary in zip(rows, summaries, strict=True) if summary in lowest]
-    for table in ((title, columns, rows), tables.phase_times(summaries), tables.excluded(results.attempts, summaries)):
-        output.table(*table)
+    sweep = results.sweep
+    summaries = results.summaries
+    heading = f"{sweep.title} ({sweep.id}): {sweep.state}, {sweep.runs_done} runs"
+    output.say(f"{heading}. {sweep.reason}" if sweep.reason else heading)
+    if most and len(summaries) > most:
+        output.table(*tables.least_energy_points(sweep, summaries, most // 2))
+    else:
+        output.table(*tables.points(sweep, summaries))
+    output.table(*tables.phase_times(summaries))
+    output.table(*tables.excluded(results.attempts, summaries))
 
 
-def _print_winner(answer: dict[str, Any]) -> None:
-    from orchestrator.analysis import caveats
+def _print_winner(winner: "Winner") -> None:
+    from orchestrator.report import wording
 
-    output.say(f"  {caveats.headline(answer)}")
-    if answer["energy_saving_ci_pct"]:
-        output.say(f"  Brackets are 95% intervals, from {answer['runs']} {'fresh ' * answer['confirmed']}runs.")
-    for what in ("apply", "undo"):
-        for line in answer.get(what, ()):
-            output.say(f"  {what + ':':6} {line}", fold=False)
+    for line in wording.headlines(winner):
+        output.say(f"  {line}")
+    if winner.effect.saving.interval_pct:
+        output.say(f"  Brackets are 95% intervals, from {winner.runs} {'fresh runs' if winner.confirmed else 'runs'}.")
+    for line in winner.apply:
+        output.say(f"  apply: {line}", fold=False)
+    for line in winner.undo:
+        output.say(f"  undo:  {line}", fold=False)
 
 
-def print_answer(results: "Results", answer: dict[str, Any]) -> None:
-    from orchestrator.analysis import caveats, tables
+def print_recommendation(recommendation: "Recommendation") -> None:
+    from orchestrator.analysis.goal import goal_text
+    from orchestrator.report import tables, wording
 
-    output.table(*tables.groups(answer))
-    output.say(f"\nBest for {answer['goal']}{' [simulated]' * results.sweep.simulated}:")
-    if answer["one_workload"]:
-        _print_winner(answer)
-    for note in [*caveats.ties_text(answer), *answer["notes"]]:
+    output.table(*tables.groups(recommendation))
+    mark = " [simulated]" if recommendation.sweep.simulated else ""
+    output.say(f"\nBest for {goal_text(recommendation.goal)}{mark}:")
+    winner = recommendation.overall.winner
+    if winner is None:
+        output.say("  no point meets the limits")
+    elif recommendation.one_workload:
+        _print_winner(winner)
+    for note in wording.notes(recommendation.overall):
         output.say(f"- {note}")
+
+
+def print_answer(results: "Results", answer: records.Json) -> None:
+    """For callers that hold `results.best()`, the answer to the sweep's own goal."""
+    print_recommendation(results.recommend())
 
 
 def best(
@@ -86,15 +99,61 @@ def best(
     sweepctl best train-clocks
     sweepctl best train-clocks --minimize edp --max-slowdown 10% --per batch
     """
-    results = _open(sweep)
-    answer = _answer(results, locals())
-    output.emit(answer) if as_json else print_answer(results, answer)
-    raise typer.Exit(0 if answer["found"] else 1)
+    recommendation = _open(sweep).recommend(
+        per, minimize=minimize, maximize=maximize, max_slowdown=max_slowdown, max_power=max_power, require=require
+    )
+    if as_json:
+        output.emit(recommendation.to_json())
+    else:
+        print_recommendation(recommendation)
+    raise typer.Exit(0 if recommendation.overall.winner else 1)
+
+
+def _show_run(results: "Results", run_id: int, as_json: bool) -> None:
+    from orchestrator.app.reading import find_run
+    from orchestrator.report import tables
+
+    run = find_run(results, run_id)
+    if as_json:
+        output.emit(dataclasses.asdict(run) | {"simulated": results.sweep.simulated})
+        return
+    row = next(row for row in results.run_rows(failed_too=True) if row["run_id"] == run_id)
+    filled = [(name, value) for name, value in row.items() if value not in (None, "")]
+    output.table(results.sweep.title, ["what", "value"], filled)
+    output.table(*tables.statistics(run))
+
+
+def _show_profile(run: records.Run, as_json: bool) -> None:
+    from orchestrator.report import tables
+
+    if as_json:
+        output.emit(dataclasses.asdict(run))
+    else:
+        output.table(*tables.counters(run))
+
+
+def _show_sweep(results: "Results", as_json: bool) -> None:
+    from orchestrator.app.reading import sweep_json
+    from orchestrator.report import tables
+
+    recommendation = results.recommend() if results.summaries else None
+    if as_json:
+        output.emit(sweep_json(results, recommendation))
+        return
+    print_points(results)
+    output.table(*tables.per_gpu(results.summaries))
+    detailed = results.baseline_runs()
+    for run in detailed[:STATISTICS_SHOWN]:
+        output.table(*tables.statistics(run))
+    if len(detailed) > STATISTICS_SHOWN and "stats" in detailed[0].details:
+        output.say("Any other run's statistics: --run ID")
+    if recommendation:
+        print_recommendation(recommendation)
 
 
 def show(
     sweep: SweepName,
-    run: Annotated[int | None, typer.Option(metavar="ID", help="Show this run's figures and statistics.")] = None,
+    run: Annotated[int | None, typer.Option(metavar="ID", help="Show this run's readings and statistics.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show a sweep's points and statistics as tables.
@@ -103,38 +162,13 @@ def show(
     sweepctl show train-clocks
     sweepctl show train-clocks --run 12
     """
-    from orchestrator.analysis import tables
-
     results = _open(sweep)
     if run is not None:
-        if not (chosen := [one for one in results.attempts if one.id == run]):
-            raise InputError(f"--run: this sweep has no run {run}. `sweepctl export --all` lists each run_id.")
-        if as_json:
-            return output.emit(vars(chosen[0]) | {"simulated": results.sweep.simulated})
-        row = next(row for row in results.run_rows(failed_too=True) if row["run_id"] == run)
-        output.table(
-            results.sweep.title, ["what", "value"], [pair for pair in row.items() if pair[1] not in (None, "")]
-        )
-        return output.table(*tables.statistics(chosen[0]))
-    if results.sweep.origin == "profiled":
-        return (
-            output.emit(vars(results.attempts[0])) if as_json else output.table(*tables.counters(results.attempts[0]))
-        )
-    answer, detailed = _answer_if_any(results, {}), [s.runs[-1] for s in results.summaries if s.baseline]
-    if as_json:
-        stats = [
-            {"run_id": one.id, "params": one.params, **one.details["stats"]}
-            for one in detailed
-            if "stats" in one.details
-        ]
-        whole = vars(results.sweep) | {"simulated": results.sweep.simulated}
-        return output.emit(whole | {"points": results.points, "best": answer, "statistics": stats})
-    print_points(results)
-    for table in (tables.per_gpu(results.summaries), *map(tables.statistics, detailed[:3])):
-        output.table(*table)
-    if len(detailed) > 3 and "stats" in detailed[0].details:
-        output.say("Any other run's statistics: --run ID")
-    return print_answer(results, answer) if answer else None
+        _show_run(results, run, as_json)
+    elif results.sweep.origin == records.Origin.PROFILED:
+        _show_profile(results.attempts[0], as_json)
+    else:
+        _show_sweep(results, as_json)
 
 
 def export(
@@ -153,30 +187,22 @@ def export(
     sweepctl export train-clocks --format csv > runs.csv
     sweepctl export train-clocks --what samples -o samples.parquet
     """
-    import contextlib
+    from orchestrator.app.reading import export_of
+    from orchestrator.report.export import TEXT_WRITERS, write_parquet
 
-    from orchestrator.analysis import export as writers
-    from orchestrator.meter.tracefile import COLUMNS
-
-    forms = ("csv", "json", "markdown", "md", "parquet")
-    implied = path.suffix[1:].lower() if path and path.suffix[1:].lower() in forms else "csv"
-    form = "json" if as_json and not path else output.one_of("--format", form or implied, forms)
-    what, results, types = output.one_of("--what", what, ("runs", "points", "samples")), _open(sweep), {}
-    rows: Any
-    if what == "samples":
-        columns, rows = ["run_id", "simulated", *COLUMNS], results.sample_rows()
-        types = dict.fromkeys(columns, "int64") | {"simulated": "bool", "t_s": "float64", "power_w": "float64"}
-    elif what == "points":
-        rows = results.points
-        columns = list(dict.fromkeys(name for row in rows for name in row)) or ["sweep"]
+    if as_json and not path:
+        form = "json"
+    form = output.one_of("--format", form or _format_of(path, EXPORT_FORMATS) or "csv", EXPORT_FORMATS)
+    what = output.one_of("--what", what, ("runs", "points", "samples"))
+    data = export_of(_open(sweep), what, failed_too=everything)
+    if form in TEXT_WRITERS:
+        with output.replacing(path) if path else contextlib.nullcontext(sys.stdout) as text_file:
+            TEXT_WRITERS[form](text_file, data.columns, data.rows)
+    elif path or not sys.stdout.isatty():
+        with output.replacing(path, "wb") if path else contextlib.nullcontext(sys.stdout.buffer) as binary_file:
+            write_parquet(binary_file, data.columns, data.rows, data.types)
     else:
-        columns, rows = writers.run_columns(results.sweep, results.attempts), results.run_rows(everything)
-    binary = form == "parquet"
-    if binary and not path and sys.stdout.isatty():
         raise InputError("Parquet is binary. Name a file with -o.")
-    stdout: Any = sys.stdout.buffer if binary else sys.stdout
-    with output.replacing(path, "wb" if binary else "w") if path else contextlib.nullcontext(stdout) as file:
-        writers.write_parquet(file, columns, rows, types) if binary else writers.write_text(file, form, columns, rows)
     if path and as_json:
         output.emit({"path": str(path)})
 
@@ -193,13 +219,18 @@ def report(
     sweepctl report train-clocks -o report.html
     sweepctl report train-clocks --minimize edp --per batch
     """
-    results = _open(sweep)
-    answer = _answer_if_any(results, locals())
-    from orchestrator.report import figures, html
+    from orchestrator.app.reading import report_page
 
-    page = html.report(results, answer, figures.Figures(results, answer).all())
+    results = _open(sweep)
+    recommendation = None
+    if results.summaries:
+        recommendation = results.recommend(
+            per, minimize=minimize, maximize=maximize, max_slowdown=max_slowdown, max_power=max_power, require=require
+        )
+    page = report_page(results, recommendation)
     with output.replacing(path) as file:
         file.write(page)
+    answer = recommendation.to_json() if recommendation else None
     output.tell(as_json, {"path": str(path), "best": answer}, f"Wrote {path}")
 
 
@@ -216,28 +247,20 @@ def plot(
     sweepctl plot train-clocks --format pdf -o figures
     sweepctl plot train-clocks --chart pareto -o pareto.png
     """
-    results = _open(sweep)
-    answer = _answer(results, locals())
-    from orchestrator.report import figures, html
+    from orchestrator.app.reading import chosen_charts, files_in
 
-    forms, single = ("svg", "png", "pdf"), path.suffix.lower() in (".svg", ".png", ".pdf")
-    form = output.one_of("--format", path.suffix[1:] if single else form, forms)
-    drawn = {figure.name: figure for figure in figures.Figures(results, answer).all()}
-    for name in set(chart or ()) - set(drawn):
-        raise InputError(f"--chart: this sweep has no chart {name!r}. {suggest(name, drawn)}")
-    if not drawn:
-        raise SweepctlError("This sweep has one point and no samples, so there is nothing to draw.")
-    if single and len(chart or ()) > 1:
+    single_format = _format_of(path, IMAGE_FORMATS)
+    form = single_format or output.one_of("--format", form, IMAGE_FORMATS)
+    if single_format and len(chart or ()) > 1:
         raise InputError("One file holds one chart. Give -o a folder.")
-    targets = {
-        name: path if single else path / f"{name}.{form}" for name in (chart or list(drawn)[: 1 if single else None])
-    }
-    if not single:
-        path.mkdir(parents=True, exist_ok=True)
-    for name, target in targets.items():
+    results = _open(sweep)
+    recommendation = results.recommend(minimize=minimize, maximize=maximize, max_slowdown=max_slowdown)
+    charts = chosen_charts(results, recommendation, chart or ())
+    targets = {path: charts[0]} if single_format else files_in(path, charts, form)
+    for target, drawn in targets.items():
         with output.replacing(target, "wb") as file:
-            file.write(html.image(drawn[name], form))
-    files = list(map(str, targets.values()))
+            file.write(drawn.image(form))
+    files = list(map(str, targets))
     output.tell(as_json, {"files": files}, "\n".join(files))
 
 
@@ -251,24 +274,23 @@ def compare(
     \b
     sweepctl compare p100-clocks v100-clocks -o comparison.html
     """
-    flags = locals()
-    from orchestrator.analysis import compare as comparing
-    from orchestrator.analysis import tables
+    from orchestrator.analysis.compare import compare as side_by_side
+    from orchestrator.app.reading import comparison_page
+    from orchestrator.report import tables
 
     if len(sweeps) < 2:
         raise InputError("Name at least two sweeps to compare.")
-    opened = list(map(_open, sweeps))
-    answers = [_answer(results, flags) for results in opened]
-    compared = comparing.compare([results.sweep for results in opened], answers)
+    opened = [_open(sweep) for sweep in sweeps]
+    comparison = side_by_side(
+        [results.recommend(minimize=minimize, maximize=maximize, max_slowdown=max_slowdown) for results in opened]
+    )
     if path:
-        from orchestrator.report import figures, html
-
-        drawn = [
-            (row["label"], figures.Figures(r, a)) for row, r, a in zip(compared["sweeps"], opened, answers, strict=True)
-        ]
+        page = comparison_page(comparison, opened)
         with output.replacing(path) as file:
-            file.write(html.comparison(compared, figures.comparison(drawn)))
+            file.write(page)
     if as_json:
-        return output.emit(compared)
-    output.table(*tables.answers("", [(row["label"], row) for row in compared["sweeps"]]))
-    return output.say("\n".join(f"- {note}" for note in compared["notes"]))
+        output.emit(comparison.to_json())
+        return
+    output.table(*tables.compared(comparison)._replace(title=""))
+    for note in comparison.notes:
+        output.say(f"- {note}")

@@ -1,26 +1,45 @@
 """Every chart, defined once for HTML, SVG, PNG and PDF. Data has fixed field names, so users' names stay text."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import altair as alt
+import vl_convert
 
-Rows = list[dict[str, Any]]
+from orchestrator.records import Json
+
+Rows = list[Json]
+"""A chart's data, as Vega reads it."""
 # Okabe and Ito's palette, which every common kind of colour blindness can tell apart.
 BLUE, VERMILION, GREEN, ORANGE, SKY, PURPLE, BLACK, GREY = (
     "#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9", "#CC79A7", "#222222", "#8A8F98",
 )  # fmt: skip
 PALETTE = [BLUE, ORANGE, GREEN, PURPLE, SKY, VERMILION, BLACK, GREY]
 WIDTH, HEIGHT = 440, 250
+LOG_AXIS_RATIO = 40
+"""Values that span more than this factor get a logarithmic axis."""
+NEAR_ZERO_SHARE = 0.1
+LEGEND_CHARACTERS = 64
+LEGEND_SYMBOL_CHARACTERS = 4
+CROWDED_ROWS = 60
 
 
-class Figure(NamedTuple):
+class Chart(NamedTuple):
     name: str
     section: str
-    spec: dict[str, Any]
+    spec: Json
+
+    def image(self, form: str) -> bytes:
+        """As svg, pdf or png."""
+        if form == "svg":
+            return vl_convert.vegalite_to_svg(self.spec).encode()
+        if form == "pdf":
+            return vl_convert.vegalite_to_pdf(self.spec)
+        return vl_convert.vegalite_to_png(self.spec, scale=3)
 
 
-def finish(name: str, section: str, chart: Any, title: str, subtitle: str | list[str]) -> Figure:
+def finish(name: str, section: str, chart: Any, title: str, subtitle: str | list[str]) -> Chart:
     styled = (
         chart.properties(title=alt.Title(title, subtitle=subtitle), width=WIDTH, height=HEIGHT)
         .configure(font="Helvetica, Arial, sans-serif", background="white", padding=8)
@@ -38,7 +57,8 @@ def finish(name: str, section: str, chart: Any, title: str, subtitle: str | list
         .configure_legend(orient="bottom", labelFontSize=11, labelLimit=WIDTH, titleFontWeight=400, symbolOpacity=1)
         .configure_view(stroke=None)
     )
-    return Figure(name, section, styled.to_dict(validate=False))
+    file_name = re.sub(r"[^\w-]", "_", name)
+    return Chart(file_name, section, styled.to_dict(validate=False))
 
 
 def _base(rows: Rows) -> Any:
@@ -47,11 +67,11 @@ def _base(rows: Rows) -> Any:
 
 def _scale(rows: Rows, field: str) -> Any:
     values = [row[field] for row in rows if isinstance(row.get(field), int | float)]
-    wide = values and min(values) > 0 and max(values) > 40 * min(values)
+    wide = values and min(values) > 0 and max(values) > LOG_AXIS_RATIO * min(values)
     if wide:
         return alt.Scale(type="log", nice=False, padding=8)
     # Padded and then rounded, the axis of a positive quantity would start below zero.
-    near_zero = bool(values) and 0 < min(values) < 0.1 * max(values)
+    near_zero = bool(values) and 0 < min(values) < NEAR_ZERO_SHARE * max(values)
     return alt.Scale(zero=True) if near_zero and field == "y" else alt.Scale(zero=False, nice=field == "y", padding=8)
 
 
@@ -59,8 +79,8 @@ def _colour(rows: Rows) -> Any:
     series = list(dict.fromkeys(row["series"] for row in rows))
     if len(series) < 2:
         return alt.value(BLUE)
-    colours: dict[str, Any] = {"range": PALETTE} if len(series) <= len(PALETTE) else {"scheme": "viridis"}
-    columns = max(1, 64 // (max(map(len, series)) + 4))
+    colours: Json = {"range": PALETTE} if len(series) <= len(PALETTE) else {"scheme": "viridis"}
+    columns = max(1, LEGEND_CHARACTERS // (max(map(len, series)) + LEGEND_SYMBOL_CHARACTERS))
     legend = alt.Legend(title=None, columns=columns, symbolLimit=16)
     return alt.Color("series:N", scale=alt.Scale(domain=series, **colours), legend=legend)
 
@@ -74,7 +94,7 @@ def _tips(*pairs: tuple[str, str]) -> list[Any]:
 
 def _where(chart: Any, rows: Rows, field: str, wanted: bool = True) -> list[Any]:
     """A layer for the rows whose field is set, or with none, no layer: Vega complains of an empty one."""
-    chosen = [row for row in rows if (row.get(field) not in (None, False)) == wanted]
+    chosen = [row for row in rows if (row.get(field) is not None and row[field] is not False) == wanted]
     return [chart.properties(data={"values": chosen})] if chosen else []
 
 
@@ -90,13 +110,14 @@ def curve(rows: Rows, x_title: str, y_title: str, baselines: Rows, diagonal: boo
         if numeric
         else alt.X("x:N", title=x_title, sort=None, axis=alt.Axis(labelAngle=-30))
     )
-    y, colour = alt.Y("y:Q", title=y_title, scale=_scale(rows + baselines, "y")), _colour(rows)
+    y = alt.Y("y:Q", title=y_title, scale=_scale(rows + baselines, "y"))
+    colour = _colour(rows)
     base = _base(rows).encode(x=x, y=y)
     tips = _tips(("y", y_title), ("low", "95% from"), ("high", "95% to"))
     bars = base.mark_rule(opacity=0.55, clip=True).encode(y=alt.Y("low:Q", title=y_title), y2="high:Q", color=colour)
     layers = [
         *_where(bars, rows, "low"),
-        base.mark_circle(size=14 if len(rows) > 60 else 45, opacity=1).encode(color=colour, tooltip=tips),
+        base.mark_circle(size=14 if len(rows) > CROWDED_ROWS else 45, opacity=1).encode(color=colour, tooltip=tips),
         *_ring(base, rows),
     ]
     if numeric:
@@ -111,7 +132,8 @@ def curve(rows: Rows, x_title: str, y_title: str, baselines: Rows, diagonal: boo
 def pareto(rows: Rows) -> Any:
     """Rows have slowdown x, saving y, front, series, label and winner."""
     x = alt.X("x:Q", title="Slowdown (%)", scale=alt.Scale(padding=10, nice=False))
-    base, colour = _base(rows).encode(x=x, y=alt.Y("y:Q", title="Energy saving (%)")), _colour(rows)
+    base = _base(rows).encode(x=x, y=alt.Y("y:Q", title="Energy saving (%)"))
+    colour = _colour(rows)
     tips = _tips(("y", "saving %"), ("x", "slowdown %"))
     return alt.layer(
         *_where(base.mark_circle(size=24, opacity=0.3).encode(color=colour, tooltip=tips), rows, "front", False),

@@ -3,21 +3,21 @@
 import random
 from collections.abc import Iterator
 
-from orchestrator.analysis.goal import ENERGY
 from orchestrator.analysis.intervals import relative_half_width
+from orchestrator.analysis.quantities import ENERGY, number
 from orchestrator.records import Point, Setting
 from orchestrator.search.history import History, Step
 from orchestrator.spec.plan import Plan
 
 
-def round_of(plan: Plan, seed: int, number: int) -> Iterator[Point]:
+def round_of(plan: Plan, seed: int, repeat: int) -> Iterator[Point]:
     """One repeat of every point. Points that share parameters stay together, so a worker or server stays warm."""
-    shuffler = random.Random(f"{seed}/{number}")
+    shuffler = random.Random(f"{seed}/{repeat}")
     for params in shuffler.sample(plan.combinations, len(plan.combinations)):
         settings = shuffler.sample(plan.settings, len(plan.settings))
         # The very first run changes a setting, so that a missing permission shows at once. The baseline follows,
         # so that a sweep cut short has one.
-        settings.insert(1 if number == 0 else shuffler.randint(0, len(settings)), Setting())
+        settings.insert(1 if repeat == 0 else shuffler.randint(0, len(settings)), Setting())
         yield from (Point(setting, params) for setting in settings)
 
 
@@ -31,7 +31,7 @@ class Grid:
         """Whether the repeats before this one already gave the precision asked for."""
         if repeat < self._repeats.min:
             return False
-        energies = [value for seen in history.figures(point, range(repeat)) if (value := seen[ENERGY])]
+        energies = [value for seen in history.quantities(point, range(repeat)) if (value := number(seen, ENERGY))]
         if repeat > self._repeats.min and history.step(point, repeat - 1):
             return True  # it stopped in an earlier round
         width = relative_half_width(energies)

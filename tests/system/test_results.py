@@ -2,6 +2,8 @@
 
 import csv
 import io
+import json
+import math
 import os
 import re
 import shutil
@@ -9,9 +11,13 @@ import subprocess
 
 import pyarrow.parquet
 import pytest
+from typer.testing import CliRunner
 
+from orchestrator.cli import build_app
+from orchestrator.results.derived import own_store
 from tests.conftest import reachable_folder
 from tests.support import standin
+from tests.support.runs import repeats, sweep_of
 
 NAME = "</script><img src=x onerror=alert(1)>&"
 TEXTS = ["=1+1", "<b>|\r</b>"]
@@ -108,3 +114,28 @@ def test_a_replayed_table_has_its_top_setting_as_baseline_and_no_false_interval(
     assert 750 <= mhz <= 850
     assert answer["energy_saving_pct"] == pytest.approx(100 * (40 - (mhz - 800) ** 2 / 4000) / 90)
     assert answer["slowdown_pct"] == pytest.approx(100 * (1200 / mhz - 1))
+
+
+def test_a_stored_sweep_with_the_largest_numbers_reads_in_every_way(tmp_path, monkeypatch):
+    monkeypatch.setenv("SWEEPCTL_HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    runs = []
+    for mhz, value in ((None, 1e308), (900, 1.7e308), (1200, 5e-324)):
+        runs += repeats(mhz, [mhz or 2000] * 3, metrics={"score": value, "overflowed": math.inf})
+    sweep = sweep_of(spec={"workload": {"metrics": {"score": {}}}, "goal": {"maximize": "score"}})
+    own_store().add_whole(sweep, ((run, ()) for run in runs))
+
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    def invoke(line):
+        done = CliRunner().invoke(build_app(), line.split(), catch_exceptions=False)
+        assert done.exit_code == 0, done.output
+        return done.stdout
+
+    lines = ["best name", "show name", "show name --run 1", "export name", "export name --what points"]
+    lines += ["report name", "compare name name -o both.html", "plot name --chart pareto"]
+    for line in lines:
+        json.loads(invoke(f"{line} --json"), parse_constant=refuse)
+        assert not re.search(r"\b(inf|nan)\b", invoke(line))
+    assert json.loads(invoke("best name --json"))["objective_value"] == pytest.approx(1.7e308)

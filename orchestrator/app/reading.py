@@ -1,0 +1,98 @@
+"""What the commands that read results do: show, export, report, plot and compare."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from orchestrator.analysis.answer import Recommendation
+from orchestrator.analysis.compare import Comparison
+from orchestrator.errors import InputError, SweepctlError, suggest
+from orchestrator.meter import tracefile
+from orchestrator.records import Json, Run
+from orchestrator.results.loaded import Results
+from orchestrator.results.rows import our_active_columns, run_columns
+
+if TYPE_CHECKING:
+    from orchestrator.report.charts import Chart
+
+
+@dataclass
+class Export:
+    columns: list[str]
+    rows: Iterable[Json]
+    types: dict[str, str] = field(default_factory=dict)
+    """Arrow's names for the columns' types, where they are known without reading the rows."""
+
+
+def export_of(results: Results, what: str, failed_too: bool = False) -> Export:
+    """The runs, points or samples."""
+    if what == "samples":
+        columns = ["run_id", "simulated", *tracefile.COLUMNS]
+        types = dict.fromkeys(columns, "int64") | {"simulated": "bool", "t_s": "float64", "power_w": "float64"}
+        return Export(columns, results.sample_rows(), types)
+    if what == "points":
+        rows = results.points
+        names = dict.fromkeys(name for row in rows for name in row)
+        ours = our_active_columns(results.sweep, results.attempts)
+        return Export([*(name for name in names if name not in ours), *ours] if rows else ["sweep"], rows)
+    return Export(run_columns(results.sweep, results.attempts), results.run_rows(failed_too))
+
+
+def find_run(results: Results, run_id: int) -> Run:
+    for run in results.attempts:
+        if run.id == run_id:
+            return run
+    raise InputError(f"--run: this sweep has no run {run_id}. `sweepctl export --all` lists each run_id.")
+
+
+def sweep_json(results: Results, recommendation: Recommendation | None) -> Json:
+    statistics = [
+        {"run_id": run.id, "params": run.params, **run.details["stats"]}
+        for run in results.baseline_runs()
+        if "stats" in run.details
+    ]
+    return dataclasses.asdict(results.sweep) | {
+        "simulated": results.sweep.simulated,
+        "points": results.points,
+        "best": recommendation.to_json() if recommendation else None,
+        "statistics": statistics,
+    }
+
+
+def report_page(results: Results, recommendation: Recommendation | None) -> str:
+    from orchestrator.report import gallery, html
+
+    return html.report_page(results, recommendation, gallery.Gallery(results, recommendation).draw())
+
+
+def comparison_page(comparison: Comparison, results: Sequence[Results]) -> str:
+    from orchestrator.report import gallery, html
+
+    labelled = [
+        (entry.label, gallery.Gallery(one, entry.recommendation))
+        for entry, one in zip(comparison.entries, results, strict=True)
+    ]
+    return html.comparison_page(comparison, gallery.comparison_charts(labelled))
+
+
+def chosen_charts(results: Results, recommendation: Recommendation, names: Sequence[str]) -> list["Chart"]:
+    """The charts with these names, or with none given, all."""
+    from orchestrator.report.gallery import Gallery
+
+    drawn = {chart.name: chart for chart in Gallery(results, recommendation).draw()}
+    if unknown := set(names) - set(drawn):
+        raise InputError(f"--chart: this sweep has no chart {min(unknown)!r}. {suggest(min(unknown), drawn)}")
+    if not drawn:
+        raise SweepctlError("This sweep has one point and no samples, so there is nothing to draw.")
+    return [drawn[name] for name in dict.fromkeys(names or drawn)]
+
+
+def files_in(folder: Path, charts: Sequence["Chart"], form: str) -> dict[Path, "Chart"]:
+    """A file for each chart, in a folder that is made if need be."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {folder}: {error.strerror}. Choose another path.") from None
+    return {folder / f"{chart.name}.{form}": chart for chart in charts}

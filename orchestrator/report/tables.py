@@ -1,0 +1,207 @@
+"""The tables that the terminal and the report both show."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from orchestrator.analysis import finite
+from orchestrator.analysis.answer import Answer, Recommendation, Windows
+from orchestrator.analysis.compare import Comparison
+from orchestrator.analysis.goal import goal_of, limits_of
+from orchestrator.analysis.quantities import ENERGY, POWER, TIME, unit_of_work
+from orchestrator.analysis.summary import Summary, baselines, change_pct, metric_names, saving_pct
+from orchestrator.records import Json, Params, Point, Run, Sweep, params_key, params_text
+from orchestrator.units import number_text, percent_text
+
+HIDDEN_METRICS = ("difference", "cpu_time_s", "energy_per_unit_j")
+METRICS_SHOWN = 3
+LONGEST_KERNEL_NAME = 60
+COUNTER_HEADINGS = {
+    "time_s": "time s",
+    "dram_gbytes_per_s": "DRAM GB/s",
+    "l2_gbytes_per_s": "L2 GB/s",
+    "ipc": "IPC",
+    "fp32_flops": "FP32 FLOP",
+    "fp64_flops": "FP64 FLOP",
+}
+
+Cell = float | str | None
+
+
+class Table(NamedTuple):
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+
+
+def _with_spread(mean: float | None, spread: float | None) -> str | None:
+    if mean is None:
+        return None
+    return f"{number_text(mean)} ±{spread:.2g}" if spread else number_text(mean)
+
+
+def _milliseconds(time_s: float | None) -> float | None:
+    return None if time_s is None else finite.finite_or_none(1000 * time_s)
+
+
+def _change_text(summary: Summary, pct: float | None) -> str | None:
+    if summary.baseline or pct is None:
+        return None
+    return percent_text(pct, sign="+") + "%"
+
+
+def _phases(summaries: Sequence[Summary]) -> list[str]:
+    """The names of the times that come with a standard deviation, as those of `transfer` do."""
+    return [name.removesuffix("_sd_s") for name in metric_names(summaries) if name.endswith("_sd_s")]
+
+
+def _shown_metrics(sweep: Sweep, summaries: Sequence[Summary]) -> list[str]:
+    """Those that the goal names, and the first few others."""
+    goal = goal_of(sweep)
+    in_goal = {goal.objective, *(name for limit in limits_of(goal) for name in limit.rule.names)}
+    hidden = {*HIDDEN_METRICS, *(phase + ending for phase in _phases(summaries) for ending in ("_s", "_sd_s"))}
+    metrics = metric_names(summaries)
+    first = [name for name in metrics if name not in hidden][:METRICS_SHOWN]
+    return [name for name in metrics if name in first or name in in_goal]
+
+
+def _point_label(summary: Summary, varied: set[str]) -> str:
+    setting = summary.point.setting
+    label = f"{setting} (baseline)" if summary.baseline and not setting.untouched else str(setting)
+    return f"{label} {params_text({name: value for name, value in summary.point.params.items() if name in varied})}"
+
+
+def points(sweep: Sweep, summaries: Sequence[Summary]) -> Table:
+    shown = _shown_metrics(sweep, summaries)
+    references = baselines(summaries)
+    first = summaries[0].point.params if summaries else {}
+    varied = {name for summary in summaries for name, value in summary.point.params.items() if first.get(name) != value}
+    rows: list[list[Cell]] = []
+    for summary in summaries:
+        baseline = references.get(params_key(summary.point.params))
+        rows.append(
+            [
+                _point_label(summary, varied),
+                len(summary.runs),
+                summary.mean(TIME),
+                _with_spread(summary.mean(ENERGY), summary.half_width(ENERGY)),
+                summary.mean(POWER),
+                _change_text(summary, saving_pct(summary, baseline)),
+                _change_text(summary, change_pct(summary, baseline, TIME)),
+                *map(summary.mean, shown),
+                " ".join(summary.flags()),
+            ]
+        )
+    title = f"Points: means per {unit_of_work(sweep)}, ± the 95% interval"
+    return Table(title, ["point", "runs", "time s", "energy J", "power W", "saving", "slowdown", *shown, "flags"], rows)
+
+
+def least_energy_points(sweep: Sweep, summaries: Sequence[Summary], count: int) -> Table:
+    """The rows of `points` for the baselines and the points with least energy."""
+    table = points(sweep, summaries)
+    lowest = set(sorted(summaries, key=lambda summary: (not summary.baseline, summary.mean(ENERGY) or 0))[:count])
+    title = f"{table.title}. The {len(lowest)} of {len(summaries)} with least energy; `sweepctl show` has all"
+    rows = [row for row, summary in zip(table.rows, summaries, strict=True) if summary in lowest]
+    return Table(title, table.columns, rows)
+
+
+def phase_times(summaries: Sequence[Summary]) -> Table:
+    phases = _phases(summaries)
+    rows = []
+    for summary in summaries:
+        cells = [
+            _with_spread(_milliseconds(summary.mean(f"{phase}_s")), _milliseconds(summary.mean(f"{phase}_sd_s")))
+            for phase in phases
+        ]
+        if any(cells):
+            rows.append([str(summary.point), *cells])
+    return Table("Phases: mean ± standard deviation, in ms", ["point", *phases], rows)
+
+
+def _statistics_rows(stats: Json) -> list[list[Cell]]:
+    rows: list[list[Cell]] = []
+    for group, title in (("startup_s", "start-up"), ("setup_s", "set-up")):
+        rows += [[title, name, None, _milliseconds(time_s)] for name, time_s in stats.get(group, {}).items()]
+    counted = [("in the window", name, tally) for name, tally in stats.get("counters", {}).items() if tally["count"]]
+    for rank, operation in enumerate(stats.get("operations", ()), 1):
+        counted.append((f"heaviest {rank}, timed apart", operation["name"], operation))
+        counted += [("", f"  {name}", tally) for name, tally in operation["parts"].items()]
+    return rows + [[group, name, tally["count"], _milliseconds(tally["time_s"])] for group, name, tally in counted]
+
+
+def statistics(run: Run) -> Table:
+    """What a built-in workload did in one run."""
+    try:
+        rows = _statistics_rows(run.details.get("stats") or {})
+    except (KeyError, TypeError, AttributeError):
+        rows = []  # a third party's worker sent statistics of another shape
+    title = f"Statistics of run {run.id}, {run.point}: {run.executions or 0:g} executions"
+    return Table(title, ["", "what", "count", "time ms"], rows)
+
+
+def _mean_of(entries: Sequence[Json], name: str) -> float | None:
+    values = [entry[name] for entry in entries if entry.get(name) is not None]
+    return finite.mean(values) if values else None
+
+
+def per_gpu(summaries: Sequence[Summary]) -> Table:
+    rows = []
+    for summary in summaries:
+        for entries in zip(*(run.details.get("gpus", ()) for run in summary.runs), strict=False):
+            means = [_mean_of(entries, name) for name in ("energy_j", "power_w", "achieved_mhz")]
+            rows.append([str(summary.point), entries[0]["uuid"], *means])
+    return Table("Each GPU, per execution", ["point", "GPU", "energy J", "power W", "achieved MHz"], rows)
+
+
+def excluded(runs: Sequence[Run], summaries: Sequence[Summary]) -> Table:
+    counts = Counter((str(run.point), run.error or " ".join(run.flags)) for run in runs if not run.usable)
+    counts.update((str(s.point), "outlier: far from the point's other repeats") for s in summaries for _ in s.outliers)
+    return Table(
+        "Runs left out", ["point", "runs", "reason"], [[point, n, reason] for (point, reason), n in counts.items()]
+    )
+
+
+def _answer_row(label: str, answer: Answer, implied: Params) -> list[Cell]:
+    """Parameters that the label implies are not repeated."""
+    winner = answer.winner
+    if winner is None:
+        return [label, "none", "unknown", "unknown", None, None, None, None]
+    point = Point(winner.point.setting, {k: v for k, v in winner.point.params.items() if k not in implied})
+    changes = [str(winner.effect.saving), str(winner.effect.slowdown)]
+    return [label, str(point), *changes, winner.energy_j, winner.time_s, winner.power_w, len(winner.ties)]
+
+
+def _other_window(windows: Windows) -> str:
+    return f"whole run: {windows.whole}" if windows.judged_on_active else f"active: {windows.active}"
+
+
+def _answers(title: str, labelled: Sequence[tuple[str, Answer, Params]]) -> Table:
+    columns = ["for", "best", "energy saving", "slowdown", "energy J", "time s", "power W", "ties"]
+    rows = [_answer_row(*one) for one in labelled]
+    windows = [answer.winner.windows if answer.winner else None for _, answer, _ in labelled]
+    if any(windows):
+        columns.append("other window")
+        for row, both in zip(rows, windows, strict=True):
+            row.append(_other_window(both) if both else None)
+    checks = [answer.winner.limits if answer.winner else [] for _, answer, _ in labelled]
+    if any(checks):
+        columns.append("limits")
+        for row, limits in zip(rows, checks, strict=True):
+            row.append("; ".join(map(str, limits)))
+    return Table(title, columns, rows)
+
+
+def groups(recommendation: Recommendation) -> Table:
+    labelled = [(params_text(group.params), group.answer, group.params) for group in recommendation.groups]
+    return _answers("The best for each", labelled)
+
+
+def compared(comparison: Comparison) -> Table:
+    labelled = [(entry.label, entry.recommendation.overall, Params()) for entry in comparison.entries]
+    return _answers("Each sweep's best", labelled)
+
+
+def counters(run: Run) -> Table:
+    kernels = run.details.get("counters", {})
+    rows = [[name[:LONGEST_KERNEL_NAME], *map(kernel.get, COUNTER_HEADINGS)] for name, kernel in kernels.items()]
+    return Table("Hardware counters; tensor-core FLOP are not counted", ["kernel", *COUNTER_HEADINGS.values()], rows)

@@ -1,0 +1,91 @@
+"""Runs and points as the rows that exports and notebooks get."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from orchestrator.analysis.effects import PerUnit, mean_reading
+from orchestrator.analysis.quantities import ENERGY, POWER, TIME
+from orchestrator.analysis.summary import Summary, baselines, change_pct, metric_names, saving_pct
+from orchestrator.knobs import every_knob
+from orchestrator.records import RUN_COLUMNS, Json, Run, Sweep, params_key
+
+ACTIVE_COLUMNS = ("active_time_s", "active_energy_j")
+"""These names are not reserved: a parameter or metric that has one keeps its column."""
+
+
+def _param_names(sweep: Sweep, runs: Sequence[Run]) -> list[str]:
+    return [*sweep.spec.get("sweep", {}).get("params", ()), *(name for run in runs for name in run.params)]
+
+
+def _metric_names(sweep: Sweep, runs: Sequence[Run]) -> list[str]:
+    return [*sweep.spec.get("workload", {}).get("metrics", ()), *(name for run in runs for name in run.metrics)]
+
+
+def our_active_columns(sweep: Sweep, runs: Sequence[Run]) -> list[str]:
+    taken = {*_param_names(sweep, runs), *_metric_names(sweep, runs)}
+    return [name for name in ACTIVE_COLUMNS if name not in taken]
+
+
+def run_columns(sweep: Sweep, runs: Sequence[Run]) -> list[str]:
+    knobs = [name for run in runs for name in run.setting.to_json()] or [knob.name for knob in every_knob()]
+    names = ["sweep", "gpu_uuid", *knobs, *_param_names(sweep, runs), *RUN_COLUMNS, *_metric_names(sweep, runs)]
+    return list(dict.fromkeys([*names, *ACTIVE_COLUMNS]))
+
+
+def _timestamp(epoch_s: float | None) -> str | None:
+    return datetime.fromtimestamp(epoch_s, UTC).isoformat(timespec="milliseconds") if epoch_s else None
+
+
+def run_rows(sweep: Sweep, runs: Sequence[Run]) -> list[Json]:
+    columns = run_columns(sweep, runs)
+    from_the_run = [*RUN_COLUMNS, *our_active_columns(sweep, runs)]
+    rows = []
+    for run in runs:
+        values = {
+            **run.metrics,
+            **run.params,
+            **run.setting.to_json(),
+            **{name: getattr(run, name, None) for name in from_the_run},
+            "sweep": sweep.id,
+            "gpu_uuid": sweep.gpu_uuid,
+            "simulated": sweep.simulated,
+            "run_id": run.id,
+            "flags": ";".join(run.flags),
+            "started_at": _timestamp(run.started_at),
+        }
+        rows.append({name: values.get(name) for name in columns})
+    return rows
+
+
+def point_rows(sweep: Sweep, summaries: Sequence[Summary]) -> list[Json]:
+    """One row for each point. Energy and time are per unit of work where work is counted."""
+    references = baselines(summaries)
+    per_unit = PerUnit(sweep)
+    active_readings = {"active_time_s": per_unit.active_time_s, "active_energy_j": per_unit.active_energy_j}
+    active_columns = our_active_columns(sweep, [run for summary in summaries for run in summary.runs])
+    rows = []
+    for summary in summaries:
+        baseline = references.get(params_key(summary.point.params))
+        row = {
+            "sweep": sweep.id,
+            "simulated": sweep.simulated,
+            **summary.point.setting.to_json(),
+            **summary.point.params,
+            "baseline": summary.baseline,
+            "runs": len(summary.runs),
+            "outliers": len(summary.outliers),
+            "time_s": summary.mean(TIME),
+            "time_ci_s": summary.half_width(TIME),
+            "energy_j": summary.mean(ENERGY),
+            "energy_ci_j": summary.half_width(ENERGY),
+            "power_w": summary.mean(POWER),
+            "power_ci_w": summary.half_width(POWER),
+            "energy_saving_pct": saving_pct(summary, baseline),
+            "slowdown_pct": change_pct(summary, baseline, TIME),
+            "achieved_mhz": summary.mean("achieved_mhz"),
+            "flags": ";".join(summary.flags()),
+        }
+        row |= {name: summary.mean(name) for name in metric_names([summary]) if name not in row}
+        row |= {name: mean_reading(summary, active_readings[name]) for name in active_columns}
+        rows.append(row)
+    return rows
