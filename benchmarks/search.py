@@ -22,8 +22,12 @@ from orchestrator.sweep.runner import carry_out
 from tests.support.simulated import answer_of
 
 TPE_SEEDS = 20
+OTHER_TPE_SEEDS = 3
+SMOOTHING_MHZ = 45
+GOLDEN_SHARE = (5**0.5 - 1) / 2
 OTHERS = {"a40-zeus": 3, "p100-zeus": 3, "rtx6000-zeus": 3, "v100-zeus": 3, "rtx3090-club3090": 6}
 OTHERS |= {"rtx4090-club3090": 6, "rtx5090-club3090": 6, "a100-kerneltuner": 4, "gtxtitanx-ulisboa": 8}
+"""Each table, with the number of settings that a method may measure."""
 
 
 class Curve:
@@ -36,7 +40,9 @@ class Curve:
         )
         clocks = np.array([s.graphics_mhz or 0 for s in self.settings])
         self.true_j, self.true_s = (
-            np.array([np.median(values[abs(clocks - clock) <= 45]) for clock in clocks]) if smooth else values
+            np.array([np.median(values[abs(clocks - clock) <= SMOOTHING_MHZ]) for clock in clocks])
+            if smooth
+            else values
             for values in (self.energy_j, time_s)
         )
 
@@ -50,7 +56,8 @@ class Curve:
 def ours(curve, budget, **goal):
     """The whole product: search, confirmation and `best`."""
     spec = Spec.model_validate({"search": {"strategy": "adaptive", "budget": budget}, "goal": goal})
-    plan, runs = make_plan(spec, [curve.replay.info], curve.replay.settings), []
+    plan = make_plan(spec, [curve.replay.info], curve.replay.settings)
+    runs = []
     carry_out(plan, 0, History(spec), curve.replay, lambda result: runs.append(result.run), Channel(None, None))
     assert len({run.setting for run in runs} - {Setting()}) <= budget
     chosen = Setting.of(answer_of(runs, spec)["measured_setting"])
@@ -62,9 +69,10 @@ def even_grid(curve, budget):
 
 
 def golden_section(curve, budget):
-    low, high, share, seen = 0.0, len(curve.settings) - 1.0, (5**0.5 - 1) / 2, set()
+    low, high = 0.0, len(curve.settings) - 1.0
+    seen = set()
     while high - low > 0.5:
-        left, right = high - share * (high - low), low + share * (high - low)
+        left, right = high - GOLDEN_SHARE * (high - low), low + GOLDEN_SHARE * (high - low)
         if len(seen | {round(left), round(right)}) > budget:
             break
         seen |= {round(left), round(right)}
@@ -76,7 +84,8 @@ def tpe(curve, budget, seed):
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    study, seen = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=3)), set()
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=3))
+    seen = set()
     for _ in range(5 * budget):  # a repeated setting costs it nothing
         trial = study.ask()
         seen.add(index := trial.suggest_int("index", 0, len(curve.settings) - 1))
@@ -100,7 +109,7 @@ def main(quick):
     every = statistics.fmean(curve.regret_pct(curve.energy_j.argmin()) for curve in curves)
     show(
         f"Mean regret %, V100 clocks; measuring all gives {every:.2f}",
-        [row(curves, n, TPE_SEEDS * (not quick)) for n in (6, 8, 12)],
+        [row(curves, n, 0 if quick else TPE_SEEDS) for n in (6, 8, 12)],
     )
     slowdowns = [100 * (c.true_s[ours(c, 8, max_slowdown="5%")] / c.true_s[-1] - 1) for c in curves]
     print(
@@ -110,7 +119,7 @@ def main(quick):
     rows = []
     for name, budget in OTHERS.items():
         curves = [Curve(recorded, smooth=False) for recorded in read_table(DATA / f"sweeps/{name}.csv")]
-        rows.append({"table": name, "curves": len(curves)} | row(curves, budget, 3 * (not quick)))
+        rows.append({"table": name, "curves": len(curves)} | row(curves, budget, 0 if quick else OTHER_TPE_SEEDS))
     show("Mean regret %, other tables", rows)
 
 

@@ -58,13 +58,13 @@ def _answer(sweep: Sweep, runs: list[Run], goal: Goal) -> Answer:
         beats_baseline=not chosen.baseline,
         confirmed=confirmed and len(chosen.runs) > 1,
         runs=len(chosen.runs),
-        objective_value=chosen.mean(objective),
+        objective_value=chosen.mean_of(objective),
         objective_change_pct=change_pct(chosen, baseline, objective),
         effect=effects.effect(chosen, baseline),
         windows=effects.windows(sweep, chosen, baseline),
-        energy_j=chosen.mean(ENERGY),
-        time_s=chosen.mean(TIME),
-        power_w=chosen.mean(POWER),
+        energy_j=chosen.mean_of(ENERGY),
+        time_s=chosen.mean_of(TIME),
+        power_w=chosen.mean_of(POWER),
         achieved={knob.name: value for knob, value in chosen.achieved().items()},
         limits=[effects.check_limit(limit, chosen, all_runs.runs + all_runs.outliers) for limit in limits_of(goal)],
         ties=_ties(everything, chosen, point),
@@ -86,7 +86,7 @@ def _check_names(goal: Goal, per: Sequence[str], summaries: Sequence[Summary]) -
     objectives = {*OBJECTIVES, *(name for summary in summaries for run in summary.runs for name in run.metrics)}
     if goal.objective not in objectives:
         raise InputError(f"This sweep has no metric {goal.objective!r}. {suggest(goal.objective, objectives)}")
-    known = {name for summary in summaries for name in summary.means if not name.startswith(OURS)}
+    known = {name for summary in summaries for name in summary.mean if not name.startswith(OURS)}
     if unknown := {name for rule in goal.require for name in Rule(rule).names} - known:
         raise InputError(f"This sweep has no metric {min(unknown)!r}. {suggest(min(unknown), known)}")
     params = {name for summary in summaries for name in summary.point.params}

@@ -41,11 +41,11 @@ FLAG_CAVEATS = {
 def on_no_winner(contest: Contest) -> list[str]:
     notes = ["No measured point meets the goal's limits, not even the baseline. Loosen them, or sweep wider."]
     for limit in limits_of(contest.goal):
-        if any(limit.rule.holds(summary.means) for summary in contest.summaries):
+        if any(limit.rule.holds(summary.mean) for summary in contest.summaries):
             continue
         ranges = []
         for name in sorted(limit.rule.names):
-            if means := [mean for summary in contest.summaries if (mean := summary.mean(name)) is not None]:
+            if means := [mean for summary in contest.summaries if (mean := summary.mean_of(name)) is not None]:
                 ranges.append(f" The mean {name} runs from {cell_text(min(means))} to {cell_text(max(means))}.")
         notes.append(f"No point keeps the limit {limit.text}.{''.join(ranges)}")
     return notes

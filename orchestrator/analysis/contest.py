@@ -35,7 +35,7 @@ class Noise:
 
     def apart(self, a: Summary, b: Summary, comparisons: int = 1) -> bool:
         """Whether two points differ by more than their noise, allowing for having picked from many."""
-        first, second = a.mean(self._name), b.mean(self._name)
+        first, second = a.mean_of(self._name), b.mean_of(self._name)
         if first is None or second is None or first == second:
             return False
         size = max(abs(first), abs(second))
@@ -76,12 +76,12 @@ class Contest:
 
     def _allowed(self, summary: Summary) -> bool:
         baseline = self.baseline_of(summary)
-        known = summary.mean(self.objective) is not None
-        return known and keeps_limits(self.goal, summary.means, baseline.means if baseline else {})
+        known = summary.mean_of(self.objective) is not None
+        return known and keeps_limits(self.goal, summary.mean, baseline.mean if baseline else {})
 
     def _cost(self, summary: Summary) -> tuple[float, bool]:
         """On equal means, the baseline comes first."""
-        mean = summary.mean(self.objective)
+        mean = summary.mean_of(self.objective)
         return math.inf if mean is None else self._sign * mean, not summary.baseline
 
     def _without_idle_knobs(self, found: Setting) -> dict[Summary, Setting]:
@@ -106,7 +106,7 @@ class Contest:
     def _fastest_and_simplest(self, ties: list[Summary]) -> Summary:
         """Of the points as fast as the fastest, the one with fewest knobs to set, and then the best."""
         timing = Noise(self.summaries, TIME)
-        fastest = min(ties, key=lambda summary: summary.mean(TIME) or math.inf)
+        fastest = min(ties, key=lambda summary: summary.mean_of(TIME) or math.inf)
         quick = [summary for summary in ties if not timing.apart(summary, fastest)]
         return min(quick, key=lambda summary: (len(self.needed_setting(summary).items()), self._cost(summary)))
 

@@ -29,7 +29,7 @@ def drift(summaries: Sequence[Summary]) -> Drift | None:
     times = []
     offsets = []
     for summary in repeated:
-        mean_j = summary.mean(ENERGY)
+        mean_j = summary.mean_of(ENERGY)
         for run, quantities in zip(summary.runs, summary.each, strict=True):
             if run.started_at and mean_j and (energy_j := number(quantities, ENERGY)):
                 times.append(run.started_at)

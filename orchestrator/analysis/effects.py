@@ -116,4 +116,4 @@ def check_limit(limit: Limit, summary: Summary, runs: Sequence[Run]) -> LimitChe
         return {name: quantities.get(name) for name in sorted(limit.rule.names)}
 
     breaches = [Breach(run.id, named(seen)) for run in runs if not limit.rule.holds(seen := quantities_of(run))]
-    return LimitCheck(limit.text, named(summary.means), len(runs), breaches)
+    return LimitCheck(limit.text, named(summary.mean), len(runs), breaches)

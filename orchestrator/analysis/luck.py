@@ -24,7 +24,7 @@ END_DIP_STEPS = 4
 
 def _dips(line: dict[float, Summary], name: str, sign: int) -> set[Summary]:
     """Points that lie further below each neighbour than the curve could fall over the distance between them."""
-    curve = [(value, summary, mean) for value, summary in line.items() if (mean := summary.mean(name)) and mean > 0]
+    curve = [(value, summary, mean) for value, summary in line.items() if (mean := summary.mean_of(name)) and mean > 0]
     if len(curve) < SHORTEST_CURVE:
         return set()
     positions = [value for value, _, _ in curve]

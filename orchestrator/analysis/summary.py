@@ -38,11 +38,11 @@ class Summary:
         return [quantities_of(run) for run in self.runs]
 
     @cached_property
-    def means(self) -> Quantities:
+    def mean(self) -> Quantities:
         return mean_quantities(self.each)
 
-    def mean(self, name: str) -> float | None:
-        return number(self.means, name)
+    def mean_of(self, name: str) -> float | None:
+        return number(self.mean, name)
 
     def values(self, name: str) -> list[float]:
         return [value for run in self.each if (value := number(run, name)) is not None]
@@ -54,7 +54,7 @@ class Summary:
         """From the mean to the farther end of the interval of all runs."""
         values = self.values(name) + self.outlying_values(name)
         share = relative_half_width(values)
-        mean = self.mean(name)
+        mean = self.mean_of(name)
         if share is None or mean is None:
             return None
         centre = finite.mean(values)
@@ -65,7 +65,7 @@ class Summary:
 
     def achieved(self) -> dict[Knob, float]:
         """What the card ran at, for each knob that can be observed."""
-        means = {knob: self.mean(knob.achieved) for knob in every_knob() if knob.achieved}
+        means = {knob: self.mean_of(knob.achieved) for knob in every_knob() if knob.achieved}
         return {knob: mean for knob, mean in means.items() if mean is not None}
 
     def never_bound(self, knob: Knob) -> bool:
@@ -133,8 +133,8 @@ def metric_names(summaries: Sequence[Summary]) -> list[str]:
 
 
 def change_pct(summary: Summary, baseline: Summary | None, name: str) -> float | None:
-    ours = summary.mean(name)
-    theirs = baseline.mean(name) if baseline else None
+    ours = summary.mean_of(name)
+    theirs = baseline.mean_of(name) if baseline else None
     if ours is None or not theirs:
         return None
     return finite.finite_or_none(100 * (ours / abs(theirs) - math.copysign(1, theirs)))

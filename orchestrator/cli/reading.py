@@ -244,7 +244,7 @@ def plot(
     """Write each chart as SVG, PNG or PDF.
 
     \b
-    sweepctl plot train-clocks --format pdf -o figures
+    sweepctl plot train-clocks --format pdf -o charts
     sweepctl plot train-clocks --chart pareto -o pareto.png
     """
     from orchestrator.app.reading import chosen_charts, files_in

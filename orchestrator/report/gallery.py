@@ -121,7 +121,7 @@ class Gallery:
         lines: dict[str, Rows] = {}
         for summary in self._summaries:
             x = _coordinates(summary).get(axis)
-            y = _drawable(summary.mean(measure))
+            y = _drawable(summary.mean_of(measure))
             if x is None or y is None:
                 continue
             series = self._series(summary, axis)
@@ -142,7 +142,7 @@ class Gallery:
             if not (rows := self.curve_rows(axis, measure)):
                 continue
             lone = list(self._baselines.values()) if axis in self._knobs and len(self._baselines) == 1 else []
-            level = [self._row(s, y=y) for s in lone if (y := _drawable(s.mean(measure))) is not None]
+            level = [self._row(s, y=y) for s in lone if (y := _drawable(s.mean_of(measure))) is not None]
             yield self._finish(
                 f"{measure.removeprefix(OURS)}-vs-{axis}",
                 "Curves",
@@ -173,7 +173,9 @@ class Gallery:
         for summary in self._summaries:
             at = _coordinates(summary)
             if at[across.name] is not None and at[up.name] is not None and held.items() <= at.items():
-                rows.append(self._row(summary, x=at[across.name], y=at[up.name], value=_drawable(summary.mean(ENERGY))))
+                rows.append(
+                    self._row(summary, x=at[across.name], y=at[up.name], value=_drawable(summary.mean_of(ENERGY)))
+                )
         titles = _axis_title(across.name), _axis_title(up.name), self.measures[ENERGY]
         drawing = charts.heat_map(rows[:MOST_HEAT_CELLS], *titles)
         heading = f"Energy by {across.label} and {up.label}"
@@ -233,7 +235,7 @@ class Gallery:
         order = {run.id: place for place, run in enumerate(self._results.attempts, 1)}
         rows = []
         for summary in sorted(self._summaries, key=lambda summary: summary.baseline):
-            mean_j = summary.mean(ENERGY)
+            mean_j = summary.mean_of(ENERGY)
             series = "baseline" if summary.baseline else "other settings"
             for run, quantities in zip(summary.runs, summary.each, strict=True):
                 if len(summary.runs) > 1 and mean_j and (energy_j := number(quantities, ENERGY)):

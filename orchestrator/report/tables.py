@@ -83,12 +83,12 @@ def points(sweep: Sweep, summaries: Sequence[Summary]) -> Table:
             [
                 _point_label(summary, varied),
                 len(summary.runs),
-                summary.mean(TIME),
-                _with_spread(summary.mean(ENERGY), summary.half_width(ENERGY)),
-                summary.mean(POWER),
+                summary.mean_of(TIME),
+                _with_spread(summary.mean_of(ENERGY), summary.half_width(ENERGY)),
+                summary.mean_of(POWER),
                 _change_text(summary, saving_pct(summary, baseline)),
                 _change_text(summary, change_pct(summary, baseline, TIME)),
-                *map(summary.mean, shown),
+                *map(summary.mean_of, shown),
                 " ".join(summary.flags()),
             ]
         )
@@ -99,7 +99,7 @@ def points(sweep: Sweep, summaries: Sequence[Summary]) -> Table:
 def least_energy_points(sweep: Sweep, summaries: Sequence[Summary], count: int) -> Table:
     """The rows of `points` for the baselines and the points with least energy."""
     table = points(sweep, summaries)
-    lowest = set(sorted(summaries, key=lambda summary: (not summary.baseline, summary.mean(ENERGY) or 0))[:count])
+    lowest = set(sorted(summaries, key=lambda summary: (not summary.baseline, summary.mean_of(ENERGY) or 0))[:count])
     title = f"{table.title}. The {len(lowest)} of {len(summaries)} with least energy; `sweepctl show` has all"
     rows = [row for row, summary in zip(table.rows, summaries, strict=True) if summary in lowest]
     return Table(title, table.columns, rows)
@@ -110,7 +110,7 @@ def phase_times(summaries: Sequence[Summary]) -> Table:
     rows = []
     for summary in summaries:
         cells = [
-            _with_spread(_milliseconds(summary.mean(f"{phase}_s")), _milliseconds(summary.mean(f"{phase}_sd_s")))
+            _with_spread(_milliseconds(summary.mean_of(f"{phase}_s")), _milliseconds(summary.mean_of(f"{phase}_sd_s")))
             for phase in phases
         ]
         if any(cells):

@@ -74,18 +74,18 @@ def point_rows(sweep: Sweep, summaries: Sequence[Summary]) -> list[Json]:
             "baseline": summary.baseline,
             "runs": len(summary.runs),
             "outliers": len(summary.outliers),
-            "time_s": summary.mean(TIME),
+            "time_s": summary.mean_of(TIME),
             "time_ci_s": summary.half_width(TIME),
-            "energy_j": summary.mean(ENERGY),
+            "energy_j": summary.mean_of(ENERGY),
             "energy_ci_j": summary.half_width(ENERGY),
-            "power_w": summary.mean(POWER),
+            "power_w": summary.mean_of(POWER),
             "power_ci_w": summary.half_width(POWER),
             "energy_saving_pct": saving_pct(summary, baseline),
             "slowdown_pct": change_pct(summary, baseline, TIME),
-            "achieved_mhz": summary.mean("achieved_mhz"),
+            "achieved_mhz": summary.mean_of("achieved_mhz"),
             "flags": ";".join(summary.flags()),
         }
-        row |= {name: summary.mean(name) for name in metric_names([summary]) if name not in row}
+        row |= {name: summary.mean_of(name) for name in metric_names([summary]) if name not in row}
         row |= {name: mean_reading(summary, active_readings[name]) for name in active_columns}
         rows.append(row)
     return rows

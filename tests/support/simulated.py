@@ -21,7 +21,8 @@ def plan_of(model="v100", **keys):
 
 def timed_runs_of(plan, seed=0, adjust=lambda gpu: None):
     """The runs, and the GPU time that they took."""
-    channel, runs = Channel(None, None), []
+    channel = Channel(None, None)
+    runs = []
     measurer = simulated_measurer(plan, plan.gpus[0].uuid.split("-")[1], seed, channel)
     adjust(measurer.custodies[0].gpu)
     carry_out(plan, seed, History(plan.spec), measurer, lambda result: runs.append(result.run), channel)
