@@ -28,6 +28,14 @@ class UnavailableError(SweepctlError):
     """The database or the daemon does not answer now, and may later."""
 
 
+class SweepctlWarning(UserWarning):
+    """Something that the caller should know, although the work goes on."""
+
+
+def no_such_sweep(reference: str) -> NotFoundError:
+    return NotFoundError(f"There is no sweep {reference[:200]!r}. `sweepctl status` lists them.")
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A remedy for a misspelt word: the nearest choice, and all of them."""
     known = sorted(choices)

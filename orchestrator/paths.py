@@ -1,7 +1,9 @@
 """Where sweepctl keeps things."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,7 +41,7 @@ class Home:
     def sudo_hint(self) -> str:
         """For a user who misses a sweep, because they ran it with sudo and now look for it without."""
         elsewhere = self.root != SYSTEM_ROOT and not os.environ.get("SWEEPCTL_HOME") and os.path.isdir(SYSTEM_ROOT)
-        return " A sweep that was run with sudo is read with sudo too." * elsewhere
+        return " A sweep that was run with sudo is read with sudo too." if elsewhere else ""
 
     @property
     def database(self) -> Path:
@@ -64,19 +66,33 @@ def shipped(name: str) -> Path:
     return package / name if (package / name).is_dir() else package.parent / name
 
 
-def write_durably(path: Path, value: Any, mode: int = 0o600) -> None:
-    """Replace a JSON file so that a crash leaves the old content or the new, never a mixture."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+def _sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, mode), "w") as file:
-            file.write(json.dumps(value))
-            file.flush()
-            os.fsync(file.fileno())
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+@contextlib.contextmanager
+def drafted(path: Path, durable: bool = True) -> Iterator[Path]:
+    """A path to write, which then takes the place of `path`: a crash leaves the old content or the new."""
+    draft = path.absolute().with_name(f".{path.name}.{os.getpid()}")
+    try:
+        yield draft
+        if durable:
+            _sync(draft)
         os.replace(draft, path)
     finally:
-        draft.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+        with contextlib.suppress(OSError):
+            draft.unlink()
+    if durable:
+        with contextlib.suppress(PermissionError):  # a drop box can be written and not read
+            _sync(draft.parent)
+
+
+def write_durably(path: Path, value: Any, mode: int = 0o600, durable: bool = True) -> None:
+    """Replace a JSON file."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+    with drafted(path, durable) as draft, open(os.open(draft, flags, mode), "w") as file:
+        file.write(json.dumps(value))

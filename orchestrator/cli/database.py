@@ -34,7 +34,7 @@ def upgrade(as_json: Json = False) -> None:
     sweepctl db upgrade
     """
     database = Local(Home.find()).store.database
-    database.prepare()
+    database.upgrade()
     output.tell(
         as_json,
         {"database": str(database), "revision": database.revision()},
@@ -59,7 +59,7 @@ def backup(path: Path, as_json: Json = False) -> None:
 def copy(
     url: Annotated[str, typer.Argument(help="For example postgresql://sweepctl@db/sweepctl")], as_json: Json = False
 ) -> None:
-    """Copy the sweeps that another database lacks into it.
+    """Copy what another database lacks into it.
 
     \b
     sweepctl db copy postgresql://sweepctl@db/sweepctl
@@ -67,8 +67,9 @@ def copy(
     from orchestrator.store import maintenance
     from orchestrator.store.store import Store
 
-    copied, skipped = maintenance.copy(_existing(), Store(url))
-    output.tell(as_json, {"copied": copied, "skipped": skipped}, f"Sweeps copied: {copied}. Already there: {skipped}.")
+    counts = maintenance.copy(_existing(), Store(url))
+    text = f"Sweeps copied: {counts.copied}. Brought up to date: {counts.updated}. Already there: {counts.skipped}."
+    output.tell(as_json, counts._asdict(), text)
 
 
 @app.command()

@@ -13,13 +13,17 @@ from typing import IO, Annotated, Any
 import typer
 
 from orchestrator.errors import InputError, suggest
+from orchestrator.paths import drafted
 from orchestrator.units import cell_text
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
-SweepName = Annotated[str, typer.Argument(metavar="SWEEP", help="An id, or a name for the newest of that name.")]
+SweepName = Annotated[
+    str, typer.Argument(metavar="SWEEP", help="An id or its start, or a name for your newest study of that name.")
+]
 Simulate = Annotated[
     str | None, typer.Option(metavar="MODEL", help="h100, a100, v100, p100, or TABLE.csv[:WORKLOAD] to replay.")
 ]
+LONG_TABLE_ROWS = 200
 emitted = False
 
 
@@ -60,7 +64,10 @@ def emit(value: Any) -> None:
 
 
 def tell(as_json: bool, value: Any, text: str) -> None:
-    emit(value) if as_json else say(text)
+    if as_json:
+        emit(value)
+    else:
+        say(text)
 
 
 def console(stderr: bool = False) -> Any:
@@ -83,12 +90,24 @@ def grid(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Any:
     return table
 
 
+def _in_plain_columns(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str] | None:
+    """The lines of a long table that needs no wrapping. Rich would take a second for each thousand rows."""
+    cells = [[printable(cell_text(cell)) for cell in row] for row in (columns, *rows)]
+    if len(rows) < LONG_TABLE_ROWS or not all(cell.isascii() and cell.isprintable() for row in cells for cell in row):
+        return None
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
 def table(title: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     """Print a table, or in a terminal too narrow for it, one paragraph for each row."""
     if not rows:
         return
     if title:
         say(f"\n{title}")
+    if lines := _in_plain_columns(columns, rows):
+        print("\n".join(lines))
+        return
     screen = console()
     words = [
         max(len(w) for cell in column for w in [*cell_text(cell).split(), ""])
@@ -132,17 +151,12 @@ def one_of(option: str, value: str, choices: Sequence[str]) -> str:
 def replacing(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
     """Write a file whole or not at all."""
     special = path.is_symlink() or (path.exists() and not path.is_file())
-    draft = path if special else path.with_name(f".{path.name}.{os.getpid()}")
+    encoding, errors = (None, None) if "b" in mode else ("utf-8", "replace")
     try:
-        with draft.open(
-            mode, encoding=None if "b" in mode else "utf-8", errors=None if "b" in mode else "replace"
-        ) as file:
+        with (
+            contextlib.nullcontext(path) if special else drafted(path) as draft,
+            draft.open(mode, encoding=encoding, errors=errors) as file,
+        ):
             yield file
-        if not special:
-            draft.replace(path)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
-    finally:
-        if not special:
-            with contextlib.suppress(OSError):
-                draft.unlink()

@@ -2,22 +2,30 @@
 
 import contextlib
 import os
+import re
 import sqlite3
-import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import sqlalchemy as sa
 
-from orchestrator.errors import InputError, UnavailableError
+from orchestrator.errors import InputError, SweepctlError, UnavailableError
 from orchestrator.paths import Home, shipped
-from orchestrator.store.schema import HEAD
+from orchestrator.store import sqlite_file
+from orchestrator.store.schema import HEAD, OLDEST_USABLE
 
 NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse.sshfs", "fuse.gluster", "9p")
 _UPGRADE_LOCK = 0x5357_4550
+"""The key of the advisory lock that Postgres holds while a node changes the schema."""
+_BAD_VALUE_CLASSES = ("22", "54")
+"""The SQLSTATE classes of a value that is wrong or too large."""
+
+
+class RejectedError(SweepctlError):
+    """The database will not take this value, however often it is asked."""
 
 
 def database_url(home: Home, configured: str | None = None) -> str:
@@ -41,11 +49,13 @@ def _parsed(text: str) -> sa.URL:
 
 
 class Database:
-    def __init__(self, url: str, patience_s: float = 10.0) -> None:
+    def __init__(self, url: str, patience_s: float = 10.0, may_create: bool = True) -> None:
         """`patience_s` bounds each wait for a lock or a connection. Nothing is opened until it is needed."""
         self.url = _parsed(url)
         self.file = Path(self.url.database or "") if self.url.get_backend_name() == "sqlite" else None
-        self._ready = False
+        self._may_create = may_create
+        self._revision: str | None = None
+        self._file_id: sqlite_file.FileId | None = None
         if self.file:
             # The driver's own transaction handling loses updates between processes, so we say BEGIN ourselves.
             options: dict[str, Any] = {"timeout": patience_s, "isolation_level": None}
@@ -80,22 +90,37 @@ class Database:
         except sa.exc.IntegrityError:
             raise
         except (sa.exc.DBAPIError, driver_error) as error:
-            cause = " ".join(str(getattr(error, "orig", error)).split())[:300]
+            original = getattr(error, "orig", error)
+            cause = " ".join(str(original).split())[:300]
+            sqlstate = getattr(original, "sqlstate", None) or ""
+            if sqlstate.startswith(_BAD_VALUE_CLASSES) or isinstance(
+                original, self._engine.dialect.loaded_dbapi.DataError
+            ):
+                raise RejectedError(f"The database {self} refused a value: {cause}") from None
             raise UnavailableError(f"The database {self} is unavailable: {cause}") from None
+        except OverflowError as error:
+            raise RejectedError(f"The database {self} refused a value: {error}") from None
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[sa.Connection]:
-        self.prepare()
+    def reading(self, needs: str = OLDEST_USABLE) -> Iterator[sa.Connection]:
+        self.prepare(needs)
         with self._connected() as connection:
             yield connection
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[sa.Connection]:
-        with self.reading() as connection:
+    def writing(self, needs: str = OLDEST_USABLE) -> Iterator[sa.Connection]:
+        with self.reading(needs) as connection:
+            written_to = self._file_id
             if self.file:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
             connection.commit()
+        # SQLite commits to a deleted file without complaint.
+        if self.file and sqlite_file.file_id(self.file) != written_to:
+            raise self._deleted()
+
+    def _deleted(self) -> UnavailableError:
+        return UnavailableError(f"The database {self} has been deleted or replaced.")
 
     def revision(self) -> str | None:
         with self._connected() as connection:
@@ -103,22 +128,49 @@ class Database:
                 return None
             return connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
 
-    def prepare(self) -> None:
-        """Create or upgrade the schema. One from a newer release is refused before anything is written."""
-        if self._ready:
-            return
-        if self.file and not self.file.exists():
+    def _follow_file(self, path: Path) -> None:
+        """Make sure that our connections lead to the file that is at the path now."""
+        if not path.exists():
+            if self._file_id or not self._may_create:
+                raise self._deleted()
             try:
-                self.file.parent.mkdir(parents=True, exist_ok=True)
-                with contextlib.suppress(FileExistsError):
-                    os.close(os.open(self.file, os.O_CREAT | os.O_EXCL, 0o600))
+                sqlite_file.create(path)
             except OSError as error:
                 raise UnavailableError(f"Cannot create {self}: {error.strerror}. Set SWEEPCTL_HOME.") from None
-        if (found := self.revision()) != HEAD:
-            self._upgrade(found)
-        self._ready = True
+        if (found := sqlite_file.file_id(path)) != self._file_id:
+            self._engine.dispose()
+            self._file_id, self._revision = found, None
 
-    def _upgrade(self, found: str | None) -> None:
+    def prepare(self, needs: str = OLDEST_USABLE) -> None:
+        """Create the schema if there is none, and see that it has the migration `needs`.
+
+        Older nodes may share a Postgres database, and would refuse a schema that they do not know. So only `upgrade`
+        changes an existing one. A SQLite file belongs to one node, and is upgraded when something needs it.
+        """
+        if self.file:
+            self._follow_file(self.file)
+        if self._revision and self._revision >= needs:
+            return
+        found = self.revision()
+        if found and re.fullmatch(r"[0-9]{4}", found) and needs <= found <= HEAD:
+            self._revision = found
+        elif found and found < needs and not self.file:
+            raise UnavailableError(
+                f"The database {self} has schema {found}, and this needs {needs}. Once every node that shares it "
+                "has this release, run `sweepctl db upgrade` on one of them."
+            )
+        else:
+            self.upgrade()
+
+    def upgrade(self) -> None:
+        """Bring the schema up to date. One from a newer release is refused before anything is written."""
+        if self.file:
+            self._follow_file(self.file)
+        if (found := self.revision()) != HEAD:
+            self._migrate(found)
+        self._revision = HEAD
+
+    def _migrate(self, found: str | None) -> None:
         from alembic import command, config, script
 
         settings = config.Config()
@@ -131,7 +183,7 @@ class Database:
             )
         with self._connected() as connection:
             if self.file:
-                use_write_ahead_log(connection.connection.dbapi_connection)
+                sqlite_file.use_write_ahead_log(cast(sqlite3.Connection, connection.connection.dbapi_connection))
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             else:
                 connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
@@ -155,12 +207,3 @@ class Database:
 
     def close(self) -> None:
         self._engine.dispose()
-
-
-def use_write_ahead_log(connection: Any) -> None:
-    """Changing the journal mode ignores the busy timeout, and several processes may create one database at once."""
-    for _ in range(100):
-        with contextlib.suppress(sqlite3.OperationalError):
-            connection.execute("PRAGMA journal_mode=WAL").fetchall()
-            return
-        time.sleep(0.05)

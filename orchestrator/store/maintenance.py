@@ -1,40 +1,112 @@
 """Backing up, copying and pruning a database."""
 
 import itertools
-import os
+import sqlite3
 import statistics
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from orchestrator.errors import InputError
-from orchestrator.records import ENDED, Sample
+from orchestrator.errors import InputError, UnavailableError
+from orchestrator.paths import drafted
+from orchestrator.records import ENDED, RunStatus, Sample, State, Sweep
 from orchestrator.store.schema import runs, samples, sweeps
+from orchestrator.store.sqlite_file import OpenFile
 from orchestrator.store.store import Store, insert_samples
 
 
-def copy(source: Store, target: Store) -> tuple[int, int]:
-    """Copy each sweep that the target lacks, whole or not at all. Returns how many were copied, and skipped."""
-    present = {sweep.id for sweep in target.sweeps()}
-    wanted = [sweep.id for sweep in reversed(source.sweeps())]
-    for sweep_id in (sweep_id for sweep_id in wanted if sweep_id not in present):
-        target.add_whole(source.sweep(sweep_id), ((r, source.samples(r.id or 0)) for r in source.runs(sweep_id)))
-    return len(set(wanted) - present), len(set(wanted) & present)
+class Copied(NamedTuple):
+    """Counts of sweeps."""
+
+    copied: int
+    updated: int
+    skipped: int
+
+
+def _is_behind(copy: Sweep, original: Sweep) -> bool:
+    """A copy that has gone on by itself, as after a move to Postgres, is not set back."""
+    if copy.state in (State.DONE, State.CANCELLED) or copy.runs_done > original.runs_done:
+        return False
+    return copy.runs_done < original.runs_done or (copy.state != original.state and original.state in ENDED)
+
+
+def _copy_whole(source: Store, target: Store, sweep: Sweep) -> None:
+    measured = list(source.runs(sweep.id))
+    sweep.runs_done = sum(run.status == RunStatus.FINISHED for run in measured)  # it may still be running
+    target.add_whole(sweep, ((run, source.samples(run.id or 0)) for run in measured))
+
+
+def _catch_up(source: Store, target: Store, sweep: Sweep) -> None:
+    present = {(run.point.key, run.repeat, run.attempt) for run in target.runs(sweep.id)}
+    for run in source.runs(sweep.id):
+        if (run.point.key, run.repeat, run.attempt) not in present:
+            target.add_run(sweep.id, run, source.samples(run.id or 0))
+    target.put_state(sweep)
+
+
+def copy(source: Store, target: Store) -> Copied:
+    """Copy each sweep that the target lacks, whole or not at all, and complete those that were copied unfinished."""
+    present = {sweep.id: sweep for sweep in target.sweeps()}
+    copied = updated = skipped = 0
+    for sweep in reversed(source.sweeps()):
+        if sweep.id not in present:
+            _copy_whole(source, target, source.sweep(sweep.id))
+            copied += 1
+        elif _is_behind(present[sweep.id], sweep):
+            _catch_up(source, target, source.sweep(sweep.id))
+            updated += 1
+        else:
+            skipped += 1
+    return Copied(copied, updated, skipped)
+
+
+class Guard:
+    """Watches over a SQLite database for as long as sweeps may write to it."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._file: OpenFile | None = None
+
+    def check(self) -> bool:
+        """Bring the database back if it was deleted, and say whether it was."""
+        path = self._store.database.file
+        if path is None:
+            return False
+        try:
+            deleted = self._file is not None and self._file.deleted
+            if self._file and deleted:
+                self._bring_back(self._file)
+            if self._file is None:
+                self._store.database.prepare()
+                self._file = OpenFile(path)
+        except (sqlite3.Error, OSError) as error:
+            raise UnavailableError(f"The database {path} cannot be opened or put back: {error}") from None
+        return deleted
+
+    def _bring_back(self, file: OpenFile) -> None:
+        if rescued := file.bring_back():
+            source = Store(f"sqlite:///{rescued}")
+            copy(source, self._store)
+            source.database.close()
+            rescued.unlink()
+        self.close()
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None
 
 
 def backup(source: Store, path: Path) -> None:
     """Write a SQLite file, from either engine, while sweeps go on."""
     if path.exists():
         raise InputError(f"{path} exists already. Choose a new name, so that no backup is overwritten.")
-    draft = path.absolute().with_name(f".{path.name}.{os.getpid()}")
-    target = Store(f"sqlite:///{draft}")
-    try:
+    with drafted(path) as draft:
+        target = Store(f"sqlite:///{draft}")
         copy(source, target)
         target.database.close()
-        draft.rename(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def thinned(rows: Iterable[Sample], period_s: float) -> Iterator[Sample]:
@@ -47,7 +119,11 @@ def thinned(rows: Iterable[Sample], period_s: float) -> Iterator[Sample]:
 
 def prune(store: Store, before: float, period_s: float | None) -> int:
     """Delete the samples of sweeps that ended before a time, or thin them. Runs stay. Returns the rows removed."""
-    old = sa.select(runs.c.id).join(sweeps).where(sweeps.c.state.in_(ENDED), sweeps.c.ended_at < before)
+    old = (
+        sa.select(runs.c.id)
+        .join(sweeps)
+        .where(sweeps.c.state.in_([str(state) for state in ENDED]), sweeps.c.ended_at < before)
+    )
     with store.database.reading() as connection:
         run_ids = list(connection.scalars(old))
     removed = 0

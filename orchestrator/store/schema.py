@@ -5,6 +5,8 @@ from typing import Any
 import sqlalchemy as sa
 
 HEAD = "0001"
+OLDEST_USABLE = "0001"
+"""Sweeps are read and written on any schema from this one on, so that nodes can be upgraded one by one."""
 metadata = sa.MetaData()
 
 

@@ -1,24 +1,49 @@
 """Reading and writing sweeps, runs and samples."""
 
+import dataclasses
+import hashlib
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import sqlalchemy as sa
 
-from orchestrator.errors import NotFoundError
-from orchestrator.records import Run, Sample, Sweep, without_output
-from orchestrator.store.database import Database
+from orchestrator.errors import UnavailableError, no_such_sweep
+from orchestrator.records import ENDED, Json, Run, RunStatus, Sample, Sweep, without_output
+from orchestrator.store.database import Database, RejectedError
 from orchestrator.store.schema import runs, samples, sweeps
 
 PAGE = 2000
-_BRIEF = [column for column in sweeps.c if column.name not in ("spec", "provenance")]
+LONGEST_INDEXED_KEY = 2000
+"""Postgres refuses an index entry of over 2,704 bytes."""
+BRIEF = [column for column in sweeps.c if column.name not in ("spec", "provenance")]
 
 
-def _storable(row: dict[str, Any]) -> dict[str, Any]:
+def storable_text(text: str) -> str:
     """Postgres refuses NUL, and both engines refuse text that is not Unicode."""
-    return {
-        k: v.replace("\0", "").encode(errors="replace").decode() if isinstance(v, str) else v for k, v in row.items()
-    }
+    return text.replace("\0", "").encode(errors="replace").decode()
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity and no NaN. A number that is neither known nor finite is missing."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, dict):
+        return {name: _finite(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_finite(inner) for inner in value]
+    return value
+
+
+def storable(row: Json) -> Json:
+    return {name: storable_text(value) if isinstance(value, str) else _finite(value) for name, value in row.items()}
+
+
+def _point_key(connection: sa.Connection, run: Run) -> str:
+    key = run.point.key
+    if len(key) <= LONGEST_INDEXED_KEY or connection.dialect.name == "sqlite":
+        return key
+    return f"{key[:200]}#{hashlib.sha256(key.encode()).hexdigest()}"
 
 
 def insert_samples(connection: sa.Connection, run_id: int, rows: Iterable[Sample]) -> None:
@@ -34,65 +59,97 @@ def insert_samples(connection: sa.Connection, run_id: int, rows: Iterable[Sample
 
 
 def _insert_run(connection: sa.Connection, sweep_id: str, run: Run, rows: Iterable[Sample]) -> int:
-    row = vars(run) | {"sweep_id": sweep_id, "point": run.point.key, "flags": ";".join(run.flags)}
+    row = vars(run) | {"sweep_id": sweep_id, "point": _point_key(connection, run), "flags": ";".join(run.flags)}
     row["error"] = without_output(run.error)
     del row["id"]
-    inserted: Any = connection.execute(runs.insert(), _storable(row))
+    inserted: Any = connection.execute(runs.insert(), storable(row))
     run_id: int = inserted.inserted_primary_key[0]
     insert_samples(connection, run_id, rows)
     return run_id
 
 
 class Store:
-    def __init__(self, url: str, patience_s: float = 10.0) -> None:
-        self.database = Database(url, patience_s)
+    def __init__(self, url: str, patience_s: float = 10.0, may_create: bool = True) -> None:
+        self.database = Database(url, patience_s, may_create)
 
     def add_sweeps(self, new: list[Sweep]) -> None:
+        """A sweep that is there already stays as it is."""
         with self.database.writing() as connection:
-            connection.execute(sweeps.insert(), [_storable(vars(sweep)) for sweep in new])
+            ids = [sweep.id for sweep in new]
+            present = set(connection.scalars(sa.select(sweeps.c.id).where(sweeps.c.id.in_(ids))))
+            if rows := [storable(vars(sweep)) for sweep in new if sweep.id not in present]:
+                connection.execute(sweeps.insert(), rows)
 
     def add_whole(self, sweep: Sweep, measured: Iterable[tuple[Run, Iterable[Sample]]]) -> None:
         """Store a sweep that was measured elsewhere: all of it or none."""
         with self.database.writing() as connection:
-            connection.execute(sweeps.insert(), _storable(vars(sweep)))
+            connection.execute(sweeps.insert(), storable(vars(sweep)))
             for run, rows in measured:
                 _insert_run(connection, sweep.id, run, rows)
 
-    def update_sweep(self, sweep_id: str, **changes: Any) -> None:
+    def update_sweep(self, sweep_id: str, **changes: Any) -> bool:
+        """False if there is no such sweep."""
         with self.database.writing() as connection:
-            connection.execute(sweeps.update().where(sweeps.c.id == sweep_id).values(_storable(changes)))
+            update = sweeps.update().where(sweeps.c.id == sweep_id).values(storable(changes))
+            return connection.execute(update).rowcount > 0
+
+    def put_state(self, sweep: Sweep) -> None:
+        """Bring a sweep's row up to date, or add it if it has gone. Its count of runs follows the runs alone."""
+        names = ("state", "reason", "ended_at", "runs_planned", "provenance")
+        if not self.update_sweep(sweep.id, **{name: getattr(sweep, name) for name in names}):
+            self.add_sweeps([dataclasses.replace(sweep, runs_done=0)])
 
     def add_run(self, sweep_id: str, run: Run, rows: Iterable[Sample]) -> bool:
         """Commit a run with its verdict and samples. False if it was there already."""
         try:
             with self.database.writing() as connection:
                 run.id = _insert_run(connection, sweep_id, run, rows)
-                done = sweeps.c.runs_done + int(run.status == "finished")
-                connection.execute(sweeps.update().where(sweeps.c.id == sweep_id).values(runs_done=done))
-        except sa.exc.IntegrityError:
-            # A commit can succeed and its answer be lost. Anything else that breaks a constraint is a real fault.
-            same = (runs.c.sweep_id == sweep_id, runs.c.point == run.point.key, runs.c.repeat == run.repeat)
-            with self.database.reading() as connection:
-                twin = sa.or_(runs.c.attempt == run.attempt, runs.c.status == "finished")
-                if connection.scalar(sa.select(runs.c.id).where(*same, twin)) is None:
-                    raise
-            return False
+                if run.status == RunStatus.FINISHED:
+                    counted = sweeps.update().where(sweeps.c.id == sweep_id).values(runs_done=sweeps.c.runs_done + 1)
+                    connection.execute(counted)
+        except sa.exc.IntegrityError as error:
+            # A commit can succeed and its answer be lost.
+            if self._has_run(sweep_id, run):
+                return False
+            self.require_row(sweep_id)
+            raise RejectedError(f"The database {self.database} refused a run: {error.orig}") from None
         return True
+
+    def _has_run(self, sweep_id: str, run: Run) -> bool:
+        with self.database.reading() as connection:
+            query = sa.select(runs.c.id).where(
+                runs.c.sweep_id == sweep_id,
+                runs.c.point == _point_key(connection, run),
+                runs.c.repeat == run.repeat,
+                sa.or_(runs.c.attempt == run.attempt, runs.c.status == str(RunStatus.FINISHED)),
+            )
+            return connection.scalar(query) is not None
+
+    def require_row(self, sweep_id: str) -> None:
+        """A sweep's supervisor writes a missing row again, so its absence is an outage and no failure."""
+        if self.runs_done(sweep_id) is None:
+            raise UnavailableError(f"The database {self.database} has lost this sweep's row, which is being put back.")
+
+    def runs_done(self, sweep_id: str) -> int | None:
+        with self.database.reading() as connection:
+            return connection.scalar(sa.select(sweeps.c.runs_done).where(sweeps.c.id == sweep_id))
 
     def sweep(self, reference: str) -> Sweep:
         """The sweep with this id, or else the newest of this name."""
-        text = _storable({"": reference})[""]
         with self.database.reading() as connection:
             for column in (sweeps.c.id, sweeps.c.name):
-                query = sweeps.select().where(column == text).order_by(sweeps.c.created_at.desc()).limit(1)
-                if row := connection.execute(query).first():
+                query = sweeps.select().where(column == storable_text(reference)).order_by(sweeps.c.created_at.desc())
+                if row := connection.execute(query.limit(1)).first():
                     return Sweep(**row._mapping)
-        raise NotFoundError(f"There is no sweep {reference!r}. `sweepctl status` lists them.")
+        raise no_such_sweep(reference)
 
     def sweeps(self, limit: int | None = None) -> list[Sweep]:
-        """The newest first, without their specs and provenance."""
+        """The last `limit` and every unfinished one, newest first, without their specs and provenance."""
+        query = sa.select(*BRIEF).order_by(sweeps.c.created_at.desc())
+        if limit is not None:
+            recent = sa.select(sweeps.c.id).order_by(sweeps.c.created_at.desc()).limit(limit)
+            query = query.where(sa.or_(sweeps.c.id.in_(recent), sweeps.c.state.not_in([str(state) for state in ENDED])))
         with self.database.reading() as connection:
-            query = sa.select(*_BRIEF).order_by(sweeps.c.created_at.desc()).limit(limit)
             return [Sweep(**row._mapping) for row in connection.execute(query)]
 
     def runs_page(self, sweep_id: str, after_id: int) -> list[Run]:

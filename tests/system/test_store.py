@@ -95,8 +95,8 @@ def test_the_stored_fixture_of_each_release_opens_whole(tmp_path, database_url):
     with sqlite3.connect(tmp_path / "old.db") as old:
         old.executescript((Path(__file__).parents[1] / "fixtures/schema-0001.sql").read_text())
     target = Store(database_url)
-    assert maintenance.copy(Store(f"sqlite:///{tmp_path}/old.db"), target) == (1, 0)
-    assert maintenance.copy(Store(f"sqlite:///{tmp_path}/old.db"), target) == (0, 1)
+    assert maintenance.copy(Store(f"sqlite:///{tmp_path}/old.db"), target) == (1, 0, 0)
+    assert maintenance.copy(Store(f"sqlite:///{tmp_path}/old.db"), target) == (0, 0, 1)
     runs = list(target.runs(target.sweep("fixture").id))
     assert [run.graphics_mhz for run in runs] == [900, None] and all(list(target.samples(run.id)) for run in runs)
 
