@@ -1,12 +1,16 @@
-"""sweepctl's Python interface: `measure` a region of code, or `load` a sweep's results."""
+"""sweepctl's Python interface: `measure` a region of code, `run` a sweep, or `load` a sweep's results."""
 
 import importlib
 from typing import Any
 
 __version__ = "0.1.0"
-__all__ = ["load", "measure"]
+__all__ = ["load", "measure", "run"]
 
-_HOMES = {"measure": "orchestrator.meter.regions", "load": "orchestrator.results.loaded"}
+_HOMES = {
+    "measure": "orchestrator.meter.regions",
+    "load": "orchestrator.results.loaded",
+    "run": "orchestrator.app.running",
+}
 
 
 def __getattr__(name: str) -> Any:

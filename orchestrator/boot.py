@@ -7,6 +7,11 @@ import os
 import sys
 
 ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+NOT_INSTALLED = "sweepctl's own files cannot be loaded, as happens during an upgrade; it goes on once they can"
+
+
+def installed() -> bool:
+    return os.path.exists(os.path.join(ROOT, "orchestrator", "boot.py"))
 
 
 def pin(package: str) -> None:

@@ -13,6 +13,8 @@ from typing import Any
 
 import psutil
 
+from orchestrator.users import caller_uid, user_name
+
 MARKER = "SWEEPCTL_JOB"
 GUARDS = ("SWEEPCTL_READ_ONLY", "SWEEPCTL_SETTER_UUID_PREFIX")
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -35,10 +37,9 @@ class Identity:
     def of_caller(cls) -> "Identity":
         """This process's user, or under sudo the user who called it."""
         env = dict(os.environ)
-        caller = env.get("SUDO_UID", "")
-        if os.geteuid() != 0 or not caller.isdigit() or int(caller) == 0:
-            return cls(os.geteuid(), os.getegid(), os.getgroups(), os.getcwd(), env, _umask())
-        uid = int(caller)
+        uid = caller_uid()
+        if uid == os.geteuid():
+            return cls(uid, os.getegid(), os.getgroups(), os.getcwd(), env, _umask())
         gid = int(env["SUDO_GID"]) if env.get("SUDO_GID", "").isdigit() else uid
         groups = [gid]
         with contextlib.suppress(KeyError):
@@ -49,10 +50,7 @@ class Identity:
 
     @property
     def name(self) -> str:
-        try:
-            return pwd.getpwuid(self.uid).pw_name
-        except KeyError:
-            return str(self.uid)
+        return user_name(self.uid)
 
     def give(self, path: os.PathLike[str]) -> None:
         """Hand over a file that we made inside a folder of ours."""
@@ -122,6 +120,15 @@ def alive(process: psutil.Process) -> bool:
         return False
 
 
+def is_running(pid: int, started_at: float) -> bool:
+    """A PID can be used again, so the start time must agree too."""
+    try:
+        process = psutil.Process(int(pid))
+        return abs(process.create_time() - started_at) < 2 and alive(process)
+    except psutil.Error:
+        return False
+
+
 def end(find: Callable[[], Iterable[psutil.Process]], grace_s: float, beat: Callable[[], None] = lambda: None) -> None:
     """Ask the processes that `find` lists to end, then kill them and whatever they started meanwhile."""
     for number, patience_s in ((signal.SIGTERM, grace_s), *[(signal.SIGKILL, 0.5)] * 4):
@@ -139,6 +146,8 @@ def end(find: Callable[[], Iterable[psutil.Process]], grace_s: float, beat: Call
 
 def end_marked(token: str) -> None:
     """Kill what a dead runner left behind: every process that carries its token, and their descendants."""
+    if not token:
+        return  # it would match every process
 
     def find() -> list[psutil.Process]:
         marked = [p for p in psutil.process_iter() if p.pid != os.getpid() and marker_of(p).startswith(token)]

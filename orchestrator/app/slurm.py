@@ -4,19 +4,26 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
+from typing import NamedTuple
 
 from orchestrator import boot
 from orchestrator.errors import InputError, SweepctlError
-from orchestrator.gpu.device import GpuInfo, select
-from orchestrator.scheduler.admission import derived_id
+from orchestrator.records import new_id
+from orchestrator.scheduler.tickets import derived_id
 from orchestrator.spec.model import Spec
 
 WARNING_S = 60
 """How long before its time limit a job is told to pause and requeue itself."""
 
 
-def _slurm(*argv: str, script: str | None = None, both: bool = False) -> str:
+class Job(NamedTuple):
+    job: str
+    node: str
+
+
+def _slurm(*argv: str, script: str | None = None, with_stderr: bool = False) -> str:
     try:
         done = subprocess.run(argv, input=script or "", capture_output=True, text=True, timeout=120)
     except FileNotFoundError:
@@ -25,20 +32,20 @@ def _slurm(*argv: str, script: str | None = None, both: bool = False) -> str:
         raise SweepctlError(f"{argv[0]} did not answer within two minutes.") from None
     if done.returncode:
         raise InputError(f"{argv[0]} refused: {done.stderr.strip()}")
-    return (done.stdout + done.stderr * both).strip()
+    return (done.stdout + done.stderr if with_stderr else done.stdout).strip()
 
 
-def _manages_gpus() -> bool:
-    return "gpu" in _slurm("sinfo", "--noheader", "--format=%G")
+def manages_gpus() -> bool:
+    return shutil.which("sinfo") is not None and "gpu" in _slurm("sinfo", "--noheader", "--format=%G")
 
 
 def batch_script(spec: Spec) -> str:
     """The spec travels inside the script, so a node needs no copy of the file and a requeue sees the same one."""
-    command = shlex.join(boot.command("orchestrator.cli", "slurm-job", "-"))
+    command = shlex.join(boot.command("orchestrator.cli", "slurm-job", "-", "--study", new_id()))
     return f"#!/bin/sh\nexec {command} <<'SWEEPCTL_SPEC'\n{json.dumps(spec.to_json())}\nSWEEPCTL_SPEC\n"
 
 
-def submit(spec: Spec, nodes: str | None, more_options: str) -> list[dict[str, str]]:
+def submit(spec: Spec, nodes: str | None, more_options: str) -> list[Job]:
     try:
         extra = shlex.split(more_options)
     except ValueError as error:
@@ -47,44 +54,27 @@ def submit(spec: Spec, nodes: str | None, more_options: str) -> list[dict[str, s
         raise InputError("schedule.cron cannot be used with --slurm. Use scrontab to submit regularly.")
     options = ["--parsable", "--nodes=1", "--exclusive", "--requeue", "--open-mode=append", f"--job-name={spec.name}"]
     options.append(f"--signal=B:USR1@{WARNING_S}")
-    if _manages_gpus() and not any(option.startswith(("--gres", "--gpus", "-G")) for option in extra):
+    if manages_gpus() and not any(option.startswith(("--gres", "--gpus", "-G")) for option in extra):
         options.append(f"--gres=gpu:{max(len(spec.gpus), *(gpu + 1 for gpu in spec.gpus if isinstance(gpu, int)), 1)}")
     options, script = [*options, *extra], batch_script(spec)
     if not nodes:  # a sweep stays on its GPU, so a requeued job must return to its node: ask which Slurm would pick
-        picked = re.search(r"on nodes (\S+)", _slurm("sbatch", *options, "--test-only", script=script, both=True))
+        picked = re.search(
+            r"on nodes (\S+)", _slurm("sbatch", *options, "--test-only", script=script, with_stderr=True)
+        )
         if not picked:
             raise InputError("Slurm did not say where the job would run. Name the nodes with --nodes.")
         nodes = picked[1]
     names = _slurm("scontrol", "show", "hostnames", nodes).split()
-    jobs: list[dict[str, str]] = []
+    jobs: list[Job] = []
     for name in names:
         try:
             job = _slurm("sbatch", *options, f"--nodelist={name}", script=script).split(";")[0]
         except SweepctlError:
             for earlier in jobs:
-                _slurm("scancel", earlier["job"])
+                _slurm("scancel", earlier.job)
             raise
-        jobs.append({"job": job, "node": name})
+        jobs.append(Job(job, name))
     return jobs
-
-
-def on_allocated_gpus(spec: Spec, present: list[GpuInfo]) -> Spec:
-    """The spec with its GPUs as UUIDs. In a job, index 0 is the first GPU that Slurm gave it."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES", os.environ.get("SLURM_JOB_GPUS"))
-    if listed is None and not _manages_gpus():
-        allocated = present  # Slurm does not manage GPUs here, and the job has the node to itself
-    else:
-        allocated = [select(present, word) for word in (listed or "").split(",") if word and word != "NoDevFiles"]
-    uuids = [gpu.uuid for gpu in allocated]
-    chosen = []
-    for wanted in spec.gpus:
-        uuid = next(iter(uuids[int(wanted) :]), None) if str(wanted).isdigit() else select(present, wanted).uuid
-        if uuid not in uuids:
-            raise InputError(
-                f"gpus: GPU {wanted} is not among the {len(uuids)} that Slurm allocated. Ask for it with --gres."
-            )
-        chosen.append(uuid)
-    return spec.model_copy(update={"gpus": chosen})
 
 
 def job_key(spec: Spec) -> str:

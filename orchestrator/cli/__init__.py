@@ -3,13 +3,14 @@
 import json
 import os
 import sys
+import warnings
 from typing import Annotated
 
 import typer
 
 from orchestrator import __version__, boot
 from orchestrator.cli import control, database, ingest, launch, machine, measuring, output, reading, service, watching
-from orchestrator.errors import SweepctlError
+from orchestrator.errors import SweepctlError, SweepctlWarning
 
 COMMANDS = (
     *(launch.init, launch.plan, launch.run, launch.submit, control.pause, control.resume, control.cancel),
@@ -76,6 +77,8 @@ def main() -> None:
     boot.collect_less()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    warnings.simplefilter("default", SweepctlWarning)
+    warnings.showwarning = lambda message, *_, **__: output.warn(str(message))
     try:
         try:
             _dispatch(sys.argv[1:])

@@ -1,60 +1,27 @@
-"""pause, resume and cancel: through the daemon, another terminal's `run`, or directly."""
+"""pause, resume and cancel."""
 
-import time
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from orchestrator.app import control
 from orchestrator.cli import output
-from orchestrator.cli.launch import context
 from orchestrator.cli.output import Json, SweepName
-from orchestrator.cli.watching import progress_line
-from orchestrator.errors import DeniedError, InputError, SweepctlError
-from orchestrator.paths import Home
-
-if TYPE_CHECKING:
-    from orchestrator.scheduler.foreground import Foreground
-    from orchestrator.scheduler.spool import Ticket
-
-STOP_PATIENCE_S = 20.0
+from orchestrator.cli.progress import progress_line, tell_study
+from orchestrator.records import State
+from orchestrator.status import Status
 
 
-def _unsupervised(home: Home, sweep_id: str) -> tuple["Foreground", "Ticket"]:
-    from orchestrator.processes import Identity
-    from orchestrator.scheduler.foreground import Foreground
-    from orchestrator.spec.policy import load_config
-
-    foreground = Foreground(home, load_config(home.config))
-    if (ticket := foreground.spool.load(sweep_id)) is None:
-        raise DeniedError(f"{sweep_id} was not started under {home.root}, so only its results can be read here.")
-    if not ticket.foreground and foreground.spool.claimed("daemon"):
-        raise InputError("The daemon is starting or stopping. Try again in a moment.")
-    if ticket.foreground and (caller := Identity.of_caller()).uid == ticket.identity["uid"]:
-        ticket.identity["env"] = caller.env
-    return foreground, ticket
+def _say_delay(statuses: list[Status]) -> None:
+    for status in statuses:
+        output.warn(progress_line(status), "")
 
 
-def _stop(reference: str, action: str, state: str, as_json: bool) -> None:
-    from orchestrator.results.sources import Remote, locate
-    from orchestrator.scheduler.spool import ACTIVE, Spool
-
-    home = Home.find()
-    (source, status), spool = locate(reference, home), Spool(home)
-    sweep_id = status["id"]
-    if spool.claimed(sweep_id):
-        spool.request_file(sweep_id).write_text(state)
-    elif isinstance(source, Remote):
-        source.client.call("sweeps", sweep_id, action, body={})
-    else:
-        foreground, ticket = _unsupervised(home, sweep_id)
-        foreground.stop(ticket, state)
-        for why in foreground.supervisor.quarantine.values():
-            raise SweepctlError(why)
-    deadline_s = time.monotonic() + STOP_PATIENCE_S
-    while (status := source.status(sweep_id))["state"] in ACTIVE and time.monotonic() < deadline_s:
-        time.sleep(0.05)
-    output.tell(as_json, status, progress_line(status))
-    raise typer.Exit(int(status["state"] not in (state, "done") or "is quarantined" in (status["reason"] or "")))
+def _stop(reference: str, state: State, as_json: bool) -> None:
+    statuses = control.stop(reference, state, _say_delay)
+    tell_study(statuses, as_json)
+    stopped = all(status.state in (state, *control.FINAL) and not status.quarantined for status in statuses)
+    raise typer.Exit(0 if stopped else 1)
 
 
 def pause(sweep: SweepName, as_json: Json = False) -> None:
@@ -63,7 +30,7 @@ def pause(sweep: SweepName, as_json: Json = False) -> None:
     \b
     sweepctl pause train-clocks
     """
-    _stop(sweep, "pause", "paused", as_json)
+    _stop(sweep, State.PAUSED, as_json)
 
 
 def cancel(sweep: SweepName, as_json: Json = False) -> None:
@@ -72,7 +39,7 @@ def cancel(sweep: SweepName, as_json: Json = False) -> None:
     \b
     sweepctl cancel train-clocks
     """
-    _stop(sweep, "cancel", "cancelled", as_json)
+    _stop(sweep, State.CANCELLED, as_json)
 
 
 def resume(
@@ -87,20 +54,11 @@ def resume(
     \b
     sweepctl resume train-clocks
     """
-    from orchestrator.results.sources import Remote, locate
-
-    home = Home.find()
-    source, status = locate(sweep, home)
-    if status["state"] != "done" and isinstance(source, Remote):
-        status = source.client.call("sweeps", status["id"], "resume", body=context(accept_changes=accept_changes))
-    if status["state"] == "done" or isinstance(source, Remote):
-        return output.tell(as_json, status, progress_line(status))
     from orchestrator.cli import terminal
-    from orchestrator.gpu import probe
-    from orchestrator.scheduler import admission
 
-    foreground, ticket = _unsupervised(home, status["id"])
-    if accept_changes and not ticket.simulate:
-        admission.accept_changes(ticket, probe.survey())
-    terminal.supervise(foreground, [ticket])
-    return terminal.conclude(foreground, [ticket], as_json)
+    with terminal.watching() as observer:
+        outcome = control.resume(sweep, accept_changes, observer)
+    if isinstance(outcome, list):
+        tell_study(outcome, as_json)
+    else:
+        terminal.conclude(outcome, as_json)

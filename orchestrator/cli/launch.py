@@ -1,16 +1,17 @@
 """Starting sweeps: init, plan, run and submit."""
 
-import os
 import shlex
-import shutil
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from orchestrator.app import submitting
 from orchestrator.cli import output
 from orchestrator.cli.output import Json, Simulate, pairs
+from orchestrator.daemon.client import Client
 from orchestrator.errors import InputError
 from orchestrator.paths import Home
 
@@ -29,77 +30,65 @@ Repeats = Annotated[int | None, typer.Option(help="Runs of each point.")]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any spec key: goal.max_slowdown=5%.")
 ]
-FLAG_KEYS = {"clocks": "sweep.graphics_mhz", "memory": "sweep.memory_mhz", "caps": "sweep.power_limit_w"}
-FLAG_KEYS |= {"builtin": "workload.builtin", "name": "name", "repeats": "repeats"}
+Attach = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME|PID", help="A GPU process that is the job's, although it is not started."),
+]
 
 
-def _toml_value(text: str) -> Any:
-    import tomllib
+@dataclass
+class SpecFlags:
+    """What plan, run and submit are told of the sweep."""
 
-    try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except (ValueError, RecursionError):
-        return text
+    words: list[str] | None
+    clocks: str | None
+    memory: str | None
+    caps: str | None
+    gpus: str | None
+    params: list[str] | None
+    builtin: str | None
+    name: str | None
+    repeats: int | None
+    attach: list[str] | None
+    settings: list[str] | None
 
+    def _keys(self, command: list[str]) -> list[tuple[str, Any]]:
+        from orchestrator.app.specs import toml_value
+        from orchestrator.importing.table import scalar
 
-def spec_from(flags: dict[str, Any]) -> "Spec":
-    """The spec that a file, flags and a command add up to."""
-    from orchestrator.importing.table import scalar
-    from orchestrator.spec.load import read_document, validate
-    from orchestrator.spec.model import Spec
+        given = {
+            "sweep.graphics_mhz": self.clocks,
+            "sweep.memory_mhz": self.memory,
+            "sweep.power_limit_w": self.caps,
+            "workload.builtin": self.builtin,
+            "workload.command": command or None,
+            "workload.attach": self.attach or None,
+            "name": self.name,
+            "repeats": self.repeats,
+            "gpus": [scalar(word.strip()) for word in self.gpus.split(",")] if self.gpus else None,
+        }
+        keys: list[tuple[str, Any]] = [(key, value) for key, value in given.items() if value is not None]
+        for name, text in pairs("--param", self.params):
+            keys.append((f"sweep.params.{name}", [scalar(word) for word in text.split(",")]))
+        return keys + [(key, toml_value(text)) for key, text in pairs("--set", self.settings)]
 
-    words = list(flags["words"] or ())
-    command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
-    files = words[: len(words) - len(command)]
-    if len(files) > 1:
-        raise InputError(f"Give one spec file, or put -- before a command: … -- {shlex.join(files)}")
-    if not (files or command or flags["builtin"] or flags.get("simulate")):
-        raise InputError("Give a spec file, or a command after --. `sweepctl init` writes a starter spec.")
-    data = read_document(Path(files[0])) if files else {}
-    data.setdefault(
-        "name",
-        Path(files[0]).stem if files and files[0] != "-" else flags["builtin"] or Path([*command, "replay"][0]).name,
-    )
-    changes = [(key, flags[flag]) for flag, key in FLAG_KEYS.items() if flags[flag] is not None]
-    changes += [("workload.command", command)] * bool(command)
-    changes += [("gpus", [scalar(word.strip()) for word in flags["gpus"].split(",")])] if flags["gpus"] else []
-    changes += [
-        (f"sweep.params.{name}", list(map(scalar, text.split(",")))) for name, text in pairs("--param", flags["params"])
-    ]
-    changes += [(key, _toml_value(text)) for key, text in pairs("--set", flags["settings"])]
-    for key, value in changes:
-        *parents, last = key.split(".")
-        section = data
-        for parent in parents:
-            if not isinstance(section.get(parent), dict):
-                section[parent] = {}
-            section = section[parent]
-        section[last] = value
-    return validate(Spec, data, files[0] if files else "The sweep")
+    def spec(self, simulate: str | None = None) -> "Spec":
+        from orchestrator.app.specs import build_spec
 
-
-def check_programs(spec: "Spec") -> None:
-    """Refuse now what could only fail later. This runs with the user's own rights."""
-    workload = spec.workload
-    if workload is None or "{" in (workload.cwd or "") or workload.setup:
-        return
-    if not os.path.isdir(directory := workload.cwd or "."):
-        raise InputError(f"workload.cwd: there is no folder {directory!r}. It is relative to where sweepctl is called.")
-    for argv in filter(None, (workload.command, workload.server.command if workload.server else None)):
-        program = os.path.join(directory, argv[0]) if "/" in argv[0] else argv[0]
-        if (
-            "{" not in program
-            and not workload.before_run
-            and not shutil.which(program, path=str(workload.env.get("PATH", "")) or None)
-        ):
-            raise InputError(
-                f"workload.command: {argv[0]!r} is not a program that can be run. Check its path and its x bit."
-            )
+        words = self.words or []
+        command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+        files = words[: len(words) - len(command)]
+        if len(files) > 1:
+            raise InputError(f"Give one spec file, or put -- before a command: … -- {shlex.join(files)}")
+        if not (files or command or self.builtin or simulate):
+            raise InputError("Give a spec file, or a command after --. `sweepctl init` writes a starter spec.")
+        fallback_name = self.builtin or (Path(command[0]).name if command else "replay")
+        return build_spec(Path(files[0]) if files else None, self._keys(command), fallback_name)
 
 
 def plan(
     words: Words = None, clocks: Clocks = None, memory: Memory = None, caps: Caps = None, gpus: Gpus = None,
-    params: Params = None, builtin: Builtin = None, name: Name = None, repeats: Repeats = None,
+    params: Params = None, builtin: Builtin = None, name: Name = None, repeats: Repeats = None, attach: Attach = None,
     settings: Settings = None, simulate: Simulate = None, as_json: Json = False,
 ) -> None:  # fmt: skip
     """Show what a sweep would do, changing nothing.
@@ -108,15 +97,17 @@ def plan(
     sweepctl plan sweep.toml
     sweepctl plan --simulate v100 --clocks 600:max:200 --builtin gemm
     """
-    spec = spec_from(locals())
+    spec = SpecFlags(words, clocks, memory, caps, gpus, params, builtin, name, repeats, attach, settings).spec(simulate)
+    from orchestrator.app.allocation import with_usable_gpus
     from orchestrator.cli import planning
+    from orchestrator.gpu import probe
 
-    planning.show(spec, simulate, as_json)
+    planning.show(spec if simulate else with_usable_gpus(spec, probe.survey), simulate, as_json)
 
 
 def run(
     words: Words = None, clocks: Clocks = None, memory: Memory = None, caps: Caps = None, gpus: Gpus = None,
-    params: Params = None, builtin: Builtin = None, name: Name = None, repeats: Repeats = None,
+    params: Params = None, builtin: Builtin = None, name: Name = None, repeats: Repeats = None, attach: Attach = None,
     settings: Settings = None, simulate: Simulate = None, as_json: Json = False,
 ) -> None:  # fmt: skip
     """Run a sweep in this terminal. Ctrl-C pauses it.
@@ -125,32 +116,20 @@ def run(
     sweepctl run sweep.toml
     sudo sweepctl run --clocks 900:max:105 --caps 300,400 -- python train.py
     sweepctl run -p batch=32,64 -- python train.py --batch {batch}
+    sweepctl run --caps 300,400 --attach 'vllm*' -- python client.py
     """
-    spec = spec_from(locals())
+    spec = SpecFlags(words, clocks, memory, caps, gpus, params, builtin, name, repeats, attach, settings).spec(simulate)
+    from orchestrator.app.running import run_spec
     from orchestrator.cli import terminal
 
-    if not simulate:
-        check_programs(spec)
-    terminal.conclude(*terminal.start(spec, simulate), as_json)
-
-
-def context(**more: Any) -> dict[str, Any]:
-    """Where and how the daemon is to run things for us. Who we are, it learns from the kernel."""
-    from orchestrator.processes import Identity
-
-    caller = Identity.of_caller()
-    env = {
-        name: value
-        for name, value in caller.env.items()
-        if name and (name + value).encode(errors="replace").decode() == name + value
-    }
-    run_as = {"uid": caller.uid, "gid": caller.gid, "groups": caller.groups} if caller.uid != os.geteuid() else None
-    return {"cwd": caller.cwd, "env": env, "run_as": run_as, **more}
+    with terminal.watching() as observer:
+        finished = run_spec(spec, simulate, observer)
+    terminal.conclude(finished, as_json)
 
 
 def submit(
     words: Words = None, clocks: Clocks = None, memory: Memory = None, caps: Caps = None, gpus: Gpus = None,
-    params: Params = None, builtin: Builtin = None, name: Name = None, repeats: Repeats = None,
+    params: Params = None, builtin: Builtin = None, name: Name = None, repeats: Repeats = None, attach: Attach = None,
     settings: Settings = None,
     slurm: Annotated[bool, typer.Option("--slurm", help="Make one exclusive Slurm job for each node.")] = False,
     nodes: Annotated[str | None, typer.Option(metavar="LIST", help="With --slurm: the nodes, like gpu[01-04].")] = None,
@@ -163,25 +142,22 @@ def submit(
     sweepctl submit sweep.toml --set 'schedule.window=weekdays 22:00-07:00'
     sweepctl submit sweep.toml --slurm --nodes gpu[01-04] --sbatch '--time=8:00:00'
     """
-    spec = spec_from(locals())
-    from orchestrator.daemon.client import Client
-
+    spec = SpecFlags(words, clocks, memory, caps, gpus, params, builtin, name, repeats, attach, settings).spec()
     if slurm:
         from orchestrator.app import slurm as cluster
 
         jobs = cluster.submit(spec, nodes, sbatch)
-        return output.tell(
-            as_json, {"jobs": jobs}, "\n".join(f"Slurm job {job['job']} on {job['node']}" for job in jobs)
-        )
+        text = "\n".join(f"Slurm job {job.job} on {job.node}" for job in jobs)
+        output.tell(as_json, {"jobs": [job._asdict() for job in jobs]}, text)
+        return
     if nodes or sbatch:
         raise InputError("--nodes and --sbatch go with --slurm.")
-    client = Client.require(Home.find())
-    if not client.call("ping")["simulate"]:
-        check_programs(spec)
-    answer = client.call("sweeps", body=context(spec=spec.to_json()))
-    for warning in answer["warnings"]:
+    statuses, warnings = submitting.submit(Client.require(Home.find()), spec)
+    for warning in warnings:
         output.warn(warning)
-    return output.tell(as_json, answer["sweeps"][0] | answer, "\n".join(sweep["id"] for sweep in answer["sweeps"]))
+    sweeps = [status.to_json() for status in statuses]
+    ids = "\n".join(status.id for status in statuses)
+    output.tell(as_json, sweeps[0] | {"sweeps": sweeps, "warnings": warnings}, ids)
 
 
 def init(
@@ -206,7 +182,9 @@ def init(
         return output.emit(json_schema())
     text = starter(select(gpus_of(canonical(simulate), probe.survey)[0], gpu))
     if str(path) == "-":
-        return output.emit({"spec": text}) if as_json else output.say(text, fold=False)
+        if as_json:
+            return output.emit({"spec": text})
+        return output.say(text, fold=False)
     if path.exists():
         raise InputError(f"{path} exists already. Name another file: sweepctl init other.toml")
     with output.replacing(path) as file:

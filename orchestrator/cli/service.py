@@ -3,23 +3,17 @@
 import os
 import signal
 import sys
-import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from orchestrator.cli import output
-from orchestrator.cli.launch import context
 from orchestrator.cli.output import Json, Simulate
-from orchestrator.cli.watching import progress_line
+from orchestrator.cli.progress import tell_study
 from orchestrator.daemon.client import Client
-from orchestrator.errors import InputError, UnavailableError
 from orchestrator.paths import Home, shipped
-from orchestrator.scheduler.spool import ACTIVE
-
-if TYPE_CHECKING:
-    from orchestrator.spec.model import Spec
+from orchestrator.records import State
 
 
 def daemon(
@@ -36,12 +30,12 @@ def daemon(
 
     from orchestrator.daemon import service
     from orchestrator.scheduler import admission
-    from orchestrator.spec.policy import load_config
+    from orchestrator.scheduler.site import Site
 
     home = Home.find()
-    settings, simulate = load_config(config or home.config, required=bool(config)), admission.canonical(simulate)
+    site = Site(config.absolute() if config else home.config, required=bool(config))
     service.start_logging()
-    status = asyncio.run(service.serve(home, settings, simulate))
+    status = asyncio.run(service.serve(home, site, admission.canonical(simulate)))
     sys.stderr.flush()
     os._exit(status)  # a thread stuck in the database or the driver must not hold the exit up
 
@@ -53,7 +47,8 @@ def ping(as_json: Json = False) -> None:
     sweepctl ping && sweepctl submit sweep.toml
     """
     answer = Client.require(Home.find()).call("ping", timeout_s=5)
-    lines = [f"sweepctl {answer['version']} answers" + f" [simulated: {answer['simulate']}]" * bool(answer["simulate"])]
+    simulated = f" [simulated: {answer['simulate']}]" if answer["simulate"] else ""
+    lines = [f"sweepctl {answer['version']} answers{simulated}", *answer.get("problems", ())]
     lines += [f"{uuid} is quarantined: {why}" for uuid, why in answer["quarantine"].items()]
     output.tell(as_json, answer, "\n".join([*lines, *filter(None, [answer["database_problem"]])]))
 
@@ -74,44 +69,17 @@ def deploy(
     return print(text.replace("/opt/sweepctl/bin/sweepctl", str(ours)) if ours.exists() else text, end="")
 
 
-def _through_daemon(client: Client, spec: "Spec", key: str) -> tuple[list[str], int | None]:
-    """The sweeps are tied to this process, so the daemon pauses them even if we are killed outright."""
-    received: list[int] = []
-    for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda number, _: received.append(number))
-    statuses = client.call("sweeps", body=context(spec=spec.to_json(), key=key, tied=True))["sweeps"]
-    while active := [status["id"] for status in statuses if status["state"] in ACTIVE]:
-        time.sleep(0.25)
-        try:
-            for sweep_id in active if received else ():
-                client.call("sweeps", sweep_id, "pause", body={})
-            statuses = [client.call("sweeps", status["id"]) for status in statuses]
-        except (UnavailableError, InputError):  # the daemon is restarting, or the sweep has just ended
-            if received:
-                break
-    output.say("\n".join(map(progress_line, statuses)))
-    return [status["state"] for status in statuses], next(iter(received), None)
-
-
-def slurm_job(path: Path) -> None:
+def slurm_job(path: Path, study: str | None = None) -> None:
     """What a job made by `submit --slurm` runs."""
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    from orchestrator.app import slurm
+    from orchestrator.app import slurm, slurm_job
+    from orchestrator.app.specs import build_spec
     from orchestrator.cli import terminal
-    from orchestrator.gpu import probe
-    from orchestrator.spec.load import read_document, validate
-    from orchestrator.spec.model import Spec
 
-    spec = slurm.on_allocated_gpus(validate(Spec, read_document(path)), probe.survey())
-    key = slurm.job_key(spec)
-    if client := Client.find(Home.find()):
-        states, interruption = _through_daemon(client, spec, key)
-    else:
-        foreground, tickets = terminal.start(spec, None, key)
-        output.say("\n".join(progress_line(ticket.record().status()) for ticket in tickets))
-        states, interruption = [ticket.state for ticket in tickets], foreground.signal
-    # SIGTERM may be scancel's, so only the warning before the time limit requeues.
-    if interruption == signal.SIGUSR1 and "paused" in states:
+    with terminal.watching() as observer:
+        statuses, unfinished = slurm_job.carry_out(build_spec(path), study, observer)
+    tell_study(statuses, as_json=False)
+    if unfinished:
         sys.stdout.flush()
         slurm.requeue()
-    raise typer.Exit(int(set(states) != {"done"}))
+    raise typer.Exit(0 if all(status.state == State.DONE for status in statuses) else 1)

@@ -2,119 +2,53 @@
 
 import sys
 import time
-from collections.abc import Callable, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
 import typer
 
 from orchestrator import units
+from orchestrator.app import following
 from orchestrator.cli import output
 from orchestrator.cli.output import Json, SweepName
-from orchestrator.errors import SweepctlError, UnavailableError
+from orchestrator.cli.progress import note, progress_grid, progress_line, runs_text, tell_study, time_left, title
+from orchestrator.errors import SweepctlError
 from orchestrator.paths import Home
-from orchestrator.records import ENDED, without_output
-from orchestrator.results.sources import Remote, Status, locate, sources
-from orchestrator.scheduler.spool import ACTIVE, OVERDUE
+from orchestrator.records import ACTIVE, State, without_output
+from orchestrator.results.sources import find_study
+from orchestrator.status import Status
 
-T = TypeVar("T")
-RECENT = 20
 NONE_YET = "No sweeps yet. `sweepctl init` writes a starter spec."
-POLL_S = 0.2
-OUTAGE_S = 60.0
 MaybeSweep = Annotated[str | None, typer.Argument(metavar="SWEEP", show_default=False)]
 
 
-def _name(status: Status) -> str:
-    return status["name"] + " [simulated]" * status["simulated"]
-
-
-def _left(status: Status) -> str:
-    return units.duration_text(status["time_left_s"]) if status.get("time_left_s") is not None else ""
-
-
-def progress_line(status: Status) -> str:
-    line = f"{_name(status)} ({status['id']}): {status['state']}, {status['runs_done']}/{status['runs_planned']} runs"
-    return line + f", {_left(status)} left" * bool(_left(status)) + f": {status['reason']}" * bool(status["reason"])
-
-
-def sparkline(values: Sequence[float]) -> str:
-    return "".join("▁▂▃▄▅▆▇█"[min(7, int(8 * value / max(values)))] for value in values)
-
-
-def progress_grid(statuses: Sequence[Status]) -> Any:
-    rows = []
-    for status in statuses:
-        watts = status.get("power_w") or []
-        power = f"{sparkline(watts[-16:])} {watts[-1]:.0f} W" if watts else ""
-        now = without_output(status["reason"]) or status.get("point") or ""
-        rows.append(
-            [
-                _name(status),
-                status["state"],
-                f"{status['runs_done']}/{status['runs_planned']}",
-                _left(status),
-                power,
-                now,
-            ]
-        )
-    return output.grid(["sweep", "state", "runs", "left", "power", "now"], rows)
-
-
-def _listing(everything: bool) -> tuple[list[Status], int]:
-    """Running sweeps first, then the newest. Also returns how many were left out."""
-    found = {
-        s["id"]: s
-        for source in reversed(sources(Home.find()))
-        for s in source.statuses(0 if everything else 5 * RECENT)
-    }
-    ordered = sorted(found.values(), key=lambda status: (status["state"] != "running", -status["created_at"]))
-    shown = ordered if everything else ordered[: max(RECENT, sum(status["state"] == "running" for status in ordered))]
-    return shown, len(ordered) - len(shown)
+def _row(status: Status) -> list[str | None]:
+    remark = without_output(note(status)) or time_left(status)
+    return [status.id, title(status), status.state, runs_text(status), status.owner, status.gpu_name, remark]
 
 
 def status(
     sweep: MaybeSweep = None,
-    everything: Annotated[bool, typer.Option("--all", help="List every sweep, not only the recent ones.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="List older sweeps that have ended too.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show the progress of one sweep, or list them.
+    """Show the progress of one study, or list the unfinished and the recent sweeps.
 
     \b
     sweepctl status
     sweepctl status train-clocks --json
     """
     if sweep is not None:
-        found = locate(sweep)[1]
-        return output.tell(as_json, found, progress_line(found))
-    statuses, more = _listing(everything or as_json)
-    if as_json or not statuses:
-        return output.tell(as_json, statuses, f"{NONE_YET}{Home.find().sudo_hint}")
-    rows = [
-        [
-            s["id"],
-            _name(s),
-            s["state"],
-            f"{s['runs_done']}/{s['runs_planned']}",
-            s["owner"],
-            s["gpu_name"],
-            without_output(s["reason"]) or _left(s),
-        ]
-        for s in statuses
-    ]
-    output.table("", ["id", "name", "state", "runs", "owner", "GPU", "note"], rows)
-    return output.say("… and more; --all lists them.") if more else None
-
-
-def _patiently(ask: Callable[[], T]) -> T:
-    """Ride out a restart of the daemon or the database."""
-    deadline_s = time.monotonic() + OUTAGE_S
-    while True:
-        try:
-            return ask()
-        except UnavailableError:
-            if time.monotonic() > deadline_s:
-                raise
-            time.sleep(POLL_S)
+        tell_study(find_study(sweep).statuses, as_json)
+        return
+    statuses, more = following.listing(everything or as_json)
+    if as_json:
+        output.emit([one.to_json() for one in statuses])
+    elif not statuses:
+        output.say(f"{NONE_YET}{Home.find().sudo_hint}")
+    else:
+        output.table("", ["id", "name", "state", "runs", "owner", "GPU", "note"], [_row(one) for one in statuses])
+        if more:
+            output.say("… and more; --all lists them.")
 
 
 def wait(
@@ -122,25 +56,19 @@ def wait(
     timeout: Annotated[str | None, typer.Option(metavar="TIME", help="Give up after this long.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Block until a sweep ends. Exit 0 if it is done.
+    """Block until a study ends. Exit 0 if all of it is done.
 
     \b
     sweepctl wait train-clocks --timeout 8h && sweepctl report train-clocks
     """
     timeout_s = output.parsed("--timeout", units.seconds, timeout)
-    deadline_s = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
-    sweep_id = locate(sweep)[1]["id"]
-    while True:
-        source, found = _patiently(lambda: locate(sweep_id))
-        # Only a daemon can carry a paused sweep on while we wait.
-        stranded = found["state"] == "paused" and (found["reason"] == OVERDUE or not isinstance(source, Remote))
-        if found["state"] in ENDED or stranded:
-            break
-        if time.monotonic() > deadline_s:
-            raise SweepctlError(f"Gave up waiting after {timeout}. {progress_line(found)}")
-        time.sleep(POLL_S)
-    output.tell(as_json, found, progress_line(found))
-    raise typer.Exit(int(found["state"] != "done"))
+    ids = following.ids_of(sweep)
+    ended = following.wait(ids, timeout_s)
+    statuses = following.current(ids)
+    if not ended:
+        raise SweepctlError(f"Gave up waiting after {timeout}. " + "\n".join(map(progress_line, statuses)))
+    tell_study(statuses, as_json)
+    raise typer.Exit(0 if all(one.state == State.DONE for one in statuses) else 1)
 
 
 def watch(sweep: MaybeSweep = None, as_json: Json = False) -> None:
@@ -149,23 +77,25 @@ def watch(sweep: MaybeSweep = None, as_json: Json = False) -> None:
     \b
     sweepctl watch train-clocks
     """
-    sweep_id = sweep and locate(sweep)[1]["id"]
+    ids = following.ids_of(sweep) if sweep else None
 
     def current() -> list[Status]:
-        return _patiently(lambda: [locate(sweep_id)[1]] if sweep_id else _listing(False)[0])
+        return following.current(ids) if ids else following.patiently(lambda: following.listing(False).statuses)
 
     if as_json:
-        return output.emit(current())
+        output.emit([one.to_json() for one in current()])
+        return
     if not sys.stdout.isatty():
-        return output.console().print(progress_grid(current()))
+        output.console().print(progress_grid(current()))
+        return
     from rich.live import Live
 
     with Live(console=output.console(), auto_refresh=False) as live:
         while True:
             statuses = current()
-            live.update(progress_grid(statuses), refresh=True)
-            if not any(status["state"] in ACTIVE for status in statuses):
-                return None
+            live.update(progress_grid(statuses[: live.console.height]), refresh=True)
+            if not any(one.state in ACTIVE for one in statuses):
+                return
             time.sleep(0.5)
 
 
@@ -179,19 +109,17 @@ def logs(
     \b
     sweepctl logs train-clocks --follow
     """
-    sweep_id, offset, parts = locate(sweep)[1]["id"], 0, []
-
-    def more() -> tuple[Status, dict[str, Any]]:
-        source, found = locate(sweep_id)
-        return found, source.log(sweep_id, offset)
-
-    while True:
-        found, chunk = _patiently(more)
-        offset = chunk["offset"]
-        parts.append(chunk["text"]) if as_json else print(output.printable(chunk["text"]), end="", flush=True)
-        if not chunk["text"]:
-            if not follow or found["state"] not in ACTIVE:
-                break
-            time.sleep(POLL_S)
+    ids = following.ids_of(sweep)
+    texts = dict.fromkeys(ids, "")
+    last_shown = ids[0] if len(ids) == 1 else None
+    for sweep_id, text in following.log_chunks(ids, follow):
+        if as_json:
+            texts[sweep_id] += text
+            continue
+        if sweep_id != last_shown:
+            print(f"==> {sweep_id} <==")
+            last_shown = sweep_id
+        print(output.printable(text), end="", flush=True)
     if as_json:
-        output.emit({"sweep": sweep_id, "text": "".join(parts)})
+        each = [{"sweep": sweep_id, "text": text} for sweep_id, text in texts.items()]
+        output.emit(each[-1] | {"sweeps": each})

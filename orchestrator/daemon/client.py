@@ -77,7 +77,7 @@ class Client:
             except (OSError, ValueError, http.client.HTTPException) as error:
                 raise UnavailableError(f"The daemon on {self.path} did not answer: {error}") from None
 
-    def call(self, *parts: object, body: Any = None, timeout_s: float = TIMEOUT_S, **query: int) -> Any:
+    def call(self, *parts: object, body: Any = None, timeout_s: float = TIMEOUT_S, **query: int | str) -> Any:
         """GET, or with a body POST, /v1/PART/PART/…"""
         target = "/v1/" + "/".join(quote(str(part), safe="", errors="replace") for part in parts)
         for _ in range(40):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.errors import DeniedError, NotFoundError
 from orchestrator.paths import Home
@@ -10,7 +10,13 @@ from orchestrator.paths import Home
 CHUNK_BYTES = 1 << 20
 
 
-def read_log(home: Home, sweep_id: str, offset: int) -> dict[str, Any]:
+class LogChunk(NamedTuple):
+    text: str
+    offset: int
+    """Where the next one begins."""
+
+
+def read_log(home: Home, sweep_id: str, offset: int) -> LogChunk:
     try:
         with home.log(sweep_id).open("rb") as file:
             offset = offset if 0 <= offset <= file.seek(0, 2) else 0  # it was rotated
@@ -20,7 +26,7 @@ def read_log(home: Home, sweep_id: str, offset: int) -> dict[str, Any]:
         data = b""
     except PermissionError:
         raise DeniedError("Only a sweep's owner or root may read its log.") from None
-    return {"text": data.decode(errors="replace"), "offset": offset + len(data)}
+    return LogChunk(data.decode(errors="replace"), offset + len(data))
 
 
 def read_output(home: Home, sweep_id: str, name: str) -> Any:

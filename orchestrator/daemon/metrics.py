@@ -1,16 +1,20 @@
 """Prometheus metrics."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, start_http_server
+from aiohttp import web
+from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from orchestrator.daemon.connections import Connections
 from orchestrator.errors import InputError
-from orchestrator.scheduler.spool import ACTIVE
+from orchestrator.records import ACTIVE, State
 from orchestrator.scheduler.supervisor import Supervisor
 
+TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 LABELS = ("sweep", "name", "gpu_uuid", "simulated")
 PER_SWEEP = {
     "runs_done": "Finished runs of a running sweep.",
@@ -29,35 +33,37 @@ class SupervisorCollector(Collector):
         tickets = list(queue.tickets.values())
         counts = Counter(ticket.state for ticket in tickets)
         sweeps = GaugeMetricFamily("sweepctl_sweeps", "Unfinished sweeps by state.", labels=["state"])
-        for state in (*ACTIVE, "paused"):
+        for state in (*ACTIVE, State.PAUSED):
             sweeps.add_metric([state], counts[state])
         yield sweeps
         yield GaugeMetricFamily(
-            "sweepctl_quarantined_gpus", "GPUs that could not be restored.", len(self._supervisor.quarantine)
+            "sweepctl_quarantined_gpus", "GPUs that could not be restored.", len(self._supervisor.quarantine.reasons)
         )
         yield GaugeMetricFamily(
             "sweepctl_database_up", "Whether the last write succeeded.", queue.database_problem is None
         )
         families = [GaugeMetricFamily(f"sweepctl_{name}", text, labels=LABELS) for name, text in PER_SWEEP.items()]
-        for status in (queue.status(ticket) for ticket in tickets if ticket.state == "running"):
-            labels = [status["id"], status["name"], status["gpu_uuid"], str(status["simulated"]).lower()]
-            values = (
-                status["runs_done"],
-                status["runs_planned"],
-                status["time_left_s"],
-                (status["power_w"] or [None])[-1],
-            )
+        for status in (queue.status(ticket) for ticket in tickets if ticket.state == State.RUNNING):
+            labels = [status.id, status.name, status.gpu_uuid or "", str(status.simulated).lower()]
+            power_w = status.power_w[-1] if status.power_w else None
+            values = (status.runs_done, status.runs_planned, status.time_left_s, power_w)
             for family, value in zip(families, values, strict=True):
                 if value is not None:
                     family.add_metric(labels, value)
         yield from families
 
 
-def serve_metrics(supervisor: Supervisor) -> None:
-    where, registry = supervisor.config.metrics, CollectorRegistry()
+async def serve_metrics(supervisor: Supervisor) -> asyncio.Server:
+    """On the event loop, with the same bound on connections as the socket has. All peers count as one user."""
+    where, registry = supervisor.site.config.metrics, CollectorRegistry()
     registry.register(SupervisorCollector(supervisor))
+
+    async def answer(_: web.BaseRequest) -> web.Response:
+        return web.Response(body=generate_latest(registry), headers={"Content-Type": TEXT_FORMAT})
+
+    connections = Connections(web.Server(answer, access_log=None), lambda _: None)
     try:
-        start_http_server(where.port, where.host, registry)
+        return await asyncio.get_running_loop().create_server(connections, where.host, where.port)
     except OSError as error:
         raise InputError(
             f"metrics: cannot listen on {where.host}:{where.port} ({error}). Choose another port."

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 
 from orchestrator.errors import DeniedError
-from orchestrator.scheduler.spool import Ticket
+from orchestrator.scheduler.tickets import Ticket
 
 _SO_PEERGROUPS = 59
 BURST_S = 10.0
@@ -31,7 +31,7 @@ class Peer:
         return cls(pid, uid, gid, groups)
 
     def owns(self, ticket: Ticket | None) -> bool:
-        return self.uid == 0 or (ticket is not None and ticket.identity["uid"] == self.uid)
+        return self.uid == 0 or (ticket is not None and ticket.identity.uid == self.uid)
 
     def must_own(self, ticket: Ticket) -> None:
         if not self.owns(ticket):
@@ -55,5 +55,6 @@ class RateLimit:
         now_s, most = time.monotonic(), max(1.0, self._per_s * BURST_S)
         tokens, then_s = self._buckets.get(uid, (most, now_s))
         tokens = min(most, tokens + (now_s - then_s) * self._per_s)
-        self._buckets[uid] = (tokens - (tokens >= 1), now_s)
-        return tokens >= 1
+        allowed = tokens >= 1
+        self._buckets[uid] = (tokens - 1 if allowed else tokens, now_s)
+        return allowed

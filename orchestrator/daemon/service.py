@@ -7,18 +7,21 @@ import logging
 import os
 import signal
 import socket
+from typing import IO
 
 from aiohttp import web
 
-from orchestrator.daemon.api import Api
+from orchestrator.daemon.api import application
 from orchestrator.daemon.client import short_path
+from orchestrator.daemon.connections import Connections
+from orchestrator.daemon.peers import Peer
 from orchestrator.errors import InputError, UnavailableError
 from orchestrator.gpu.journal import journalled_uuids
 from orchestrator.paths import Home
-from orchestrator.scheduler.queue import Queue, needs_care
-from orchestrator.scheduler.spool import Spool
+from orchestrator.scheduler.queue import Queue
+from orchestrator.scheduler.site import Site
+from orchestrator.scheduler.spool import DAEMON, Spool
 from orchestrator.scheduler.supervisor import Supervisor
-from orchestrator.spec.policy import Config
 from orchestrator.store.database import database_url
 from orchestrator.store.store import Store
 
@@ -70,47 +73,59 @@ def _listen(home: Home, group: str | None) -> socket.socket:
     return listener
 
 
-async def serve(home: Home, config: Config, simulate: str | None) -> int:
-    """Run until SIGTERM or SIGINT. Returns 1 if a GPU is left changed."""
-    spool, url = Spool(home), database_url(home, config.database_url)
+async def _claim(spool: Spool, home: Home) -> IO[str]:
     for _ in range(10):  # `status` looks at the same lock for an instant
-        if only_daemon := spool.claim("daemon"):
-            break
+        if claim := spool.claim(DAEMON):
+            return claim
         await asyncio.sleep(0.02)
-    else:
-        raise InputError(f"A daemon is already running for {home.root}. See `sweepctl ping`.")
-    queue = Queue(spool, Store(url, patience_s=5.0))
-    supervisor = Supervisor(home, config, queue, url)
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, supervisor.shut_down)
-    if not simulate:
-        supervisor.quarantine |= dict.fromkeys(journalled_uuids(), "a journal is being restored")
-    cycling = asyncio.create_task(supervisor.serve())  # restoring starts now, whatever the database does
+    raise InputError(f"A daemon is already running for {home.root}. See `sweepctl ping`.")
+
+
+async def _open_database(queue: Queue) -> None:
     try:
         await queue.ask(queue.store.database.prepare, patience_s=60)
     except UnavailableError as error:
         queue.database_problem = str(error)
     for problem in filter(None, (queue.database_problem, queue.store.database.warning())):
         log.warning("%s", problem)
-    for ticket in spool:
-        # A daemon started with --simulate must never pick up a sweep on a real GPU.
-        if not ticket.foreground and needs_care(ticket) and (ticket.simulate or not simulate):
-            queue.adopt(ticket)
-    supervisor.wake()
-    if config.metrics.enabled:
-        from orchestrator.daemon.metrics import serve_metrics
 
-        serve_metrics(supervisor)
-    server = web.AppRunner(Api(supervisor, simulate).application(), access_log=None, shutdown_timeout=1)
-    await server.setup()
-    await web.SockSite(server, _listen(home, config.socket_group)).start()
-    log.info("listening on %s%s", home.socket, f" [simulated: {simulate}]" if simulate else "")
-    notify("READY=1")
-    watchdog = asyncio.create_task(_pet_watchdog())
-    with only_daemon:
-        await cycling
+
+def _uid_of(transport: asyncio.Transport) -> int:
+    return Peer.of(transport.get_extra_info("socket")).uid
+
+
+async def serve(home: Home, site: Site, simulate: str | None) -> int:
+    """Run until SIGTERM or SIGINT. Returns 1 if a GPU is left changed."""
+    loop, config = asyncio.get_running_loop(), site.config
+    spool, url = Spool(home), database_url(home, config.database_url)
+    with await _claim(spool, home):
+        queue = Queue(spool, Store(url, patience_s=5.0))
+        supervisor = Supervisor(home, site, queue, url, simulated_only=bool(simulate))
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            loop.add_signal_handler(number, supervisor.shut_down)
+        if not simulate:
+            for uuid in journalled_uuids():  # restoring starts now, whatever the database does
+                supervisor.quarantine.add(uuid, "a journal is being restored")
+        await _open_database(queue)
+        await queue.adopt_spool(lambda ticket: bool(ticket.simulate) or not simulate)
+        serving = asyncio.create_task(supervisor.serve())
+        if config.metrics.enabled:
+            from orchestrator.daemon.metrics import serve_metrics
+
+            await serve_metrics(supervisor)
+        api = web.AppRunner(application(supervisor, simulate), access_log=None, shutdown_timeout=1)
+        await api.setup()
+        assert api.server
+        listener = await loop.create_unix_server(
+            Connections(api.server, _uid_of), sock=_listen(home, config.socket_group), backlog=128
+        )
+        log.info("listening on %s%s", home.socket, f" [simulated: {simulate}]" if simulate else "")
+        notify("READY=1")
+        watchdog = asyncio.create_task(_pet_watchdog())
+        await serving
         notify("STOPPING=1")
         watchdog.cancel()
-        await server.cleanup()
+        listener.close()
+        await api.cleanup()
         home.socket.unlink(missing_ok=True)
-    return int(bool(supervisor.quarantine))
+    return 1 if supervisor.quarantine.reasons else 0

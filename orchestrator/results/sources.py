@@ -3,31 +3,38 @@
 import contextlib
 import os
 import tomllib
+import warnings
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from orchestrator import studies
 from orchestrator.daemon import files
 from orchestrator.daemon.client import Client
-from orchestrator.errors import NotFoundError, UnavailableError
+from orchestrator.daemon.files import LogChunk
+from orchestrator.errors import NotFoundError, SweepctlWarning, UnavailableError
 from orchestrator.paths import Home
-from orchestrator.records import Run, Sample, Sweep
-from orchestrator.scheduler.spool import ACTIVE, Spool
+from orchestrator.records import Json, Run, Sample, State, Sweep
+from orchestrator.status import Status
 from orchestrator.textfile import decode
+from orchestrator.users import caller_name
 
 if TYPE_CHECKING:
+    from orchestrator.scheduler.spool import Spool
     from orchestrator.store.store import Store
-
-Status = dict[str, Any]
 
 
 class Source(Protocol):
-    def statuses(self, limit: int) -> list[Status]: ...
-    def status(self, reference: str) -> Status: ...
+    def statuses(self, limit: int) -> list[Status]:
+        """The last `limit` sweeps, or with 0 all, and every unfinished one."""
+
+    def study(self, reference: str) -> list[Status]:
+        """The sweeps that an id or a name means, oldest first."""
+
     def sweep(self, sweep_id: str) -> Sweep: ...
     def runs(self, sweep_id: str) -> Iterator[Run]: ...
     def samples(self, run_id: int) -> Iterator[Sample]: ...
-    def log(self, sweep_id: str, offset: int) -> dict[str, Any]: ...
+    def log(self, sweep_id: str, offset: int) -> LogChunk: ...
     def output(self, sweep_id: str, name: str) -> Any: ...
 
 
@@ -36,10 +43,14 @@ class Remote:
         self.client = client
 
     def statuses(self, limit: int) -> list[Status]:
-        return self.client.call("sweeps", limit=limit)
+        return [Status.from_json(status) for status in self.client.call("sweeps", limit=limit)]
 
-    def status(self, reference: str) -> Status:
-        return self.client.call("sweeps", reference)
+    def study(self, reference: str) -> list[Status]:
+        try:
+            found = self.client.call("sweeps", reference, "study", user=caller_name())
+        except NotFoundError:  # a daemon of release 0.1 that has not been restarted yet lacks this route
+            found = [self.client.call("sweeps", reference)]
+        return [Status.from_json(status) for status in found]
 
     def sweep(self, sweep_id: str) -> Sweep:
         return Sweep(**self.client.call("sweeps", sweep_id, "record"))
@@ -56,8 +67,8 @@ class Remote:
             yield from map(Sample._make, page)
             gpu, t_us = page[-1][:2]
 
-    def log(self, sweep_id: str, offset: int) -> dict[str, Any]:
-        return self.client.call("sweeps", sweep_id, "log", offset=offset)
+    def log(self, sweep_id: str, offset: int) -> LogChunk:
+        return LogChunk(**self.client.call("sweeps", sweep_id, "log", offset=offset))
 
     def output(self, sweep_id: str, name: str) -> Any:
         return self.client.call("sweeps", sweep_id, "outputs", name)
@@ -65,7 +76,7 @@ class Remote:
 
 class Local:
     def __init__(self, home: Home) -> None:
-        self.home, self.spool = home, Spool(home)
+        self.home = home
 
     @cached_property
     def _configured_url(self) -> str | None:
@@ -79,35 +90,54 @@ class Local:
         return bool(named) or os.access(self.home.database, os.R_OK)
 
     @cached_property
+    def spool(self) -> "Spool":
+        from orchestrator.scheduler.spool import Spool
+
+        return Spool(self.home)
+
+    @cached_property
     def store(self) -> "Store":
         from orchestrator.store.database import database_url
         from orchestrator.store.store import Store
 
         return Store(database_url(self.home, self._configured_url))
 
-    def _current(self, sweep: Sweep) -> Sweep:
-        """The spool knows a state before the database does."""
-        if ticket := self.spool.load(sweep.id):
-            self.spool.settled_view(ticket)
-            sweep.state, sweep.reason = ticket.state, ticket.reason
-        return sweep
+    def _status(self, sweep: Sweep) -> Status:
+        """The spool knows a state before the database does, and the database counts the runs."""
+        from orchestrator.scheduler.spool import DamagedError, damaged_status
+
+        try:
+            ticket = self.spool.load(sweep.id)
+        except DamagedError as error:
+            return damaged_status(sweep, error)
+        if ticket is None:
+            return Status.of(sweep)
+        status = self.spool.status_from_outside(ticket)
+        status.runs_done = sweep.runs_done
+        return status
 
     def statuses(self, limit: int) -> list[Status]:
         sweeps = self.store.sweeps(limit or None) if self.exists else []
-        return [(self._current(sweep) if sweep.state in ACTIVE else sweep).status() for sweep in sweeps]
+        return [Status.of(sweep) if sweep.state == State.DONE else self._status(sweep) for sweep in sweeps]
 
-    def status(self, reference: str) -> Status:
+    def study(self, reference: str) -> list[Status]:
         if not self.exists:
             raise NotFoundError(f"There is no sweep {reference!r}: none has been run under {self.home.root}.")
+        from orchestrator.store import lookup
+
         try:
-            return self.sweep(reference).status()
+            sweeps = lookup.find(self.store, reference, caller_name())
         except UnavailableError:
-            if not (known := [ticket for ticket in self.spool if reference in (ticket.id, ticket.name)]):
+            sweeps = studies.resolve((ticket.record() for ticket in self.spool.readable()), reference, caller_name())
+            if not sweeps:
                 raise
-        return self._current(max(known, key=lambda ticket: ticket.created_at).record()).status()
+        return [self._status(sweep) for sweep in sweeps]
 
     def sweep(self, sweep_id: str) -> Sweep:
-        return self._current(self.store.sweep(sweep_id))
+        sweep = self.store.sweep(sweep_id)
+        status = self._status(sweep)
+        sweep.state, sweep.reason = status.state, status.reason
+        return sweep
 
     def runs(self, sweep_id: str) -> Iterator[Run]:
         return self.store.runs(sweep_id)
@@ -115,7 +145,7 @@ class Local:
     def samples(self, run_id: int) -> Iterator[Sample]:
         return self.store.samples(run_id)
 
-    def log(self, sweep_id: str, offset: int) -> dict[str, Any]:
+    def log(self, sweep_id: str, offset: int) -> LogChunk:
         return files.read_log(self.home, sweep_id, offset)
 
     def output(self, sweep_id: str, name: str) -> Any:
@@ -130,15 +160,50 @@ def sources(home: Home) -> list[Source]:
     return [Remote(client), local] if client.path != home.socket and local.exists else [Remote(client)]
 
 
-def locate(reference: str, home: Home | None = None) -> tuple[Source, Status]:
-    """The sweep with this id, or the newest of this name, and the source that has it."""
-    found, missing = [], NotFoundError("Name a sweep by its id or name. `sweepctl status` lists them.")
-    home = home or Home.find()
+class Found(NamedTuple):
+    source: Source
+    statuses: list[Status]
+
+
+def find_study(reference: str, home: Home | None = None) -> Found:
+    """What an id or a name means, by the rule of `studies.resolve`. It warns if that is someone else's study."""
+    home, caller = home or Home.find(), caller_name()
+    candidates, missing = [], NotFoundError("Name a sweep by its id or name. `sweepctl status` lists them.")
     for source in sources(home) if reference else ():
         try:
-            found.append((source, source.status(reference)))
+            candidates.append(Found(source, source.study(reference)))
         except NotFoundError as error:
             missing = error
-    if not found:
+    if not candidates:
         raise NotFoundError(f"{missing}{home.sudo_hint}")
-    return max(found, key=lambda pair: (pair[1]["id"] == reference, pair[1]["created_at"]))
+
+    def rank(found: Found) -> tuple[bool, bool, bool, float]:
+        newest = found.statuses[-1]
+        return newest.id == reference, newest.name == reference, newest.owner == caller, newest.created_at
+
+    found = max(candidates, key=rank)
+    newest = found.statuses[-1]
+    if newest.name == reference and newest.owner not in (caller, None):
+        warnings.warn(
+            f"You have no sweep named {reference!r}; this is {newest.owner}'s.", SweepctlWarning, stacklevel=2
+        )
+    return found
+
+
+def find_sweep(reference: str, home: Home | None = None) -> tuple[Source, Status]:
+    """One sweep. Of a study on several cards it is the last, and a warning names the others."""
+    source, (*others, last) = find_study(reference, home)
+    if others:
+        listed = ", ".join(status.id for status in others[:16])
+        warnings.warn(
+            f"{reference!r} has a sweep for each of {len(others) + 1} GPUs, and this is {last.id}, on "
+            f"{last.gpu_uuid}. Name another by its id: {listed}.",
+            SweepctlWarning,
+            stacklevel=2,
+        )
+    return source, last
+
+
+def locate(reference: str, home: Home | None = None) -> tuple[Source, Json]:
+    source, status = find_sweep(reference, home)
+    return source, status.to_json()

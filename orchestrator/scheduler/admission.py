@@ -1,6 +1,6 @@
-"""Preflight: everything that can refuse a sweep before anything changes."""
+"""Preflight: from a spec to the tickets of its study, with everything that can refuse it before anything changes."""
 
-import hashlib
+import functools
 import importlib.metadata
 import importlib.util
 import platform
@@ -8,20 +8,23 @@ import secrets
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass, replace
 
 from orchestrator import __version__
 from orchestrator.errors import DeniedError, InputError
 from orchestrator.gpu.device import GpuInfo, select
 from orchestrator.gpu.simulated import cards
 from orchestrator.processes import Identity
-from orchestrator.records import new_id
-from orchestrator.scheduler.spool import Ticket
-from orchestrator.spec import builtins, nights
-from orchestrator.spec.model import Schedule, Spec
+from orchestrator.records import Json, Origin, new_id
+from orchestrator.scheduler import gate
+from orchestrator.scheduler.spool import Spool
+from orchestrator.scheduler.tickets import Ticket, derived_id
+from orchestrator.scheduler.timetable import set_times
+from orchestrator.spec import builtins
+from orchestrator.spec.limits import check_size
+from orchestrator.spec.model import Spec
 from orchestrator.spec.plan import Plan, make_plan
-from orchestrator.spec.policy import Config
+from orchestrator.spec.policy import Config, knob_values
 from orchestrator.sweep.replay import Replay, locate
 
 _VERSIONED = ("nvidia-ml-py", "numpy", "cupy-cuda12x", "cupy-cuda13x")
@@ -29,19 +32,26 @@ _VERSIONED = ("nvidia-ml-py", "numpy", "cupy-cuda12x", "cupy-cuda13x")
 
 def canonical(simulate: str | None) -> str | None:
     """A --simulate value that means the same from any directory."""
-    if simulate is None or simulate.lower() in cards.CARDS:
-        return simulate and simulate.lower()
+    if simulate is None:
+        return None
+    if simulate.lower() in cards.CARDS:
+        return simulate.lower()
     path, workload = locate(simulate)
     return f"{path}:{workload}" if workload else str(path)
 
 
 def gpus_of(simulate: str | None, survey: Callable[[], list[GpuInfo]]) -> tuple[list[GpuInfo], Replay | None]:
-    replay = Replay.open(simulate) if simulate and simulate not in cards.CARDS else None
-    return [replay.info] if replay else cards.survey(simulate) if simulate else survey(), replay
+    if simulate is None:
+        return survey(), None
+    if simulate in cards.CARDS:
+        return cards.survey(simulate), None
+    replay = Replay.open(simulate)
+    return [replay.info], replay
 
 
 def plans_for(spec: Spec, simulate: str | None, survey: Callable[[], list[GpuInfo]]) -> list[Plan]:
     """One plan for each GPU, or one for all of them together."""
+    check_size(spec)
     present, replay = gpus_of(simulate, survey)
     gpus = list({gpu.uuid: gpu for gpu in (select(present, wanted) for wanted in spec.gpus)}.values())
     groups = [gpus] if spec.together else [[gpu] for gpu in gpus]
@@ -49,91 +59,104 @@ def plans_for(spec: Spec, simulate: str | None, survey: Callable[[], list[GpuInf
 
 
 def check(plan: Plan, config: Config, for_daemon: bool) -> None:
-    spec, real = plan.spec, plan.gpus[0].origin == "measured"
+    spec = plan.spec
     for gpu in plan.gpus:
         if plan.settings and gpu.refusal:
             raise DeniedError(f"sweep: {gpu} cannot be changed: {gpu.refusal}.")
-    if real or for_daemon:
-        config.policy.check(plan.gpus, plan.settings)
-    if for_daemon and plan.raised_limit and not config.policy.allow_raising_power_limit:
-        raise DeniedError(
-            f"{plan.raised_limit}. Choose lower limits, or ask for allow_raising_power_limit in the site policy."
-        )
-    for name, sensor in spec.sensors.items():
-        if not sensor.command and not (name in config.sensors and config.sensors[name].command):
-            raise InputError(f"sensors.{name}: give a `command`, or ask the administrator to declare this sensor.")
-    names = (spec.workload.builtin or []) if spec.workload and real else []
-    if set(names) & set(builtins.catalogue().BUILT_IN) and importlib.util.find_spec("cupy") is None:
+    site_sensors = [name for name, sensor in spec.sensors.items() if not sensor.command]
+    gate.admit(gate.Demand(plan.gpus, knob_values(plan.settings), for_daemon, site_sensors), config)
+    names = spec.workload.builtin if spec.workload and plan.gpus[0].origin == Origin.MEASURED else None
+    if names and set(names) & set(builtins.catalogue().BUILT_IN) and importlib.util.find_spec("cupy") is None:
         from workloads.prerequisites import NO_CUPY
 
         raise InputError(f"workload.builtin: {NO_CUPY}.")
 
 
-def _provenance(plan: Plan, simulate: str | None) -> dict[str, Any]:
+@dataclass
+class Draft:
+    """What a ticket needs to know of its plan."""
+
+    gpus: list[GpuInfo]
+    runs: int
+    knob_values: dict[str, list[float]]
+
+
+@dataclass
+class Study:
+    """A submission that has passed its checks."""
+
+    spec: Json
+    simulate: str | None
+    drafts: list[Draft]
+    warnings: list[str]
+
+
+def preflight(
+    spec: Spec, simulate: str | None, survey: Callable[[], list[GpuInfo]], config: Config, for_daemon: bool
+) -> Study:
+    if spec.schedule.cron and not for_daemon:
+        raise InputError("schedule.cron needs the daemon. Use `sweepctl submit`.")
+    plans = plans_for(spec, simulate, survey)
+    for plan in plans:
+        check(plan, config, for_daemon)
+    drafts = [Draft(plan.gpus, plan.runs, knob_values(plan.settings)) for plan in plans]
+    warnings = list(dict.fromkeys(warning for plan in plans for warning in plan.warnings))
+    return Study(spec.to_json(), simulate, drafts, warnings)
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
     versions = {"sweepctl": __version__, "python": platform.python_version(), "kernel": platform.release()}
-    versions |= {name: found.version for name in _VERSIONED for found in importlib.metadata.distributions(name=name)}
-    return {
-        "host": socket.gethostname(),
-        "versions": versions,
-        "gpus": [{k: v for k, v in asdict(gpu).items() if k not in ("clocks_mhz", "refusal")} for gpu in plan.gpus],
-        "simulate": simulate,
-        "resolved": {
-            knob: sorted(set(values) - {None})
-            for knob, *values in zip(("graphics_mhz", "memory_mhz", "power_limit_w"), *plan.settings, strict=True)
-        },
+    return versions | {
+        name: found.version for name in _VERSIONED for found in importlib.metadata.distributions(name=name)
     }
 
 
-def set_times(ticket: Ticket, now: float, fired: bool = False) -> None:
-    """Fix a ticket's start, stop and recurrence. `fired` is for a sweep that a recurrence has just made."""
-    schedule = Schedule.model_validate(ticket.schedule)
-    tz = nights.zone(schedule.timezone)
-    start_at = nights.moment(schedule.start_at, now, tz) if schedule.start_at and not fired else now
-    if schedule.cron:
-        start_at = now if fired else nights.next_recurrence(schedule.cron, max(now, start_at - 1), tz)
-        ticket.recurs_at = nights.next_recurrence(schedule.cron, start_at, tz)
-    ticket.start_at = start_at
-    ticket.stop_by = nights.moment(schedule.stop_by, max(now, start_at), tz) if schedule.stop_by else None
-    if ticket.stop_by and ticket.stop_by <= max(now, start_at):
-        raise InputError("schedule.stop_by is not after the start. Choose a later time.")
+def _provenance(draft: Draft, simulate: str | None, study_id: str) -> Json:
+    return {
+        "host": socket.gethostname(),
+        "study": study_id,
+        "versions": _versions(),
+        "gpus": [{name: value for name, value in asdict(gpu).items() if name != "refusal"} for gpu in draft.gpus],
+        "simulate": simulate,
+        "resolved": draft.knob_values,
+    }
 
 
-def derived_id(key: str) -> str:
-    """The same id every time, for a sweep that must not be made twice."""
-    return "s" + hashlib.sha256(key.encode(errors="replace")).hexdigest()[:10]
+def _id_for(key: str, spool: Spool) -> str:
+    """Nodes that share a database may be given the same key, so the id depends on the node too."""
+    without_node = derived_id(key)  # as release 0.1 made it
+    return without_node if spool.load(without_node) else derived_id(f"{spool.place}/{key}")
 
 
 def make_tickets(
-    plans: list[Plan], identity: Identity, simulate: str | None, foreground: bool, key: str | None
+    study: Study, identity: Identity, spool: Spool, foreground: bool, key: str | None, study_id: str | None
 ) -> list[Ticket]:
-    """With a `key`, asking again gives the same ids."""
-    return [_ticket(plan, identity, simulate, foreground, key and f"{key}/{n}") for n, plan in enumerate(plans)]
-
-
-def _ticket(plan: Plan, identity: Identity, simulate: str | None, foreground: bool, key: str | None) -> Ticket:
-    spec = plan.spec
-    if foreground and spec.schedule.cron:
-        raise InputError("schedule.cron needs the daemon. Use `sweepctl submit`.")
-    ticket = Ticket(
-        id=derived_id(f"{identity.uid}/{key}") if key else new_id(),
-        name=spec.name,
-        spec=spec.to_json(),
-        gpus=[asdict(gpu) for gpu in plan.gpus],
-        seed=secrets.randbelow(2**31) if spec.seed is None else spec.seed,
-        identity=asdict(identity),
-        owner=identity.name,
-        created_at=time.time(),
-        runs_planned=plan.runs,
-        foreground=foreground,
-        simulate=simulate,
-        provenance=_provenance(plan, simulate),
-    )
-    set_times(ticket, ticket.created_at)
-    return ticket
+    """With a `key`, asking again gives the same ids. A `study_id` joins sweeps that are submitted node by node."""
+    study_id = study_id or new_id()
+    tickets = []
+    for number, draft in enumerate(study.drafts):
+        ticket = Ticket(
+            id=_id_for(f"{identity.uid}/{key}/{number}", spool) if key else new_id(),
+            name=study.spec["name"],
+            spec=study.spec,
+            gpus=draft.gpus,
+            seed=study.spec.get("seed", secrets.randbelow(2**31)),
+            identity=replace(identity),
+            owner=identity.name,
+            created_at=time.time(),
+            runs_planned=draft.runs,
+            foreground=foreground,
+            simulate=study.simulate,
+            provenance=_provenance(draft, study.simulate, study_id),
+        )
+        set_times(ticket, ticket.created_at)
+        tickets.append(ticket)
+    return tickets
 
 
 def accept_changes(ticket: Ticket, present: list[GpuInfo]) -> None:
     """Let a sweep go on under the driver that is there now. Each run records the driver it was measured with."""
     for gpu in ticket.gpus:
-        now = select(present, gpu["uuid"])
-        gpu |= {"driver": now.driver, "name": now.name}
+        now = select(present, gpu.uuid)
+        gpu.driver, gpu.name = now.driver, now.name

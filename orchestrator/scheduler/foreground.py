@@ -1,98 +1,152 @@
-"""Supervising sweeps from a terminal, with no daemon."""
+"""Supervising sweeps for a caller who waits for them, with no daemon."""
 
 import asyncio
 import contextlib
+import os
 import signal
-from collections.abc import Callable
-from typing import Any
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from orchestrator.errors import InputError, UnavailableError
-from orchestrator.gpu import probe
-from orchestrator.paths import Home
+from orchestrator.paths import Home, write_durably
+from orchestrator.records import ACTIVE, State
 from orchestrator.scheduler.queue import Queue
-from orchestrator.scheduler.spool import ACTIVE, Spool, Ticket
+from orchestrator.scheduler.site import Site
+from orchestrator.scheduler.spool import Spool
 from orchestrator.scheduler.supervisor import Supervisor
-from orchestrator.spec.policy import Config
+from orchestrator.scheduler.tickets import Ticket
+from orchestrator.status import Status
 from orchestrator.store.database import database_url
 from orchestrator.store.store import Store
 
-Statuses = list[dict[str, Any]]
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+Show = Callable[[list[Status]], None]
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGTSTP)
+TICK_S = 0.1
+PUBLISH_PERIOD_S = 0.5
+SUSPENDED = "suspended with Ctrl-Z; `fg` continues"
 
 
 class Foreground:
-    def __init__(self, home: Home, config: Config) -> None:
-        url = database_url(home, config.database_url)
+    def __init__(self, home: Home, site: Site) -> None:
+        url = database_url(home, site.config.database_url)
         self.spool = Spool(home)
         self.queue = Queue(self.spool, Store(url))
-        self.supervisor = Supervisor(home, config, self.queue, url)
+        self.supervisor = Supervisor(home, site, self.queue, url)
         self.signal: int | None = None
         """The signal that interrupted it, if one did."""
+        self._signals: deque[int] = deque()
+        self._suspending: list[Ticket] = []
+        self._published: dict[str, tuple[State, float]] = {}
 
-    def _interrupt(self, number: int) -> None:
-        self.signal = self.signal or number
-        self.supervisor.shut_down()
+    def run(self, tickets: list[Ticket], show: Show) -> None:
+        """Start or resume sweeps, and return when none can go on."""
+        self._supervise_claimed(tickets, self.supervisor.resume, show)
 
-    def _take_requests(self) -> None:
-        for ticket in self.queue.tickets.values():
-            with contextlib.suppress(OSError, InputError):
-                path = self.spool.request_file(ticket.id)
-                if (state := path.read_text()) in ("paused", "cancelled"):
-                    path.unlink()
-                    self.supervisor.stop(ticket, state, None)
-            if ticket.state in ACTIVE and ticket.reason and "is quarantined" in ticket.reason:
-                self.supervisor.stop(ticket, "failed", ticket.reason)
+    def stop(self, tickets: list[Ticket], state: State) -> None:
+        """Pause or cancel sweeps that nothing supervises."""
+        self._supervise_claimed(tickets, lambda ticket: self.supervisor.stop(ticket, state), lambda _: None)
 
-    async def _supervise(
-        self, tickets: list[Ticket], begin: Callable[[Ticket], None], show: Callable[[Statuses], None]
-    ) -> None:
-        for number in SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
-                asyncio.get_running_loop().add_signal_handler(number, self._interrupt, number)
+    def _claim(self, ticket: Ticket, claims: contextlib.ExitStack) -> None:
+        try:
+            claim = self.spool.claim(ticket.id)
+        except OSError as error:
+            raise UnavailableError(f"Cannot write {error.filename}: {error.strerror}. Set SWEEPCTL_HOME.") from None
+        if claim is None:
+            raise InputError(f"{ticket.label} is already running in another terminal.")
+        claims.enter_context(claim)
+        for path in (self.spool.request_file(ticket.id), self.spool.status_file(ticket.id)):
+            path.unlink(missing_ok=True)
+            claims.callback(path.unlink, missing_ok=True)
+        ticket.foreground, ticket.tied_to = True, None
+
+    @contextlib.contextmanager
+    def _noting_signals(self) -> Iterator[None]:
+        previous = {}
+        if threading.current_thread() is threading.main_thread():
+            for number in SIGNALS:
+                # Under nohup, a hang-up is meant to be ignored.
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                    previous[number] = signal.signal(number, lambda received, _: self._signals.append(received))
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _supervise_claimed(self, tickets: list[Ticket], begin: Callable[[Ticket], None], show: Show) -> None:
+        # The event loop gets a thread of its own, since the caller may be a notebook that is running one.
+        with contextlib.ExitStack() as claims, self._noting_signals(), ThreadPoolExecutor(1) as thread:
+            for ticket in tickets:
+                self._claim(ticket, claims)
+            supervising = thread.submit(asyncio.run, self._supervise(tickets, begin, show))
+            while not supervising.done():  # Python runs signal handlers only in this thread, and only when it wakes
+                with contextlib.suppress(TimeoutError):
+                    supervising.exception(TICK_S)
+            supervising.result()
+
+    async def _supervise(self, tickets: list[Ticket], begin: Callable[[Ticket], None], show: Show) -> None:
         if new := [ticket for ticket in tickets if self.spool.load(ticket.id) is None]:
             await self.queue.add(new)
         for ticket in tickets:
             self.queue.adopt(ticket)
+            with contextlib.suppress(UnavailableError):
+                counted = await self.queue.ask(self.queue.store.runs_done, ticket.id)
+                ticket.runs_done = counted or 0
             begin(ticket)
-        if self.signal:
-            self.supervisor.shut_down()
-        cycling = asyncio.create_task(self.supervisor.serve())
-        while not cycling.done():
-            self._take_requests()
+        self._take_signals(tickets)
+        serving = asyncio.create_task(self.supervisor.serve())
+        while not serving.done():
+            self._take_signals(tickets)
+            self._take_requests(tickets)
+            statuses = [self.queue.status(ticket) for ticket in tickets]
+            self._publish(statuses)
             with contextlib.suppress(OSError):  # a terminal that has gone must not end the sweep
-                show([self.queue.status(ticket) for ticket in tickets])
-            if self.supervisor.idle:
+                show(statuses)
+            if self.supervisor.idle and self._suspending:
+                await self._suspend()
+            elif self.supervisor.idle:
                 self.supervisor.shut_down()
-            await asyncio.wait([cycling], timeout=0.1)
-        cycling.result()
+            await asyncio.wait([serving], timeout=TICK_S)
+        serving.result()
 
-    def _with_claims(
-        self, tickets: list[Ticket], begin: Callable[[Ticket], None], show: Callable[[Statuses], None]
-    ) -> None:
-        with contextlib.ExitStack() as stack:
-            for ticket in tickets:
-                try:
-                    claim = self.spool.claim(ticket.id)
-                    self.spool.request_file(ticket.id).unlink(missing_ok=True)
-                except OSError as error:
-                    raise UnavailableError(
-                        f"Cannot write {error.filename}: {error.strerror}. Set SWEEPCTL_HOME."
-                    ) from None
-                if claim is None:
-                    raise InputError(f"{ticket.name} ({ticket.id}) is already running in another terminal.")
-                stack.enter_context(claim)
-                ticket.foreground, ticket.tied_to = True, None
-            asyncio.run(self._supervise(tickets, begin, show))
+    def _take_signals(self, tickets: list[Ticket]) -> None:
+        while self._signals:
+            number = self._signals.popleft()
+            if number != signal.SIGTSTP:
+                self.signal = self.signal or number
+                self._suspending = []
+                self.supervisor.shut_down()
+            elif self.signal is None:
+                self._suspending = self._suspending or [ticket for ticket in tickets if ticket.state in ACTIVE]
+                for ticket in self._suspending:
+                    self.supervisor.stop(ticket, State.PAUSED, SUSPENDED)
 
-    def run(self, tickets: list[Ticket], show: Callable[[Statuses], None]) -> None:
-        """Start or resume sweeps, and return when none can go on."""
-        self._with_claims(tickets, self.supervisor.resume, show)
+    async def _suspend(self) -> None:
+        """Ctrl-Z takes effect only now that the GPUs are back, since it may be days until `fg`."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.shield(self.queue.flush()), 2)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        suspended, self._suspending = self._suspending, []
+        for ticket in suspended:
+            if ticket.state == State.PAUSED and not ticket.overdue:
+                self.supervisor.resume(ticket)
+        self._take_requests(suspended)
 
-    def stop(self, ticket: Ticket, state: str) -> None:
-        """Pause or cancel a sweep that nothing supervises, putting back whatever its death left changed."""
-        was_active = self.spool.load(ticket.id)
-        self._with_claims([ticket], lambda ticket: self.supervisor.stop(ticket, state, None), lambda _: None)
-        for uuid in ticket.uuids if was_active and was_active.state in ACTIVE and not ticket.simulate else ():
-            report = probe.restore(uuid)
-            if report["state"] == "failed":
-                self.supervisor.quarantine[uuid] = report["message"]
+    def _take_requests(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
+            with contextlib.suppress(OSError, InputError):
+                path = self.spool.request_file(ticket.id)
+                if (state := path.read_text()) in (State.PAUSED, State.CANCELLED):
+                    path.unlink()
+                    self.supervisor.stop(ticket, State(state))
+
+    def _publish(self, statuses: list[Status]) -> None:
+        for status in statuses:
+            state, due_s = self._published.get(status.id, (None, 0.0))
+            if status.state in ACTIVE and (status.state != state or time.monotonic() >= due_s):
+                self._published[status.id] = (status.state, time.monotonic() + PUBLISH_PERIOD_S)
+                with contextlib.suppress(OSError):
+                    write_durably(self.spool.status_file(status.id), status.to_json(), durable=False)

@@ -1,14 +1,23 @@
-"""The command that a sweep's owner wants run when it ends."""
+"""The command that a sweep's owner wants run when it ends.
+
+A process of ours stands between it and the supervisor. That one has a single thread, so it can change user safely,
+and it adopts whatever the command leaves behind, so it can end it.
+"""
 
 import asyncio
-import contextlib
-import secrets
+import json
+import os
+import select
+import signal
 import subprocess
+import sys
 import time
+from dataclasses import asdict
+from pathlib import Path
 
-from orchestrator import processes
+from orchestrator import boot, processes
 from orchestrator.paths import Home
-from orchestrator.scheduler.spool import Ticket
+from orchestrator.scheduler.tickets import Ticket
 from orchestrator.sweep.channel import Channel
 
 TIMEOUT_S = 600.0
@@ -16,42 +25,49 @@ LOGGED_BYTES = 1 << 20
 
 
 async def run_hook(ticket: Ticket, home: Home) -> None:
-    channel, token, loop = Channel(None, home.log(ticket.id)), secrets.token_hex(8), asyncio.get_running_loop()
-    env = {
-        "SWEEPCTL_SWEEP": ticket.id,
-        "SWEEPCTL_NAME": ticket.name,
-        "SWEEPCTL_STATE": ticket.state,
-        processes.MARKER: token,
+    request = {
+        "argv": ticket.timing.on_end,
+        "env": {"SWEEPCTL_SWEEP": ticket.id, "SWEEPCTL_NAME": ticket.name, "SWEEPCTL_STATE": ticket.state},
+        "identity": asdict(ticket.identity),
+        "log": str(home.log(ticket.id)),
+        "parent": os.getpid(),
     }
-    identity = processes.Identity(**ticket.identity)
+    home.private("logs")
+    child = await asyncio.create_subprocess_exec(*boot.command(__name__), stdin=subprocess.PIPE, start_new_session=True)
+    await child.communicate(json.dumps(request).encode())
+
+
+def _copy_output(child: "subprocess.Popen[bytes]", channel: Channel) -> None:
+    """Through a pipe, because the log's own descriptor would let the command fill our disk."""
+    assert child.stdout
+    pipes, room = [child.stdout], LOGGED_BYTES
+    deadline_s = time.monotonic() + TIMEOUT_S
+    while time.monotonic() < deadline_s and not channel.stopping:
+        exited = child.poll() is not None
+        for pipe in select.select(pipes, [], [], 0 if exited else 0.05)[0]:
+            data = pipe.read(1 << 16)
+            channel.write_log(data[: max(0, room)])
+            room -= len(data)
+            if not data:
+                pipes = []
+        if exited:
+            return
+
+
+def main() -> None:
+    request = json.load(sys.stdin)
+    channel = Channel(None, Path(request["log"]))
+    signal.signal(signal.SIGTERM, lambda *_: channel.ask_to_stop())
+    processes.die_with_parent(signal.SIGTERM, request["parent"])
+    processes.adopt_orphans()
     try:
-        child = identity.start(
-            ticket.schedule["on_end"], env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, bufsize=0
+        child = processes.Identity(**request["identity"]).start(
+            request["argv"], request["env"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, bufsize=0
         )
     except (OSError, ValueError) as error:
         channel.log(f"on_end cannot be run: {error}")
         return
-    room = LOGGED_BYTES
-
-    def copy() -> None:
-        # Through a pipe, because the log's own descriptor would let the command fill our disk.
-        nonlocal room
-        data = child.stdout.read(1 << 16)
-        channel.write_log(data[: max(0, room)])
-        room -= len(data)
-        if not data:
-            loop.remove_reader(child.stdout)
-
-    loop.add_reader(child.stdout, copy)
-    deadline_s = time.monotonic() + TIMEOUT_S
-    try:
-        while child.poll() is None and time.monotonic() < deadline_s:
-            await asyncio.sleep(0.05)
-    finally:
-        loop.remove_reader(child.stdout)
-        if child.poll() is None:
-            processes.end_marked(token)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(1)
-        child.stdout.close()
-    channel.log(f"on_end ended with status {child.returncode}")
+    _copy_output(child, channel)
+    status = child.poll()
+    processes.end(processes.descendants, grace_s=1.0)
+    channel.log("on_end was cut short" if status is None else f"on_end ended with status {status}")

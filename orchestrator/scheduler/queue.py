@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import statistics
 import time
 from collections import deque
 from collections.abc import Callable
@@ -11,13 +12,21 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from orchestrator.errors import SweepctlError, UnavailableError
-from orchestrator.records import ENDED, without_output
-from orchestrator.scheduler.spool import ACTIVE, Spool, Ticket
-from orchestrator.spec.model import Spec
+from orchestrator.records import ENDED, State, without_output
+from orchestrator.scheduler.spool import DamagedError, Spool
+from orchestrator.scheduler.tickets import Ticket
+from orchestrator.status import Status
+from orchestrator.store.database import RejectedError
+from orchestrator.store.maintenance import Guard
 from orchestrator.store.store import Store
+from orchestrator.sweep.messages import Activity
 
 T = TypeVar("T")
 log = logging.getLogger("sweepctl")
+NOT_STARTED = {State.QUEUED, State.WAITING}
+UNRESPONSIVE = (
+    "the NVIDIA driver does not answer. The workload has been ended, and the GPU is put back as soon as it does"
+)
 
 
 @dataclass
@@ -27,6 +36,11 @@ class Live:
     point: str | None = None
     power_w: deque[float] = field(default_factory=lambda: deque(maxlen=40))
     took_s: deque[float] = field(default_factory=lambda: deque(maxlen=200))
+    activity: Activity | None = None
+    unresponsive: bool = False
+
+    def fall_silent(self) -> None:
+        self.unresponsive = True
 
 
 class Queue:
@@ -35,11 +49,14 @@ class Queue:
         self.tickets: dict[str, Ticket] = {}
         self.live: dict[str, Live] = {}
         self.database_problem: str | None = None
+        self.incidents: deque[str] = deque(maxlen=20)
+        """What went wrong with the files that keep sweeps, for `ping` and `doctor` to report."""
         self._behind: dict[str, bool] = {}
-        """Sweeps whose state the database lacks, and whether the spool lacks it too."""
+        """Sweeps whose state the database lacks, and whether the spool must learn when it has it."""
         self._readers = ThreadPoolExecutor(4, thread_name_prefix="database")
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="mirror")
         self._flushing = asyncio.Lock()
+        self._guard = Guard(store)
 
     async def ask(self, call: Callable[..., T], *arguments: Any, patience_s: float = 30.0) -> T:
         """Use the database without holding up the event loop."""
@@ -50,15 +67,46 @@ class Queue:
                 f"The database {self.store.database} did not answer within {patience_s:g} s."
             ) from None
 
+    async def write(self, call: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
+        return await asyncio.wrap_future(self._writer.submit(call, *arguments, **keywords))
+
+    def report(self, incident: str) -> None:
+        log.error("%s", incident)
+        self.incidents.append(incident)
+
     def adopt(self, ticket: Ticket) -> None:
         self.tickets[ticket.id] = ticket
         if not ticket.mirrored:
             self._behind[ticket.id] = True
 
+    async def adopt_spool(self, may_run: Callable[[Ticket], bool]) -> None:
+        """Take on the sweeps that an earlier daemon left, and say which have been lost."""
+        damaged = {}
+        for sweep_id in self.spool.ids():
+            try:
+                ticket = self.spool.load(sweep_id)
+            except DamagedError as error:
+                self.report(str(error))
+                damaged[sweep_id] = str(error)
+                continue
+            if ticket and ticket.needs_care and not ticket.foreground and may_run(ticket):
+                self.adopt(ticket)
+        with contextlib.suppress(UnavailableError):
+            recorded = {sweep.id for sweep in await self.ask(self.store.sweeps, 0)}
+            for sweep_id in damaged.keys() & recorded:
+                await self.write(self.store.update_sweep, sweep_id, state=State.FAILED, reason=damaged[sweep_id])
+            missing = [t for t in self.tickets.values() if t.unfinished and t.mirrored and t.id not in recorded]
+            if missing:
+                self.report(
+                    f"The database {self.store.database} had lost {len(missing)} unfinished sweeps. They are "
+                    "entered again, and any runs that it lacks are measured again."
+                )
+            for ticket in missing:
+                self.touch(ticket)
+
     async def add(self, tickets: list[Ticket]) -> None:
         """All of them or none."""
-        records = [ticket.record(Spec.model_validate(ticket.spec).for_the_record()) for ticket in tickets]
-        await self.ask(self.store.add_sweeps, records)
+        await self.ask(self.store.add_sweeps, [ticket.record() for ticket in tickets])
         try:
             for ticket in tickets:
                 self.spool.save(ticket)
@@ -66,41 +114,34 @@ class Queue:
             for ticket in tickets:
                 self.spool.remove(ticket.id)
                 with contextlib.suppress(SweepctlError):
-                    await self.ask(
-                        lambda t=ticket: self.store.update_sweep(t.id, state="failed", reason="never queued")
-                    )
+                    await self.write(self.store.update_sweep, ticket.id, state=State.FAILED, reason="never queued")
             raise UnavailableError(f"The sweep cannot be queued: {error.strerror}. Make room and try again.") from None
         for ticket in tickets:
             self.adopt(ticket)
 
     def find(self, sweep_id: str) -> Ticket | None:
-        if sweep_id in self.tickets:
-            return self.tickets[sweep_id]
-        ticket = self.spool.load(sweep_id)
-        return ticket and self.spool.settled_view(ticket)
+        return self.tickets.get(sweep_id) or self.spool.load(sweep_id)
 
-    def change(self, ticket: Ticket, state: str, reason: str | None = None) -> None:
+    def change(self, ticket: Ticket, state: State, reason: str | None = None) -> None:
         if (ticket.state, ticket.reason) == (state, reason):
             return
         # Moving between queued and waiting is worked out afresh after a restart, so it needs no fsync.
-        lasting = not {ticket.state, state} <= {"queued", "waiting"}
+        lasting = not {ticket.state, state} <= NOT_STARTED
+        if state != ticket.state:
+            ticket.changed_at = time.time()
+            ticket.ended_at = ticket.changed_at if state in ENDED else None
         ticket.state, ticket.reason = state, reason
-        ticket.ended_at = time.time() if state in ENDED else None
-        log.log(
-            logging.INFO if lasting else logging.DEBUG,
-            "%s %s%s",
-            ticket.id,
-            state,
-            f": {without_output(reason)}" if reason else "",
-        )
+        why = f": {without_output(reason)}" if reason else ""
+        log.log(logging.INFO if lasting else logging.DEBUG, "%s %s%s", ticket.id, state, why)
         self.touch(ticket, lasting)
 
     def touch(self, ticket: Ticket, lasting: bool = True) -> None:
-        self.tickets[ticket.id], ticket.mirrored = ticket, False
+        """Note that a ticket has changed. A lasting change is on disk when this returns, if the disk allows."""
+        self.tickets[ticket.id] = ticket
+        ticket.mirrored = False
         self._behind[ticket.id] = lasting or self._behind.get(ticket.id, False)
-        if ticket.state in ("done", "cancelled") and not (ticket.hook_due or ticket.recurs_at):
-            ticket.identity["env"] = {}
-            (ticket.spec.get("workload") or {})["env"] = {}
+        if ticket.state in (State.DONE, State.CANCELLED) and not (ticket.hook_due or ticket.recurs_at):
+            ticket.forget_secrets()
         if lasting:
             try:
                 self.spool.save(ticket)
@@ -110,32 +151,51 @@ class Queue:
     async def flush(self) -> None:
         """Bring the database up to date, and forget the tickets that need no more care."""
         async with self._flushing:
-            while self._behind:
-                sweep_id = next(iter(self._behind))
-                ticket, lasting = self.tickets[sweep_id], self._behind.pop(sweep_id)
-                changes = {name: getattr(ticket, name) for name in ("state", "ended_at", "runs_planned", "provenance")}
-                changes["reason"] = without_output(ticket.reason)
-                try:
-                    await asyncio.wrap_future(self._writer.submit(self.store.update_sweep, sweep_id, **changes))
-                    ticket.mirrored, self.database_problem = sweep_id not in self._behind, None
-                    if lasting:
-                        self.spool.save(ticket)
-                except (SweepctlError, OSError) as error:
-                    self._behind[sweep_id], self.database_problem = True, str(error)
-                    return
-                if ticket.mirrored and not needs_care(ticket) and not ticket.foreground:
-                    self.tickets.pop(sweep_id, None)
+            try:
+                if await self.write(self._guard.check):
+                    self.report(f"The database {self.store.database} was deleted while in use, and has been put back.")
+                while self._behind:
+                    await self._mirror(self.tickets[next(iter(self._behind))])
+            except (SweepctlError, OSError) as error:
+                self.database_problem = str(error)
+            else:
+                self.database_problem = None
 
-    def status(self, ticket: Ticket) -> dict[str, Any]:
-        live = self.live.get(ticket.id) or Live()
-        left = max(0, ticket.runs_planned - ticket.runs_done)
-        return ticket.record().status() | {
-            "point": live.point,
-            "power_w": list(live.power_w),
-            "time_left_s": left * sum(live.took_s) / len(live.took_s) if live.took_s else None,
-            "recurs_at": ticket.recurs_at,
-        }
+    async def _mirror(self, ticket: Ticket) -> None:
+        lasting = self._behind.pop(ticket.id)
+        try:
+            await self.write(self.store.put_state, ticket.record())
+            ticket.mirrored = ticket.id not in self._behind
+            if lasting:
+                self.spool.save(ticket)
+        except RejectedError as error:  # asking again would not help, and would hold up every other sweep
+            self.report(f"{ticket.id}: {error}")
+        except BaseException:
+            self._behind[ticket.id] = True
+            raise
+        if not ticket.needs_care and not ticket.foreground:
+            del self.tickets[ticket.id]
 
+    def close(self) -> None:
+        self._guard.close()
 
-def needs_care(ticket: Ticket) -> bool:
-    return ticket.state in (*ACTIVE, "paused") or ticket.hook_due or bool(ticket.recurs_at) or not ticket.mirrored
+    def status(self, ticket: Ticket) -> Status:
+        if ticket.id not in self.tickets:
+            return self.spool.status_from_outside(ticket)
+        status, live = ticket.status(), self.live.get(ticket.id)
+        if live is None:
+            return status
+        status.point = live.point
+        status.power_w = list(live.power_w)
+        if live.took_s:
+            status.time_left_s = max(0, ticket.runs_planned - ticket.runs_done) * statistics.fmean(live.took_s)
+        if live.activity and live.activity.what and ticket.state == State.RUNNING:
+            status.waiting_for = live.activity.what
+            status.waiting_s = time.time() - live.activity.since
+            status.last_line = live.activity.last_line
+        if ticket.wanted:
+            status.stopping = ticket.wanted.state
+        if live.unresponsive:
+            status.state, status.reason, status.unresponsive = State.WAITING, UNRESPONSIVE, True
+            status.waiting_for = status.waiting_s = status.last_line = None
+        return status

@@ -7,44 +7,36 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from orchestrator import boot, processes
 from orchestrator.gpu import probe
-from orchestrator.sweep.messages import (
-    Beat,
-    Ended,
-    Event,
-    Order,
-    decode_event,
-    encode_order,
-)
+from orchestrator.scheduler.driver import in_driver_thread
+from orchestrator.sweep.messages import Beat, Ended, Event, Order, Outcome, decode_event, encode_order
 
 START_S = 30.0
+TICK_S = 0.1
+UNRESPONSIVE_S = 0.8
+"""A runner beats three times a second. One that is told to stop and stays silent this long has its workload ended."""
 SILENCE_WHEN_STOPPING_S = 3.0
-# A pool of its own, so that nothing else can make a restore wait for a thread.
-_driver_threads = ThreadPoolExecutor(64, thread_name_prefix="driver")
+LONGEST_EVENT_BYTES = 1 << 22
+# One BLAS thread keeps the runner single-threaded. Workloads get their owner's environment, not this one.
+RUNNER_ENV = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 
-class Outcome(NamedTuple):
-    kind: str
-    """done, stopped, closed, busy, locked, unavailable, refused, failed, unrestored, killed or crashed."""
+class Ending(NamedTuple):
+    outcome: Outcome
     reason: str | None
-    stuck: dict[str, str]
+    left_changed: dict[str, str]
     """Why each GPU that is still changed could not be put back."""
 
 
-async def in_driver_thread(call: Callable[..., Any], *arguments: Any) -> Any:
-    return await asyncio.get_running_loop().run_in_executor(_driver_threads, call, *arguments)
-
-
 class RunnerProcess:
-    def __init__(self, order: Order, driver_timeout_s: float, on_event: Callable[[Event], None]) -> None:
-        self._order, self._timeout_s, self._on_event = order, driver_timeout_s, on_event
+    def __init__(self, order: Order, on_event: Callable[[Event], None], on_unresponsive: Callable[[], None]) -> None:
+        self.order, self._on_event, self._on_unresponsive = order, on_event, on_unresponsive
         self._process: asyncio.subprocess.Process | None = None
-        self._heard_s, self._extra_s = time.monotonic(), START_S
-        self._stopping = False
+        self._silent_s, self._allowance_s = 0.0, START_S
+        self._heard = self._stopping = self._abandoned = self._in_driver = False
 
     def _signal(self, number: int) -> None:
         if self._process and self._process.returncode is None:
@@ -54,65 +46,97 @@ class RunnerProcess:
     def stop(self) -> None:
         self._stopping = True
         self._signal(signal.SIGTERM)
+        self._signal(signal.SIGCONT)
 
-    def _silent_too_long(self) -> bool:
-        urgent = self._stopping or time.time() > (self._order.deadline or float("inf"))
-        limit_s = min(self._timeout_s, SILENCE_WHEN_STOPPING_S) if urgent else self._timeout_s
-        return time.monotonic() - self._heard_s > limit_s + self._extra_s
+    async def _abandon_workload(self) -> None:
+        """A runner that is stuck cannot end its workload, so we do."""
+        if not self._abandoned:
+            self._abandoned = True
+            await in_driver_thread(processes.end_marked, self.order.token)
+            self._on_unresponsive()
 
-    async def _listen(self, events: asyncio.StreamReader) -> tuple[str, str | None] | None:
+    async def _gives_up_on_silence(self) -> bool:
+        """Silence is counted in ticks and not by the clock, so that time in which we were stopped does not count."""
+        self._silent_s += TICK_S
+        limit_s = self.order.config.driver_timeout_s
+        past_deadline = self.order.deadline is not None and time.time() > self.order.deadline
+        if not (self._stopping or past_deadline):
+            return self._silent_s > limit_s + self._allowance_s
+        overdue_s = self._silent_s - (0.0 if self._in_driver else self._allowance_s)
+        if overdue_s > UNRESPONSIVE_S:
+            await self._abandon_workload()
+        return overdue_s > min(limit_s, SILENCE_WHEN_STOPPING_S)
+
+    async def _listen(self, events: asyncio.StreamReader) -> Ended | None:
         while True:
             try:
-                line = await asyncio.wait_for(events.readline(), 0.2)
+                line = await asyncio.wait_for(events.readline(), TICK_S)
             except TimeoutError:
-                if not self._silent_too_long():
+                if not await self._gives_up_on_silence():
                     continue
                 self._signal(signal.SIGKILL)
-                return "crashed", "the runner stopped answering, most likely stuck in the NVIDIA driver"
+                await self._abandon_workload()
+                return Ended(Outcome.CRASHED, "the runner stopped answering, most likely stuck in the NVIDIA driver")
             if not line.endswith(b"\n"):
                 return None
             event = decode_event(line)
-            self._heard_s, self._extra_s = time.monotonic(), event.extra_s if isinstance(event, Beat) else 0
+            self._heard, self._silent_s = True, 0.0
+            self._allowance_s = event.extra_s if isinstance(event, Beat) else 0.0
+            self._in_driver = isinstance(event, Beat) and event.in_driver
             if isinstance(event, Ended):
-                return event.outcome, event.reason
+                return event
             self._on_event(event)
 
-    async def _attend(self) -> tuple[str, str | None]:
-        # One BLAS thread keeps the runner single-threaded. Workloads get their owner's environment, not this one.
-        env = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+    def _untold_end(self, status: int) -> Ended:
+        if status >= 0 and not self._heard:
+            return Ended(Outcome.UNAVAILABLE, boot.NOT_INSTALLED)
+        if status >= 0:
+            return Ended(Outcome.CRASHED, f"the runner crashed (status {status})")
+        outcome = Outcome.KILLED if -status in (signal.SIGKILL, signal.SIGTERM) else Outcome.CRASHED
+        return Ended(outcome, f"the runner died of signal {-status}")
+
+    async def _attend(self) -> Ended:
         self._process = process = await asyncio.create_subprocess_exec(
             *boot.command("orchestrator.sweep.runner"),
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env, start_new_session=True, limit=1 << 22,
-        )  # fmt: skip
-        assert process.stdin and process.stdout
-        process.stdin.write(encode_order(self._order))
-        process.stdin.close()
-        if self._stopping:
-            self.stop()
-        told = await self._listen(process.stdout)
-        with contextlib.suppress(TimeoutError):  # a process stuck in the driver may outlast even SIGKILL
-            await asyncio.wait_for(process.wait(), 1.0)
-        self._signal(signal.SIGKILL)
-        status = process.returncode or 0
-        if told:
-            return told
-        kind = "killed" if -status in (signal.SIGKILL, signal.SIGTERM) else "crashed"
-        return kind, f"the runner died of signal {-status}" if status < 0 else f"the runner crashed (status {status})"
-
-    async def run(self) -> Outcome:
-        try:
-            kind, reason = await self._attend()
-        except OSError as error:
-            kind, reason = "unavailable", f"the runner cannot be started: {error.strerror}"
-        if self._order.simulate or kind == "locked":
-            return Outcome(kind, reason, {})
-        patience_s = 0.0 if kind == "unrestored" else probe.RESTORE_PATIENCE_S
-        uuids = [gpu.uuid for gpu in self._order.gpus]
-        reports = await asyncio.gather(
-            *(in_driver_thread(probe.restore, u, self._timeout_s, patience_s) for u in uuids)
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | RUNNER_ENV,
+            start_new_session=True,
+            limit=LONGEST_EVENT_BYTES,
         )
-        if kind in ("killed", "crashed"):
-            await in_driver_thread(processes.end_marked, self._order.token)
-        # After an orderly end, a lock that is held again belongs to the GPU's next user.
-        fine = (*probe.CLEAN, *(() if kind in ("crashed", "unrestored") else ("busy",)))
-        return Outcome(kind, reason, {r["uuid"]: r["message"] for r in reports if r["state"] not in fine})
+        assert process.stdin and process.stdout
+        try:
+            process.stdin.write(encode_order(self.order))
+            process.stdin.close()
+            if self._stopping:
+                self.stop()
+            told = await self._listen(process.stdout)
+            with contextlib.suppress(TimeoutError):  # a process stuck in the driver may outlast even SIGKILL
+                await asyncio.wait_for(process.wait(), 1.0)
+        finally:
+            self._signal(signal.SIGKILL)
+        return told or self._untold_end(process.returncode or 0)
+
+    async def _restore(self, uuid: str, outcome: Outcome) -> str | None:
+        """Why the GPU is still changed, if it is."""
+        patience_s = 0.0 if outcome == Outcome.UNRESTORED else probe.RESTORE_PATIENCE_S
+        timeout_s = self.order.config.driver_timeout_s
+        report = await in_driver_thread(probe.restore, uuid, timeout_s, patience_s, self.order.token)
+        return None if report.clean else report.message
+
+    async def run(self) -> Ending:
+        """It raises nothing, and returns only once every GPU is back or known to be stuck."""
+        try:
+            ended = await self._attend()
+        except OSError as error:
+            ended = Ended(Outcome.UNAVAILABLE, f"the runner cannot be started: {error.strerror}")
+        except Exception as error:
+            ended = Ended(Outcome.FAILED, f"its runner could not be followed: {error!r}")
+        if self.order.simulate or ended.outcome == Outcome.LOCKED:
+            return Ending(ended.outcome, ended.reason, {})
+        uuids = [gpu.uuid for gpu in self.order.gpus]
+        restoring = asyncio.gather(*(self._restore(uuid, ended.outcome) for uuid in uuids))
+        if ended.outcome in (Outcome.KILLED, Outcome.CRASHED, Outcome.FAILED):
+            await in_driver_thread(processes.end_marked, self.order.token)
+        left_changed = {uuid: why for uuid, why in zip(uuids, await restoring, strict=True) if why}
+        return Ending(ended.outcome, ended.reason, left_changed)

@@ -4,92 +4,83 @@ import contextlib
 import fcntl
 import json
 import re
+import socket
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
+from orchestrator.errors import SweepctlError
+from orchestrator.gpu.journal import journalled_uuids
 from orchestrator.paths import Home, write_durably
-from orchestrator.records import Sweep
+from orchestrator.records import ACTIVE, State, Sweep
+from orchestrator.scheduler.tickets import Ticket
+from orchestrator.status import Status
 
-ACTIVE = ("queued", "waiting", "running")
-OVERDUE = "its stop_by time has passed"
+DAEMON = "daemon"
+"""The name of the claim that a running daemon holds. A foreground sweep's claim is named by its id."""
+DAEMON_AWAY = "the daemon is not running"
 
 
-@dataclass
-class Ticket:
-    id: str
-    name: str
-    spec: dict[str, Any]
-    gpus: list[dict[str, Any]]
-    seed: int
-    identity: dict[str, Any]
-    """Its environment is kept only for the daemon's sweeps, and only until they cannot run again."""
-    owner: str
-    created_at: float
-    runs_planned: int
-    foreground: bool
-    simulate: str | None = None
-    state: str = "queued"
-    reason: str | None = None
-    runs_done: int = 0
-    ended_at: float | None = None
-    start_at: float | None = None
-    stop_by: float | None = None
-    recurs_at: float | None = None
-    forgiven_before: float = 0.0
-    tied_to: list[float] | None = None
-    """The pid and start time of a process without which the sweep pauses."""
-    hook_due: bool = False
-    mirrored: bool = True
-    """Whether the database has the state that is here."""
-    provenance: dict[str, Any] = field(default_factory=dict)
+def interrupted(sweep_id: str) -> str:
+    return f"interrupted; `sweepctl resume {sweep_id}` continues"
 
-    @property
-    def uuids(self) -> list[str]:
-        return [gpu["uuid"] for gpu in self.gpus]
 
-    @property
-    def schedule(self) -> dict[str, Any]:
-        return self.spec["schedule"]
+class DamagedError(SweepctlError):
+    """A spool file cannot be read."""
 
-    def record(self, spec: dict[str, Any] | None = None) -> Sweep:
-        """The sweep as the database should have it."""
-        shared = {f.name: getattr(self, f.name) for f in fields(Sweep) if hasattr(self, f.name) and f.name != "spec"}
-        gpu_name = " + ".join(gpu["name"] for gpu in self.gpus)
-        first, host = self.gpus[0], self.provenance.get("host")
-        return Sweep(
-            **shared,
-            origin=first["origin"],
-            host=host,
-            gpu_uuid=",".join(self.uuids),
-            gpu_name=gpu_name,
-            driver=first["driver"],
-            spec=spec or {},
-        )
+
+def damaged_status(sweep: Sweep, error: DamagedError) -> Status:
+    status = Status.of(sweep)
+    if status.state not in (State.DONE, State.CANCELLED):
+        status.state, status.reason = State.FAILED, str(error)
+    return status
 
 
 class Spool:
     def __init__(self, home: Home) -> None:
         self._home = home
 
+    @property
+    def place(self) -> str:
+        """What tells this spool from every other that shares its database."""
+        return f"{socket.gethostname()}:{self._home.root}"
+
+    def _path(self, sweep_id: str) -> Path:
+        return self._home.root / "spool" / f"{sweep_id}.json"
+
     def save(self, ticket: Ticket) -> None:
-        secret: dict[str, Any] = {"identity": ticket.identity | {"env": {}}} if ticket.foreground else {}
-        write_durably(self._home.private("spool") / f"{ticket.id}.json", vars(ticket) | secret)
+        data = ticket.to_json()
+        if ticket.foreground:
+            data["identity"]["env"] = {}  # whoever resumes it brings their own
+        self._home.private("spool")
+        write_durably(self._path(ticket.id), data)
 
     def load(self, sweep_id: str) -> Ticket | None:
+        """None if the sweep is not this home's, or its spool is closed to this user."""
         if not re.fullmatch(r"s[0-9a-f]{10}", sweep_id):
             return None
+        path = self._path(sweep_id)
         try:
-            return Ticket(**json.loads((self._home.root / "spool" / f"{sweep_id}.json").read_text()))
-        except (OSError, ValueError, TypeError):
+            return Ticket.from_json(json.loads(path.read_text()))
+        except OSError:
             return None
+        except (ValueError, TypeError, LookupError, AttributeError):
+            raise DamagedError(
+                f"The spool file {path} is damaged, so {sweep_id} cannot go on. Its finished runs are kept. "
+                "Put the file back from a backup and resume, or delete it and submit the sweep anew."
+            ) from None
 
     def remove(self, sweep_id: str) -> None:
-        (self._home.root / "spool" / f"{sweep_id}.json").unlink(missing_ok=True)
+        self._path(sweep_id).unlink(missing_ok=True)
 
-    def __iter__(self) -> Iterator[Ticket]:
-        return filter(None, (self.load(path.stem) for path in self._home.private("spool").glob("*.json")))
+    def ids(self) -> list[str]:
+        return [path.stem for path in self._home.private("spool").glob("s*.json")]
+
+    def readable(self) -> Iterator[Ticket]:
+        for sweep_id in self.ids():
+            with contextlib.suppress(DamagedError):
+                if ticket := self.load(sweep_id):
+                    yield ticket
 
     def claim(self, name: str) -> IO[str] | None:
         """Take a lock that lasts as long as the returned file and this process. None if someone holds it."""
@@ -102,7 +93,6 @@ class Spool:
         return file
 
     def claimed(self, name: str) -> bool:
-        """Whether a foreground command is supervising this sweep, or for "daemon", whether one is running."""
         with (
             contextlib.suppress(FileNotFoundError, PermissionError),
             (self._home.root / "live" / f"{name}.lock").open() as file,
@@ -117,13 +107,25 @@ class Spool:
         """Where another terminal asks a foreground sweep to pause or cancel."""
         return self._home.private("live") / f"{sweep_id}.request"
 
-    def settled_view(self, ticket: Ticket) -> Ticket:
-        """A ticket as it really stands: a sweep whose supervisor was killed is not running."""
-        if ticket.state in ACTIVE and not self.claimed(ticket.id if ticket.foreground else "daemon"):
-            ticket.state = "paused" if ticket.foreground else "waiting"
-            ticket.reason = (
-                f"interrupted; `sweepctl resume {ticket.id}` continues"
-                if ticket.foreground
-                else "the daemon is not running"
-            )
-        return ticket
+    def status_file(self, sweep_id: str) -> Path:
+        """Where a foreground sweep tells other terminals what it is doing."""
+        return self._home.private("live") / f"{sweep_id}.status"
+
+    def status_from_outside(self, ticket: Ticket) -> Status:
+        """How a sweep stands that this process does not supervise."""
+        status = ticket.status()
+        if ticket.unrestored:
+            journalled = journalled_uuids()
+            still_changed = {uuid: why for uuid, why in ticket.unrestored.items() if uuid in journalled}
+            status.reason, status.quarantined = ticket.reason_with(still_changed), list(still_changed)
+        if ticket.state not in ACTIVE:
+            return status
+        if not ticket.foreground:
+            if not self.claimed(DAEMON):
+                status.state, status.reason, status.waiting_s = State.WAITING, DAEMON_AWAY, None
+        elif not self.claimed(ticket.id):
+            status.state, status.reason, status.waiting_s = State.PAUSED, interrupted(ticket.id), None
+        else:
+            with contextlib.suppress(OSError, ValueError, TypeError):
+                status = Status.from_json(json.loads(self.status_file(ticket.id).read_text()))
+        return status

@@ -1,341 +1,359 @@
-"""Deciding what runs when. The daemon and `sweepctl run` are both this class."""
+"""Deciding what runs when. The daemon and `sweepctl run` are both this class.
+
+It looks at the queue only when something has happened: a request, a runner's end, or an alarm. Whatever goes wrong
+while it attends to one ticket fails that ticket alone.
+"""
 
 import asyncio
 import contextlib
-import copy
-import functools
 import logging
 import os
 import secrets
 import time
-from collections import Counter
-from collections.abc import Coroutine
-from datetime import UTC, datetime
+from collections.abc import Coroutine, Iterator
 from typing import Any
 
-import psutil
-from apscheduler.schedulers.asyncio import AsyncIOScheduler
-
 from orchestrator import processes
-from orchestrator.errors import InputError, NotFoundError, SweepctlError
-from orchestrator.gpu import probe
-from orchestrator.gpu.device import GpuInfo
+from orchestrator.errors import InputError, SweepctlError, UnavailableError
 from orchestrator.paths import Home
-from orchestrator.scheduler import admission
+from orchestrator.records import ACTIVE, ENDED, State
+from orchestrator.scheduler import gate, timetable, transitions
+from orchestrator.scheduler.backoff import Backoff
 from orchestrator.scheduler.hook import run_hook
+from orchestrator.scheduler.quarantine import Quarantine
 from orchestrator.scheduler.queue import Live, Queue
-from orchestrator.scheduler.runner_process import Outcome, RunnerProcess, in_driver_thread
-from orchestrator.scheduler.spool import ACTIVE, OVERDUE, Ticket
-from orchestrator.spec import nights
-from orchestrator.spec.model import Spec
-from orchestrator.spec.policy import Config
-from orchestrator.sweep.messages import (
-    Beat,
-    Event,
-    Order,
-    Progress,
-    Sensors,
-    Stalled,
-)
+from orchestrator.scheduler.recurrence import recur
+from orchestrator.scheduler.runner_process import Ending, RunnerProcess
+from orchestrator.scheduler.site import Site
+from orchestrator.scheduler.spool import DAEMON_AWAY, interrupted
+from orchestrator.scheduler.tickets import OVERDUE, Change, Ticket
+from orchestrator.scheduler.timetable import Slot, Wait
+from orchestrator.scheduler.transitions import Rest, Situation
+from orchestrator.sweep import messages
+from orchestrator.sweep.messages import Order, Outcome
 
-CYCLE_S = 0.5
-CLOSING_MARGIN_S = 2.0
-"""A runner stops this long before its time is up, so that the GPU is back by then."""
+LOOK_AROUND_S = 0.5
+"""How often we look at what sends no event: tied processes, the configuration file and the database."""
 RETRY_S = 2.0
-LONGEST_RETRY_S = 30.0
-MOST_DEATHS = {"crashed": 3, "killed": 25}
+MOST_WARNINGS = 20
 log = logging.getLogger("sweepctl")
+log.addHandler(logging.NullHandler())  # only the daemon keeps a log
+
+
+def waits_when_busy(ticket: Ticket) -> bool:
+    changes_settings = bool(ticket.knob_values)
+    if changes_settings and not ticket.foreground:
+        return True  # the daemon never changes a setting under someone else's process, whatever the spec says
+    if when_busy := ticket.spec["protocol"].get("when_busy"):
+        return bool(when_busy == "wait")
+    return changes_settings or not ticket.foreground
 
 
 class Supervisor:
-    def __init__(self, home: Home, config: Config, queue: Queue, database_url: str) -> None:
-        self.home, self.config, self.queue, self._database_url = home, config, queue, database_url
-        self.quarantine: dict[str, str] = {}
+    def __init__(self, home: Home, site: Site, queue: Queue, database_url: str, simulated_only: bool = False) -> None:
+        self.home, self.site, self.queue = home, site, queue
+        self._database_url, self._simulated_only = database_url, simulated_only
+        self.quarantine = Quarantine(site, self._correct_reasons)
         self.refused: set[str] = set()
-        self._shifts: dict[str, RunnerProcess] = {}
-        self._wanted: dict[str, tuple[str, str | None]] = {}
-        self._held: dict[str, tuple[float, float, str]] = {}
-        """For a GPU that was busy: when to look again, how long the last pause was, and why."""
-        self._deaths: dict[str, Counter[str]] = {}
+        self._backoff = Backoff()
+        self._alarms = timetable.Alarms()
+        self._runners: dict[str, RunnerProcess] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._policy = site.config.policy
         self._wake = asyncio.Event()
         self._closing = False
-        self._scheduler = AsyncIOScheduler(timezone=UTC, job_defaults={"misfire_grace_time": None})
 
     @property
     def idle(self) -> bool:
-        return not self._shifts and not any(t.state in ACTIVE or t.hook_due for t in self.queue.tickets.values())
+        return not self._runners and not any(t.state in ACTIVE or t.hook_due for t in self.queue.tickets.values())
 
     def wake(self) -> None:
         self._wake.set()
 
-    async def _alarm(self) -> None:
-        self.wake()
-
-    def _wake_at(self, when: float) -> None:
-        if not self._scheduler.get_job(str(when)):
-            self._scheduler.add_job(self._alarm, "date", run_date=datetime.fromtimestamp(when, UTC), id=str(when))
-
-    def _in_background(self, name: str, work: Coroutine[Any, Any, None]) -> None:
-        if name in self._tasks:
-            work.close()
-        else:
-            self._tasks[name] = asyncio.create_task(work)
+    def admit(self, ticket: Ticket, through_daemon: bool) -> None:
+        gate.admit(gate.Demand.of(ticket, through_daemon), self.site.config, self._simulated_only)
 
     async def serve(self) -> None:
-        """Cycle until `shut_down`. A background task that fails ends the supervisor, and its runners restore."""
-        self._scheduler.start()
-        while not self._closing or self._shifts:
+        """Attend to the queue until `shut_down`."""
+        self._alarms.start()
+        self._alarms.every(LOOK_AROUND_S, self._look_around)
+        for uuid in {uuid for ticket in self.queue.tickets.values() for uuid in ticket.unrestored}:
+            self._correct_reasons(uuid)  # it may have been put back while no supervisor ran
+        while not self._closing or self._runners:
             self._wake.clear()
-            for name in [name for name, task in self._tasks.items() if task.done()]:
-                self._tasks.pop(name).result()
             began_s = time.monotonic()
             if not self._closing:
-                self.cycle(time.time())
+                self._cycle(time.time())
             self._in_background("flush", self.queue.flush())
             # A cycle looks at every ticket. With a long queue and many wake-ups, it gets a tenth of the time.
-            await asyncio.sleep(min(CYCLE_S, 9 * (time.monotonic() - began_s)))
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), CYCLE_S)
-        self._scheduler.shutdown(wait=False)
+            await asyncio.sleep(min(0.5, 9 * (time.monotonic() - began_s)))
+            await self._wake.wait()
+        self._alarms.stop()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.queue.flush(), 5)
+            self.queue.close()
 
     def shut_down(self) -> None:
         """Stop every runner. The daemon's sweeps go on at its next start; a foreground one is paused."""
         self._closing = True
         for ticket in list(self.queue.tickets.values()):
             if ticket.state in ACTIVE and ticket.foreground:
-                self.stop(ticket, "paused", f"interrupted; `sweepctl resume {ticket.id}` continues")
-            elif ticket.id in self._shifts:
-                self.stop(ticket, "waiting", "the daemon is not running")
+                self.stop(ticket, State.PAUSED, interrupted(ticket.id))
+            elif ticket.id in self._runners and not ticket.wanted:
+                self.stop(ticket, State.WAITING, DAEMON_AWAY)
         self.wake()
 
-    def cycle(self, now: float) -> None:
-        tickets = sorted(self.queue.tickets.values(), key=lambda t: (-t.schedule["priority"], t.created_at))
-        taken = {uuid for ticket in tickets if ticket.id in self._shifts for uuid in ticket.uuids}
-        opening = functools.cache(lambda windows, zone: nights.next_opening(list(windows), now, nights.zone(zone)))
-        for ticket in tickets:
-            if ticket.hook_due:
-                self._in_background(f"hook {ticket.id}", self._hook(ticket))
-            if ticket.recurs_at and ticket.recurs_at <= now:
-                self._in_background(f"recur {ticket.id}", self._recur(ticket))
-            if ticket.state in ACTIVE and not _tie_holds(ticket):
-                self.stop(ticket, "paused", "the job that it is tied to has ended")
-            if ticket.state not in ACTIVE or ticket.id in self._shifts:
-                continue
-            if ticket.stop_by and now >= ticket.stop_by - CLOSING_MARGIN_S:
-                self._settle(ticket, "paused", OVERDUE)
-                continue
-            windows, zone = tuple(ticket.schedule["window"]), ticket.schedule.get("timezone")
-            opens, closes = opening(windows, zone) if windows else (now, None)
-            if reason := self._obstacle(ticket, now, opens, closes):
-                self.queue.change(ticket, "waiting", reason)
-                continue
-            if taken.isdisjoint(ticket.uuids):
-                self._start(ticket, min(filter(None, (closes, ticket.stop_by)), default=None))
-            else:
-                self.queue.change(ticket, "queued")
-            taken.update(ticket.uuids)  # also while it queues, so that a sweep on several GPUs gets its turn
-        for uuid in list(self.quarantine):
-            self._in_background(f"restore {uuid}", self._retry_restore(uuid))
-
-    def _obstacle(self, ticket: Ticket, now: float, opens: float, closes: float | None) -> str | None:
-        for until, what in ((ticket.start_at or 0, "starts"), (opens, "its window opens")):
-            if until > now:
-                self._wake_at(until)
-                when = datetime.fromtimestamp(until, UTC).astimezone(nights.zone(ticket.schedule.get("timezone")))
-                return f"{what} at {when:%a %Y-%m-%d %H:%M %Z}"
-        if closes and now >= closes - CLOSING_MARGIN_S:
-            return "its window is closing"
-        for uuid in ticket.uuids:
-            if uuid in self.quarantine:
-                return f"{uuid} is quarantined: {self.quarantine[uuid]}"
-        holds = [
-            hold for key in (ticket.id, *ticket.uuids) if (hold := self._held.get(key)) and hold[0] > time.monotonic()
-        ]
-        return holds[0][2] if holds else None
-
-    def _start(self, ticket: Ticket, until: float | None) -> None:
-        when_busy = ticket.spec["protocol"].get("when_busy")
-        changes = any(ticket.spec["sweep"].get(knob) for knob in ("graphics_mhz", "memory_mhz", "power_limit_w"))
-        order = Order(
-            sweep_id=ticket.id,
-            spec=Spec.model_validate(ticket.spec),
-            gpus=[GpuInfo.from_json(gpu) for gpu in ticket.gpus],
-            seed=ticket.seed,
-            identity=processes.Identity(**ticket.identity),
-            home=str(self.home.root),
-            database_url=self._database_url,
-            config=self.config,
-            simulate=ticket.simulate,
-            token=secrets.token_hex(8),
-            # The daemon never changes a setting under someone else's process, whatever the spec says.
-            wait_when_busy=(changes and not ticket.foreground)
-            or (when_busy == "wait" if when_busy else changes or not ticket.foreground),
-            forgiven_before=ticket.forgiven_before,
-            deadline=until and until - CLOSING_MARGIN_S,
-            supervisor_pid=os.getpid(),
-            through_daemon=not ticket.foreground,
-        )
-        self.queue.live[ticket.id] = Live()
-        self._shifts[ticket.id] = RunnerProcess(
-            order, self.config.driver_timeout_s, lambda event: self._hear(ticket, event)
-        )
-        if not any(key in self._held for key in (ticket.id, *ticket.uuids)):
-            self.queue.change(ticket, "running")
-        self._in_background(f"shift {order.token}", self._attend(ticket))
-
-    def _hear(self, ticket: Ticket, event: Event) -> None:
-        live = self.queue.live[ticket.id]
-        if isinstance(event, Stalled):
-            self.queue.change(ticket, "waiting" if event.reason else "running", event.reason)
-        elif isinstance(event, Sensors):
-            ticket.provenance = ticket.provenance | {"sensors": event.by_uuid}
-        elif isinstance(event, Progress):
-            ticket.runs_done, live.point = event.runs_done, event.point or live.point
-            ticket.runs_planned = max(ticket.runs_planned, ticket.runs_done + bool(event.point))
-            if event.took_s is not None:
-                live.took_s.append(event.took_s)
-                self._forget_trouble(ticket)
-        elif isinstance(event, Beat) and event.power_w:
-            live.power_w.append(round(event.power_w, 1))
-
-    def _forget_trouble(self, ticket: Ticket) -> None:
-        self._deaths.pop(ticket.id, None)
-        for key in (ticket.id, *ticket.uuids):
-            self._held.pop(key, None)
-
-    async def _attend(self, ticket: Ticket) -> None:
-        try:
-            outcome = await self._shifts[ticket.id].run()
-            self.quarantine |= outcome.stuck
-            for uuid, why in outcome.stuck.items():
-                log.error("%s is quarantined: %s", uuid, why)
-            self._settle(ticket, *self._verdict(ticket, outcome))
-        finally:
-            del self._shifts[ticket.id], self.queue.live[ticket.id]
-            self._wanted.pop(ticket.id, None)
-            self.wake()
-
-    def _verdict(self, ticket: Ticket, outcome: Outcome) -> tuple[str, str | None]:
-        kind, reason = outcome.kind, outcome.reason
-        wanted = self._wanted.get(ticket.id)
-        if outcome.stuck:
-            stuck = " ".join(f"{uuid} is quarantined: {why}" for uuid, why in outcome.stuck.items())
-            state = "cancelled" if wanted and wanted[0] == "cancelled" else "failed"
-            return state, stuck if kind == "unrestored" else f"{reason or kind}. {stuck}"
-        if kind == "done":
-            ticket.runs_planned = ticket.runs_done
-            return "done", reason
-        if wanted:
-            return wanted
-        if refused := kind == "refused" or (kind == "locked" and ticket.foreground):
-            self.refused.add(ticket.id)
-        if refused or kind in ("failed", "unrestored"):
-            return "failed", reason
-        if kind in (*MOST_DEATHS, "stopped") and ticket.foreground:
-            return "paused", f"{reason}; the GPU is restored, and `sweepctl resume {ticket.id}` continues"
-        deaths = self._deaths.setdefault(ticket.id, Counter())
-        deaths[kind] += 1
-        if deaths[kind] >= MOST_DEATHS.get(kind, float("inf")):
-            return "failed", f"{reason}, {deaths[kind]} times in a row"
-        for key in ticket.uuids if kind in ("busy", "locked") else [ticket.id] * (kind in ("unavailable", "crashed")):
-            pause_s = min(LONGEST_RETRY_S, 1.3 * self._held[key][1]) if key in self._held else RETRY_S
-            self._held[key] = (time.monotonic() + pause_s, pause_s, reason or kind)
-        return "waiting", reason
-
-    def _settle(self, ticket: Ticket, state: str, reason: str | None) -> None:
-        if state not in ACTIVE:
-            self._forget_trouble(ticket)
-        ticket.hook_due = bool(ticket.schedule.get("on_end")) and (
-            state not in (*ACTIVE, "paused") or reason == OVERDUE
-        )
-        self.queue.change(ticket, state, reason)
-
-    def stop(self, ticket: Ticket, state: str, reason: str | None) -> None:
+    def stop(self, ticket: Ticket, state: State, reason: str | None = None) -> None:
         """Pause or cancel. A running sweep takes the new state only once its GPU is back."""
-        if state == "cancelled" and ticket.recurs_at:
+        if state == State.CANCELLED and ticket.recurs_at:
             ticket.recurs_at = None
             self.queue.touch(ticket)
-        elif ticket.state in ("done", "cancelled") and ticket.state != state:
-            raise InputError(f"{ticket.name} ({ticket.id}) is already {ticket.state}.")
-        if shift := self._shifts.get(ticket.id):
-            if self._wanted.get(ticket.id, ("",))[0] != "cancelled":
-                self._wanted[ticket.id] = (state, reason)
-            shift.stop()
-        elif ticket.state not in ("done", "cancelled"):
+        else:
+            transitions.check_stoppable(ticket.label, ticket.state, state)
+        if runner := self._runners.get(ticket.id):
+            runner.stop()
+            ticket.wanted = transitions.wish_after(ticket.wanted, Change(state, reason))
+            self.queue.touch(ticket)
+        elif ticket.state not in transitions.FINAL:
             self._settle(ticket, state, reason)
         self.wake()
 
     def resume(self, ticket: Ticket) -> None:
-        if ticket.state in ("done", "cancelled"):
-            raise InputError(f"{ticket.name} ({ticket.id}) is {ticket.state} and cannot be resumed. Start it anew.")
-        if ticket.id in self._shifts:
-            if self._wanted.get(ticket.id, ("",))[0] == "paused":
-                self._wanted[ticket.id] = ("queued", None)
+        transitions.check_resumable(ticket.label, ticket.state)
+        if ticket.id in self._runners:
+            if ticket.wanted:
+                ticket.wanted = transitions.wish_after(ticket.wanted, Change(State.QUEUED))
             return
         ticket.forgiven_before = time.time()
-        if ticket.stop_by and ticket.stop_by - CLOSING_MARGIN_S <= time.time():
+        ticket.wasted_windows = 0
+        ticket.unrestored = {}
+        if timetable.is_overdue(ticket, time.time()):
             ticket.stop_by = None
-        self._settle(ticket, "queued", None)
+        self._settle(ticket, State.QUEUED, None)
         self.queue.touch(ticket)
         self.wake()
 
-    async def _retry_restore(self, uuid: str) -> None:
-        report = await in_driver_thread(probe.restore, uuid, self.config.driver_timeout_s, 0.0)
-        if report["state"] in (*probe.CLEAN, "busy"):  # whoever holds the lock restores before anything else
-            log.info("%s: %s", uuid, report["message"])
-            del self.quarantine[uuid]
-            self.wake()
+    def _in_background(self, name: str, work: Coroutine[Any, Any, None]) -> None:
+        if name in self._tasks:
+            work.close()
         else:
-            self.quarantine[uuid] = report["message"]
-            await asyncio.sleep(RETRY_S)
+            self._tasks[name] = asyncio.create_task(work)
+            self._tasks[name].add_done_callback(lambda _: self._tasks.pop(name))
 
-    async def _hook(self, ticket: Ticket) -> None:
+    @contextlib.contextmanager
+    def _contained(self, ticket: Ticket) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            log.exception("%s could not be scheduled", ticket.id)
+            reason = str(error) if isinstance(error, SweepctlError) else f"it could not be scheduled: {error!r}"
+            ticket.recurs_at, ticket.hook_due = None, False
+            if ticket.id in self._runners:
+                self.stop(ticket, State.FAILED, reason)
+            elif ticket.state not in transitions.FINAL:
+                self.queue.change(ticket, State.FAILED, reason)
+            self.queue.touch(ticket)
+
+    def _look_around(self) -> None:
+        policy_changed = self.site.config.policy is not self._policy
+        self._policy = self.site.config.policy
+        for ticket in [t for t in self.queue.tickets.values() if t.state in ACTIVE and not t.wanted]:
+            if ticket.tied_to and not processes.is_running(*ticket.tied_to):
+                self.stop(ticket, State.PAUSED, "the job that it is tied to has ended")
+            elif policy_changed and ticket.id in self._runners:
+                with self._contained(ticket):
+                    self._pass_gate(ticket)
+        self._in_background("flush", self.queue.flush())
+
+    def _pass_gate(self, ticket: Ticket) -> bool:
+        try:
+            self.admit(ticket, through_daemon=not ticket.foreground)
+        except InputError as refusal:
+            self.refused.add(ticket.id)
+            self.stop(ticket, State.FAILED, str(refusal))
+            return False
+        return True
+
+    def _cycle(self, now: float) -> None:
+        policy = self.site.config.policy
+        tickets = sorted(
+            self.queue.tickets.values(),
+            key=lambda ticket: (-policy.priority_for(ticket.identity.uid, ticket.timing.priority), ticket.created_at),
+        )
+        taken = {gpu.uuid for runner in self._runners.values() for gpu in runner.order.gpus}
+        for ticket in tickets:
+            with self._contained(ticket):
+                if ticket.state in ACTIVE and ticket.id not in self._runners:
+                    self._consider(ticket, now, taken)
+                self._arrange_follow_up(ticket)
+
+    def _arrange_follow_up(self, ticket: Ticket) -> None:
+        if ticket.hook_due:
+            self._in_background(f"hook {ticket.id}", self._run_hook(ticket))
+        name = f"recur {ticket.id}"
+        if ticket.recurs_at is None or ticket.foreground:
+            self._alarms.cancel(name)
+        elif name not in self._tasks:
+            self._alarms.at(ticket.recurs_at, name, lambda: self._in_background(name, self._recur(ticket)))
+
+    def _wake_at(self, when: float) -> None:
+        self._alarms.at(when, f"wake {when}", self.wake)
+
+    def _consider(self, ticket: Ticket, now: float, taken: set[str]) -> None:
+        """Start a ticket, or say why it does not start yet."""
+        if ticket.wanted:  # the supervisor that was asked has died since
+            self._settle(ticket, *ticket.wanted)
+            self.wake()
+            return
+        if timetable.is_overdue(ticket, now):
+            self._settle(ticket, State.PAUSED, OVERDUE, overdue=True)
+            return
+        if ticket.stop_by:
+            self._wake_at(ticket.stop_by - timetable.CLOSING_MARGIN_S)
+        slot = timetable.slot_for(ticket, now)
+        stuck = [uuid for uuid in ticket.uuids if uuid in self.quarantine.reasons]
+        if isinstance(slot, Wait):
+            self._wake_at(slot.until)
+            self.queue.change(ticket, State.WAITING, slot.reason)
+        elif stuck:
+            reason = f"{stuck[0]} is quarantined: {self.quarantine.reasons[stuck[0]]}"
+            self._settle(ticket, State.FAILED if ticket.foreground else State.WAITING, reason)
+        elif pause := self._backoff.in_force([ticket.id, *ticket.uuids], now):
+            self._wake_at(pause.until)
+            self.queue.change(ticket, State.WAITING, pause.reason)
+        elif not taken.isdisjoint(ticket.uuids):
+            self.queue.change(ticket, State.QUEUED)
+            taken.update(ticket.uuids)  # so that a sweep on several GPUs gets its turn
+        elif self._pass_gate(ticket):
+            self._start(ticket, slot)
+            taken.update(ticket.uuids)
+
+    def _start(self, ticket: Ticket, slot: Slot) -> None:
+        ticket.provenance = ticket.provenance | {"return_lock_mhz": self.site.config.policy.return_lock_mhz}
+        order = Order(
+            sweep_id=ticket.id,
+            spec=ticket.spec,
+            gpus=ticket.gpus,
+            seed=ticket.seed,
+            identity=ticket.identity,
+            home=str(self.home.root),
+            database_url=self._database_url,
+            config=self.site.config,
+            simulate=ticket.simulate,
+            token=secrets.token_hex(8),
+            wait_when_busy=waits_when_busy(ticket),
+            forgiven_before=ticket.forgiven_before,
+            deadline=slot.deadline,
+            supervisor_pid=os.getpid(),
+            through_daemon=not ticket.foreground,
+        )
+        live = self.queue.live[ticket.id] = Live()
+        runner = RunnerProcess(order, lambda event: self._hear(ticket, live, event), live.fall_silent)
+        self._runners[ticket.id] = runner
+        # After trouble it counts as running only once its runner says so, or each retry would flicker.
+        if not self._backoff.troubled([ticket.id, *ticket.uuids]):
+            self.queue.change(ticket, State.RUNNING)
+        self._in_background(f"runner {order.token}", self._attend(ticket, runner, slot))
+
+    def _hear(self, ticket: Ticket, live: Live, event: messages.Event) -> None:
+        live.unresponsive = False
+        match event:
+            case messages.Beat(power_w=power_w) if power_w:
+                live.power_w.append(round(power_w, 1))
+            case messages.Activity():
+                live.activity = event
+            case messages.Caution(text=text):
+                self._warn(ticket, text)
+            case messages.Stalled(reason=reason):
+                self.queue.change(ticket, State.WAITING if reason else State.RUNNING, reason)
+            case messages.Sensors(by_uuid=sensors):
+                ticket.provenance = ticket.provenance | {"sensors": sensors}
+            case messages.Progress():
+                self._note_progress(ticket, live, event)
+
+    def _note_progress(self, ticket: Ticket, live: Live, progress: messages.Progress) -> None:
+        ticket.runs_done = progress.runs_done
+        if progress.point is not None:
+            live.point = progress.point
+            ticket.runs_planned = max(ticket.runs_planned, progress.runs_done + 1)
+        if progress.took_s is not None:
+            live.took_s.append(progress.took_s)
+            ticket.wasted_windows = 0
+            self._backoff.forget([ticket.id, *ticket.uuids])
+
+    def _warn(self, ticket: Ticket, text: str) -> None:
+        if text not in ticket.warnings and len(ticket.warnings) < MOST_WARNINGS:
+            ticket.warnings.append(text)
+            self.queue.touch(ticket)
+
+    async def _attend(self, ticket: Ticket, runner: RunnerProcess, slot: Slot) -> None:
+        ending = await runner.run()
+        del self._runners[ticket.id]
+        live = self.queue.live.pop(ticket.id)
+        for uuid, why in ending.left_changed.items():
+            log.error("%s is quarantined: %s", uuid, why)
+            self.quarantine.add(uuid, why, runner.order.token)
+        with self._contained(ticket):
+            if ending.outcome == Outcome.CLOSED and slot.whole_window and not live.took_s:
+                ticket.wasted_windows += 1
+                self._warn(ticket, f"{transitions.WASTED_WINDOW}.")
+            self._move_on(ticket, ending)
+        self.wake()
+
+    def _move_on(self, ticket: Ticket, ending: Ending) -> None:
+        situation = Situation(
+            sweep_id=ticket.id,
+            outcome=ending.outcome,
+            reason=ending.reason,
+            foreground=ticket.foreground,
+            wanted=ticket.wanted,
+            left_changed=bool(ending.left_changed),
+            times_in_a_row=self._backoff.count(ticket.id, ending.outcome),
+            wasted_windows=ticket.wasted_windows,
+        )
+        step = transitions.after_runner(situation)
+        reason = step.reason
+        if ending.left_changed or ending.outcome == Outcome.UNRESTORED:
+            ticket.unrestored, ticket.cause = ending.left_changed, step.reason
+            reason = ticket.reason_with(ending.left_changed)
+        if step.state == State.DONE:
+            ticket.runs_planned = ticket.runs_done
+        if step.refused:
+            self.refused.add(ticket.id)
+        if step.rest != Rest.NOTHING:
+            keys = ticket.uuids if step.rest == Rest.GPUS else [ticket.id]
+            self._backoff.pause(keys, step.reason or ending.outcome, time.time())
+        self._settle(ticket, step.state, reason)
+
+    def _settle(self, ticket: Ticket, state: State, reason: str | None, overdue: bool = False) -> None:
+        if state not in ACTIVE:
+            self._backoff.forget([ticket.id, *ticket.uuids])
+        ticket.wanted = None
+        ticket.overdue = overdue
+        ticket.hook_due = bool(ticket.timing.on_end) and (state in ENDED or overdue)
+        self.queue.change(ticket, state, reason)
+
+    def _correct_reasons(self, uuid: str) -> None:
+        for ticket in [ticket for ticket in self.queue.tickets.values() if uuid in ticket.unrestored]:
+            still_stuck = self.quarantine.reasons
+            ticket.unrestored = {gpu: still_stuck[gpu] for gpu in ticket.unrestored if gpu in still_stuck}
+            self.queue.change(ticket, ticket.state, ticket.reason_with(ticket.unrestored))
+        self.wake()
+
+    async def _run_hook(self, ticket: Ticket) -> None:
         with contextlib.suppress(TimeoutError):  # the command may well read the results
             await asyncio.wait_for(asyncio.shield(self.queue.flush()), 5)
-        await run_hook(ticket, self.home)
-        ticket.hook_due = False
-        self.queue.touch(ticket)
+        with self._contained(ticket):
+            await run_hook(ticket, self.home)
+            ticket.hook_due = False
+            self.queue.touch(ticket)
         self.wake()
 
     async def _recur(self, ticket: Ticket) -> None:
-        """Start the next occurrence. One that falls due while the last is unfinished is skipped."""
-        now, schedule = time.time(), ticket.schedule
-        if ticket.state in ACTIVE or (ticket.state == "paused" and ticket.reason != OVERDUE):
-            ticket.recurs_at = nights.next_recurrence(schedule["cron"], now, nights.zone(schedule.get("timezone")))
-            self.queue.touch(ticket)
-            return
-        successor = copy.deepcopy(ticket)
-        vars(successor).update(id=admission.derived_id(ticket.id), state="queued", reason=None, runs_done=0)
-        vars(successor).update(created_at=now, ended_at=None, hook_due=False, mirrored=True, forgiven_before=0.0)
-        try:
-            admission.set_times(successor, now, fired=True)
-            await self._add_once(successor)
-        except InputError:
-            log.info("%s does not recur again: its stop_by time has passed", ticket.id)
-        except SweepctlError:
-            await asyncio.sleep(RETRY_S)
-            return
-        ticket.recurs_at = None
-        self.queue.touch(ticket)
-        self.wake()
-
-    async def _add_once(self, ticket: Ticket) -> None:
-        try:
-            await self.queue.ask(self.queue.store.sweep, ticket.id)
-        except NotFoundError:
-            await self.queue.add([ticket])
-        if self.queue.find(ticket.id) is None:  # a crash came between the database and the spool
-            self.queue.touch(ticket)
-
-
-def _tie_holds(ticket: Ticket) -> bool:
-    if not ticket.tied_to:
-        return True
-    try:
-        process = psutil.Process(int(ticket.tied_to[0]))
-        return abs(process.create_time() - ticket.tied_to[1]) < 2 and processes.alive(process)
-    except psutil.Error:
-        return False
+        with self._contained(ticket):
+            try:
+                if ticket.recurs_at:
+                    await recur(ticket, self.queue, time.time())
+            except UnavailableError:
+                await asyncio.sleep(RETRY_S)
+        self._wake_at(time.time())

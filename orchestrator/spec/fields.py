@@ -3,7 +3,6 @@
 import math
 import re
 import shlex
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import regex
@@ -38,41 +37,6 @@ def _checked_range(value: dict[str, Any]) -> dict[str, Any]:
         if key not in ("from", "to", "step"):
             raise ValueError(f"a range has no key {key!r}. {suggest(str(key), ('from', 'to', 'step'))}")
     return value
-
-
-def _axis(parse: Callable[[object], float]) -> Callable[[Any], list[Any]]:
-    """A validator that turns every way of writing an axis into a list of values and {from, to, step} ranges."""
-
-    def end(value: object) -> float | str:
-        word = value.strip().lower() if isinstance(value, str) else None
-        return word if word in ("min", "max") else parse(value)
-
-    def item(value: object) -> Any:
-        if isinstance(value, str) and value.strip().lower() == "all":
-            value = {}
-        elif isinstance(value, str) and value.count(":") in (1, 2):
-            value = dict(zip(("from", "to", "step"), value.split(":"), strict=False))
-        if not isinstance(value, dict):
-            return end(value)
-        step = None if _checked_range(value).get("step") is None else parse(value["step"])
-        if step == 0:
-            raise ValueError("the step must be above 0")
-        return {"from": end(value.get("from", "min")), "to": end(value.get("to", "max")), "step": step}
-
-    def validate(value: Any) -> list[Any]:
-        items = value.split(",") if isinstance(value, str) else value if isinstance(value, list) else [value]
-        if not 0 < len(items) <= MOST_POINTS:
-            raise ValueError(f"give 1 to {MOST_POINTS:,} values, or leave the key out")
-        return [item(one) for one in items]
-
-    return validate
-
-
-_AXIS_SCHEMA = WithJsonSchema(
-    {"type": ["array", "object", "string", "number"], "examples": ["all", {"from": "min", "to": "max", "step": 100}]}
-)
-ClockAxis = Annotated[list[Any], BeforeValidator(_axis(units.megahertz)), _AXIS_SCHEMA]
-PowerAxis = Annotated[list[Any], BeforeValidator(_axis(units.watts)), _AXIS_SCHEMA]
 
 
 def steps(low: float, high: float, step: float) -> list[float]:

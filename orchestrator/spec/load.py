@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from orchestrator.errors import InputError, suggest
+from orchestrator.records import Json
 from orchestrator.textfile import decode
 
 M = TypeVar("M", bound=BaseModel)
 LARGEST_BYTES = 1 << 20
 
 
-def read_document(path: Path) -> dict[str, Any]:
+def read_document(path: Path) -> Json:
     """A TOML or JSON file; "-" is standard input."""
     try:
         with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
@@ -28,10 +29,10 @@ def read_document(path: Path) -> dict[str, Any]:
     return parse_document(decode(raw), str(path))
 
 
-def parse_document(text: str, name: str) -> dict[str, Any]:
+def parse_document(text: str, name: str) -> Json:
     form = "JSON" if text.lstrip().startswith("{") else "TOML"
     try:
-        data: dict[str, Any] = json.loads(text) if form == "JSON" else tomllib.loads(text)
+        data: Json = json.loads(text) if form == "JSON" else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         hint = "Put text in straight quotes, and regular expressions in single ones." if form == "TOML" else ""
         raise InputError(f"{name} is not valid {form}: {error}. {hint}".strip()) from None
@@ -55,7 +56,8 @@ def _unknown_key(model: type[BaseModel], location: list[str]) -> str:
     for part in parents:
         section = next(iter(_sections(_keys(section).get(part))), section)
     homes = [f"under [{name}]" for name, kind in _keys(model).items() if any(key in _keys(s) for s in _sections(kind))]
-    homes += ["at the top, before any [section]"] * (key in _keys(model))
+    if key in _keys(model):
+        homes.append("at the top, before any [section]")
     return f"unknown key. It belongs {homes[0]}." if homes else f"unknown key. {suggest(key, _keys(section))}"
 
 

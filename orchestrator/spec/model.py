@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt, field_validator, model_validator
 
 from orchestrator.errors import suggest
-from orchestrator.records import KNOBS
-from orchestrator.spec import nights
+from orchestrator.records import Json
+from orchestrator.spec import cron, nights
 from orchestrator.spec.axes import Axes
 from orchestrator.spec.fields import (
     Celsius,
@@ -113,7 +113,7 @@ class Schedule(Section):
         for text in filter(None, (self.start_at, self.stop_by)):
             nights.moment(text, now, tz)
         if self.cron is not None:
-            nights.next_recurrence(self.cron, now, tz)
+            cron.next_recurrence(self.cron, now, tz)
         return self
 
 
@@ -151,29 +151,33 @@ class Spec(Section):
             raise ValueError(f"{min(both)!r} is in both sweep.params and workload.params; keep one")
         if both := params & self.metric_names():
             raise ValueError(f"{min(both)!r} names both a parameter and a metric; rename one")
-        for name in placeholders(self.workload.templates()) - params - set(PROVIDED):
-            hint = suggest(name, params | set(PROVIDED))
-            raise ValueError(f"workload: {{{name}}} is not a parameter. {hint} Write {{{{ and }}}} for literal braces")
+        if unknown := placeholders(self.workload.templates()) - params - set(PROVIDED):
+            hint = suggest(min(unknown), params | set(PROVIDED))
+            raise ValueError(
+                f"workload: {{{min(unknown)}}} is not a parameter. {hint} Write {{{{ and }}}} for literal braces"
+            )
         once = (self.workload.setup or []) + (self.workload.teardown or [])
-        for name in placeholders(once) & set(self.sweep.params):
-            raise ValueError(f"workload: setup and teardown run once, so they cannot use {{{name}}}; use before_run")
+        if swept := placeholders(once) & set(self.sweep.params):
+            raise ValueError(
+                f"workload: setup and teardown run once, so they cannot use {{{min(swept)}}}; use before_run"
+            )
         return self
 
     def metric_names(self) -> set[str]:
         """The metrics that the spec itself defines. Built-in workloads add their own."""
         names = {f"{sensor}_{figure}" for sensor in self.sensors for figure in ("power_w", "energy_j")}
         if self.workload:
-            names |= {*self.workload.metrics, *(WORK_METRICS if self.workload.work or self.workload.progress else ())}
+            names |= {*self.workload.metrics, *(WORK_METRICS if self.workload.counts_work else ())}
         return names
 
     @property
     def changes_settings(self) -> bool:
-        return any(getattr(self.sweep, knob) is not None for knob in KNOBS)
+        return bool(self.sweep.axes())
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Json:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
 
-    def for_the_record(self) -> dict[str, Any]:
+    def for_the_record(self) -> Json:
         """The spec as the database keeps it: environment values may be secrets, so only their names stay."""
         data = self.to_json()
         if self.workload:

@@ -1,5 +1,6 @@
 """The site's configuration file, and the bounds it puts on sweeps."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -7,11 +8,20 @@ from pydantic import Field, StrictBool, StrictInt
 
 from orchestrator.errors import DeniedError
 from orchestrator.gpu.device import GpuInfo
+from orchestrator.knobs import POWER_LIMIT, every_knob
 from orchestrator.records import Setting
 from orchestrator.spec.fields import Celsius, Megahertz, Name, Seconds, Section, Watts
 from orchestrator.spec.load import read_document, validate
 from orchestrator.spec.model import ExtraSensor
 from orchestrator.spec.workload import DEFAULT_RESIDENTS
+
+
+def knob_values(settings: Sequence[Setting]) -> dict[str, list[float]]:
+    """For each knob, the values that it takes in these settings."""
+    return {
+        knob.name: sorted({value for setting in settings if (value := setting.value(knob)) is not None})
+        for knob in every_knob()
+    }
 
 
 class Policy(Section):
@@ -34,18 +44,38 @@ class Policy(Section):
     """How long one run may hold a GPU at a setting, preparation included."""
     max_run_dir_mb: float = Field(10_000.0, gt=0)
     """What one sweep's {run_dir} folders may hold together."""
+    max_priority: Annotated[StrictInt, Field(ge=-100, le=100)] = 100
+    """A higher priority counts as this one, except root's."""
 
-    def check(self, gpus: list[GpuInfo], settings: list[Setting]) -> None:
+    def priority_for(self, uid: int, asked: int) -> int:
+        return asked if uid == 0 else min(asked, self.max_priority)
+
+    def check(self, gpus: Sequence[GpuInfo], settings: Sequence[Setting]) -> None:
+        self.check_values(gpus, knob_values(settings))
+
+    def check_values(self, gpus: Sequence[GpuInfo], values: Mapping[str, Sequence[float]]) -> None:
         allowed = [str(one).lower() for one in self.gpus or ()]
         for gpu in gpus:
             if self.gpus is not None and str(gpu.index) not in allowed and gpu.uuid.lower() not in allowed:
                 raise DeniedError(f"gpus: site policy does not allow {gpu}. Allowed: {', '.join(allowed) or 'none'}.")
-        for knob in Setting._fields:
-            low, high = getattr(self, f"min_{knob}"), getattr(self, f"max_{knob}")
-            for value in filter(None, (getattr(setting, knob) for setting in settings)):
-                if value < (low or 0) or value > (high or value):
-                    bounds = " and ".join(f"{w} {v:g}" for w, v in (("at least", low), ("at most", high)) if v)
-                    raise DeniedError(f"sweep.{knob}: site policy allows {bounds}, not {value:g}. Narrow the range.")
+        for name, some in values.items():
+            low, high = getattr(self, f"min_{name}", None), getattr(self, f"max_{name}", None)
+            for value in some:
+                if (low is not None and value < low) or (high is not None and value > high):
+                    limits = (("at least", low), ("at most", high))
+                    bounds = " and ".join(f"{words} {bound:g}" for words, bound in limits if bound is not None)
+                    raise DeniedError(f"sweep.{name}: site policy allows {bounds}, not {value:g}. Narrow the range.")
+
+    def check_not_raised(self, gpus: Sequence[GpuInfo], values: Mapping[str, Sequence[float]]) -> None:
+        highest_w = max(values.get(POWER_LIMIT.name, ()), default=None)
+        if highest_w is None or self.allow_raising_power_limit:
+            return
+        for gpu in gpus:
+            if gpu.power_limit_w is not None and highest_w > gpu.power_limit_w:
+                raise DeniedError(
+                    f"sweep.{POWER_LIMIT.name}: {highest_w:g} W is above the {gpu.power_limit_w:g} W found on {gpu}. "
+                    "Choose lower limits, or ask for allow_raising_power_limit in the site policy."
+                )
 
 
 class Metrics(Section):

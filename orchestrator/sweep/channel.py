@@ -38,6 +38,10 @@ class Channel:
         if fd is not None:
             os.set_blocking(fd, False)
 
+    def ask_to_stop(self) -> None:
+        """Safe in a signal handler. The next `check` raises."""
+        self.stopping = True
+
     def emit(self, event: Event) -> None:
         if self._fd is not None:
             self._unsent.append(encode_event(event))

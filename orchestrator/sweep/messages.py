@@ -10,7 +10,6 @@ from pydantic import TypeAdapter
 from orchestrator.gpu.device import GpuInfo
 from orchestrator.processes import Identity
 from orchestrator.records import Json
-from orchestrator.spec.model import Spec
 from orchestrator.spec.policy import Config
 
 LONGEST_TEXT = 8000
@@ -20,7 +19,7 @@ LONGEST_TEXT = 8000
 @dataclass
 class Order:
     sweep_id: str
-    spec: Spec
+    spec: Json
     gpus: list[GpuInfo]
     seed: int
     identity: Identity
@@ -44,9 +43,7 @@ def _orders() -> TypeAdapter[Order]:
 
 
 def encode_order(order: Order) -> bytes:
-    return json.dumps(
-        _orders().dump_python(order, by_alias=True, exclude={"spec"}) | {"spec": order.spec.to_json()}
-    ).encode()
+    return json.dumps(_orders().dump_python(order, by_alias=True)).encode()
 
 
 def decode_order(text: str) -> Order:
@@ -81,6 +78,8 @@ class Beat:
     power_w: float | None = None
     extra_s: float = 0.0
     """How much longer than usual its next silence may be."""
+    in_driver: bool = False
+    """That time is the driver's, so nothing is lost if it is cut short."""
 
 
 @dataclass

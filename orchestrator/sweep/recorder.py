@@ -9,6 +9,7 @@ from dataclasses import asdict
 from orchestrator.errors import UnavailableError
 from orchestrator.paths import Home, write_durably
 from orchestrator.records import Run, Sample
+from orchestrator.store.database import RejectedError
 from orchestrator.store.store import Store
 from orchestrator.sweep.channel import Channel
 from orchestrator.sweep.measurer import Result, run_name
@@ -27,9 +28,16 @@ class Recorder:
 
     def recover(self) -> None:
         """Save the run that an earlier runner had to leave on disk."""
-        if self._unsaved.exists():
+        if not self._unsaved.exists():
+            return
+        try:
             kept = json.loads(self._unsaved.read_text())
-            self._store.add_run(self._sweep_id, Run(**kept["run"]), map(Sample._make, kept["samples"]))
+            run, samples = Run(**kept["run"]), [Sample._make(row) for row in kept["samples"]]
+            self._store.add_run(self._sweep_id, run, samples)
+        except (ValueError, TypeError, LookupError, RejectedError):
+            aside = self._unsaved.replace(self._unsaved.with_suffix(".damaged"))
+            self._channel.caution(f"A run that waited for the database is damaged, and is measured again. See {aside}.")
+        else:
             self._unsaved.unlink()
 
     def _keep_output(self, result: Result) -> None:
@@ -37,6 +45,10 @@ class Recorder:
         with contextlib.suppress(OSError):  # only `extract` needs it, and says so if it is missing
             path.parent.mkdir(exist_ok=True)
             path.write_text(json.dumps([asdict(output) for output in result.outputs]))
+
+    def _leave_on_disk(self, result: Result) -> None:
+        with contextlib.suppress(OSError):
+            write_durably(self._unsaved, {"run": asdict(result.run), "samples": list(result.samples())})
 
     def _try(self, result: Result) -> str | None:
         self._channel.emit(Beat(extra_s=5 + (result.run.window_s or 0) / 100))
@@ -50,10 +62,13 @@ class Recorder:
         """Return only once the run is committed. Meanwhile the GPU is put back and the run waits on disk."""
         if result.outputs:
             self._keep_output(result)
-        if (problem := self._try(result)) is None:
-            return
-        with contextlib.suppress(OSError):
-            write_durably(self._unsaved, {"run": asdict(result.run), "samples": list(result.samples())})
+        try:
+            if (problem := self._try(result)) is None:
+                return
+        except RejectedError:
+            self._leave_on_disk(result)
+            raise
+        self._leave_on_disk(result)
         rest()
         self._channel.log(f"{problem}; waiting with the GPU restored")
         while problem:

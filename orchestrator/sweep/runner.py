@@ -2,24 +2,29 @@
 
 import contextlib
 import fcntl
+import functools
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from orchestrator import processes
-from orchestrator.errors import SweepctlError, UnavailableError
+from orchestrator import boot, processes
+from orchestrator.errors import DeniedError, SweepctlError, UnavailableError
+from orchestrator.gpu import probe
 from orchestrator.gpu.custody import RestoreError
 from orchestrator.gpu.device import GpuLostError, RefusedError
 from orchestrator.gpu.journal import BusyError
 from orchestrator.gpu.simulated.cards import CARDS
 from orchestrator.paths import Home
-from orchestrator.records import Run
-from orchestrator.search.history import History
+from orchestrator.records import Run, RunStatus
+from orchestrator.search.history import History, Step
 from orchestrator.search.strategies import STRATEGIES
+from orchestrator.spec.load import validate
+from orchestrator.spec.model import Spec
 from orchestrator.spec.plan import Plan, make_plan
+from orchestrator.spec.policy import knob_values
 from orchestrator.store.store import Store
 from orchestrator.sweep.channel import Channel, Interrupted
 from orchestrator.sweep.halting import FailureLimit
@@ -33,7 +38,9 @@ from orchestrator.sweep.messages import (
     Sensors,
     Stalled,
     decode_order,
+    encode_event,
 )
+from orchestrator.sweep.reach import learn_reach
 from orchestrator.sweep.recorder import Recorder
 from orchestrator.sweep.replay import Replay
 from orchestrator.sweep.setup import real_measurer, simulated_measurer
@@ -45,15 +52,22 @@ OUTCOMES = {
     GpuLostError: Outcome.FAILED,
     UnavailableError: Outcome.UNAVAILABLE,
 }
+LOADING_S = 30.0
+"""How long reading the order and the sweep's history may take."""
 
 
 def describe(run: Run) -> str:
-    if run.status == "failed":
+    if run.status == RunStatus.FAILED:
         return f"{run.point} #{run.repeat} failed: {run.error}"
-    figures = ", ".join(
-        f"{v:.4g} {unit}" for v, unit in ((run.time_s, "s"), (run.energy_j, "J"), (run.power_w, "W")) if v
-    )
-    return f"{run.point} #{run.repeat}: {figures} ({' '.join([run.verdict, *run.flags])})"
+    quantities = ((run.time_s, "s"), (run.energy_j, "J"), (run.power_w, "W"))
+    measured = ", ".join(f"{value:.4g} {unit}" for value, unit in quantities if value is not None)
+    return f"{run.point} #{run.repeat}: {measured} ({' '.join([run.verdict, *run.flags])})"
+
+
+def _warm_up(measurer: Measurer | Replay, step: Step, count: int) -> None:
+    for number in range(count, 0, -1):
+        measurer.measure(step._replace(repeat=-number))
+        measurer.tidy()
 
 
 def carry_out(
@@ -65,19 +79,18 @@ def carry_out(
     channel: Channel,
 ) -> str | None:
     """Measure what the history lacks. Returns a remark on what failed along the way."""
-    strategy, failures = (
-        STRATEGIES[plan.spec.search.strategy if plan.settings else "grid"](plan, seed),
-        FailureLimit(plan),
-    )
-    warmups = plan.spec.protocol.warmup_runs
+    strategy = STRATEGIES[plan.spec.search.strategy if plan.settings else "grid"](plan, seed)
+    failures = FailureLimit(plan)
+    warm = False
     channel.emit(Progress(history.finished))  # the last runner may have died before it could say so
     while step := strategy.next(history):
         channel.check()
+        if not boot.installed():  # a worker could not start, and that would count against the sweep
+            raise Interrupted(Outcome.UNAVAILABLE, boot.NOT_INSTALLED)
         channel.emit(Progress(history.finished, point=str(step.point)))
-        while warmups:
-            measurer.measure(step._replace(repeat=-warmups))
-            measurer.tidy()
-            warmups -= 1
+        if not warm:
+            _warm_up(measurer, step, plan.spec.protocol.warmup_runs)
+            warm = True
         started_at, started_s = time.time(), time.monotonic()
         result = measurer.measure(step)
         result.run.started_at = started_at
@@ -93,57 +106,91 @@ def carry_out(
     return f"failed attempts: {history.failed}; see `sweepctl logs`" if history.failed else None
 
 
-def serve(order: Order, channel: Channel) -> str | None:
-    home, spec = Home.at(Path(order.home)), order.spec
-    with contextlib.ExitStack() as stack:
-        # The runner of a supervisor that was killed may still be putting things back.
-        claim = stack.enter_context((home.private("live") / f"{order.sweep_id}.runner").open("w"))
+@contextlib.contextmanager
+def _only_runner(home: Home, sweep_id: str) -> Iterator[None]:
+    """The runner of a supervisor that was killed may still be putting things back."""
+    with (home.private("live") / f"{sweep_id}.runner").open("w") as claim:
         try:
             fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise Interrupted(Outcome.BUSY, "its previous runner is still stopping") from None
-        replay = Replay.open(order.simulate) if order.simulate and order.simulate not in CARDS else None
-        plan = make_plan(spec, order.gpus, replay.settings if replay else None)
-        store = Store(order.database_url, patience_s=2.0)
-        recorder = Recorder(store, home, order.sweep_id, channel)
-        channel.emit(Beat(extra_s=30))
-        recorder.recover()
-        history = History(spec, store.runs(order.sweep_id), order.forgiven_before)
-        channel.check()
-        if replay:
-            measurer: Measurer | Replay = replay
-        elif order.simulate:
-            measurer = simulated_measurer(plan, order.simulate, order.seed, channel, session=history.finished)
+        yield
+
+
+def _check_against_card(order: Order, plan: Plan, measurer: Measurer) -> None:
+    """The gate knows the limit that the card had at submission. The administrator may have lowered it since."""
+    try:
+        order.config.policy.check_not_raised([c.gpu.info for c in measurer.custodies], knob_values(plan.settings))
+    except DeniedError as refusal:
+        raise Interrupted(Outcome.REFUSED, str(refusal)) from None
+
+
+@contextlib.contextmanager
+def _measurer(order: Order, plan: Plan, earlier: list[Run], channel: Channel) -> Iterator[Measurer]:
+    with contextlib.ExitStack() as stack:
+        if order.simulate:
+            finished = sum(run.status == RunStatus.FINISHED for run in earlier)
+            measurer = simulated_measurer(plan, order.simulate, order.seed, channel, finished)
         else:
             measurer = stack.enter_context(real_measurer(plan, order, order.config, channel))
-        channel.emit(Stalled(None))
-        if isinstance(measurer, Measurer):
-            sensors = {sampler.gpu.info.uuid: vars(sampler.sensor) for sampler in measurer.meter.samplers}
-            channel.emit(Sensors(sensors))
-        return carry_out(
-            plan, order.seed, history, measurer, lambda result: recorder.save(result, measurer.rest), channel
-        )
+            if order.through_daemon:
+                _check_against_card(order, plan, measurer)
+        channel.emit(Sensors({sampler.gpu.info.uuid: vars(sampler.sensor) for sampler in measurer.meter.samplers}))
+        yield measurer
+
+
+def serve(order: Order, channel: Channel) -> str | None:
+    home, spec = Home.at(Path(order.home)), validate(Spec, order.spec)
+    with _only_runner(home, order.sweep_id):
+        replay = Replay.open(order.simulate) if order.simulate and order.simulate not in CARDS else None
+        plan = make_plan(spec, order.gpus, replay.settings if replay else None)
+        store = Store(order.database_url, patience_s=2.0, may_create=False)
+        recorder = Recorder(store, home, order.sweep_id, channel)
+        channel.emit(Beat(extra_s=LOADING_S))
+        store.require_row(order.sweep_id)
+        recorder.recover()
+        earlier = list(store.runs(order.sweep_id))
+        history = History(spec, earlier, order.forgiven_before)
+        channel.check()
+        if not order.simulate:  # without persistence mode the driver takes seconds to start, for each card
+            channel.emit(Beat(extra_s=(probe.START_TIMEOUTS - 1) * order.config.driver_timeout_s, in_driver=True))
+        with contextlib.nullcontext(replay) if replay else _measurer(order, plan, earlier, channel) as measurer:
+            channel.emit(Stalled(None))
+            save = functools.partial(recorder.save, rest=measurer.rest)
+            remark = carry_out(plan, order.seed, history, measurer, save, channel)
+        if not order.simulate:
+            channel.emit(Beat(extra_s=LOADING_S))
+            with contextlib.suppress(SweepctlError, OSError):  # only later sweeps would gain by it
+                learn_reach(home, plan, list(store.runs(order.sweep_id)))
+        return remark
+
+
+def _end_of(order: Order, channel: Channel) -> Ended:
+    try:
+        Home.at(Path(order.home)).private("logs")
+        return Ended(Outcome.DONE, serve(order, channel))
+    except Interrupted as interruption:
+        return Ended(interruption.outcome, str(interruption))
+    except SweepctlError as error:
+        outcome = next((outcome for kind, outcome in OUTCOMES.items() if isinstance(error, kind)), Outcome.FAILED)
+        return Ended(outcome, str(error))
+    except OSError as error:
+        return Ended(Outcome.UNAVAILABLE, f"{error.strerror} ({error.filename or order.home})")
+    except ImportError as error:
+        return Ended(Outcome.UNAVAILABLE, f"{boot.NOT_INSTALLED} ({error})")
 
 
 def main() -> None:
-    order = decode_order(sys.stdin.read())
-    home = Home.at(Path(order.home))
-    channel = Channel(os.dup(1), home.log(order.sweep_id), order.deadline)
+    events = os.dup(1)
     os.dup2(2, 1)  # whatever a library prints must not reach the supervisor as an event
+    os.write(events, encode_event(Beat(extra_s=LOADING_S)))  # from here on, a crash is no missing installation
+    order = decode_order(sys.stdin.read())
+    channel = Channel(events, Home.at(Path(order.home)).log(order.sweep_id), order.deadline)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: setattr(channel, "stopping", True))
+        signal.signal(number, lambda *_: channel.ask_to_stop())
     processes.die_with_parent(signal.SIGTERM, order.supervisor_pid)
     processes.adopt_orphans()
-    try:
-        home.private("logs")
-        outcome, reason = Outcome.DONE, serve(order, channel)
-    except Interrupted as interruption:
-        outcome, reason = interruption.outcome, str(interruption)
-    except SweepctlError as error:
-        outcome = next((name for kind, name in OUTCOMES.items() if isinstance(error, kind)), Outcome.FAILED)
-        reason = str(error)
-    except OSError as error:
-        outcome, reason = Outcome.UNAVAILABLE, f"{error.strerror} ({error.filename or order.home})"
-    channel.log(f"{outcome}: {reason}" if reason else outcome)
-    channel.emit(Ended(outcome, reason))
+    ended = _end_of(order, channel)
+    channel.log(f"{ended.outcome}: {ended.reason}" if ended.reason else ended.outcome)
+    channel.emit(ended)
     channel.flush()

@@ -1,0 +1,71 @@
+"""The GPUs that the caller may use: those that Slurm allocated, or that CUDA_VISIBLE_DEVICES names."""
+
+import os
+from collections.abc import Callable, Mapping
+
+from orchestrator.app import slurm
+from orchestrator.errors import DeniedError, InputError
+from orchestrator.gpu.backend import backend_for
+from orchestrator.gpu.device import GpuInfo, select
+from orchestrator.spec.model import Spec
+
+
+def allocated(present: list[GpuInfo], env: Mapping[str, str] = os.environ) -> list[GpuInfo]:
+    """A Slurm job's GPUs. What Slurm itself noted counts, since a user can set CUDA_VISIBLE_DEVICES to anything."""
+    noted = [word for word in env.get("SLURM_STEP_GPUS", env.get("SLURM_JOB_GPUS", "")).split(",") if word]
+    visible = backend_for().visible(present, env)
+    if not noted:
+        if visible is not None:
+            return visible
+        return [] if slurm.manages_gpus() else present
+    # Slurm's numbers are the node's. Where a control group hides the other cards, all that is left is the job's.
+    if len(present) <= len(noted):
+        return present
+    return [gpu for gpu in present if str(gpu.index) in noted or gpu.uuid in noted] or visible or []
+
+
+def usable(
+    present: list[GpuInfo], wanted: list[int | str] | None, env: Mapping[str, str] = os.environ
+) -> list[GpuInfo]:
+    """The wanted GPUs, or with None the visible ones. Inside a Slurm job, any other than its own is refused."""
+    own = allocated(present, env) if "SLURM_JOB_ID" in env else present
+    if wanted is not None:
+        chosen = [select(present, one) for one in wanted]
+    else:
+        visible = backend_for().visible(present, env)
+        chosen = own if visible is None else visible
+    if not chosen and "SLURM_JOB_ID" in env:
+        raise DeniedError("gpus: this Slurm job has no GPU. Ask for one with --gres=gpu:1.")
+    if not chosen:
+        raise InputError("gpus: CUDA_VISIBLE_DEVICES names no GPU that is here. Unset it, or name one with --gpus.")
+    for gpu in chosen:
+        if gpu not in own:
+            listed = ", ".join(str(one.index) for one in own) or "none"
+            raise DeniedError(
+                f"gpus: {gpu} is not among those that Slurm allocated to this job ({listed}). "
+                "Leave `gpus` out to use the job's own, or ask for more with --gres."
+            )
+    return list({gpu.uuid: gpu for gpu in chosen}.values())
+
+
+def with_usable_gpus(spec: Spec, survey: Callable[[], list[GpuInfo]], env: Mapping[str, str] = os.environ) -> Spec:
+    """The spec with its GPUs as UUIDs wherever the environment has a say, since a daemon may number them otherwise."""
+    named = "gpus" in spec.model_fields_set
+    if "SLURM_JOB_ID" not in env and (named or "CUDA_VISIBLE_DEVICES" not in env):
+        return spec
+    gpus = usable(survey(), spec.gpus if named else None, env)
+    return spec.model_copy(update={"gpus": [gpu.uuid for gpu in gpus]})
+
+
+def counted_within_job(spec: Spec, present: list[GpuInfo]) -> Spec:
+    """For `submit --slurm`, whose user cannot know the cards: index 0 is the first GPU that Slurm gave the job."""
+    uuids = [gpu.uuid for gpu in allocated(present)]
+    chosen = []
+    for wanted in spec.gpus:
+        uuid = next(iter(uuids[int(wanted) :]), None) if str(wanted).isdigit() else select(present, wanted).uuid
+        if uuid not in uuids:
+            raise InputError(
+                f"gpus: GPU {wanted} is not among the {len(uuids)} that Slurm allocated. Ask for it with --gres."
+            )
+        chosen.append(uuid)
+    return spec.model_copy(update={"gpus": chosen})

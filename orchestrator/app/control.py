@@ -1,0 +1,110 @@
+"""Pausing, resuming and cancelling a study: through the daemon, another terminal's `run`, or directly."""
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from orchestrator.app.submitting import context
+from orchestrator.errors import DeniedError, InputError, SweepctlError
+from orchestrator.paths import Home
+from orchestrator.records import ACTIVE, State
+from orchestrator.results.sources import Found, Local, Remote, find_study
+from orchestrator.status import Status
+from orchestrator.users import caller_name
+
+if TYPE_CHECKING:
+    from orchestrator.app.running import Finished, Observer
+    from orchestrator.scheduler.foreground import Foreground
+    from orchestrator.scheduler.tickets import Ticket
+
+STOP_PATIENCE_S = 20.0
+QUIET_S = 1.0
+"""A stop that takes longer than this says what it is waiting for."""
+FINAL = (State.DONE, State.CANCELLED)
+
+
+def _unsupervised(home: Home, statuses: list[Status]) -> tuple["Foreground", list["Ticket"]]:
+    from orchestrator.processes import Identity
+    from orchestrator.scheduler.foreground import Foreground
+    from orchestrator.scheduler.site import Site
+    from orchestrator.scheduler.spool import DAEMON
+
+    foreground, caller = Foreground(home, Site(home.config)), Identity.of_caller()
+    tickets = [ticket for status in statuses if (ticket := foreground.spool.load(status.id))]
+    if not tickets:
+        raise DeniedError(f"{statuses[-1].id} was not started under {home.root}, so only its results can be read here.")
+    for ticket in tickets:
+        if not ticket.foreground and foreground.spool.claimed(DAEMON):
+            raise InputError("The daemon is starting or stopping. Try again in a moment.")
+        if ticket.foreground and caller.uid == ticket.identity.uid:
+            ticket.renew_env(caller.env)
+    return foreground, tickets
+
+
+def _stop_unsupervised(home: Home, statuses: list[Status], state: State) -> None:
+    """Whatever the death of their supervisor left changed is put back too."""
+    from orchestrator.gpu import probe
+
+    foreground, tickets = _unsupervised(home, statuses)
+    open_ones = [t for t in tickets if t.state not in FINAL or (state == State.CANCELLED and t.recurs_at)]
+    uuids = [uuid for ticket in tickets if ticket.state in ACTIVE and not ticket.simulate for uuid in ticket.uuids]
+    foreground.stop(open_ones or tickets[-1:], state)
+    reports = [probe.restore(uuid) for uuid in uuids]
+    if failures := [
+        report.message for report in reports if report.state == probe.RestoreState.FAILED or report.abandoned
+    ]:
+        raise SweepctlError(" ".join(failures))
+
+
+def _await_stop(found: Found, on_delay: Callable[[list[Status]], None]) -> list[Status]:
+    """Wait for the GPUs to be back, unless it is known that the driver will keep them."""
+    began_s, told = time.monotonic(), False
+    while True:
+        statuses = [found.source.study(status.id)[0] for status in found.statuses]
+        waited_s = time.monotonic() - began_s
+        pending = [status for status in statuses if status.state in ACTIVE and not status.unresponsive]
+        if not pending or waited_s > STOP_PATIENCE_S:
+            return statuses
+        if waited_s > QUIET_S and not told:
+            on_delay(pending)
+            told = True
+        time.sleep(0.05)
+
+
+def stop(reference: str, state: State, on_delay: Callable[[list[Status]], None] = lambda _: None) -> list[Status]:
+    """Pause or cancel the sweep with this id, or the whole study of this name."""
+    home = Home.find()
+    found, spool = find_study(reference, home), Local(home).spool
+    in_terminals = [status for status in found.statuses if spool.claimed(status.id)]
+    if in_terminals:
+        for status in in_terminals:
+            spool.request_file(status.id).write_text(state)
+    elif isinstance(found.source, Remote):
+        action = "pause" if state == State.PAUSED else "cancel"
+        found.source.client.call("sweeps", reference, action, body={}, user=caller_name())
+    else:
+        _stop_unsupervised(home, found.statuses, state)
+    return _await_stop(found, on_delay)
+
+
+def resume(reference: str, accept_changes: bool, observer: "Observer") -> "list[Status] | Finished":
+    """The statuses of sweeps that the daemon carries on or that are done, or else how they ended when run here."""
+    home = Home.find()
+    source, statuses = find_study(reference, home)
+    if all(status.state == State.DONE for status in statuses):
+        return statuses
+    if isinstance(source, Remote):
+        body = context(accept_changes=accept_changes)
+        answer = source.client.call("sweeps", reference, "resume", body=body, user=caller_name())
+        return [Status.from_json(status) for status in answer["sweeps"]]
+    from orchestrator.app.running import supervise
+    from orchestrator.gpu import probe
+    from orchestrator.scheduler import admission, transitions
+
+    foreground, tickets = _unsupervised(home, statuses)
+    for ticket in [ticket for ticket in tickets if ticket.state not in FINAL] or tickets[-1:]:
+        transitions.check_resumable(ticket.label, ticket.state)
+        foreground.supervisor.admit(ticket, through_daemon=False)
+        if accept_changes and not ticket.simulate:
+            admission.accept_changes(ticket, probe.survey(wanted=ticket.uuids))
+    return supervise(foreground, tickets, observer)

@@ -1,0 +1,120 @@
+"""The requests that change the queue: submit, pause, resume and cancel."""
+
+import asyncio
+from collections import defaultdict
+
+from aiohttp import web
+
+from orchestrator.daemon.peers import Peer
+from orchestrator.daemon.planner import Planner
+from orchestrator.daemon.requests import Context, Submission, body_of, peer_of
+from orchestrator.daemon.surveys import Surveys
+from orchestrator.daemon.views import Views
+from orchestrator.errors import DeniedError, InputError
+from orchestrator.records import Json, State
+from orchestrator.scheduler import admission
+from orchestrator.scheduler.recurrence import series_of
+from orchestrator.scheduler.supervisor import Supervisor
+from orchestrator.scheduler.tickets import Ticket
+from orchestrator.scheduler.transitions import FINAL, check_resumable
+from orchestrator.spec.load import validate
+from orchestrator.spec.model import Spec
+
+BODIES_AT_ONCE = 4
+"""For each user. The rest wait unread, so they take no memory."""
+MOST_QUEUED_BYTES = 64 << 20
+
+
+class Controls:
+    def __init__(self, supervisor: Supervisor, views: Views, surveys: Surveys, simulate: str | None) -> None:
+        self._supervisor, self._queue = supervisor, supervisor.queue
+        self._views, self._surveys, self._simulate = views, surveys, simulate
+        self._planner = Planner()
+        self._bodies: defaultdict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(BODIES_AT_ONCE))
+        self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        """Each user has one submission with the planner at a time, so users take turns."""
+
+    def _check_quota(self, uid: int, new: list[Ticket]) -> None:
+        theirs = [ticket for ticket in self._queue.tickets.values() if ticket.identity.uid == uid] + new
+        most = self._supervisor.site.config.policy.max_sweeps_per_user
+        if len(theirs) > most:
+            raise DeniedError(f"You would have over {most} unfinished sweeps, the site's limit. Cancel some, or wait.")
+        if sum(ticket.size_bytes for ticket in theirs) > MOST_QUEUED_BYTES:
+            raise DeniedError(
+                "The specs and environments of your unfinished sweeps would be over the limit of 64 MiB. "
+                "Cancel some, or wait."
+            )
+
+    async def submit(self, request: web.Request) -> Json:
+        peer = peer_of(request)
+        async with self._bodies[peer.uid]:
+            return await self._submit(peer, await body_of(request, Submission))
+
+    async def _submit(self, peer: Peer, submission: Submission) -> Json:
+        identity, config = submission.identity(peer), self._supervisor.site.config
+        wanted = validate(Spec, {"gpus": submission.spec.get("gpus", [0])}).gpus
+        present = [] if self._simulate else await self._surveys.of(tuple(wanted))
+        async with self._turns[identity.uid]:
+            study = await self._planner.plan(submission.spec, self._simulate, present, config)
+            drafted = admission.make_tickets(
+                study, identity, self._queue.spool, False, submission.key, submission.study
+            )
+            tickets = [self._queue.find(ticket.id) or ticket for ticket in drafted]
+            new = [ticket for ticket in tickets if ticket in drafted]
+            self._check_quota(identity.uid, new)
+            for ticket in new:
+                ticket.tied_to = submission.tie(peer)
+            if new:
+                await self._queue.add(new)
+        again = [ticket for ticket in tickets if ticket not in new and ticket.state not in FINAL]
+        await self._resume(again, peer, submission, fresh_env=True)
+        self._supervisor.wake()
+        asked = tickets[0].timing.priority
+        if (granted := config.policy.priority_for(identity.uid, asked)) != asked:
+            study.warnings.append(
+                f"schedule.priority: site policy allows at most {granted}, so {asked} counts as that."
+            )
+        return {"sweeps": [self._views.of_ticket(t, peer).to_json() for t in tickets], "warnings": study.warnings}
+
+    async def _resume(self, tickets: list[Ticket], peer: Peer, context: Context, fresh_env: bool = False) -> None:
+        """All of them, or with a refusal none."""
+        identity = context.identity(peer)
+        for ticket in tickets:
+            check_resumable(ticket.label, ticket.state)
+            self._supervisor.admit(ticket, through_daemon=True)
+            if context.accept_changes and not ticket.simulate:
+                admission.accept_changes(ticket, await self._surveys.of(tuple(ticket.uuids)))
+        self._check_quota(tickets[0].identity.uid if tickets else identity.uid, self._not_in_care(tickets))
+        for ticket in tickets:
+            if (fresh_env or ticket.foreground) and identity.uid == ticket.identity.uid:
+                ticket.renew_env(identity.env)
+            ticket.foreground, ticket.tied_to = False, context.tie(peer)
+            self._supervisor.resume(ticket)
+
+    def _not_in_care(self, tickets: list[Ticket]) -> list[Ticket]:
+        return [ticket for ticket in tickets if ticket.id not in self._queue.tickets]
+
+    def _rest_of_series(self, tickets: list[Ticket]) -> list[Ticket]:
+        """A card that skipped a recurrence is still in an earlier study, and must end with the others."""
+        series = {(ticket.identity.uid, series_of(ticket)) for ticket in tickets}
+        recurring = [ticket for ticket in self._queue.tickets.values() if ticket.recurs_at and ticket not in tickets]
+        return [ticket for ticket in recurring if (ticket.identity.uid, series_of(ticket)) in series]
+
+    async def control(self, request: web.Request) -> Json:
+        """A name acts on every sweep of its study that is on this node and has not ended for good."""
+        peer, action = peer_of(request), request.match_info["action"]
+        tickets = await self._views.own_tickets(request)
+        for ticket in tickets:
+            if self._queue.spool.claimed(ticket.id):
+                raise InputError(f"{ticket.id} is running in the foreground of another terminal. Stop it there.")
+        if action == "cancel" and request.match_info["ref"] == tickets[0].name:
+            tickets += self._rest_of_series(tickets)
+        open_ones = [t for t in tickets if t.state not in FINAL or (action == "cancel" and t.recurs_at)] or tickets[-1:]
+        if action == "resume":
+            async with self._bodies[peer.uid]:
+                await self._resume(open_ones, peer, await body_of(request, Context))
+        else:
+            for ticket in open_ones:
+                self._supervisor.stop(ticket, State.PAUSED if action == "pause" else State.CANCELLED)
+        statuses = [(await self._views.current(ticket, peer)).to_json() for ticket in tickets]
+        return statuses[-1] | {"sweeps": statuses}

@@ -1,0 +1,108 @@
+"""Planning submissions in a child with limited time and memory, so that no spec can hurt the daemon."""
+
+import asyncio
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+from orchestrator import boot
+from orchestrator.errors import InputError, SweepctlError, UnavailableError
+from orchestrator.gpu.device import GpuInfo
+from orchestrator.records import Json
+from orchestrator.scheduler import admission
+from orchestrator.scheduler.admission import Study
+from orchestrator.spec.load import validate
+from orchestrator.spec.model import Spec
+from orchestrator.spec.policy import Config
+
+CPU_LIMIT_S = 10
+WALL_LIMIT_S = 45.0
+MEMORY_LIMIT_BYTES = 384 << 20
+TOO_LARGE = (
+    f"The spec takes more than the limit of {CPU_LIMIT_S} s or {MEMORY_LIMIT_BYTES >> 20} MiB to plan. "
+    "Use fewer points, GPUs or patterns in one submission."
+)
+
+
+@dataclass
+class Request:
+    spec: Json
+    simulate: str | None
+    present: list[GpuInfo]
+    config: Json
+
+
+class Planner:
+    """The child stays between submissions, because starting it takes far longer than planning."""
+
+    def __init__(self) -> None:
+        self._child: subprocess.Popen[bytes] | None = None
+        self._connection: Connection | None = None
+        self._turn = asyncio.Lock()
+
+    async def plan(self, spec: Json, simulate: str | None, present: list[GpuInfo], config: Config) -> Study:
+        request = Request(spec, simulate, present, config.model_dump(by_alias=True))
+        async with self._turn:
+            answer = await asyncio.to_thread(self._ask, request)
+        if isinstance(answer, SweepctlError):
+            raise answer
+        return answer
+
+    def _start(self) -> Connection:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            argv = boot.command(__name__)
+            env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+            self._child = subprocess.Popen(argv, stdin=theirs.fileno(), env=env, start_new_session=True)
+        return Connection(ours.detach())
+
+    def _ask(self, request: Request) -> Study | SweepctlError:
+        if self._child is None or self._connection is None or self._child.poll() is not None:
+            self._connection = self._start()
+        assert self._child
+        try:
+            self._connection.send(request)
+            if self._connection.poll(WALL_LIMIT_S):
+                answer: Study | SweepctlError = self._connection.recv()
+                return answer
+        except (OSError, EOFError):
+            pass  # how it died says why
+        self._child.kill()
+        if self._child.wait() in (-signal.SIGPROF, -signal.SIGABRT, -signal.SIGSEGV):
+            return InputError(TOO_LARGE)
+        return UnavailableError("The daemon could not plan the sweep; it may be being upgraded. Try again.")
+
+
+def _answer(request: Request) -> Study | SweepctlError:
+    try:
+        spec, config = validate(Spec, request.spec), Config.model_validate(request.config)
+        return admission.preflight(spec, request.simulate, lambda: request.present, config, for_daemon=True)
+    except SweepctlError as error:
+        return error
+    except MemoryError:
+        return InputError(TOO_LARGE)
+    except ImportError:
+        return UnavailableError(boot.NOT_INSTALLED)
+    except Exception as error:
+        return InputError(f"The spec cannot be planned: {str(error)[:500] or type(error).__name__}")
+
+
+def main() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    ceiling = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    if ceiling == resource.RLIM_INFINITY or ceiling > MEMORY_LIMIT_BYTES:
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT_BYTES, ceiling))
+    connection = Connection(sys.stdin.fileno())
+    while True:
+        try:
+            request = connection.recv()
+        except (EOFError, OSError):
+            os._exit(0)  # the daemon has gone
+        signal.setitimer(signal.ITIMER_PROF, CPU_LIMIT_S)
+        connection.send(_answer(request))
+        signal.setitimer(signal.ITIMER_PROF, 0)

@@ -1,0 +1,28 @@
+"""What the driver says of the GPUs that a request names. A GPU that hangs holds up only those who ask for it."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from orchestrator.gpu import probe
+from orchestrator.gpu.device import GpuInfo
+from orchestrator.scheduler.site import Site
+
+FRESH_S = 1.0
+Wanted = tuple[int | str, ...]
+
+
+class Surveys:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._threads = ThreadPoolExecutor(32, thread_name_prefix="survey")
+        self._recent: dict[Wanted, tuple[float, list[GpuInfo]]] = {}
+
+    async def of(self, wanted: Wanted) -> list[GpuInfo]:
+        now_s = time.monotonic()
+        self._recent = {key: entry for key, entry in self._recent.items() if now_s - entry[0] < FRESH_S}
+        if wanted not in self._recent:
+            timeout_s = self._site.config.driver_timeout_s
+            gpus = await asyncio.wrap_future(self._threads.submit(probe.survey, timeout_s, wanted))
+            self._recent[wanted] = (time.monotonic(), gpus)
+        return self._recent[wanted][1]

@@ -1,0 +1,41 @@
+"""GPUs that are not back as they were found. Nothing starts on one, and restoring is tried until it works."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from orchestrator.gpu import probe
+from orchestrator.scheduler.driver import in_driver_thread
+from orchestrator.scheduler.site import Site
+
+RETRY_S = 2.0
+log = logging.getLogger("sweepctl")
+
+
+class Quarantine:
+    def __init__(self, site: Site, on_change: Callable[[str], None]) -> None:
+        """`on_change` is told the UUID of a GPU that is back, or that is stuck for a new reason."""
+        self._site, self._on_change = site, on_change
+        self.reasons: dict[str, str] = {}
+        self._retries: dict[str, asyncio.Task[None]] = {}
+
+    def add(self, uuid: str, reason: str, dead_token: str | None = None) -> None:
+        """`dead_token` is that of the runner that left it changed, if that is known."""
+        self.reasons[uuid] = reason
+        if uuid not in self._retries:
+            self._retries[uuid] = asyncio.create_task(self._retry(uuid, dead_token))
+
+    async def _obstacle(self, uuid: str, dead_token: str | None) -> str | None:
+        report = await in_driver_thread(probe.restore, uuid, self._site.config.driver_timeout_s, 0.0, dead_token)
+        in_live_custody = report.state == probe.RestoreState.BUSY and not report.abandoned
+        return None if report.clean or in_live_custody else report.message
+
+    async def _retry(self, uuid: str, dead_token: str | None) -> None:
+        while obstacle := await self._obstacle(uuid, dead_token):
+            if obstacle != self.reasons[uuid]:
+                self.reasons[uuid] = obstacle
+                self._on_change(uuid)
+            await asyncio.sleep(RETRY_S)
+        log.info("%s is back as it was found", uuid)
+        del self.reasons[uuid], self._retries[uuid]
+        self._on_change(uuid)

@@ -1,0 +1,198 @@
+"""A ticket: one entry of the queue, with all that is needed to start it again after any interruption."""
+
+import hashlib
+import json
+import time
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum, auto
+from functools import cached_property
+from typing import NamedTuple, Self
+
+from orchestrator.gpu.device import GpuInfo
+from orchestrator.processes import Identity
+from orchestrator.records import ACTIVE, Json, State, Sweep, without_output
+from orchestrator.status import Status
+
+OVERDUE = "its stop_by time has passed"
+
+
+class Kind(StrEnum):
+    """What an entry does with its GPUs once it has them."""
+
+    SWEEP = auto()
+
+
+class Change(NamedTuple):
+    state: State
+    reason: str | None = None
+
+
+class Tie(NamedTuple):
+    """A process without which a sweep pauses."""
+
+    pid: int
+    started_at: float
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A spec's [schedule], which was checked when it was submitted."""
+
+    window: tuple[str, ...] = ()
+    timezone: str | None = None
+    start_at: str | None = None
+    stop_by: str | None = None
+    cron: str | None = None
+    priority: int = 0
+    on_end: list[str] | None = None
+
+
+def derived_id(key: str) -> str:
+    """The same id every time, for a sweep that must not be made twice."""
+    return "s" + hashlib.sha256(key.encode(errors="replace")).hexdigest()[:10]
+
+
+@dataclass(eq=False)
+class Ticket:
+    id: str
+    name: str
+    spec: Json
+    """As a document. The runner reads it, so that no spec costs the supervisor more than its size."""
+    gpus: list[GpuInfo]
+    seed: int
+    identity: Identity
+    """Its environment is kept only for the daemon's sweeps, and only until they cannot run again."""
+    owner: str
+    created_at: float
+    runs_planned: int
+    foreground: bool
+    simulate: str | None = None
+    kind: Kind = Kind.SWEEP
+    state: State = State.QUEUED
+    reason: str | None = None
+    changed_at: float | None = None
+    wanted: Change | None = None
+    """Where it has been asked to go, once its GPUs are back."""
+    runs_done: int = 0
+    """As its runner last said. It is shown only while the database, which has the count, is away."""
+    ended_at: float | None = None
+    start_at: float | None = None
+    stop_by: float | None = None
+    overdue: bool = False
+    recurs_at: float | None = None
+    wasted_windows: int = 0
+    """Whole windows in a row that closed before a run had finished."""
+    forgiven_before: float = 0.0
+    tied_to: Tie | None = None
+    hook_due: bool = False
+    unrestored: dict[str, str] = field(default_factory=dict)
+    """Why each GPU that it left changed could not be put back."""
+    cause: str | None = None
+    """Its reason, apart from those GPUs."""
+    warnings: list[str] = field(default_factory=list)
+    mirrored: bool = True
+    """Whether the database has the state that is here."""
+    provenance: Json = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.id})"
+
+    @property
+    def uuids(self) -> list[str]:
+        return [gpu.uuid for gpu in self.gpus]
+
+    @cached_property
+    def timing(self) -> Timing:
+        schedule = self.spec["schedule"]
+        return Timing(**schedule | {"window": tuple(schedule["window"])})
+
+    @property
+    def knob_values(self) -> dict[str, list[float]]:
+        """For each knob that it turns, every value that it may set."""
+        return {name: values for name, values in self.provenance["resolved"].items() if values}
+
+    @cached_property
+    def size_bytes(self) -> int:
+        return len(json.dumps(self.to_json()))
+
+    @property
+    def unfinished(self) -> bool:
+        return self.state in (*ACTIVE, State.PAUSED)
+
+    @property
+    def needs_care(self) -> bool:
+        return self.unfinished or self.hook_due or bool(self.recurs_at or self.unrestored) or not self.mirrored
+
+    def renew_env(self, env: dict[str, str]) -> None:
+        self.identity.env = env
+        self.__dict__.pop("size_bytes", None)
+
+    def forget_secrets(self) -> None:
+        self.identity.env = {}
+        if self.spec.get("workload"):
+            self.spec = self.spec | {"workload": self.spec["workload"] | {"env": {}}}
+
+    def reason_with(self, unrestored: dict[str, str]) -> str:
+        """The reason of a sweep that left GPUs changed, now that these still are."""
+        if unrestored:
+            about_gpus = " ".join(f"{uuid} is quarantined: {why}" for uuid, why in unrestored.items())
+        else:
+            about_gpus = "Its GPU could not be put back at once, and has been since."
+        cause = without_output(self.cause)
+        return f"{cause.rstrip('.')}. {about_gpus}" if cause else about_gpus
+
+    def record(self) -> Sweep:
+        """The sweep as the database should have it. Environment values may be secrets, so only their names stay."""
+        spec = self.spec
+        if workload := spec.get("workload"):
+            spec = spec | {"workload": workload | {"env": dict.fromkeys(workload["env"], "(not recorded)")}}
+        return Sweep(
+            id=self.id,
+            name=self.name,
+            state=self.state,
+            reason=without_output(self.reason),
+            origin=self.gpus[0].origin,
+            owner=self.owner,
+            host=self.provenance.get("host"),
+            gpu_uuid=",".join(self.uuids),
+            gpu_name=" + ".join(gpu.name for gpu in self.gpus),
+            driver=self.gpus[0].driver,
+            seed=self.seed,
+            runs_planned=self.runs_planned,
+            runs_done=self.runs_done,
+            created_at=self.created_at,
+            ended_at=self.ended_at,
+            spec=spec,
+            provenance=self.provenance,
+        )
+
+    def status(self) -> Status:
+        status = Status.of(self.record())
+        status.reason = self.reason
+        status.recurs_at = self.recurs_at
+        status.warnings = list(self.warnings)
+        status.overdue = self.overdue
+        status.quarantined = list(self.unrestored)
+        if self.state == State.WAITING and self.changed_at:
+            status.waiting_s = time.time() - self.changed_at
+        return status
+
+    def to_json(self) -> Json:
+        data = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return data | {"gpus": [asdict(gpu) for gpu in self.gpus], "identity": asdict(self.identity)}
+
+    @classmethod
+    def from_json(cls, data: Json) -> Self:
+        # A spool of release 0.1 says that a sweep is overdue only in its reason.
+        ticket = cls(**{"overdue": data.get("reason") == OVERDUE, **data})
+        ticket.gpus = [GpuInfo.from_json(gpu) for gpu in data["gpus"]]
+        ticket.identity = Identity(**data["identity"])
+        ticket.kind = Kind(ticket.kind)
+        ticket.state = State(ticket.state)
+        ticket.wanted = Change(State(ticket.wanted[0]), ticket.wanted[1]) if ticket.wanted else None
+        ticket.tied_to = Tie(*ticket.tied_to) if ticket.tied_to else None
+        ticket.status()  # so that a ticket which lacks a part shows it now, and not in someone else's request
+        if not isinstance(ticket.timing.priority, int):
+            raise TypeError("its priority is not a number")
+        return ticket
