@@ -26,6 +26,7 @@ class Control:
     """Something that a driver sets. As defined here it can be read back, and is undone by writing what was found."""
 
     readable = True
+    has_reset = False
     not_applied = Flag.SETTINGS_CHANGED
     """The flag of a run in which it read back otherwise than it was written."""
 
@@ -73,6 +74,7 @@ class _PowerLimit(Control):
 
 
 class _ApplicationClocks(Control):
+    has_reset = True
     not_applied = Flag.CLOCK_NOT_APPLIED
 
     def available(self, gpu: GpuInfo) -> bool:
@@ -97,6 +99,7 @@ class _ApplicationClocks(Control):
 
 class _MemoryLock(Control):
     readable = False
+    has_reset = True
 
     def available(self, gpu: GpuInfo) -> bool:
         return gpu.has_memory_lock
@@ -107,6 +110,7 @@ class _MemoryLock(Control):
 
 class _GraphicsLock(Control):
     readable = False
+    has_reset = True
 
     def available(self, gpu: GpuInfo) -> bool:
         return gpu.has_graphics_lock

@@ -1,98 +1,134 @@
-"""What `doctor` looks at. Only `verify_control` ever leads to a setter."""
+"""What `doctor` looks at. Only verifying control ever leads to a setter."""
 
 import importlib.metadata
-import sys
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
-from orchestrator.cli import terminal
+from orchestrator.app.findings import Finding, Level
+from orchestrator.app.residents import occupancy
 from orchestrator.daemon.client import Client
-from orchestrator.errors import InputError, SweepctlError
-from orchestrator.gpu import probe
-from orchestrator.gpu.device import GpuInfo, select
+from orchestrator.errors import SweepctlError
+from orchestrator.gpu import device, probe
+from orchestrator.gpu.backend import backend_for
+from orchestrator.gpu.device import GpuError, GpuInfo
 from orchestrator.gpu.journal import Journal
-from orchestrator.gpu.nvidia.nvml import privileged
 from orchestrator.paths import Home
+from orchestrator.records import Json
 from orchestrator.results.sources import Local
-from orchestrator.spec.model import Spec
 from orchestrator.spec.policy import load_config
+from orchestrator.spec.workload import DEFAULT_RESIDENTS
+
+SLOW_START_S = 3.0
+PING_TIMEOUT_S = 5.0
 
 
-class Finding(NamedTuple):
-    level: str
-    topic: str
-    message: str
-    remedy: str = ""
+@dataclass
+class Checkup:
+    findings: list[Finding]
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.level != Level.FAIL for finding in self.findings)
+
+    def to_json(self) -> Json:
+        return {"ok": self.ok, "checks": [asdict(finding) for finding in self.findings]}
 
 
-def _of_gpu(gpu: GpuInfo) -> Iterator[Finding]:
-    if gpu.refusal or not privileged():
-        why = gpu.refusal or "this process lacks CAP_SYS_ADMIN"
-        yield Finding(
-            "warn",
-            "permissions",
-            f"{gpu} is read-only here: {why}",
-            "Measuring works; for settings use sudo or the daemon.",
-        )
-    else:
-        yield Finding("ok", "permissions", f"{gpu} can be changed by this process")
+def _permissions(gpu: GpuInfo) -> Finding:
+    why = backend_for().lacking_rights(gpu)
+    if why is None:
+        return Finding(Level.OK, "permissions", f"{gpu} can be changed by this process")
+    remedy = "Measuring works; for settings use sudo or the daemon."
+    return Finding(Level.WARN, "permissions", f"{gpu} is read-only here: {why}", remedy)
+
+
+def _persistence(gpu: GpuInfo) -> Finding:
     if gpu.persistence is False:
+        message = f"off on {gpu}, so settings revert when its last client exits"
         remedy = "Start nvidia-persistenced, or a recommended setting will not outlast your job."
-        yield Finding(
-            "warn", "persistence mode", f"off on {gpu}, so settings revert when its last client exits", remedy
-        )
-    else:
-        yield Finding("ok", "persistence mode", f"{'on' if gpu.persistence else 'not reported'} on {gpu}")
+        return Finding(Level.WARN, "persistence mode", message, remedy)
+    return Finding(Level.OK, "persistence mode", f"{'on' if gpu.persistence else 'not reported'} on {gpu}")
+
+
+def _mig(gpu: GpuInfo) -> Finding:
     if gpu.mig:
-        yield Finding(
-            "warn", "MIG", f"on for {gpu}: clocks, caps and energy cover every instance", "Sweep a GPU with MIG off."
-        )
-    else:
-        yield Finding("ok", "MIG", f"off on {gpu}")
-    journal = Journal(gpu.uuid)
-    if journal.left_by_root() or ((entry := journal.read()) and entry.undo):
-        yield Finding(
-            "warn", "journal", f"{gpu} has changed settings on record", "If no sweep is running: sudo sweepctl restore"
-        )
+        message = f"on for {gpu}: clocks, caps and energy cover every instance"
+        return Finding(Level.WARN, "MIG", message, "Sweep a GPU with MIG off.")
+    return Finding(Level.OK, "MIG", f"off on {gpu}")
 
 
-def _driver() -> Iterator[Finding]:
+def _processes(gpu: GpuInfo, clients: list[device.Client] | None, ignore_patterns: list[str]) -> Iterator[Finding]:
+    found = occupancy(gpu, clients, ignore_patterns)
+    if clients is None:
+        remedy = 'Ask as root, outside any container. If you know it to be free, sweep with when_busy = "measure".'
+        yield Finding(Level.WARN, "processes", str(found.obstacle), remedy)
+    elif found.obstacle is not None:
+        remedy = "Name your job's own in workload.attach, and idle residents in ignore_processes under [policy]."
+        yield Finding(Level.WARN, "processes", found.obstacle, remedy)
+    elif not clients:
+        yield Finding(Level.OK, "processes", f"none on {gpu}")
+    for note in found.notes:
+        yield Finding(Level.OK, "processes", note)
+
+
+def _journal(gpu: GpuInfo) -> Iterator[Finding]:
     try:
-        gpus = probe.survey()
+        journal = Journal(gpu.uuid)
+        entry = journal.read()
+        changed = journal.left_by_root() or (entry is not None and entry.has_changes)
     except SweepctlError as error:
-        gpus, why = [], str(error).partition(". ")[0]
-    else:
-        why = "the driver reports no GPU"
-    if not gpus:
-        yield Finding(
-            "fail",
-            "driver",
-            why,
-            "Install or load the NVIDIA driver; in a container, pass the GPUs in. --simulate needs none.",
-        )
+        yield Finding.from_text(Level.FAIL, "journal", str(error))
         return
-    yield Finding("ok", "driver", f"{gpus[0].driver}, with {len(gpus)} GPU{'s' * (len(gpus) > 1)}")
-    for gpu in gpus:
-        yield from _of_gpu(gpu)
+    if changed:
+        holder = journal.holder()
+        held = "" if holder is None else f", and {holder} holds its lock"
+        remedy = "If no sweep is running: sudo sweepctl restore"
+        yield Finding(Level.WARN, "journal", f"{gpu} has changed settings on record{held}", remedy)
+
+
+def _ignore_patterns(home: Home) -> list[str]:
+    try:
+        return load_config(home.config).policy.ignore_processes
+    except SweepctlError:
+        return DEFAULT_RESIDENTS  # the database check reports the broken file
+
+
+def _driver(home: Home) -> Iterator[Finding]:
+    install = "Install or load the NVIDIA driver; in a container, pass the GPUs in. --simulate needs none."
+    try:
+        survey = probe.full_survey(with_clients=True)
+    except GpuError as error:  # there is a driver, and it hangs or crashes
+        yield Finding.from_text(Level.FAIL, "driver", str(error))
+        return
+    except SweepctlError as error:
+        yield Finding(Level.FAIL, "driver", str(error).partition(". ")[0], install)
+        return
+    if survey.gpus:
+        count = len(survey.gpus)
+        yield Finding(Level.OK, "driver", f"{survey.gpus[0].driver}, with {count} {'GPU' if count == 1 else 'GPUs'}")
+    elif not survey.problems:
+        yield Finding(Level.FAIL, "driver", "the driver reports no GPU", install)
+    for problem in survey.problems.values():
+        yield Finding.from_text(Level.FAIL, "driver", problem)
+    if survey.start_s > SLOW_START_S:
+        message = f"it took {survey.start_s:.0f} s to start, and every command will wait as long"
+        yield Finding(Level.WARN, "driver", message, "Start nvidia-persistenced, which keeps it started.")
+    ignore_patterns = _ignore_patterns(home)
+    for gpu in survey.gpus:
+        yield from (_permissions(gpu), _persistence(gpu), _mig(gpu))
+        yield from _processes(gpu, survey.clients[gpu.uuid], ignore_patterns)
+        yield from _journal(gpu)
 
 
 def _cupy() -> Finding:
-    found = sorted(
-        {
-            f"{d.name} {d.version}"
-            for d in importlib.metadata.distributions()
-            if (d.name or "").lower().startswith("cupy")
-        }
-    )
+    installed = importlib.metadata.distributions()
+    found = sorted({f"{one.name} {one.version}" for one in installed if (one.name or "").lower().startswith("cupy")})
     if len(found) == 1:
-        return Finding("ok", "CuPy", found[0])
+        return Finding(Level.OK, "CuPy", found[0])
+    message = f"conflicting: {', '.join(found)}" if found else "missing; only built-in workloads need it"
     remedy = "Install one of 'sweepctl[cuda13]' and 'sweepctl[cuda12]'; a P100 or V100 needs the latter."
-    return Finding(
-        "warn",
-        "CuPy",
-        f"conflicting: {', '.join(found)}" if found else "missing; only built-in workloads need it",
-        remedy,
-    )
+    return Finding(Level.WARN, "CuPy", message, remedy)
 
 
 def _database(home: Home) -> Iterator[Finding]:
@@ -101,64 +137,36 @@ def _database(home: Home) -> Iterator[Finding]:
         load_config(home.config)
         database = local.store.database
         if warning := database.warning():
-            yield Finding("warn", "database", *warning.split(". ", 1))
+            yield Finding.from_text(Level.WARN, "database", warning)
         if local.exists and database.revision():
             database.prepare()
-            yield Finding("ok", "database", f"{database}, schema {database.revision()}")
+            yield Finding(Level.OK, "database", f"{database}, schema {database.revision()}")
         else:
-            yield Finding("ok", "database", f"{database} will be created on first use")
+            yield Finding(Level.OK, "database", f"{database} will be created on first use")
     except SweepctlError as error:
-        yield Finding("fail", "database", str(error), f"Check SWEEPCTL_DATABASE_URL and {home.config}.")
+        yield Finding(Level.FAIL, "database", str(error), f"Check SWEEPCTL_DATABASE_URL and {home.config}.")
 
 
 def _daemon(home: Home) -> Iterator[Finding]:
     try:
-        answer = Client.require(home).call("ping", timeout_s=5)
+        answer = Client.require(home).call("ping", timeout_s=PING_TIMEOUT_S)
     except SweepctlError as error:
-        yield Finding("warn", "daemon", *str(error).split(". ", 1))
+        yield Finding.from_text(Level.WARN, "daemon", str(error))
         return
-    yield Finding("ok", "daemon", f"version {answer['version']}, process {answer['pid']}")
+    yield Finding(Level.OK, "daemon", f"version {answer['version']}, process {answer['pid']}")
     for uuid, why in answer["quarantine"].items():
-        yield Finding(
-            "fail", "quarantine", f"{uuid}: {why}", "The daemon keeps retrying. A reboot clears every setting."
-        )
+        remedy = "The daemon keeps retrying. A reboot clears every setting."
+        yield Finding(Level.FAIL, "quarantine", f"{uuid}: {why}", remedy)
 
 
-def examine() -> list[Finding]:
+def examine(verify_gpu: int | str | None = None, record: Path | None = None) -> Checkup:
+    """With `verify_gpu`, that GPU is CHANGED for some seconds, and a conformance record is written."""
     home = Home.find()
-    return [*_driver(), _cupy(), *_database(home), *_daemon(home)]
+    findings = [*_driver(home), _cupy(), *_database(home), *_daemon(home)]
+    if verify_gpu is not None:
+        from orchestrator.app.verifying import verify_control
 
-
-def verify_control(wanted: str) -> list[Finding]:
-    """A real sweep of one gentle setting over an idle GPU, so that what is proved is the path that sweeps take."""
-    before = select(probe.survey(), wanted)
-    clocks, axes = before.graphics_clocks(), dict[str, float]()
-    if clocks:
-        axes["graphics_mhz"] = clocks[len(clocks) // 2]
-    if before.power_limit_w and before.min_limit_w and before.power_limit_w > before.min_limit_w:
-        axes["power_limit_w"] = max(before.min_limit_w, round(0.9 * before.power_limit_w))
-    if not axes:
-        raise InputError(f"{before} has no clock or limit to set.")
-    protocol = {"settle": 0.3, "warmup_runs": 0, "min_measure": 0, "when_busy": "wait"}
-    data = {"name": "verify-control", "gpus": [before.uuid], "repeats": 1, "sweep": axes, "protocol": protocol}
-    workload = {"command": [sys.executable, "-I", "-c", "import time; time.sleep(0.5)"]}
-    foreground, (ticket,) = terminal.start(Spec.model_validate(data | {"workload": workload}), None)
-    runs = [run for run in foreground.queue.store.runs(ticket.id) if not run.baseline]
-    if ticket.state != "done" or not runs:
-        return [Finding("fail", "control", ticket.reason or ticket.state)]
-    after, run = select(probe.survey(), before.uuid), runs[-1]
-    read_back = f"{run.setting} set by {run.mechanism}; read back {run.achieved_mhz} MHz and {run.enforced_limit_w} W"
-    restored = (after.power_limit_w, after.application_clocks_mhz) == (
-        before.power_limit_w,
-        before.application_clocks_mhz,
-    )
-    return [
-        Finding("ok", "control", read_back)
-        if run.usable
-        else Finding("fail", "control", read_back, f"Flags: {' '.join(run.flags)}."),
-        Finding(
-            "ok" if restored else "fail",
-            "restore",
-            f"the limit is {after.power_limit_w} W, and was {before.power_limit_w} W",
-        ),
-    ]
+        verification = verify_control(verify_gpu)
+        verification.write_record(record or home.root / "conformance.json")
+        findings += verification.findings
+    return Checkup(findings)

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
+from orchestrator.app.allocation import with_usable_gpus
 from orchestrator.app.programs import check_programs
-from orchestrator.app.residents import warnings_about
+from orchestrator.app.residents import occupancy
 from orchestrator.errors import InputError
 from orchestrator.gpu import probe
 from orchestrator.gpu.backend import Backend, backend_for
-from orchestrator.gpu.device import Client
+from orchestrator.gpu.device import Client, GpuInfo
 from orchestrator.gpu.writes import avoided_by, undo_for, writes_for
 from orchestrator.knobs import control_named
 from orchestrator.paths import Home
@@ -87,9 +88,10 @@ def _preview(plan: Plan, config: Config, backend: Backend, clients: dict[str, li
     for one in plan.gpus:
         if one.uuid in clients:
             attach = plan.spec.workload.attach if plan.spec.workload else []
-            busy, harmless = warnings_about(one, clients[one.uuid], config.policy.ignore_processes, attach)
-            warnings += busy
-            notes += harmless
+            found = occupancy(one, clients[one.uuid], config.policy.ignore_processes, attach)
+            notes += found.notes
+            if found.obstacle is not None:
+                warnings.append(f"Just now {found.obstacle}. See `attach` and `when_busy` in docs/jobs.md.")
     return Preview(plan, calls, [backend.call_text(*write) for write in undo.items()], warnings, notes)
 
 
@@ -97,7 +99,14 @@ def preview(spec: Spec, simulate: str | None = None) -> list[Preview]:
     """One for each sweep that the spec makes. What site policy forbids is refused here as `run` would."""
     config, simulate = load_config(Home.find().config), admission.canonical(simulate)
     survey = probe.Survey() if simulate else probe.full_survey(with_clients=True)
-    plans = admission.plans_for(spec, simulate, lambda *_: survey.gpus)
+
+    def present(*_: object) -> list[GpuInfo]:
+        return survey.gpus
+
+    if not simulate:
+        spec = with_usable_gpus(spec, present)
+        survey.chosen(spec.gpus)  # a GPU that does not answer is named as such
+    plans = admission.plans_for(spec, simulate, present)
     if not simulate:
         for plan in plans:
             config.policy.check(plan.gpus, plan.settings)

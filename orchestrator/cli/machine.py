@@ -1,7 +1,8 @@
 """What is on this machine: gpus, workloads, doctor and restore."""
 
 from dataclasses import asdict
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,6 +10,34 @@ from orchestrator import units
 from orchestrator.cli import output
 from orchestrator.cli.output import Json, Simulate
 from orchestrator.errors import InputError
+from orchestrator.hardware import GpuInfo
+from orchestrator.knobs import GRAPHICS_CLOCK, POWER_LIMIT
+
+if TYPE_CHECKING:
+    from orchestrator.app.inventory import WorkloadListing
+
+
+def _gpu_lines(gpu: GpuInfo) -> list[str]:
+    lines = [f"{gpu.uuid}, driver {gpu.driver}"]
+    for memory, clocks in sorted(gpu.clocks_mhz.items(), reverse=True):
+        lines.append(f"memory {memory} MHz: {len(clocks)} graphics clocks, {clocks[0]} to {clocks[-1]} MHz")
+    if not gpu.clocks_mhz and gpu.graphics_clocks():
+        lines.append(f"it lists no clocks; up to {gpu.max_graphics_mhz} MHz can be asked for")
+    if gpu.reachable_mhz is not None:
+        lines.append(f"under load it has reached {gpu.reachable_mhz} MHz at most")
+    if (limits := POWER_LIMIT.allowed(gpu, {})) is None:
+        lines.append("power limit not adjustable")
+    else:
+        lines.append(f"power limit {gpu.power_limit_w:g} W, from {limits.low:g} to {limits.high:g}")
+    if GRAPHICS_CLOCK.control_on(gpu) is None or not gpu.graphics_clocks():
+        lines.append("clocks cannot be set")
+    else:
+        lines.append(f"clocks are set by {'locks' if gpu.has_graphics_lock else 'application clocks'}")
+    if gpu.temporarily_changed:
+        lines.append("a sweep has changed it for now; these are the values that it returns to")
+    if gpu.refusal is not None:
+        lines.append(f"read-only here: {gpu.refusal}")
+    return lines
 
 
 def gpus(simulate: Simulate = None, as_json: Json = False) -> None:
@@ -18,36 +47,37 @@ def gpus(simulate: Simulate = None, as_json: Json = False) -> None:
     sweepctl gpus
     sweepctl gpus --simulate v100
     """
-    from orchestrator.gpu import probe
-    from orchestrator.gpu.simulated import cards
+    from orchestrator.app.inventory import list_gpus
 
-    found = cards.survey(output.one_of("--simulate", simulate, list(cards.CARDS)))[:1] if simulate else probe.survey()
+    survey = list_gpus(simulate)
+    for problem in survey.problems.values():
+        output.warn(problem)
     if as_json:
-        return output.emit([asdict(gpu) | {"simulated": bool(simulate)} for gpu in found])
-    for gpu in found:
-        output.say(f"{gpu}{' [simulated]' * bool(simulate)}\n  {gpu.uuid}, driver {gpu.driver}")
-        for memory, clocks in sorted(gpu.clocks_mhz.items(), reverse=True):
-            output.say(f"  memory {memory} MHz: {len(clocks)} graphics clocks, {clocks[0]} to {clocks[-1]} MHz")
-        limits = (
-            f"{gpu.power_limit_w:g} W, from {gpu.min_limit_w:g} to {gpu.max_limit_w:g}"
-            if gpu.power_limit_w and gpu.min_limit_w and gpu.max_limit_w
-            else "not adjustable"
-        )
-        output.say(
-            f"  power limit {limits}\n  clocks are set by {'locks' if gpu.has_graphics_lock else 'application clocks'}"
-        )
-        if gpu.refusal:
-            output.say(f"  read-only here: {gpu.refusal}")
-    return None if found else output.say("The driver is loaded and reports no GPU.")
+        output.emit([asdict(gpu) | {"simulated": simulate is not None} for gpu in survey.gpus])
+        return
+    for gpu in survey.gpus:
+        title = str(gpu) if simulate is None else f"{gpu} [simulated]"
+        output.say("\n  ".join([title, *_gpu_lines(gpu)]))
+    if not survey.gpus and not survey.problems:
+        output.say("The driver is loaded and reports no GPU.")
 
 
-def _list_workloads(listed: list[dict[str, Any]]) -> None:
+def _print_workloads(listed: list["WorkloadListing"]) -> None:
     rows = [
-        [one["name"], one["summary"], " ".join(f"{key}:{param['type']}" for key, param in one["params"].items())]
+        [one.name, one.summary, " ".join(f"{key}:{param['type']}" for key, param in one.params.items())]
         for one in listed
     ]
     output.table("", ["name", "work", "parameters"], rows)
     output.say("\nDefaults, choices and meanings: `sweepctl workloads NAME`")
+
+
+def _print_workload(workload: "WorkloadListing") -> None:
+    rows = [
+        [key, "|".join(param.get("choices", [param["type"]])), str(param["default"]).lower(), param["help"]]
+        for key, param in workload.params.items()
+    ]
+    output.table(workload.summary, ["parameter", "type", "default", "meaning"], rows)
+    output.say(f"\nMetrics: {', '.join(workload.metrics)}")
 
 
 def workloads(
@@ -60,36 +90,23 @@ def workloads(
     sweepctl workloads
     sweepctl workloads cg
     """
-    from orchestrator.spec import builtins
+    from orchestrator.app.inventory import describe_workload, workload_names
 
-    listed: list[dict[str, Any]] = []
-    for one in [name] if name else builtins.catalogue().names():
-        try:
-            kind = builtins.find(one)
-        except InputError as error:
-            if name:
-                raise
-            output.warn(str(error))
-            continue
-        params = {key: param.describe() for key, param in kind.parameters().items()}
-        listed.append(
-            {
-                "name": one,
-                "summary": (kind.__doc__ or "").split("\n")[0],
-                "params": params,
-                "metrics": kind.metric_names(),
-            }
-        )
+    listed = []
+    if name is not None:
+        listed.append(describe_workload(name))
+    else:
+        for one in workload_names():
+            try:
+                listed.append(describe_workload(one))
+            except InputError as error:  # one broken package does not hide the rest
+                output.warn(str(error))
     if as_json:
-        return output.emit(listed)
-    if not name:
-        return _list_workloads(listed)
-    rows = [
-        [key, "|".join(p.get("choices", [p["type"]])), str(p["default"]).lower(), p["help"]]
-        for key, p in listed[0]["params"].items()
-    ]
-    output.table(listed[0]["summary"], ["parameter", "type", "default", "meaning"], rows)
-    return output.say(f"\nMetrics: {', '.join(listed[0]['metrics'])}")
+        output.emit([asdict(one) for one in listed])
+    elif name is None:
+        _print_workloads(listed)
+    else:
+        _print_workload(listed[0])
 
 
 def restore(
@@ -116,20 +133,28 @@ def restore(
 
 def doctor(
     verify_control: Annotated[
-        bool, typer.Option("--verify-control", help="Set, read back and restore. This CHANGES the GPU for a moment.")
+        bool, typer.Option("--verify-control", help="Set, watch under load, restore. CHANGES the GPU for some seconds.")
     ] = False,
     gpu: Annotated[str, typer.Option(metavar="N", help="The GPU for --verify-control.")] = "0",
     as_json: Json = False,
+    record: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Where --verify-control writes its conformance record.")
+    ] = None,
 ) -> None:
     """Check driver, rights and database, and say how to mend them.
 
     \b
     sweepctl doctor
     """
-    from orchestrator.app import doctor as checks
+    from orchestrator.app.doctor import examine
 
-    findings = checks.examine() + (checks.verify_control(gpu) if verify_control else [])
-    healthy = all(finding.level != "fail" for finding in findings)
-    lines = [f"{f.level:4}  {f.topic}: {f.message}" + f"\n      → {f.remedy}" * bool(f.remedy) for f in findings]
-    output.tell(as_json, {"ok": healthy, "checks": [finding._asdict() for finding in findings]}, "\n".join(lines))
-    raise typer.Exit(0 if healthy else 1)
+    if record is not None and not verify_control:
+        raise InputError("--record needs --verify-control, whose results it holds.")
+    checkup = examine(gpu if verify_control else None, record)
+    lines = []
+    for finding in checkup.findings:
+        lines.append(f"{finding.level:4}  {finding.topic}: {finding.message}")
+        if finding.remedy:
+            lines.append(f"      → {finding.remedy}")
+    output.tell(as_json, checkup.to_json(), "\n".join(lines))
+    raise typer.Exit(0 if checkup.ok else 1)

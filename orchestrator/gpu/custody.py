@@ -123,6 +123,7 @@ class Custody:
         self._reported: set[str] = set()
         self._entry = Entry(boot_id(), token, pid=os.getpid())
         self._avoided = avoided_by(mechanism)
+        self._may_write = gpu.info.refusal is None
         self._may_fall_back = mechanism == "auto"
         self._return_lock_mhz = return_lock_mhz
         if journal is not None:
@@ -160,7 +161,11 @@ class Custody:
 
     def restore(self, patience_s: float = RESTORE_PATIENCE_S) -> None:
         _undo_all(self.gpu, self._entry, self._save, patience_s, self._tick)
-        self._put_back_others_or_keep_journal()
+        try:
+            self._put_back_others()
+        except GpuError:
+            # What is on record gets the usual retries. A GPU that cannot even be read has nothing of ours on it.
+            _undo_all(self.gpu, self._entry, self._save, patience_s, self._tick)
 
     def release(self) -> None:
         """Give the GPU up, once its workloads are gone. The journal stays if anything is left to undo."""
@@ -216,7 +221,7 @@ class Custody:
                 f"{self.gpu.info}: the job, or someone else, changed the {control.label} "
                 f"from {control.text(self.found.values[name])} to {control.text(value)}."
             )
-            if self.gpu.info.refusal is None and self._put_back(name):
+            if self._may_write and self._put_back(name):
                 self._tell(f"{change} It was put back.")
             else:
                 self._tell(f"{change} It is left so, because this process may not change settings.")
@@ -228,20 +233,12 @@ class Custody:
             self._save()
         try:
             _undo_one(self.gpu, name, self._entry.undo[name])
-            allowed = True
         except RefusedError:
-            allowed = False
+            self._may_write = False
         del self._entry.undo[name]
         with contextlib.suppress(OSError):
             self._save()
-        return allowed
-
-    def _put_back_others_or_keep_journal(self) -> None:
-        try:
-            self._put_back_others()
-        except GpuError:
-            # What is on record gets the usual retries. A GPU that cannot even be read has nothing of ours on it.
-            _undo_all(self.gpu, self._entry, self._save, RESTORE_PATIENCE_S, self._tick)
+        return self._may_write
 
     def _clock_is_held(self) -> bool:
         return Throttle.CLOCK_SETTING in self.gpu.state().throttle

@@ -58,9 +58,6 @@ class State(NamedTuple):
     def throttle(self) -> Throttle:
         return Throttle.NONE if self.event_reasons is None else throttle_of(self.event_reasons)
 
-    def __getitem__(self, index):  # type: ignore[no-untyped-def]  # until traces name the readings that they store
-        return tuple(self)[:7][index]
-
 
 class Client(NamedTuple):
     """A process that has the GPU open."""

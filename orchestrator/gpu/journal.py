@@ -203,13 +203,17 @@ def _value(name: str, numbers: object) -> Value:
     return tuple(numbers)
 
 
+def _way_back(name: str, numbers: object) -> Value | None:
+    if numbers is None and control_named(name).has_reset:
+        return None
+    return _value(name, numbers)
+
+
 def _parse(text: str) -> Entry:
     data = json.loads(text)
     if not isinstance(data["boot_id"], str) or not data["boot_id"]:
         raise ValueError("it names no boot")
-    undo = {
-        control_named(name).name: None if value is None else _value(name, value) for name, value in data["undo"].items()
-    }
+    undo = {name: _way_back(name, value) for name, value in data["undo"].items()}
     found = {name: _value(name, value) for name, value in data.get("found", {}).items()}
     # A bad token ends no process, and is no reason to leave the settings as they are.
     token = data["token"] if is_token(data.get("token")) else None

@@ -58,6 +58,12 @@ class Survey:
     start_s: float = 0.0
     """How long the driver took to start."""
 
+    def chosen(self, wanted: Sequence[int | str]) -> list[GpuInfo]:
+        for one in wanted:
+            if str(one) in self.problems:
+                raise GpuError(self.problems[str(one)])
+        return select_each(self.gpus, wanted)
+
 
 class _Child:
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
@@ -142,12 +148,7 @@ def full_survey(
 def survey(timeout_s: float = TIMEOUT_S, wanted: Sequence[int | str] | None = None) -> list[GpuInfo]:
     """Every GPU that answers; or the wanted indices and UUIDs, in that order, without a call into the others."""
     found = full_survey(timeout_s, wanted)
-    if wanted is None:
-        return found.gpus
-    for one in wanted:
-        if str(one) in found.problems:
-            raise GpuError(found.problems[str(one)])
-    return select_each(found.gpus, wanted)
+    return found.gpus if wanted is None else found.chosen(wanted)
 
 
 def restore(

@@ -1,6 +1,8 @@
 """The GPU is always put back. Real processes, the real bindings and the stand-in library."""
 
+import fcntl
 import json
+import os
 import signal
 import time
 
@@ -123,9 +125,9 @@ def test_no_other_library_receives_a_setter(machine):
     machine.cli("doctor", "--verify-control", status=2)
     direct = """
 from orchestrator.gpu import device
-from orchestrator.gpu.nvidia import nvml
+from orchestrator.gpu.nvidia import nvml, spelling
 refused = 0
-for knob in nvml.SPELLINGS:
+for knob in spelling.SPELLINGS:
     try:
         nvml.discover()[0].write(knob, (400_000,) if knob == "power_limit" else None)
     except device.RefusedError:
@@ -179,8 +181,10 @@ def test_an_unsupported_lock_gives_way_to_application_clocks_which_return_to_wha
 
 def test_site_policy_names_the_lock_to_return_to(machine):
     machine.configure("[policy]\nreturn_lock_mhz = [345, 1410]")
-    machine.cli("run", machine.spec(sweep={"graphics_mhz": [900]}))
-    assert machine.calls()[-1] == "SetGpuLockedClocks 345 1410"
+    spec = machine.spec(sweep={"graphics_mhz": [900]})
+    assert machine.json("plan", spec)["restore_calls"] == ["nvmlDeviceSetGpuLockedClocks(345, 1410)"]
+    (undo,) = machine.json("run", spec, "--minimize", "power")["best"]["undo"]
+    assert machine.calls()[-1] == "SetGpuLockedClocks 345 1410" and undo.endswith(" -lgc 345,1410")
 
 
 def test_one_failed_reset_restores_the_rest_and_keeps_the_journal(machine):
@@ -252,7 +256,50 @@ def test_settings_that_revert_between_runs_are_set_again(machine):
     assert [row["seen_lock_mhz"] for row in machine.rows() if row["graphics_mhz"]] == ["900"] * 3
 
 
-def test_verify_control_sets_reads_back_and_restores(machine):
-    checks = {check["topic"]: check for check in machine.json("doctor", "--verify-control")["checks"]}
-    assert checks["control"]["level"] == checks["restore"]["level"] == "ok"
-    assert "SetGpuLockedClocks 1170 1170" in machine.calls() and machine.restored()
+def test_a_dead_runners_changes_under_someone_elses_lock_are_not_called_restored(machine):
+    machine.start("run", machine.spec(["sleep", "60"], sweep=BOTH))
+    machine.wait_until_changed()
+    machine.kill(machine.processes("orchestrator."))
+    (lock,) = (machine.root / "custody").glob("*.lock")
+    with lock.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        (report,) = machine.json("restore", "--wait", "0", "--skip-busy", status=1)["gpus"]
+    assert (report["state"], report["abandoned"], report["holder_pid"]) == ("busy", True, os.getpid())
+    assert "NOT restored" in report["message"] and not machine.restored()
+    take_over = """
+from orchestrator.gpu import journal, recovery
+with recovery.exclusive(*journal.journalled_uuids()):
+    print(journal.journalled_uuids())
+"""
+    assert machine.python(take_over) == []
+    assert machine.restored() and not machine.workloads()
+
+
+def test_a_knob_that_the_job_changed_is_put_back_and_its_lock_is_reported(machine):
+    job = ["sh", "-c", "standin show 0; test -e did || standin set 0 app_memory_mhz 1593; touch did; sleep 0.15"]
+    keys = SEEN | {"teardown": ["standin", "set", "0", "lock_mhz", "1200"]}
+    machine.cli("run", machine.spec(job, workload=keys, sweep={"power_limit_w": [400]}))
+    assert [row["seen_app_memory_mhz"] for row in machine.rows("test", "--all")] == ["2619", "2619"]
+    assert machine.controls() == machine.found | {"lock_mhz": 1200}
+    assert not any("Locked" in call for call in machine.calls())
+    log = machine.cli("logs", "test").stdout
+    assert "changed the application clocks" in log and "seems to have locked the clock" in log
+
+
+def test_while_a_sweep_holds_a_cap_the_card_is_described_by_its_own_and_a_kill_loses_nothing(machine):
+    job = ["sh", "-c", "standin set 0 app_graphics_mhz 1500; sleep 60"]
+    machine.start("run", machine.spec(job, sweep={"power_limit_w": [250]}))
+    until(lambda: machine.controls()["app_graphics_mhz"] == 1500)
+    gpu = machine.json("gpus")[0]
+    assert (gpu["power_limit_w"], gpu["application_clocks_mhz"]) == (650, [2619, 1980])
+    assert machine.controls()["limit_mw"] == 250_000 and gpu["temporarily_changed"]
+    machine.kill(machine.processes())
+    machine.cli("restore")
+    assert machine.restored() and not machine.journals()
+
+
+def test_under_read_only_what_the_job_changed_is_only_reported(machine):
+    job = ["sh", "-c", "standin set 0 limit_mw 300000; sleep 0.15"]
+    machine.cli("run", machine.spec(job), env={"SWEEPCTL_READ_ONLY": "1"}, status=None)
+    assert machine.calls() == [] and not machine.journals()
+    assert "from 650 W to 300 W. It is left so" in machine.cli("logs", "test").stdout

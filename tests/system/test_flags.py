@@ -8,6 +8,7 @@ from tests.support.standin import IGNORE
 
 CLOCK, CAP = {"graphics_mhz": [1200]}, {"power_limit_w": [300]}
 RATE = {"metrics": {"rate": {"regex": r"rate (\S+)"}}}
+DIP = "standin set 0 enforced_mw 250000; sleep 0.6; standin set 0 enforced_mw 0"
 CASES = {
     "clock_not_applied": ("invalid", "", {"sweep": CLOCK}, "SetGpuLockedClocks"),
     "cap_not_applied": ("invalid", "", {"sweep": CAP}, "SetPowerManagementLimit"),
@@ -17,12 +18,9 @@ CASES = {
     "thermal_throttled": ("suspect", "standin set 0 reasons 64", {}, None),
     "settings_changed": ("invalid", "standin set 0 limit_mw 640000", {}, None),
     "settings_changed (lock)": ("invalid", "sleep 0.3; standin set 0 lock_mhz 1500", {"sweep": CLOCK}, None),
-    "foreign_process": (
-        "invalid",
-        f"standin set 0 foreign_pid {os.getpid()}",
-        {"protocol": {"when_busy": "measure"}},
-        None,
-    ),
+    "cap_overridden (dip)": ("suspect", DIP, {}, None),
+    "foreign_process": ("invalid", f"standin client 0 {os.getpid()}", {"protocol": {"when_busy": "wait"}}, None),
+    "shared_gpu": ("suspect", f"standin client 0 {os.getpid()}", {"protocol": {"when_busy": "measure"}}, None),
     "sensor_disagreement": ("suspect", "standin set 0 counter_pct 130; sleep 0.5", {}, None),
     "metric_missing": ("invalid", "echo nothing", {"workload": RATE}, None),
     "metric_missing (zero)": ("invalid", "echo rate 0", {"workload": RATE}, None),
@@ -37,7 +35,7 @@ def test_flag(machine, case):
     if deaf_setter:
         machine.fault(deaf_setter, IGNORE)
     machine.cli("run", machine.spec(["sh", "-c", f"{script}\nsleep 0.4"], **keys), status=None)
-    row = machine.rows()[0]
+    row = machine.rows("test", "--all")[0]
     assert case.split()[0] in row["flags"].split(";") and row["verdict"] == verdict
     assert float(row["energy_j"]) > 0
     if case == "power_throttled":

@@ -165,7 +165,7 @@ class Machine:
 
     def python(self, code):
         """Run a program against the stand-in, and return the JSON that it prints."""
-        env = self.env | {"PYTHONPATH": boot.ROOT}  # this checkout, whichever one is installed
+        env = self.env | {"PYTHONPATH": f"{boot.ROOT}:{self.root}"}  # this checkout, whichever one is installed
         done = subprocess.run([sys.executable, "-c", code], env=env, cwd=self.root, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)

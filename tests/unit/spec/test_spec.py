@@ -1,5 +1,6 @@
 import codecs
 import json
+from dataclasses import replace
 
 import jsonschema
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from orchestrator import units
 from orchestrator.errors import InputError
 from orchestrator.gpu.simulated import cards
+from orchestrator.knobs import GRAPHICS_CLOCK, POWER_LIMIT
 from orchestrator.spec.load import parse_document, read_document, validate
 from orchestrator.spec.model import Spec
 from orchestrator.spec.plan import make_plan
@@ -47,6 +49,8 @@ def test_clocks_snap_at_each_memory_clock_and_together_uses_the_common_range():
         ({"settle": "1s"}, r"belongs under \[protocol\]"),
         ({"sweep": {"graphics_mhz": [2500]}}, "2500 is outside the 135 to 1380"),
         ({"sweep": {"power_limit_w": [100]}}, "100 is outside the 125 to 250"),
+        ({"sweep": {"power_limit_w": "10%"}}, r"10% \(25\) is outside the 125 to 250"),
+        ({"sweep": {"graphics_mhz": "70%"}}, "is not a clock"),
         ({"sweep": {"power_limit_w": "125:250:1e-9"}}, "more than 100,000"),
         ({"sweep": {"graphics_mhz": "all", "params": {"n": {"from": 1, "to": 1000}}}}, "167,000 points"),
         ({"sweep": {"params": {"precison": ["fp32"]}}}, "Did you mean 'precision'"),
@@ -67,6 +71,25 @@ def test_clocks_snap_at_each_memory_clock_and_together_uses_the_common_range():
 def test_refusals_name_the_key_and_the_remedy(keys, message):
     with pytest.raises(InputError, match=message):
         plan_of(**keys)
+
+
+@pytest.mark.parametrize(
+    ("axis", "limits_w"), [("70%", [490]), ("50%:100%:25%", [350, 525, 700]), (["min", "99.5%"], [200, 696.5])]
+)
+def test_a_cap_may_be_a_share_of_the_limit_found(axis, limits_w):
+    plan = plan_of("h100", sweep={"power_limit_w": axis})
+    assert plan.values(POWER_LIMIT) == limits_w
+    assert validate(Spec, plan.spec.to_json()) == plan.spec
+
+
+def test_max_stops_at_the_highest_reachable_clock_and_a_number_may_pass_it():
+    gpu = replace(cards.survey("h100")[0], reachable_mhz=1730)
+
+    def plan(axis):
+        return make_plan(Spec.model_validate({"sweep": {"graphics_mhz": axis}, "workload": {"command": ["x"]}}), [gpu])
+
+    assert plan({"from": 1710}).values(GRAPHICS_CLOCK) == [1710, 1725, 1740] and not plan("all").warnings[1:]
+    assert plan([1980]).values(GRAPHICS_CLOCK) == [1980] and "has not passed 1740 MHz" in plan([1980]).warnings[0]
 
 
 def test_an_unsupported_mechanism_is_refused():
