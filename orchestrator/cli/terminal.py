@@ -5,12 +5,11 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import typer
 
-from orchestrator.app.running import Finished, Observer, run_spec
+from orchestrator.app.running import Finished, Observer
 from orchestrator.cli import output, reading
 from orchestrator.cli.progress import progress_grid, progress_line
 from orchestrator.errors import SweepctlError
@@ -85,11 +84,6 @@ def watching() -> Iterator[Terminal]:
         yield terminal
 
 
-def start(spec: Any, simulate: str | None) -> tuple[Any, list[Status]]:
-    finished = run_spec(spec, simulate)
-    return SimpleNamespace(queue=finished), finished.statuses
-
-
 def _answer(finished: Finished, status: Status, as_json: bool) -> Json | None:
     if status.state != State.DONE:
         why = f": {status.reason}" if status.reason else ""
@@ -97,16 +91,16 @@ def _answer(finished: Finished, status: Status, as_json: bool) -> Json | None:
         return None
     try:
         results = finished.results(status)
-        answer = results.best()
+        recommendation = results.recommend()
     except SweepctlError as error:
         output.warn(str(error))
         return None
     if not as_json:
         reading.print_points(results, most=30)
-        reading.print_answer(results, answer)
+        reading.print_recommendation(recommendation)
         sudo = "" if caller_uid() == os.geteuid() else "sudo "
         output.say(f"\nFor pictures: `{sudo}sweepctl report {status.id} -o report.html`")
-    return answer
+    return recommendation.to_json()
 
 
 def conclude(finished: Finished, as_json: bool) -> None:

@@ -128,5 +128,7 @@ def constants():
 def errors():
     """What catches each error, and the status with which it ends a command."""
     module = importlib.import_module("orchestrator.errors")
-    kinds = [kind for kind in vars(module).values() if isinstance(kind, type) and issubclass(kind, Exception)]
+    kinds = [
+        kind for kind in vars(module).values() if isinstance(kind, type) and issubclass(kind, module.SweepctlError)
+    ]
     return {kind.__name__: [f"exit {kind.exit_status}", *(base.__name__ for base in kind.__mro__)] for kind in kinds}
