@@ -1,7 +1,12 @@
 """Data from elsewhere, or read anew: analyze, import and extract."""
 
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import astuple
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,34 +14,93 @@ from orchestrator import units
 from orchestrator.cli import output
 from orchestrator.cli.output import Json, SweepName
 from orchestrator.errors import InputError
+from orchestrator.records import Sweep
 
 if TYPE_CHECKING:
-    from orchestrator.importing.logs import Log
+    from orchestrator.app.importing import Hints, Reading
+    from orchestrator.importing.series import Summary
+    from orchestrator.importing.source import Progress
 
 Period = Annotated[
     str | None, typer.Option(metavar="TIME", help="The time between samples, for a log without timestamps.")
 ]
-Column = Annotated[str | None, typer.Option(metavar="NAME|N", help="The column that holds the power.")]
+PowerColumn = Annotated[str | None, typer.Option(metavar="NAME|N", help="The column that holds the power.")]
 Unit = Annotated[str | None, typer.Option(metavar="W|mW", help="The unit of the power, if the log does not say.")]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="ROLE=NAME[:UNIT]", help="What a column holds, as in time_s=latency:ms."),
+]
 LISTED_BURSTS = 30
+LISTED_WARNINGS = 20
+QUIET_S = 1.0
+"""Work that ends sooner shows no progress."""
+PROGRESS_LINE_S = 10.0
+"""Without a terminal, progress is a line this often."""
 
 
-def _read(path: Path, period: str | None, power_column: str | None, unit: str | None) -> "Log":
-    from orchestrator.importing.logs import read_log
+@contextlib.contextmanager
+def _progress() -> Iterator["Progress"]:
+    """On stderr: one line that is rewritten in a terminal, or else a line now and then."""
+    in_terminal = sys.stderr.isatty()
+    due_s, shown = time.monotonic() + (QUIET_S if in_terminal else PROGRESS_LINE_S), False
 
-    period_s = output.parsed("--period", units.seconds, period)
-    if period_s == 0:
-        raise InputError("--period must be above 0, like 20ms.")
-    return read_log(path, period_s, power_column, unit and output.one_of("--unit", unit, ("w", "mw", "kw")))
+    def show(task: str, share: float) -> None:
+        nonlocal due_s, shown
+        if time.monotonic() < due_s:
+            return
+        if in_terminal:
+            print(f"\r{task}: {share:.0%}\x1b[K", end="", file=sys.stderr, flush=True)
+            due_s, shown = time.monotonic() + 0.1, True
+        else:
+            output.warn(f"{task}: {share:.0%}", kind="")
+            due_s = time.monotonic() + PROGRESS_LINE_S
+
+    try:
+        yield show
+    finally:
+        if shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _hints(columns: list[str] | None, period: str | None, power_column: str | None, unit: str | None) -> "Hints":
+    from orchestrator.app.importing import Hints
+
+    power_unit = None if unit is None else output.one_of("--unit", unit, ("w", "mw", "kw"))
+    return Hints(columns or (), output.parsed("--period", units.seconds, period), power_column, power_unit)
+
+
+def _warn(warnings: list[str]) -> None:
+    for warning in warnings[:LISTED_WARNINGS]:
+        output.warn(warning)
+    if len(warnings) > LISTED_WARNINGS:
+        output.warn(f"{len(warnings) - LISTED_WARNINGS} more warnings; --json lists them all.")
+
+
+def _print_reading(reading: "Reading") -> None:
+    output.say(f"\nRead as {reading.format}: {', '.join(dict.fromkeys(map(str, reading.columns)))}.")
+
+
+def _print_sweeps(sweeps: list[Sweep]) -> None:
+    output.table("", ["id", "name", "runs"], [[sweep.id, sweep.name, sweep.runs_done] for sweep in sweeps])
+
+
+def _print_bursts(gpu: "Summary") -> None:
+    title = f"Bursts on GPU {gpu.gpu}: {len(gpu.active)}"
+    variation = zip(("stable power", "time", "energy"), astuple(gpu.variation_pct), strict=True)
+    if spreads := [f"{name} {pct:.1f}%" for name, pct in variation if pct is not None]:
+        title += f"; they vary in {', '.join(spreads)}"
+    columns = ["start s", "stable from", "stable to", "end s", "energy J", "stable W", "idle W"]
+    output.table(title, columns, [astuple(burst) for burst in gpu.active[:LISTED_BURSTS]])
 
 
 def analyze(
-    log: Annotated[Path, typer.Argument(help="nvidia-smi CSV or dmon, dcgmi dmon, or columns of watts; up to 2 GiB.")],
+    log: Annotated[Path, typer.Argument(help="A log of nvidia-smi, dcgmi or another tool; up to 2 GiB.")],
     period: Period = None,
     threshold: Annotated[
         str | None, typer.Option(metavar="WATTS", help="The power above which the GPU counts as active.")
     ] = None,
-    power_column: Column = None,
+    columns: Columns = None,
+    power_column: PowerColumn = None,
     unit: Unit = None,
     as_json: Json = False,
 ) -> None:
@@ -45,66 +109,65 @@ def analyze(
     \b
     sweepctl analyze smi.csv
     sweepctl analyze watts.txt --period 20ms
+    sweepctl analyze meter.csv --column power_w=ch1:mW --column time_s=tick:ms
     """
-    from orchestrator.importing.logs import describe
+    from orchestrator.app import importing
 
-    threshold_w, read = output.parsed("--threshold", units.watts, threshold), _read(log, period, power_column, unit)
-    gpus = [describe(series, threshold_w) for series in read.series]
-    for warning in read.warnings:
-        output.warn(warning)
+    threshold_w = output.parsed("--threshold", units.watts, threshold)
+    with _progress() as progress:
+        analysis = importing.analyze(log, _hints(columns, period, power_column, unit), threshold_w, progress)
+    _warn(analysis.reading.warnings)
     if as_json:
-        return output.emit({"gpus": gpus, "warnings": read.warnings})
-    keys = ("gpu", "samples", "duration_s", "mean_power_w", "energy_j", "energy_source", "active_time_s")
-    output.table(
-        "", ["GPU", "samples", "time s", "mean W", "energy J", "from", "active s"], [[g[k] for k in keys] for g in gpus]
-    )
-    for gpu in gpus:
-        spread = ", ".join(
-            f"{name.replace('_', ' ')} {pct:.1f}%" for name, pct in gpu["variation_pct"].items() if pct is not None
-        )
-        title = f"Bursts on GPU {gpu['gpu']}: {len(gpu['active'])}" + f"; they vary in {spread}" * bool(spread)
-        columns = ["start s", "stable from", "stable to", "end s", "energy J", "stable W", "idle W"]
-        output.table(title, columns, [list(burst.values()) for burst in gpu["active"][:LISTED_BURSTS]])
-    return None
-
-
-def _announce(stored: list[dict[str, Any]], warnings: list[str], as_json: bool) -> None:
-    for warning in warnings[:20]:
-        output.warn(warning)
-    if as_json:
-        return output.emit({"sweeps": stored, "warnings": warnings})
-    return output.table("", ["id", "name", "runs"], [[s["id"], s["name"], s["runs_done"]] for s in stored])
+        output.emit(analysis.to_json())
+        return
+    rows = [
+        [gpu.gpu, gpu.samples, gpu.duration_s, gpu.mean_power_w, gpu.energy_j, gpu.energy_source, gpu.active_time_s]
+        for gpu in analysis.gpus
+    ]
+    output.table("", ["GPU", "samples", "time s", "mean W", "energy J", "from", "active s"], rows)
+    for gpu in analysis.gpus:
+        _print_bursts(gpu)
+    _print_reading(analysis.reading)
 
 
 def import_(
-    path: Annotated[Path, typer.Argument(help="A sweep table, or a folder of logs.")],
+    path: Annotated[Path, typer.Argument(help="A sweep table, a Kernel Tuner cache, or a folder of logs.")],
     pattern: Annotated[str | None, typer.Option(help="A folder's file names: '{app}-{freq}-{run}'.")] = None,
     name: Annotated[str | None, typer.Option(help="The sweep's name, or the start of several.")] = None,
+    columns: Columns = None,
+    by: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A column that tells workloads apart.")] = None,
     gemm_size: Annotated[int | None, typer.Option(min=1, max=10**7, help="Add GFLOP/s for a GEMM this size.")] = None,
     active: Annotated[bool, typer.Option("--active", help="Count only each log's bursts, not its idle time.")] = False,
-    period: Period = None, power_column: Column = None, unit: Unit = None, as_json: Json = False,
-) -> None:  # fmt: skip
+    period: Period = None,
+    power_column: PowerColumn = None,
+    unit: Unit = None,
+    as_json: Json = False,
+) -> None:
     """Store a sweep table, or a folder of logs, as sweeps.
 
     \b
     sweepctl import results.csv
+    sweepctl import scores.csv --column rate=score --by model
     sweepctl import logs/ --pattern '{arch}-{app}-{freq}-{run}' --period 20ms
     """
-    from orchestrator.importing import folder, table
-    from orchestrator.results import derived
+    from orchestrator.app import importing
 
+    hints = _hints(columns, period, power_column, unit)
     if path.is_dir() and not pattern:
         raise InputError(f"{path} is a folder. Say how its files are named, like --pattern '{{app}}-{{freq}}-{{run}}'.")
-
-    def read(file: Path) -> "Log":
-        return _read(file, period, power_column, unit)
-
-    if path.is_dir():
-        recorded, warnings = folder.read_folder(path, pattern or "", read, active, gemm_size)
-    else:
-        recorded, warnings = table.read_table(path, gemm_size), []
-    stored = derived.store_imported(recorded, name, path, lambda file: folder.samples_of(read(path / file)))
-    _announce([sweep.status() for sweep in stored], warnings, as_json)
+    if path.is_dir() and by:
+        raise InputError("--by is for a table. In a folder, {app} in --pattern tells workloads apart.")
+    with _progress() as progress:
+        if pattern and path.is_dir():
+            stored = importing.import_folder(path, pattern, hints, name, active, gemm_size, progress)
+        else:
+            stored = importing.import_table(path, hints, name, by or (), gemm_size, progress)
+    _warn(stored.reading.warnings)
+    if as_json:
+        output.emit(stored.to_json())
+        return
+    _print_sweeps(stored.sweeps)
+    _print_reading(stored.reading)
 
 
 def extract(
@@ -125,4 +188,8 @@ def extract(
     from orchestrator.spec.model import Spec
 
     corrected, warnings = extract_again(load(sweep), validate(Spec, read_document(spec), str(spec)))
-    _announce([corrected.status()], warnings, as_json)
+    _warn(warnings)
+    if as_json:
+        output.emit({"sweeps": [corrected.status()], "warnings": warnings})
+    else:
+        _print_sweeps([corrected])

@@ -1,211 +1,215 @@
-"""Other tools' power logs: nvidia-smi, dcgmi and plain columns of watts."""
+"""Reading another tool's power log, and checking its sense before any number is given."""
 
-import math
-import re
-from array import array
-from collections import defaultdict
-from dataclasses import asdict, dataclass
+import itertools
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from orchestrator.analysis.phases import find_bursts, variation_pct
 from orchestrator.errors import InputError
-from orchestrator.importing.layout import Layout, find_layout, header_score
-from orchestrator.importing.sheet import Sheet
-from orchestrator.importing.timestamps import Timestamps, tidy
+from orchestrator.importing import timeline
+from orchestrator.importing.columns import JOULES, SECONDS, WATTS, Column, Mapping, UnitSource
+from orchestrator.importing.delimited import Delimited
+from orchestrator.importing.formats import Format, recognise
+from orchestrator.importing.layout import Layout, find_layout, is_known
+from orchestrator.importing.readings import LeftOut, Readings, collect
+from orchestrator.importing.series import Series, summarise
+from orchestrator.importing.source import Progress, no_progress, text_blocks
+from orchestrator.records import Json
 
-SCALES = {
-    "w": 1,
-    "mw": 1e-3,
-    "kw": 1e3,
-    "j": 1,
-    "mj": 1e-3,
-    "kj": 1e3,
-    "wh": 3600,
-    "s": 1,
-    "ms": 1e-3,
-    "us": 1e-6,
-    "ns": 1e-9,
-}
-MOST_GPUS = 256
-MOST_PLAUSIBLE_W = 2500
-STUCK_SAMPLES = 30
+PLAUSIBLE_W = (1, 2500)
+"""From an idle laptop GPU to a module with its CPU."""
+COUNTER_TOLERANCE = 0.15
+NO_TIMES = "The log has no usable timestamps, so times are unknown. Give the sampling period with --period."
 
 
-@dataclass
-class Series:
-    """One GPU's samples."""
-
-    gpu: str
-    power_w: np.ndarray
-    t_s: np.ndarray | None
-    counter_j: np.ndarray | None
-    """Energy since the first sample."""
+@dataclass(frozen=True)
+class LogOptions:
+    period_s: float | None = None
+    """The time between samples. It overrides timestamps."""
+    power_unit: str | None = None
+    mapping: Mapping = field(default_factory=Mapping)
 
 
 @dataclass
 class Log:
+    format: str
+    columns: list[Column]
     series: list[Series]
     warnings: list[str]
 
 
-def _collect(sheet: Sheet, layout: Layout, warnings: list[str]) -> dict[str, tuple[array, array, array]]:
-    """Times, powers and counter values by GPU. Units written in the cells are noted in the layout."""
-    found: dict[str, tuple[array, array, array]] = defaultdict(lambda: (array("d"), array("d"), array("d")))
-    stamps, skipped, timed = Timestamps(), list[int](), False
-    last_used = max(i for i in (*layout.power.values(), layout.time, layout.gpu, layout.energy) if i is not None)
+def read_log(path: Path, options: LogOptions | None = None, progress: Progress = no_progress) -> Log:
+    options = options or LogOptions()
+    blocks = text_blocks(path, progress)
+    first = next(blocks, "")
+    known = recognise(path, first)
+    blocks = itertools.chain([first], blocks)
+    table = Delimited(path, known.to_csv(blocks) if known.to_csv else blocks, is_known)
+    layout = find_layout(table, known, options.mapping, has_period=options.period_s is not None)
+    if options.power_unit:
+        for column in layout.power.values():
+            column.unit, column.unit_from = options.power_unit, UnitSource.GIVEN
 
-    def number(cells: list[str], column: int | None) -> float:
-        value, unit = sheet.quantity(cells[column]) if column is not None else (None, "")
-        if value is None or column is None:
-            return math.nan
-        if unit not in SCALES:
-            return value
-        if layout.units.get(column) not in SCALES:
-            layout.units[column] = unit
-        return value * SCALES[unit] / SCALES[layout.units[column]]
-
-    for line, cells in sheet.rows():
-        if len(cells) <= last_used or (sheet.delimiter == " " and len(cells) < sheet.width):
-            skipped += [line] * (len(skipped) < 1000 and any(sheet.quantity(cell)[0] is not None for cell in cells))
-            continue
-        t_s = None
-        if layout.time is not None:
-            t_s = stamps.seconds(
-                cells[layout.time] if layout.date is None else f"{cells[layout.date]} {cells[layout.time]}"
-            )
-            if t_s is None:
-                t_s = number(cells, layout.time)
-            else:
-                layout.units[layout.time], timed = "s", True
-            timed = timed or not math.isnan(t_s)
-        for label, column in layout.power.items():
-            power_w = number(cells, column)
-            if 0 < power_w < 1e12 and not (timed and t_s is not None and math.isnan(t_s)):
-                gpu = label or (re.sub(r"^gpu ", "", cells[layout.gpu], flags=re.I) if layout.gpu is not None else "0")
-                for values, value in zip(found[gpu], (t_s, power_w, number(cells, layout.energy)), strict=True):
-                    values.append(math.nan if value is None else value)
-            elif found and len(skipped) < 1000 and not header_score(cells) and cells[column] != "W":
-                skipped.append(line)
-        if len(found) > MOST_GPUS:
-            raise InputError(
-                f"{sheet.path} names over {MOST_GPUS} GPUs. Is column {(layout.gpu or 0) + 1} a GPU's index?"
-            )
-    if skipped:
-        count = f"{len(skipped)}{' or more' * (len(skipped) >= 1000)}"
-        warnings.append(f"Rows without a usable power reading were left out: {count}, the first on line {skipped[0]}.")
-    return found
+    left_out, warnings = LeftOut(), layout.warnings
+    found = [one for one in collect(table, layout, left_out) if (one.power_w > 0).any()]
+    warnings += left_out.warnings()
+    if not found:
+        causes = " ".join(left_out.warnings()) or "Does this GPU report power?"
+        raise InputError(f"{path} has a power column but no power reading in it. {causes}")
+    _settle_power_unit(path, found, layout, warnings)
+    if layout.time and layout.time.unit:
+        _settle_time_unit(found, layout.time, options, warnings)
+    if options.mapping.choices.get("gpu") != []:
+        found = [one for together in found for one in _separate_gpus(together, known, layout, warnings)]
+    series = [one for readings in found if (one := _series(readings, layout, options, warnings))]
+    series.sort(key=lambda one: (len(one.gpu), one.gpu))
+    return Log(known.name, layout.columns, series, list(dict.fromkeys(warnings)))
 
 
-def _power_scale(values: np.ndarray, unit: str, warnings: list[str]) -> float:
-    middle = float(np.median(values))
-    scale = SCALES.get(unit, 1.0)
-    if not unit and middle > MOST_PLAUSIBLE_W:
-        scale = 1e-3
+def describe(series: Series) -> Json:
+    """One GPU as `analyze --json` gives it."""
+    return summarise(series).to_json()
+
+
+def _settle_power_unit(path: Path, found: list[Readings], layout: Layout, warnings: list[str]) -> None:
+    columns = list(layout.power.values())
+    usual_w = max(timeline.typical(one.power_w[one.power_w > 0]) for one in found)
+    lowest_w, highest_w = PLAUSIBLE_W
+    if columns[0].unit_from == UnitSource.ASSUMED and highest_w < usual_w <= 1000 * highest_w:
         warnings.append(
-            f"The power has no unit, and {middle:g} is too much for watts: read as milliwatts (see --unit)."
+            f"The power has no unit, and {usual_w:g} is too much for watts: read as milliwatts (see --unit)."
         )
-    if not 1 <= middle * scale <= MOST_PLAUSIBLE_W:
-        warnings.append(f"The units are doubtful: {middle * scale:g} W is not a GPU's power. Give them with --unit.")
-    return scale
+        for column in columns:
+            column.unit, column.unit_from = "mW", UnitSource.VALUES
+        for one in found:
+            one.power_w *= WATTS["mW"]
+        usual_w *= WATTS["mW"]
+    if not lowest_w <= usual_w <= highest_w:
+        doubt = f"{usual_w:g} W, read from {columns[0].name!r} in {columns[0].unit}, is not one GPU's power"
+        if columns[0].unit_from != UnitSource.GIVEN:
+            raise InputError(f"{path}: {doubt}. Give the unit with --unit, or another column with --column.")
+        warnings.append(f"The units are doubtful: {doubt}.")
+    # A failed reading can come out as the largest number that its field holds.
+    ceiling_w = max(highest_w, 4 * usual_w)
+    for one in found:
+        if (absurd := one.power_w > ceiling_w).any():
+            warnings.append(
+                f"GPU {one.gpu}: rows left out because their power is over {ceiling_w:g} W: {absurd.sum()}."
+            )
+            one.power_w[absurd] = np.nan
 
 
-def _time_scale(t: np.ndarray, unit: str, warnings: list[str]) -> float:
-    if unit in SCALES:
-        return SCALES[unit]
-    if t[0] > 1e8:  # since 1970, in seconds or a thousandth part
-        return 1000.0 ** -round(math.log(t[0] / 1.7e9, 1000))
-    if len(t) > 1 and np.median(np.diff(t)) >= 10:
-        warnings.append("The time has no unit and is read as seconds. If it is not, give --period.")
-    return 1.0
+def _settle_time_unit(found: list[Readings], time: Column, options: LogOptions, warnings: list[str]) -> None:
+    """Numbers whose unit the file does not state are seconds, unless their size says otherwise."""
+    t = max((one.t_s for one in found if one.t_s is not None), key=len)
+    if time.unit_from not in (UnitSource.ASSUMED, UnitSource.FORMAT):
+        return
+    steps = np.abs(np.diff(t[: timeline.EXAMINED_SAMPLES]))
+    step = timeline.typical(steps[steps > 0]) if steps.any() else 1.0
+    earliest_s, latest_s = timeline.SINCE_1970_S
+    units = [unit for unit in ("s", "ms", "us", "ns") if earliest_s < t[0] * SECONDS[unit] < latest_s]
+    if units and 1e-5 < step * SECONDS[units[0]] <= 3600:
+        time.unit, time.unit_from = units[0], UnitSource.VALUES
+        for one in found:
+            if one.t_s is not None:
+                one.t_s *= SECONDS[time.unit]
+    elif time.unit_from == UnitSource.FORMAT or options.period_s:
+        return
+    elif not 2e-4 < step < 100:
+        # A spreadsheet's times count days.
+        likely = "ms" if step > 1 else "d"
+        warnings.append(
+            f"The time has no unit, and steps of {step:g} are hardly seconds. Add one: {time.flag(likely)}."
+        )
+        for one in found:
+            one.t_s = None
+    elif step >= 10:
+        warnings.append(f"The time has no unit and is read as seconds. If it is not, add {time.flag('ms')}.")
 
 
-def _counter(values: np.ndarray, unit: str, estimate_j: float | None, warnings: list[str]) -> np.ndarray | None:
-    known = np.flatnonzero(values > 0)
-    if len(known) < 2:
+def _separate_gpus(together: Readings, known: Format, layout: Layout, warnings: list[str]) -> list[Readings]:
+    """Rows that no column tells apart can still be those of several GPUs, which are logged in turn."""
+    if known.one_row_a_sample or len(layout.power) > 1:
+        return [together]
+    t_s = together.t_s
+    by_time = None if t_s is None else timeline.turns_by_time(t_s)
+    if layout.gpu and not by_time:
+        return [together]
+    by_power = timeline.turns_by_power(together.power_w)
+    if t_s is not None and by_time:
+        head_s = t_s[: timeline.EXAMINED_SAMPLES]
+        # Whole seconds also repeat when one GPU is logged several times a second.
+        coarse = np.array_equal(head_s, head_s.round())
+        if (layout.gpu and not by_power) or (coarse and timeline.is_one_curve(together.power_w, by_time)):
+            warnings.append(f"Each time comes {by_time} times. The power looks like one GPU's, and is read so.")
+            return [together]
+        count, places = by_time, timeline.places_in_turn(t_s, by_time)
+    elif by_power and known.name.startswith("nvidia-smi"):
+        count, places = by_power, np.arange(len(together.power_w)) % by_power
+    else:
+        if by_power:
+            warnings.append(
+                f"The power repeats every {by_power} rows, as if of several GPUs, but is read as one GPU's. "
+                "If a column tells them apart, add `--column gpu=NAME`."
+            )
+        return [together]
+    warnings.append(
+        f"No column tells the GPUs apart, but rows come in turns of {count}: read as {count} GPUs. "
+        "If it is one GPU, add `--column gpu=`."
+    )
+    prefix = f"{together.gpu}#" if layout.gpu else ""
+    return [together.take(places == place, f"{prefix}{place}") for place in range(count)]
+
+
+def _series(readings: Readings, layout: Layout, options: LogOptions, warnings: list[str]) -> Series | None:
+    if options.period_s:  # A row without a reading still took its time.
+        readings.t_s = np.arange(len(readings.power_w)) * options.period_s
+    usable = readings.power_w > 0
+    if not usable.any():
         return None
-    counter = np.interp(np.arange(len(values)), known, values[known])
-    if (np.diff(counter) < 0).any() or counter[-1] == counter[0]:
-        warnings.append("The energy counter is frozen or was reset, so it is not used.")
-        return None
+    if not usable.all():
+        readings = readings.take(usable)
+    if readings.t_s is not None and (order := timeline.sorting_order(readings.t_s)) is not None:
+        readings = readings.take(order)
+    series = Series(readings.gpu, readings.power_w)
+    if readings.t_s is not None and np.ptp(readings.t_s) > 1e-6:
+        series.t_s, series.breaks = timeline.tidy(readings.t_s, warnings)
+    else:
+        warnings.append(NO_TIMES)
+    if series.stuck:
+        warnings.append(f"GPU {series.gpu}: the sensor looks stuck at {series.power_w[0]:g} W. Do not trust this log.")
+    if layout.energy and readings.energy_j is not None:
+        _add_counter(series, readings.energy_j, layout.energy, warnings)
+    return series
+
+
+def _add_counter(series: Series, counter: np.ndarray, column: Column, warnings: list[str]) -> None:
+    """`counter` is overwritten."""
+    counter[1:][counter[1:] == 0] = np.nan  # Tools write 0 for a reading that failed.
+    if len(counter) > 2 and counter[0] == 0 and counter[1] > 1000 * (counter[-1] - counter[1]):
+        counter[0] = np.nan
+    if (unknown := np.isnan(counter)).any():
+        if unknown.sum() > len(counter) - 2:
+            return
+        counter[unknown] = np.interp(np.flatnonzero(unknown), np.flatnonzero(~unknown), counter[~unknown])
+    if any((np.diff(counter[period]) < 0).any() for period in series.periods) or counter[-1] == counter[0]:
+        warnings.append(f"{column.name!r} is not used: it is frozen, was reset, or is no running total of energy.")
+        return
     counter -= counter[0]
-    if unit not in SCALES:
-        if not estimate_j:
-            warnings.append("The energy counter has no unit, so it is not used. Name it energy_j or energy_mj.")
-            return None
-        unit = "mj" if counter[-1] > 30 * estimate_j else "j"
-    return counter * SCALES[unit]
-
-
-def integral_j(t_s: np.ndarray, power_w: np.ndarray) -> float | None:
-    return float(np.diff(t_s) @ (power_w[1:] + power_w[:-1]) / 2) or None
-
-
-def read_log(
-    path: Path, period_s: float | None = None, power_column: str | None = None, unit: str | None = None
-) -> Log:
-    sheet = Sheet(path, header_score)
-    layout, warnings, series = find_layout(sheet, power_column), list[str](), []
-    for gpu, columns in _collect(sheet, layout, warnings).items():
-        times, power_w, energies = map(np.frombuffer, columns)
-        if 0 < (untimed := int(np.isnan(times).sum())) < len(times):  # they came before the first readable time
-            warnings.append(f"GPU {gpu}: rows without a usable time were left out at the start: {untimed}.")
-            times, power_w, energies = times[untimed:], power_w[untimed:], energies[untimed:]
-        power_w = power_w * _power_scale(
-            power_w, unit or layout.units.get(layout.power.get(gpu, layout.power.get("", 0)), ""), warnings
+    series.counter_j = counter
+    sampled_j, counted_j = series.sampled_j, series.counted_j or 0.0
+    if column.unit_from in (UnitSource.ASSUMED, UnitSource.VALUES):
+        fitting = [unit for unit, size in JOULES.items() if sampled_j and 0.7 < counted_j * size / sampled_j < 1.4]
+        if not fitting:
+            warnings.append(f"The energy counter has no unit, so it is not used. Give one, as in {column.flag('mJ')}.")
+            series.counter_j = None
+            return
+        column.unit, column.unit_from = fitting[0], UnitSource.VALUES
+        counter *= JOULES[column.unit]
+        counted_j *= JOULES[column.unit]
+    if sampled_j and abs(counted_j / sampled_j - 1) > COUNTER_TOLERANCE:
+        warnings.append(
+            f"GPU {series.gpu}: the counter gives {counted_j:.0f} J and the power {sampled_j:.0f} J. "
+            "Are the period and the units right?"
         )
-        t_s = None
-        if period_s:
-            t_s = np.arange(len(power_w)) * period_s
-        elif not np.isnan(times).any() and np.ptp(times) > 0:
-            t_s, order = tidy(times * _time_scale(times, layout.units.get(layout.time or 0, ""), warnings), warnings)
-            power_w, energies = power_w[order], energies[order]
-        else:
-            warnings.append(
-                "The log has no usable timestamps, so times are unknown. Give the sampling period with --period."
-            )
-        if len(power_w) >= STUCK_SAMPLES and np.ptp(power_w) == 0:
-            warnings.append(f"GPU {gpu}: the sensor looks stuck at {power_w[0]:g} W. Do not trust these figures.")
-        estimate_j = None if t_s is None else integral_j(t_s, power_w)
-        counter_j = _counter(energies, layout.units.get(layout.energy or 0, ""), estimate_j, warnings)
-        if counter_j is not None and estimate_j and not 0.85 < counter_j[-1] / estimate_j < 1.15:
-            warnings.append(
-                f"GPU {gpu}: the counter gives {counter_j[-1]:.0f} J and the power {estimate_j:.0f} J. "
-                "Is the period right?"
-            )
-        series.append(Series(gpu, power_w, t_s, counter_j))
-    if not series:
-        raise InputError(f"{path} has a power column but no power reading in it. Does this GPU report power?")
-    return Log(sorted(series, key=lambda one: (len(one.gpu), one.gpu)), list(dict.fromkeys(warnings)))
-
-
-def describe(series: Series, threshold_w: float | None = None) -> dict[str, Any]:
-    """What can be known of one GPU. Without times, that is power, and energy if a counter was logged."""
-    t_s, power_w, counter_j = series.t_s, series.power_w, series.counter_j
-    ticks = np.arange(len(power_w), dtype=float) if t_s is None else t_s
-    bursts = find_bursts(ticks, power_w, threshold_w)
-    active = [asdict(burst) for burst in bursts]
-    for burst in active if t_s is None else ():
-        ends_j = None if counter_j is None else np.interp((burst["start_s"], burst["end_s"]), ticks, counter_j)
-        burst |= dict.fromkeys(("start_s", "stable_start_s", "stable_end_s", "end_s"))
-        burst["energy_j"] = None if ends_j is None else float(ends_j[1] - ends_j[0]) or None
-    sampled_j = None if t_s is None else integral_j(t_s, power_w)
-    durations_s = [] if t_s is None else [burst.end_s - burst.start_s for burst in bursts]
-    return {
-        "gpu": series.gpu,
-        "samples": len(power_w),
-        "mean_power_w": float(power_w.mean()),
-        "max_power_w": float(power_w.max()),
-        "duration_s": None if t_s is None else float(t_s[-1]),
-        "energy_j": sampled_j if counter_j is None else float(counter_j[-1]),
-        "energy_source": "counter" if counter_j is not None else "samples" if sampled_j else None,
-        "active_time_s": None if t_s is None else sum(durations_s),
-        "active": active,
-        "variation_pct": {
-            "stable_power": variation_pct([burst.stable_power_w for burst in bursts]),
-            "time": variation_pct(durations_s),
-            "energy": variation_pct([burst["energy_j"] for burst in active if burst["energy_j"]]),
-        },
-    }

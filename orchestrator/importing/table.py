@@ -1,197 +1,266 @@
 """Sweeps recorded as a table: one row for each run, as other studies publish them or as `export` writes them."""
 
-import re
-from collections import Counter
+import itertools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+
 from orchestrator.errors import InputError, suggest
-from orchestrator.importing.sheet import Sheet, column_name
-from orchestrator.records import RESERVED_NAMES, Run, Scalar, params_text
-from orchestrator.units import finite
+from orchestrator.flags import Verdict
+from orchestrator.importing import kernel_tuner, plausible
+from orchestrator.importing.cells import is_missing, numbers, quantity
+from orchestrator.importing.columns import Column, Mapping, find_column, listed
+from orchestrator.importing.delimited import Delimited, Rows
+from orchestrator.importing.dialect import is_value
+from orchestrator.importing.formats import recognise
+from orchestrator.importing.grouping import dividing_columns, label_key
+from orchestrator.importing.readings import LeftOut
+from orchestrator.importing.recorded import Imported, Recorded, complete, scalar
+from orchestrator.importing.roles import LABELS, Roles, all_roles, find_roles, is_known, likely
+from orchestrator.importing.source import Progress, no_progress, text_blocks
+from orchestrator.importing.timestamps import is_timestamp
+from orchestrator.knobs import GRAPHICS_CLOCK
+from orchestrator.records import Run, Setting, params_key, params_text
+
+__all__ = ["Recorded", "TableOptions", "import_table", "one_sweep", "read_table", "scalar"]
 
 MOST_ROWS = 500_000
-_MHZ = {"mhz": 1.0, "ghz": 1000}
-_W = {"w": 1, "mw": 1e-3, "kw": 1000}
-FIELDS: dict[str, tuple[tuple[str, ...], dict[str, float]]] = {
-    "graphics_mhz": (("graphics", "graphics_clock", "clock", "core_clock", "sm_clock", "freq", "frequency"), _MHZ),
-    "memory_mhz": (("memory", "memory_clock", "mem_clock"), _MHZ),
-    "power_limit_w": (("power_limit", "power_cap", "cap", "limit"), _W),
-    "time_s": (("time", "runtime", "run_time", "duration"), {"s": 1, "ms": 1e-3, "us": 1e-6}),
-    "power_w": (("power", "mean_power", "average_power", "avg_power"), _W),
-    "energy_j": (("energy",), {"j": 1, "mj": 1e-3, "kj": 1000, "wh": 3600}),
-    "achieved_mhz": (("achieved",), _MHZ),
-    "uncertainty_j": (("uncertainty",), {"j": 1}),
-}
-LABELS = (
-    "gpu",
-    "workload",
-    "app",
-    "sweep",
-    "gpu_uuid",
-    "verdict",
-    "flags",
-    "status",
-    "simulated",
-    "baseline",
-    "repeat",
-)
-_BLANK = ("", "-", "n/a", "[n/a]", "#n/a", "na", "nan", "null", "none")
+LARGEST_VALUE = 1e15
+_NOT_SET = ("default", "baseline", "stock", "auto", "unlimited", "unlocked", "uncapped")
+_SUMMARIES = ("total", "totals", "sum", "mean", "average")
+_FAILURES = ("failed", "fail", "failure", "error", "oom", "timeout", "crashed")
 
 
-@dataclass
-class Recorded:
-    gpu: str
-    workload: str
-    runs: list[Run] = field(default_factory=list)
-    simulated: bool = False
+@dataclass(frozen=True)
+class TableOptions:
+    mapping: Mapping = field(default_factory=Mapping)
+    by: Sequence[str] = ()
+    """Columns that tell workloads apart."""
+    gemm_size: int | None = None
 
 
-def _role(cell: str) -> str | None:
-    name, unit = column_name(cell)
-    roles = (role for role, (names, units) in FIELDS.items() if name in names and unit in ("", *units))
-    return name if name in LABELS and not unit else next(roles, None)
+def read_table(path: Path) -> list[Recorded]:
+    return import_table(path, TableOptions()).sweeps
 
 
-def scalar(text: str) -> Scalar:
-    if text.lower() in ("true", "false"):
-        return text.lower() == "true"
-    if re.fullmatch(r"-?[0-9]{1,18}", text):
-        return int(text)
-    return number if "_" not in text and (number := finite(text)) is not None else re.sub(r"^'(?=[=+\-@])", "", text)
+def import_table(path: Path, options: TableOptions, progress: Progress = no_progress) -> Imported:
+    blocks = text_blocks(path, progress)
+    first = next(blocks, "")
+    blocks = itertools.chain([first], blocks)
+    if kernel_tuner.is_cache(first):
+        if options.by or options.mapping.choices:
+            raise InputError(f"{path} is a Kernel Tuner cache, which names its own columns. Drop --column and --by.")
+        imported = kernel_tuner.read_cache(path, "".join(blocks))
+    else:
+        known = recognise(path, first.partition("\n")[0] if first.startswith("sweep,") else first)
+        try:
+            imported = _Reader(Delimited(path, blocks, is_known), options).read()
+        except InputError as error:
+            if known.signature and not options.mapping.choices:
+                raise InputError(
+                    f"{error}\nIt looks like a log of {known.name}: use `sweepctl analyze`, or import a folder of logs."
+                ) from None
+            raise
+    for recorded in imported.sweeps:
+        complete(recorded, options.gemm_size)
+    if unusable := sum(run.energy_j is None for recorded in imported.sweeps for run in recorded.runs):
+        imported.warnings.append(f"Runs whose energy is unknown, which are stored as invalid: {unusable}.")
+    return imported
 
 
-def complete(recorded: Recorded, gemm_size: int | None = None) -> None:
-    """Number the repeats, derive what follows from the rest, and name a baseline."""
-    counts: Counter[str] = Counter()
-    groups: dict[str, list[Run]] = {}
-    for run in recorded.runs:
-        key = run.point.key
-        run.repeat, counts[key] = counts[key], counts[key] + 1
-        run.energy_j = run.energy_j or (run.time_s and run.power_w and run.time_s * run.power_w)
-        run.power_w = run.power_w or (run.energy_j and run.time_s and run.energy_j / run.time_s)
-        run.time_s = run.time_s or None
-        if run.energy_j is None:
-            run.verdict, run.flags = "invalid", sorted({*run.flags, "energy_missing"})
-        size = gemm_size or finite(run.params.get("gemm_size"))
-        if size and run.time_s:
-            run.metrics["gflops"] = 2 * size**3 / run.time_s / 1e9
-        groups.setdefault(params_text(run.params), []).append(run)
-    for runs in groups.values():
-        top = max((r.setting for r in runs), key=lambda s: (s.untouched, *(v or 1e9 for v in (s[1], s[2], s[0]))))
-        for run in runs:
-            run.baseline = run.setting == top
+class _Reader:
+    def __init__(self, table: Delimited, options: TableOptions) -> None:
+        self._table = table
+        self._roles: Roles = find_roles(table, options.mapping)
+        self._by = [find_column(table.names, name, "--by") for name in options.by]
+        self._warnings: list[str] = []
+        self._rows = self._rows_of_runs()
+        self._texts: dict[int, list[str]] = {i: cells.to_pylist() for i, cells in self._rows.cells.items()}
 
+    def read(self) -> Imported:
+        path, roles = self._table.path, self._roles
+        values = {role: self._numbers(column) for role, column in roles.columns.items() if role not in LABELS}
+        if not roles.exported:
+            for column in plausible.observed_clocks(roles, values):
+                self._read_as_observed(column, values)
+            plausible.check_values(path, roles, values, self._warnings)
+        sweeps = self._grouped(self._runs(values))
+        if not roles.exported:
+            plausible.check_runs(path, roles, sweeps, likely(self._table, "rate", roles.others), self._warnings)
+        columns = [*roles.columns.values(), *roles.repeats, *(Column("by", i, self._table.names[i]) for i in self._by)]
+        return Imported("sweepctl export" if roles.exported else "table", columns, sweeps, self._warnings)
 
-class _Columns:
-    def __init__(self, sheet: Sheet) -> None:
-        self._sheet, header = sheet, sheet.header or []
-        roles = [_role(cell) for cell in header]
-        # An export's own columns have exact names, and its parameters come before `repeat`.
-        exported = {"sweep", "repeat", "verdict"} <= set(header)
-        if exported:
-            roles = [cell if cell in RESERVED_NAMES else None for cell in header]
-        self._at = {role: roles.index(role) for role in roles if role}
-        self._units = {role: column_name(header[at])[1] for role, at in self._at.items()}
-        if twice := [role for role in self._at if roles.count(role) > 1]:
-            raise InputError(f"{sheet.path} has more than one column for {twice[0]}. Keep one.")
-        others = {i: cell for i, cell in enumerate(header) if not roles[i] and cell and cell not in RESERVED_NAMES}
-        self._params = {
-            i: cell
-            for i, cell in others.items()
-            if (i < self._at["repeat"] if exported else cell.lower() in ("n", "gemm_size"))
+    def _rows_of_runs(self) -> Rows:
+        """All rows but remarks, totals and failures."""
+        table, parts = self._table, list[Rows]()
+        for part in table.rows(range(len(table.names))):
+            parts.append(part)
+            if sum(len(one.lines) for one in parts) > MOST_ROWS:
+                raise InputError(f"{table.path} is over the limit of {MOST_ROWS:,} rows. Split it by workload.")
+        if table.left_out:
+            cause, lines = next(iter(table.left_out.items()))
+            raise InputError(
+                f"{table.path} has rows that cannot be read, from line {lines[0]}: {cause}. Mend them, and quote cells "
+                "that hold the separator."
+            )
+        if any(any(cells[len(table.names) :]) for cells in table.sample()):
+            raise InputError(f"{table.path} has rows with more cells than the header. Mend the header.")
+        if not parts:
+            raise InputError(f"{table.path} has a header and no rows.")
+        columns = {i: pa.concat_arrays([part.cells[i] for part in parts]) for i in parts[0].cells}
+        rows = Rows(np.concatenate([part.lines for part in parts]), columns)
+        status, left_out, kept = self._roles.columns.get("status"), LeftOut(), []
+        for at, cells in enumerate(zip(*(column.to_pylist() for column in columns.values()), strict=True)):
+            first = next(filter(None, cells))
+            if status and cells[status.index].lower() in _FAILURES:
+                left_out.add("their status says that they failed", [rows.lines[at]])
+            elif first.lower().rstrip(":") in _SUMMARIES:
+                left_out.add("they sum up other rows", [rows.lines[at]])
+            elif not first.startswith("#") and any(map(is_value, cells)):
+                kept.append(at)
+        if not kept:
+            raise InputError(f"{table.path} has a header and no rows of finished runs.")
+        self._warnings += left_out.warnings()
+        return rows.take(np.array(kept))
+
+    def _numbers(self, column: Column) -> np.ndarray:
+        """A role's values, with NaN where there is none. Anything else that is no number is refused."""
+        table, is_knob = self._table, column in self._roles.knobs
+        values = numbers(self._rows.cells[column.index], all_roles()[column.role], column.unit, table.decimal_comma)
+        if column.role in plausible.RANGES:
+            values[(values == 0) | (values == -1)] = -np.inf
+        elif not is_knob:
+            values[(values >= 0) & (values < 1 / LARGEST_VALUE)] = -np.inf
+        unset = values == -np.inf
+        signed = is_knob and column.role not in plausible.RANGES
+        for at in np.flatnonzero(~unset & ~((np.abs(values) < LARGEST_VALUE) & (signed | (values > 0)))):
+            cell = self._texts[column.index][at]
+            if not is_missing(cell) and not (is_knob and cell.lower() in _NOT_SET):
+                remedy = "Mend or empty it."
+                if is_timestamp(cell):
+                    remedy = "If the rows are samples, use `sweepctl analyze`. Durations must be numbers."
+                raise InputError(
+                    f"{table.path}, line {self._rows.lines[at]}: {cell[:40]!r} is not a value for {column.role}. "
+                    + remedy
+                )
+        values[unset] = np.nan
+        return values
+
+    def _read_as_observed(self, column: Column, values: plausible.Values) -> None:
+        self._warnings.append(
+            f"{column.name!r} follows the power limit, so it is read as observed, not as set. "
+            f"If it was set, add {column.flag()}."
+        )
+        clocks = values.pop(column.role)
+        del self._roles.columns[column.role]
+        if column.role == GRAPHICS_CLOCK.name and "achieved_mhz" not in values:
+            column.role = "achieved_mhz"
+            self._roles.columns[column.role], values[column.role] = column, clocks
+
+    def _labels(self, role: str) -> list[str]:
+        column = self._roles.columns.get(role)
+        return self._texts[column.index] if column else [""] * len(self._rows.lines)
+
+    def _runs(self, values: plausible.Values) -> list[Run]:
+        table, roles = self._table, self._roles
+        known = {role: _with_none(column) for role, column in values.items()}
+        metrics = {
+            table.names[i]: _with_none(numbers(self._rows.cells[i], {}, "", table.decimal_comma)) for i in roles.others
         }
-        self._metrics = {
-            i: cell for i, cell in others.items() if i not in self._params and not cell.startswith("Unnamed")
-        }
-        if not {"graphics_mhz", "memory_mhz", "power_limit_w"} & set(self._at) or not (
-            "energy_j" in self._at or {"time_s", "power_w"} <= set(self._at)
-        ):
-            raise InputError(
-                f"{sheet.path} is not a sweep table. It needs a header with graphics_mhz, memory_mhz or power_limit_w, "
-                "and with energy_j, or time_s and power_w. For logs, import their folder with --pattern."
-            )
+        if rate := roles.columns.get("rate"):
+            metrics |= {rate.name: known["rate"], "units_per_s": known["rate"]}
+            known["time_s"] = _with_none(1 / values["rate"])
+            if "power_w" in values and "energy_j" not in values:
+                metrics["energy_per_unit_j"] = _with_none(values["power_w"] / values["rate"])
+        nothing = [None] * len(self._rows.lines)
+        flags, verdicts, knobs, runs = self._labels("flags"), self._labels("verdict"), roles.knobs, []
+        for at, line in enumerate(self._rows.lines.tolist()):
+            run = Run(energy_source="imported", executions=1, id=line)
+            run.setting = Setting.of({knob.role: _as_set(knob, known[knob.role][at]) for knob in knobs})
+            run.time_s = known.get("time_s", nothing)[at]
+            run.power_w = known.get("power_w", nothing)[at]
+            run.energy_j = known.get("energy_j", nothing)[at]
+            run.achieved_mhz = known.get("achieved_mhz", nothing)[at]
+            run.uncertainty_j = known.get("uncertainty_j", nothing)[at]
+            for role in ("active_time_s", "active_energy_j"):
+                if known.get(role, nothing)[at] is not None:
+                    run.details[role] = known[role][at]
+            run.params = {table.names[i]: scalar(self._texts[i][at]) for i in roles.params if self._texts[i][at]}
+            run.metrics = {name: column[at] for name, column in metrics.items() if column[at] is not None}
+            run.flags = list(filter(None, flags[at].split(";")))
+            if verdicts[at].lower() in (Verdict.SUSPECT, Verdict.INVALID):
+                run.verdict = Verdict(verdicts[at].lower())
+            runs.append(run)
+        return runs
 
-    def text(self, cells: list[str], *roles: str) -> str:
-        return next((cells[self._at[r]] for r in roles if r in self._at and self._at[r] < len(cells)), "")
+    def _workloads(self, runs: list[Run], cards: list[tuple[str, str]]) -> list[str]:
+        """Each row's workload: its label, and its values in the columns that divide the rows further."""
+        table, roles, labels = self._table, self._roles, self._labels("workload")
+        if roles.exported and len(set(zip(labels, cards, strict=True))) == len(set(cards)):
+            labels = labels[:1] * len(labels)  # A study's export has one sweep id for each card.
+        elif any(labels) and not all(labels):
+            self._warnings.append(f"Rows that name no workload, and form a sweep of their own: {labels.count('')}.")
+        self._by = [i for i in self._by if i not in [column.index for column in roles.columns.values()]]
+        if not roles.exported:
+            chosen = (map(label_key, cells) for cells in (labels, *(self._texts[i] for i in self._by)))
+            candidates = {i: (table.names[i], self._texts[i]) for i in roles.others if i not in self._by}
+            points = [(run.setting, params_key(run.params)) for run in runs]
+            found = dividing_columns(candidates, list(zip(cards, *chosen, strict=True)), points)
+            if found:
+                self._warnings.append(
+                    f"Rows that differ in {listed(table.names[i] for i in found)} are stored as different workloads. "
+                    "If a column is a setting or counts repeats, say so with `--column ROLE=NAME`, as in repeat=NAME."
+                )
+            self._by += found
 
-    def _number(self, line: int, cells: list[str], role: str) -> float | None:
-        cell, scales = self.text(cells, role), FIELDS[role][1]
-        if cell.lower() in _BLANK:
-            return None
-        value, unit = self._sheet.quantity(cell)
-        if (
-            value is None
-            or not 0 <= value < 1e9 * (1e6 if role.endswith(("_j", "_s")) else 1)
-            or unit not in ("", *scales)
-        ):
-            raise InputError(
-                f"{self._sheet.path}, line {line}: {cell[:40]!r} is not a value for {role}. Mend or empty it."
-            )
-        return value * scales.get(unit or self._units[role], 1) or None
+        def part(index: int, at: int) -> str:
+            cell = self._texts[index][at]
+            return f"{table.names[index]}={cell}" if quantity(cell)[0] is not None else cell
 
-    def take_units(self, cells: list[str]) -> bool:
-        """Whether this row gives the columns' units. If so, they apply from here on."""
-        given = {role: unit for role in FIELDS if (unit := self.text(cells, role).strip("[]() ").lower())}
-        if not given or not all(unit in FIELDS[role][1] for role, unit in given.items()):
-            return False
-        self._units |= given
-        return True
+        names = ("-".join(filter(None, (label, *(part(i, at) for i in self._by)))) for at, label in enumerate(labels))
+        return [name or table.path.stem for name in names]
 
-    def run(self, line: int, cells: list[str]) -> Run:
-        run = Run(energy_source="imported", executions=1, id=line)
-        for role in FIELDS:
-            value = self._number(line, cells, role)
-            setattr(run, role, round(value) if value and role in ("graphics_mhz", "memory_mhz") else value)
-        run.params = {name: scalar(cells[i]) for i, name in self._params.items() if i < len(cells) and cells[i]}
-        numbers = {name: self._sheet.quantity(cells[i])[0] for i, name in self._metrics.items() if i < len(cells)}
-        run.metrics = {name: value for name, value in numbers.items() if value is not None}
-        run.flags = list(filter(None, self.text(cells, "flags").split(";")))
-        verdict = self.text(cells, "verdict").lower()
-        run.verdict = verdict if verdict in ("suspect", "invalid") else "valid"
-        return run
+    def _grouped(self, runs: list[Run]) -> list[Recorded]:
+        gpus, uuids, simulated = self._labels("gpu"), self._labels("gpu_uuid"), self._labels("simulated")
+        cards = [("" if uuid else label_key(gpu), uuid.lower()) for gpu, uuid in zip(gpus, uuids, strict=True)]
+        sweeps: dict[tuple[tuple[str, str], str], Recorded] = {}
+        spellings: dict[str, str] = {}
+        for at, workload in enumerate(self._workloads(runs, cards)):
+            workload = spellings.setdefault(label_key(workload), workload)
+            recorded = sweeps.setdefault((cards[at], workload), Recorded(gpus[at], workload, gpu_uuid=uuids[at]))
+            recorded.runs.append(runs[at])
+            recorded.simulated |= simulated[at].lower() == "true"
+        return list(sweeps.values())
 
 
-def read_table(path: Path, gemm_size: int | None = None) -> list[Recorded]:
-    sheet = Sheet(path, lambda cells: sum(_role(cell) is not None for cell in cells))
-    columns, sweeps = _Columns(sheet), dict[tuple[str, str], Recorded]()
-    for count, (line, cells) in enumerate(sheet.rows()):
-        if count >= MOST_ROWS:
-            raise InputError(f"{path} has more than {MOST_ROWS:,} rows, which is the limit. Split it by workload.")
-        filled = list(filter(None, cells))
-        remark = cells[0].startswith("#") or (len(filled) == 1 and sheet.quantity(filled[0])[0] is None)
-        total = filled and filled[0].lower().rstrip(":") in ("total", "sum", "mean", "average")
-        if remark or total or not filled or cells == sheet.header or columns.text(cells, "status") == "failed":
-            continue
-        if columns.take_units(cells):
-            continue
-        if any(cells[len(sheet.header or ()) :]):
-            raise InputError(
-                f"{path}, line {line}, has more cells than the header. Quote cells that hold the separator."
-            )
-        key = (columns.text(cells, "gpu", "gpu_uuid"), columns.text(cells, "workload", "app", "sweep") or path.stem)
-        recorded = sweeps.setdefault((key[0].lower(), key[1]), Recorded(*key))
-        recorded.runs.append(columns.run(line, cells))
-        recorded.simulated |= columns.text(cells, "simulated").lower() == "true"
-    if not sweeps:
-        raise InputError(f"{path} has a header and no rows.")
-    for recorded in sweeps.values():
-        complete(recorded, gemm_size)
-    return list(sweeps.values())
+def _with_none(values: np.ndarray) -> list[float | None]:
+    return [None if math.isnan(value) else value for value in values.tolist()]
+
+
+def _as_set(knob: Column, value: float | None) -> float | None:
+    """Clocks are whole megahertz."""
+    return round(value) if value is not None and knob.unit.endswith("Hz") else value
 
 
 def one_sweep(sweeps: list[Recorded], wanted: str | None, path: Path) -> Recorded:
-    """One curve of a table. Its name is the workload, or the parameters where those vary."""
+    """One curve of a table. Its name holds whichever of card, workload and parameters vary."""
     curves: dict[str, Recorded] = {}
+    several_cards = len({(sweep.gpu, sweep.gpu_uuid) for sweep in sweeps}) > 1
     for sweep in sweeps:
         varied = len({params_text(run.params) for run in sweep.runs}) > 1
+        parts = [sweep.gpu_uuid or sweep.gpu] if several_cards else []
+        if len(sweeps) > 1 or not varied:
+            parts.append(sweep.workload)
         for run in sweep.runs:
-            parts = (sweep.gpu * (len({s.gpu for s in sweeps}) > 1), sweep.workload * (len(sweeps) > 1 or not varied))
-            name = " ".join(filter(None, (*parts, params_text(run.params) * varied)))
-            curves.setdefault(name, Recorded(sweep.gpu or "recorded GPU", name)).runs.append(run)
-    chosen = [name for name in curves if name == wanted] or [
-        n for n in curves if wanted is None or n.lower() == wanted.lower()
-    ]
+            name = " ".join(filter(None, [*parts, params_text(run.params)] if varied else parts))
+            curves.setdefault(name, Recorded(sweep.gpu or sweep.gpu_uuid or "recorded GPU", name)).runs.append(run)
+    if wanted in curves:
+        return curves[wanted]
+    chosen = [name for name in curves if wanted is None or name.lower() == wanted.lower()]
     if len(chosen) != 1:
         problem = (
             f"has no workload {wanted!r}" if wanted else f"holds {len(curves)} workloads; add :WORKLOAD to its name"

@@ -1,68 +1,105 @@
-"""The times in a log, as seconds."""
+"""Dates and times of day, as seconds."""
 
+import contextlib
+import math
 import re
-from datetime import date
+from datetime import date, datetime
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-_CLOCK = re.compile(
-    r"(?:^|[ T_])(\d{1,2}):(\d\d)(?::(\d\d(?:[.,]\d{1,12})?))? ?([AP]M)? ?(Z|UTC|[+-]\d\d:?\d\d)?$", re.I
-)
+from orchestrator.importing.cells import each_distinct, to_numpy
+
 DAY_S = 86400
+_STAMP = re.compile(
+    r"\[?(?:(?P<date>.{5,40}?)[ T_,-]+)??(?:(?P<hour>\d\d?):)?(?P<minute>\d\d?):(?P<second>\d\d?)"
+    r"(?:[.,:](?P<part>\d+))?\s?(?P<half>[AP]M)? ?(?:[A-Z]{1,5})?(?P<offset>[+-]\d\d:?\d\d)?(?P<year> \d{4})?\]?",
+    re.IGNORECASE,
+)
+_DATE_FORMS = [
+    "%Y %m %d",
+    "%Y%m%d",
+    "%d %m %Y",
+    "%m %d %Y",
+    "%a %b %d %Y",
+    "%a %d %b %Y",
+    "%d %b %Y",
+    "%b %d %Y",
+    "%B %d %Y",
+    "%d %B %Y",
+    "%d %m %y",
+    "%m %d %y",
+    "%y %m %d",
+    "%d %b %y",
+]
 
 
 def is_timestamp(cell: str) -> bool:
-    return bool(_CLOCK.search(cell))
+    return ":" in cell and bool(_STAMP.fullmatch(cell))
+
+
+def days_since_1970(text: str) -> list[int]:
+    """Every day that a date could mean."""
+    words = " ".join(re.findall(r"[^\W_]+", text))
+    days = []
+    for form in _DATE_FORMS:
+        with contextlib.suppress(ValueError):
+            days.append((datetime.strptime(words, form).date() - date(1970, 1, 1)).days)
+    return days
 
 
 class Timestamps:
-    """Only differences matter, so a date whose order of day and month is unclear is taken as the nearer one."""
+    """Reads one column, block by block.
+
+    Only differences matter, so a date whose order of day and month is unclear is taken as the one nearer to the last.
+    """
 
     def __init__(self) -> None:
-        self._date, self._ordinals, self._day, self._last_s = "", set[int](), 0, 0.0
+        self._days: dict[str, int] = {}
+        self._last_readings: list[int] = []
+        self._last_day = 0
+        self.wraps_after_s: int | None = None
+        """The period of a clock that comes without a date."""
 
-    def _turn_to(self, text: str) -> None:
-        found = re.fullmatch(r"(\d{4})(\d\d)(\d\d)", text) or re.fullmatch(r"(\d{1,4})\D(\d\d?)\D(\d{1,4})", text)
-        a, b, c = map(int, found.groups()) if found else (0, 0, 0)
-        ordinals = set()
-        for year, month, day in [(a, b, c)] if a > 31 else [(c, a, b), (c, b, a)]:
-            try:
-                ordinals.add(date(year, month, day).toordinal())
-            except ValueError:
-                continue
-        if self._date:
-            self._day += min((new - old for new in ordinals for old in self._ordinals), key=abs, default=1)
-        self._date, self._ordinals = text, ordinals
+    def seconds(self, cells: pa.Array) -> np.ndarray:
+        """NaN for what is no time."""
+        iso = pc.replace_substring(cells, "/", "-")
+        if len(cells) and re.match(r"\d{8} ", cells[0].as_py()):
+            iso = pc.binary_replace_slice(pc.binary_replace_slice(cells, 6, 6, "-"), 4, 4, "-")
+        for zone in (None, "UTC"):
+            with contextlib.suppress(pa.ArrowInvalid):
+                iso[:1].cast(pa.timestamp("ns", zone))  # Failing on one cell is much quicker than on all.
+                return to_numpy(iso.cast(pa.timestamp("ns", zone)).cast(pa.int64())) / 1e9
+        return each_distinct(cells, self._one)
 
-    def seconds(self, cell: str) -> float | None:
-        found = _CLOCK.search(cell)
+    def _one(self, cell: str) -> float:
+        found = _STAMP.fullmatch(cell)
         if not found:
-            return None
-        hour, minute, second, half, offset = found.groups()
-        hours = int(hour) % 12 + 12 * (half.upper() == "PM") if half else int(hour)
-        of_day_s = 3600 * hours + 60 * int(minute) + float((second or "0").replace(",", "."))
-        if (text := cell[: found.start()].strip(" ,")) != self._date:
-            self._turn_to(text)
-        elif not text and of_day_s < self._last_s - DAY_S / 2:
-            self._day += 1
-        self._last_s = of_day_s
-        if offset and offset[0] in "+-":
-            of_day_s -= int(offset[0] + "1") * (3600 * int(offset[1:3]) + 60 * int(offset[-2:]))
-        return self._day * DAY_S + of_day_s
+            return math.nan
+        hour, minute, second = (int(found[part] or 0) for part in ("hour", "minute", "second"))
+        # A spreadsheet shows a time with a fraction as 17:36.8, without its hour, and any other as 9:17.
+        if not found["hour"] and not found["part"]:
+            hour, minute, second = minute, second, 0
+        if found["half"]:
+            hour = hour % 12 + (12 if found["half"].upper() == "PM" else 0)
+        time_s = 3600 * hour + 60 * minute + second + float(f"0.{found['part'] or 0}")
+        if offset := found["offset"]:
+            time_s -= int(offset[0] + "1") * (3600 * int(offset[1:3]) + 60 * int(offset[-2:]))
+        day = self._day(found["date"] + (found["year"] or "")) if found["date"] else None
+        if day is None:
+            self.wraps_after_s = 3600 if found["part"] and not found["hour"] else DAY_S
+            return time_s
+        return day * DAY_S + time_s
 
-
-def tidy(t_s: np.ndarray, warnings: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Times that rise strictly from 0, and the order of samples that goes with them."""
-    order, steps_s = np.arange(len(t_s)), np.diff(t_s)
-    back = steps_s < 0
-    if back.sum() > max(2, 0.02 * len(t_s)) or back.sum() > (steps_s > 0).sum():
-        order = order[::-1] if not (steps_s > 0).any() else np.argsort(t_s, kind="stable")
-        t_s = t_s[order]
-    elif back.any():
-        warnings.append("The time jumps back (a clock change, or joined logs); the samples are taken as consecutive.")
-        t_s = np.concatenate(([0.0], np.cumsum(np.where(back, np.median(steps_s), steps_s))))
-    distinct = np.flatnonzero(np.diff(t_s, prepend=-np.inf) > 0)
-    if 1 < len(distinct) < len(t_s):  # several samples under one coarse stamp
-        last = t_s[-1] + np.median(np.diff(t_s[distinct]) / np.diff(distinct)) * (len(t_s) - distinct[-1])
-        t_s = np.interp(np.arange(len(t_s)), [*distinct, len(t_s)], [*t_s[distinct], last])
-    return t_s - t_s[0], order
+    def _day(self, text: str) -> int | None:
+        if text not in self._days:
+            readings = days_since_1970(text)
+            if not readings:
+                return None
+            if self._last_readings and not re.match(r"\d{4}", text):
+                self._last_day += min((new - old for new in readings for old in self._last_readings), key=abs)
+            else:
+                self._last_day = readings[0]
+            self._days[text], self._last_readings = self._last_day, readings
+        return self._days[text]

@@ -1,18 +1,24 @@
 """Sweeps that no runner measured: imported or profiled."""
 
+import itertools
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestrator import __version__
-from orchestrator.importing.table import Recorded
 from orchestrator.paths import Home
 from orchestrator.processes import Identity
-from orchestrator.records import Run, Sample, Sweep, new_id
+from orchestrator.records import Origin, Run, Sample, State, Sweep, new_id
 from orchestrator.results.sources import Local
 from orchestrator.store.store import Store
+
+if TYPE_CHECKING:
+    from orchestrator.importing.recorded import Imported, Recorded
+
+LONGEST_NAME = 200
 
 
 def own_store() -> Store:
@@ -20,15 +26,15 @@ def own_store() -> Store:
 
 
 def finished_sweep(name: str, origin: str, runs: int, **more: Any) -> Sweep:
-    now, owner = time.time(), Identity.of_caller().name
-    name = " ".join("".join(filter(str.isprintable, name)).split())[:200] or origin
+    """`more` holds other fields of Sweep."""
+    now = time.time()
+    printable = "".join(filter(str.isprintable, " ".join(name.split())))
     sweep = Sweep(
-        new_id(),
-        name,
-        "done",
-        None,
-        origin,
-        owner,
+        id=new_id(),
+        name=printable[:LONGEST_NAME].strip() or origin,
+        state=State.DONE,
+        origin=origin,
+        owner=Identity.of_caller().name,
         runs_planned=runs,
         runs_done=runs,
         created_at=now,
@@ -39,25 +45,48 @@ def finished_sweep(name: str, origin: str, runs: int, **more: Any) -> Sweep:
     return sweep
 
 
+def _names(recorded: list["Recorded"], given: str | None) -> list[str]:
+    """Cards that are known by UUID share their workload's name. GPUs that are known only by model do not."""
+    models = ["" if one.gpu_uuid else one.gpu for one in recorded]
+    if len(set(models)) == 1:
+        models = [""] * len(recorded)
+    own = [(model, one.workload) for model, one in zip(models, recorded, strict=True)]
+    if given and len(set(own)) == 1:
+        return [given] * len(recorded)
+    return ["-".join(filter(None, (given, *parts))) for parts in own]
+
+
 def store_imported(
-    recorded: list[Recorded], name: str | None, path: Path, samples: Callable[[str], Iterable[Sample]]
+    store: Store,
+    imported: "Imported",
+    name: str | None,
+    path: Path,
+    progress: Callable[[str, float], None],
 ) -> list[Sweep]:
-    store, stored = own_store(), []
-    several_gpus = len({one.gpu for one in recorded}) > 1
-    for one in recorded:
-        parts = [name] if name and len(recorded) == 1 else [name, one.gpu * several_gpus, one.workload]
-        origin = "simulated" if one.simulated else "imported"
-        sweep = finished_sweep("-".join(filter(None, parts)), origin, len(one.runs), gpu_name=one.gpu or None)
-        sweep.provenance["imported_from"] = path.resolve().name
-        store.add_whole(
-            sweep, ((run, samples(run.details["file"]) if "file" in run.details else ()) for run in one.runs)
-        )
+    """The sweeps of one name form a study."""
+    stored, studies = [], defaultdict[str, str](new_id)
+    total, count = sum(len(one.runs) for one in imported.sweeps), itertools.count(1)
+
+    def with_samples(runs: list[Run]) -> Iterator[tuple[Run, Iterable[Sample]]]:
+        for run in runs:
+            yield run, imported.samples_of(run)
+            progress("Storing", next(count) / total)
+
+    for one, own_name in zip(imported.sweeps, _names(imported.sweeps, name), strict=True):
+        origin = Origin.SIMULATED if one.simulated else Origin.IMPORTED
+        sweep = finished_sweep(own_name, origin, len(one.runs), gpu_name=one.gpu or None, gpu_uuid=one.gpu_uuid or None)
+        sweep.provenance |= {
+            "study": studies[own_name],
+            "imported_from": path.resolve().name,
+            "imported_columns": [column.to_json() for column in imported.columns],
+        }
+        store.add_whole(sweep, with_samples(one.runs))
         stored.append(sweep)
     return stored
 
 
 def store_profile(name: str, run: Run, **about: Any) -> Sweep:
     """Counters get a sweep of their own, with no energy, so that they are never mixed with energy runs."""
-    sweep = finished_sweep(name, "profiled", 1, **about)
+    sweep = finished_sweep(name, Origin.PROFILED, 1, **about)
     own_store().add_whole(sweep, [(run, ())])
     return sweep

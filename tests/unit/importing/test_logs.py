@@ -1,18 +1,18 @@
-"""Other tools' logs and tables, and the phases found in them."""
+"""Other tools' power logs."""
 
-import csv
+import gzip
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-from orchestrator.analysis.phases import find_bursts
+from orchestrator.app.importing import Hints, analyze
 from orchestrator.errors import InputError
-from orchestrator.importing.logs import describe, read_log
-from orchestrator.importing.table import read_table
+from orchestrator.importing import source
+from orchestrator.importing.logs import read_log
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
+CASES = Path(__file__).parent / "cases/logs"
 CLEAN = "time,pwr\n0.0,100.5\n0.5,200.5\n1.0,300.5\n"
 SMI = "2027/01/01 23:59:59.500, {0}, 100.50 W, [N/A]\n2027/01/02 00:00:00.000, {0}, 200.50 W, [N/A]\n2027/01/02 00:00:00.500, {0}, 300.50 W, [N/A]\n"
 SAME = {
@@ -34,10 +34,14 @@ SAME = {
 }
 
 
-def described(tmp_path, text, **options):
+def described(tmp_path, text, *columns, **hints):
     (tmp_path / "log").write_text(text, newline="")
-    log = read_log(tmp_path / "log", **options)
-    return [describe(series) for series in log.series], " ".join(log.warnings)
+    found = analyze(tmp_path / "log", Hints(columns, **hints)).to_json()
+    return found["gpus"], " ".join(found["warnings"])
+
+
+def energies(gpus):
+    return {gpu["gpu"]: pytest.approx(gpu["energy_j"]) for gpu in gpus}
 
 
 @pytest.mark.parametrize("form", SAME)
@@ -86,42 +90,9 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
 
 
 def test_real_nvidia_smi_output():
-    dmon, query = (describe(read_log(FIXTURES / name).series[0]) for name in ("smi-dmon.txt", "smi-query.csv"))
+    dmon, query = (analyze(FIXTURES / name, Hints()).to_json()["gpus"][0] for name in ("smi-dmon.txt", "smi-query.csv"))
     assert len(dmon["active"]) == 1 and dmon["active"][0]["stable_power_w"] == pytest.approx(700, rel=0.05)
     assert (query["samples"], query["mean_power_w"]) == (5, pytest.approx(124.3, abs=0.1))
-
-
-@pytest.mark.parametrize(("idle_w", "load_w"), [(25, 33), (120, 700)])
-def test_phases_need_no_threshold(idle_w, load_w):
-    t_s = np.arange(0, 20, 0.02)
-    shape = np.interp(t_s % 10, [2, 3, 7, 8], [0, 1, 1, 0])
-    power_w = (idle_w + (load_w - idle_w) * shape) * np.random.default_rng(0).normal(1, 0.004, len(t_s))
-    bursts = find_bursts(t_s, power_w)
-    assert [(round(b.stable_start_s), round(b.stable_end_s)) for b in bursts] == [(3, 7), (13, 17)]
-    assert all(
-        b.start_s < b.stable_start_s - 0.4 and b.stable_power_w == pytest.approx(load_w, rel=0.01) for b in bursts
-    )
-    assert find_bursts(t_s, power_w, threshold_w=2 * load_w) == []
-
-
-def check_bursts(trace, marks):
-    found = describe(read_log(trace).series[0])["active"]
-    origin_s, good = float(trace.read_text().split("\n")[1].split(",")[0]), []
-    for mark in csv.DictReader(marks.open()):
-        start_s, end_s = float(mark["start_s"]) - origin_s, float(mark["end_s"]) - origin_s
-        if end_s - start_s >= 0.249:
-            (burst,) = [b for b in found if b["start_s"] < end_s and b["end_s"] > start_s]
-            sharp = max(abs(burst["start_s"] - start_s), abs(burst["end_s"] - end_s)) <= 0.06
-            good.append(sharp and burst["energy_j"] == pytest.approx(float(mark["reference_j"]), rel=0.03))
-    assert good and sum(good) >= 0.95 * len(good)
-
-
-def test_bursts_in_an_h100_trace():
-    check_bursts(FIXTURES / "h100-buffered.csv", FIXTURES / "h100-marks.csv")
-
-
-def test_bursts_in_the_whole_h100_recording(recordings):
-    check_bursts(recordings / "h100/buffered.csv", recordings / "h100/marks.csv")
 
 
 def test_public_logs_give_their_published_means(recordings):
@@ -141,52 +112,185 @@ def test_public_logs_give_their_published_means(recordings):
         assert ("stuck" in warned, "milliwatts" in warned) == ("unknown-error" in name, "milliwatts" in name)
 
 
-def test_a_public_study_imports_with_its_published_energies(machine, recordings):
-    machine.cli("import", recordings / "logs/a100-study", "--pattern", "{arch}-{app}-{freq}-{run}")
-    found = {
-        (app, row["graphics_mhz"], row["repeat"]): float(row["energy_j"])
-        for app in ("cutcp", "lbm")
-        for row in machine.rows(app)
-    }
-    listed = re.findall(
-        r"`GA100-(\w+)-(\d+)-(\d)` \| \d+ \| [\d.]+ \| ([\d.]+)", (recordings / "README.md").read_text()
+USUAL = (11, 10, 1440)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected", "warning"),
+    [
+        ("smi-two-gpus-no-index.csv", [(11, 10, 3005), (11, 10, 305)], "2 GPUs"),
+        ("smi-two-days.csv", [(22, 20, 2880)], "^Gaps"),
+        ("cpu-and-gpu-watts.csv", [USUAL], "^$"),
+        ("wandb-export.csv", [USUAL], "^$"),
+        ("hwinfo-unpadded-time.csv", [(11, 14, 2240)], "^$"),
+        ("dmon-date-time.log", [USUAL], "^$"),
+        ("gpuz-board-power.txt", [USUAL], "^$"),
+        ("amd-smi-metric.csv", [USUAL, (11, 10, 2440)], "^$"),
+        ("smi-q-power.log", [(4, 3, 460)], "^$"),
+        ("smi-default-loop.log", [(4, 3, 460)], "^$"),
+    ],
+)
+@pytest.mark.parametrize("block", [700, source.BLOCK_CHARACTERS])
+def test_known_formats(monkeypatch, name, expected, warning, block):
+    monkeypatch.setattr(source, "BLOCK_CHARACTERS", block)
+    found = analyze(CASES / name, Hints())
+    assert [(gpu.samples, gpu.duration_s, gpu.energy_j) for gpu in found.gpus] == [pytest.approx(e) for e in expected]
+    assert re.search(warning, " ".join(found.reading.warnings))
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("tegrastats.log", "is a tegrastats log"),
+        ("codecarbon-emissions.csv", "whole runs"),
+        ("table-not-a-log.csv", "sweepctl import"),
+        *((path, "sweepctl import") for path in sorted(CASES.parent.glob("tables/*")) if "samples" not in path.name),
+    ],
+)
+def test_what_is_no_trace_is_refused(path, message):
+    with pytest.raises(InputError, match=message):
+        read_log(CASES / path)
+
+
+def rows(template, count=3):
+    """Rows one second apart, at 100 W and 50 W."""
+    return "".join(template.format(s=second, epoch=1898845200 + second) + "\n" for second in range(count))
+
+
+HWINFO = 'Date,Time,"GPU ASIC Power [W]","GPU Power [W]","GPU Power [% of TDP]",\n'
+GPUZ = "     Date     , GPU Clock [MHz] , Power Consumption (%) [% TDP] , Power Consumption (W) [W] ,\n"
+REPORT = """
+==============NVSMI LOG==============
+Timestamp          : Mon Mar  4 09:00:0{s} 2030
+GPU 00000000:01:00.0
+    GPU Power Readings
+        Average Power Draw         : N/A
+        Instantaneous Power Draw   : 100.00 W
+    GPU Memory Power Readings
+        Average Power Draw         : 9.00 W
+GPU 00000000:02:00.0
+    GPU Power Readings
+        Power Draw                 : N/A
+    Module Power Readings
+        Power Draw                 : 500.00 W"""
+ONE, TWO = {"0": 200}, {"0": 200, "1": 100}
+KINDS = {
+    "rocm-smi with a time in front": ("WARNING: low power state\n" + rows("time,device,Current Socket Graphics Package Power (W),GPU use (%)\n{epoch},card0,100.0,9\n{epoch},card1,50.0,9\n"), TWO),
+    "amd-smi monitor": ("timestamp,gpu,power_usage,max_power,hotspot_temperature\n" + rows("{epoch},0,100,750,40"), ONE),
+    "amd-smi, cards side by side": ("Timestamp,gpu,socket_power,gpu,socket_power,\n" + rows("{epoch},0,100,1,50,"), TWO),
+    "grafana": ('"Time","GPU 0","GPU 1"\n' + rows("2030-03-04 09:00:0{s},0.1 kW,50 W"), TWO),
+    "grafana, raw": ('"Time","DCGM_FI_DEV_POWER_USAGE{gpu=""0""}","DCGM_FI_DEV_POWER_USAGE{gpu=""1""}"\n' + rows("{epoch}000,100,50"), TWO),
+    "grafana, in rows": ("sep=;\nSeries;Time;Value\n" + rows('"0";2030-03-04T09:00:0{s}+01:00;100 W\n"1";2030-03-04T09:00:0{s}+01:00;50 W'), TWO),
+    "wandb, two runs": ('"Relative Time (Process)","a - system/gpu.0.powerWatts","b - system/gpu.0.powerWatts"\n' + rows('"{s}.1","100",""\n"{s}.6","","50"'), {"a - system/gpu.0.powerWatts": 200, "b - system/gpu.0.powerWatts": 100}),
+    "wandb's API": (",system.gpu.0.powerWatts,system.gpu.0.powerPercent,system.gpu.0.enforcedPowerLimitWatts,system.gpu.process.0.powerWatts,_runtime\n" + rows("{s},100,33,300,100,{s}"), ONE),
+    "hwinfo with its footer": (HWINFO + rows("4.3.2030,9:1:{s}.5,7,100,40,") + HWINFO + ',,"GPU [#0]: iGPU","GPU [#1]: RTX","GPU [#1]: RTX",\n', ONE),
+    "gpu-z": (GPUZ + rows("2030-03-04 09:00:0{s} ,  1800.0  ,  40.0  ,  100.0  ,"), ONE),
+    "dcgmi behind a time": ("1898845199 #Entity  POWER  TMPTR\n1898845199 ID  W  C\n" + rows("{epoch} GPU 0  100.0  40\n{epoch} GPU 1  50.0  N/A"), TWO),
+    "dmon with the time of day": ("#Time  gpu  pwr  gtemp\n#HH:MM:SS  Idx  W  C\n" + rows(" 09:00:0{s}  0  100  -"), ONE),
+    "a report with other power domains": (rows(REPORT), {"00000000:01:00.0": 200}),
+    "only the instant power is supported": ("timestamp, power.draw [W], power.draw.instant [W]\n" + rows("2030/03/04 09:00:0{s}.1, [N/A], 100 W"), ONE),
+    "two hosts": ("timestamp,host,index,power.draw\n" + rows("{epoch},a,0,100\n{epoch},b,0,50"), {"a 0": 200, "b 0": 100}),
+    "a column gpu that holds the load": ("time,gpu,power\n0,97,100\n1,98,100\n2,97,100\n", ONE),
+    "the GPU's power beside the node's": ("time,power,gpu_power_w\n" + rows("{s},900,100"), ONE),
+    "whole seconds for two GPUs": ("timestamp,power\n" + rows("{epoch},100\n{epoch},50"), TWO),
+    "times as a spreadsheet leaves them": ("timestamp,power.draw\n59:59.0,100\n00:00.0,100\n00:01.0,100\n", ONE),
+    "American dates": ("timestamp,power\n3/4/2030 11:59:59 PM,100\n3/5/2030 12:00:00 AM,100\n3/5/2030 12:00:01 AM,100\n", ONE),
+    "the output of date": ("timestamp,power\n" + rows("Mon Mar  4 09:00:0{s} UTC 2030,100"), ONE),
+    "reversed": ("time,power\n2,100\n1,100\n0,100\n", ONE),
+    "shuffled": ("time,power\n1,100\n0,100\n3,100\n2,100\n", {"0": 300}),
+    "joined logs": ("time,power\n" + rows("{s},100", 5) * 2, {"0": 800}),
+    "a slower rate is no gap": ("time_s,power\n" + "".join(f"{t},100\n" for t in [*range(10), 39, 69, 99, 129]), {"0": 12900}),
+    "a counter across a gap": ("time_s,power_w,energy_j\n0,100,5\n1,100,105\n2,100,205\n900,100,9000\n901,100,9100\n", {"0": 300}),
+    "energy for each row is no counter": ("time_s,power_w,energy_j\n0,100,101\n1,100,99\n2,100,100\n", ONE),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_kinds_of_real_logs(tmp_path, kind):
+    text, expected = KINDS[kind]
+    assert expected == energies(described(tmp_path, text)[0])
+
+
+def test_gpus_in_turn_keep_their_places_when_a_reading_is_missing(tmp_path):
+    text = "timestamp, power.draw [W]\n" + rows("2030/03/04 09:00:0{s}.100, 100 W\n2030/03/04 09:00:0{s}.102, 50 W", 9)
+    text = text.replace("04.100, 100 W", "04.100, [Unknown Error]")
+    assert energies(described(tmp_path, text)[0]) == {"0": 800, "1": 400}
+    assert len(described(tmp_path, text, "gpu=")[0]) == 1
+
+
+def test_gpus_in_turn_without_times(tmp_path):
+    gpus, warning = described(tmp_path, "power.draw [W]\n" + "100 W\n50 W\n" * 5, period_s=1)
+    assert energies(gpus) == {"0": 400, "1": 200} and "2 GPUs" in warning
+
+
+def test_one_gpu_twice_a_second_is_not_two(tmp_path):
+    text = "timestamp,power\n" + "".join(f"09:00:0{n // 2},{100 + 10 * n}\n" for n in range(9))
+    assert energies(described(tmp_path, text)[0]) == {"0": 560}
+
+
+def test_each_dropped_row_has_its_true_cause(tmp_path):
+    text = (
+        "time, power.draw [W]\n"
+        + rows("{s}, 100.00 W", 5)
+        + "\n5, [N/A]\nx, 100.00 W\n7, 0.00 W\n8, 1, 2\n9, 4294967.29 W\n10, 10"
     )
-    assert found == {(app, mhz, run): pytest.approx(float(energy_j), abs=0.06) for app, mhz, run, energy_j in listed}
-    assert machine.json("best", "cutcp")["setting"]["graphics_mhz"] == 1110
+    (gpu,), warning = described(tmp_path, text)
+    assert (gpu["samples"], gpu["energy_j"]) == (5, 400)
+    for cause in ("no power reading.{,30}line 8", "time cannot be read.{,30}line 9", "not above 0.{,30}line 10", "more cells.{,40}line 11", "over 2500 W: 1", "mid-row.{,30}line 13"):  # fmt: skip
+        assert re.search(cause, warning)
 
 
-def test_a_folder_of_logs_becomes_a_sweep_with_gflops(machine):
-    (machine.root / "logs").mkdir()
-    for mhz, watts in ((900, 100), (1380, 250)):
-        (machine.root / f"logs/dgemm-fp64-run-250-V100-{mhz}-0").write_text(f"{watts}\n" * 11)
-    machine.cli(
-        "import",
-        "logs",
-        "--pattern",
-        "{app}-fp64-run-{cap}-{arch}-{freq}-{run}",
-        "--period",
-        "200ms",
-        "--gemm-size",
-        1000,
-    )
-    rows = {
-        row["graphics_mhz"]: (row["power_limit_w"], row["energy_j"], row["gflops"], row["baseline"])
-        for row in machine.rows("dgemm")
-    }
-    assert rows == {"900": ("250", "200", "1", "false"), "1380": ("250", "500", "1", "true")}
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("time,power,temp\n" + rows("{s},100,40", 9) + "time,temp,power\n9,40,100\n", "line 11: a header with other"),
+        ("time,power\n" + rows("{s},0,100"), "2 names and the rows have 3"),
+        ('time,note,power\n0,a,100\n1,"b,100\n' + rows("2{s},c,100", 20), "line 3: a quotation mark"),
+        ("time,power_w\n" + rows("{s},100000"), "not one GPU's power"),
+        ("time,n1_watts,n2_watts\n" + rows("{s},900,800"), "--column power_w=n1_watts"),
+        ("timestamp,duration,gpu_power,energy\n10:00:00,9,100,900\n11:00:00,5,100,500\n", "whole runs"),
+        ("# gpu   pid  type    sm\n 0 12 C 99\n", "pmon"),
+    ],
+)
+def test_doubtful_logs_are_refused(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        described(tmp_path, text)
 
 
-def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
-    (tmp_path / "t.csv").write_text(
-        "My study\nWorkload;Clock (GHz);Time [ms];Power (W)\n;;;\na;1,2;1.500,5;100\na;0,9;2.000,0;60\n"
-    )
-    runs = read_table(tmp_path / "t.csv")[0].runs
-    assert [(run.graphics_mhz, run.energy_j, run.baseline) for run in runs] == [
-        (1200, pytest.approx(150.05), True),
-        (900, 120, False),
-    ]
+def test_steps_that_are_hardly_seconds_give_no_energy(tmp_path):
+    text = "time,power\n0,100\n500,100\n1000,100\n"
+    (gpu,), warning = described(tmp_path, text)
+    assert gpu["energy_j"] is None and "--column time_s=time:ms" in warning
+    assert energies(described(tmp_path, text, "time_s=time:ms")[0]) == {"0": 100}
 
 
-def test_a_table_with_a_row_of_units(tmp_path):
-    (tmp_path / "t.csv").write_text("clock,time,power\nMHz,[ms],W\n900,500,100\n")
-    assert [run.energy_j for run in read_table(tmp_path / "t.csv")[0].runs] == [50]
+@pytest.mark.parametrize(
+    ("columns", "hints"),
+    [
+        (["power_w=ch 1:mW", "time_s=tick_ms"], {}),
+        (["power_mw=2", "time=Tick (ms)"], {}),
+        ([], {"power_column": "CH 1", "power_unit": "mw", "period_s": 0.5}),
+    ],
+)
+def test_mapping(tmp_path, columns, hints):
+    text = "tick_ms,ch 1,ch 2\n0,1500,7\n500,1500,7\n1000,1500,7\n"
+    assert energies(described(tmp_path, text, *columns, **hints)[0]) == {"0": 1.5}
+
+
+@pytest.mark.parametrize(("column", "message"), [("power", "ROLE=NAME"), ("watts_w=pwr", "not a role"), ("power_w=x", "'time', 'pwr'")])  # fmt: skip
+def test_a_wrong_mapping_is_explained(tmp_path, column, message):
+    with pytest.raises(InputError, match=message):
+        described(tmp_path, CLEAN, column)
+
+
+def test_a_result_says_what_it_used():
+    found = analyze(CASES / "gpuz-board-power.txt", Hints()).to_json()
+    power = {"role": "power_w", "column": "Board Power Draw [W]", "unit": "W", "unit_from": "file"}
+    assert (found["format"], found["columns"][0]) == ("GPU-Z", power)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_encodings_and_gzip(tmp_path, encoding):
+    text = "time,temperature [°C],power [µW]\r\n" + rows("{s},40,100000000\r")
+    (tmp_path / "log.gz").write_bytes(gzip.compress(text.encode(encoding)))
+    assert analyze(tmp_path / "log.gz", Hints()).gpus[0].energy_j == pytest.approx(200)

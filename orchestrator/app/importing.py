@@ -1,0 +1,125 @@
+"""What `analyze` and `import` do."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from orchestrator.errors import InputError
+from orchestrator.importing import layout
+from orchestrator.importing.columns import Choice, Column, Mapping, unit_named
+from orchestrator.importing.logs import LogOptions, read_log
+from orchestrator.importing.recorded import Imported
+from orchestrator.importing.series import Summary, summarise
+from orchestrator.importing.source import Progress, no_progress
+from orchestrator.records import Json, Sweep
+
+if TYPE_CHECKING:
+    from orchestrator.store.store import Store
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user says about a file."""
+
+    columns: Sequence[str] = ()
+    """Each is ROLE=NAME or ROLE=NAME:UNIT."""
+    period_s: float | None = None
+    power_column: str | None = None
+    power_unit: str | None = None
+
+    def for_logs(self) -> LogOptions:
+        if self.period_s is not None and self.period_s <= 0:
+            raise InputError("--period must be above 0, like 20ms.")
+        mapping = Mapping.parse(self.columns, layout.ROLES)
+        if self.power_column:
+            mapping.choices.setdefault("power_w", []).append(Choice(self.power_column))
+        return LogOptions(self.period_s, unit_named(self.power_unit or "") or None, mapping)
+
+
+@dataclass
+class Reading:
+    """How a file was read."""
+
+    format: str
+    columns: list[Column]
+    warnings: list[str]
+
+    def to_json(self) -> Json:
+        columns = [column.to_json() for column in self.columns]
+        return {"warnings": self.warnings, "format": self.format, "columns": columns}
+
+
+@dataclass
+class Analysis:
+    gpus: list[Summary]
+    reading: Reading
+
+    def to_json(self) -> Json:
+        return {"gpus": [gpu.to_json() for gpu in self.gpus]} | self.reading.to_json()
+
+
+@dataclass
+class Stored:
+    sweeps: list[Sweep]
+    reading: Reading
+
+    def to_json(self) -> Json:
+        return {"sweeps": [sweep.status() for sweep in self.sweeps]} | self.reading.to_json()
+
+
+def analyze(path: Path, hints: Hints, threshold_w: float | None = None, progress: Progress = no_progress) -> Analysis:
+    log = read_log(path, hints.for_logs(), progress)
+    gpus = []
+    for count, series in enumerate(log.series):
+        progress("Finding bursts", count / len(log.series))
+        gpus.append(summarise(series, threshold_w))
+    return Analysis(gpus, Reading(log.format, log.columns, log.warnings))
+
+
+def _open_store() -> "Store":
+    from orchestrator.results.derived import own_store
+
+    return own_store()
+
+
+def import_table(
+    path: Path,
+    hints: Hints,
+    name: str | None = None,
+    by: Sequence[str] = (),
+    gemm_size: int | None = None,
+    progress: Progress = no_progress,
+) -> Stored:
+    from orchestrator.importing import roles, table
+
+    mapping = Mapping.parse(hints.columns, roles.all_roles())
+    if hints.power_column:
+        mapping.choices.setdefault("power_w", []).append(Choice(hints.power_column, unit_named(hints.power_unit or "")))
+    imported = table.import_table(path, table.TableOptions(mapping, by, gemm_size), progress)
+    return _stored(_open_store(), imported, name, path, progress)
+
+
+def import_folder(
+    folder: Path,
+    pattern: str,
+    hints: Hints,
+    name: str | None = None,
+    active_only: bool = False,
+    gemm_size: int | None = None,
+    progress: Progress = no_progress,
+) -> Stored:
+    from orchestrator.importing.folder import read_folder
+
+    # The database's libraries take as long to load as a few hundred logs to read, so both happen at once.
+    store = functools.cache(_open_store)
+    imported = read_folder(folder, pattern, hints.for_logs(), active_only, gemm_size, progress, meanwhile=store)
+    return _stored(store(), imported, name, folder, progress)
+
+
+def _stored(store: "Store", imported: Imported, name: str | None, path: Path, progress: Progress) -> Stored:
+    from orchestrator.results.derived import store_imported
+
+    sweeps = store_imported(store, imported, name, path, progress)
+    return Stored(sweeps, Reading(imported.format, imported.columns, imported.warnings))

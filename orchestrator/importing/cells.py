@@ -1,0 +1,76 @@
+"""Cells as numbers. Arrow converts a clean column at once; in any other, each distinct text is looked at."""
+
+import contextlib
+import math
+import re
+import unicodedata
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestrator.importing.columns import Scales, unit_named
+from orchestrator.units import finite
+
+QUANTITY = re.compile(r"([+-]?(?:\d[\d.,' ]{0,30}|[.,]\d{1,20})(?:[eE][+-]?\d{1,3})?)\s*([A-Za-z%°μ/]{0,8})")
+_MISSING = re.compile(r"-*|#?n/?a|nan|null|none|undefined|\[.{3,30}\]", re.IGNORECASE)
+_GROUPED_BY_POINTS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")
+GROUPED_BY_COMMAS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+
+
+def is_missing(cell: str) -> bool:
+    """Whether a cell says that there is no value, as nvidia-smi's [N/A] and [Not Supported] do."""
+    return bool(_MISSING.fullmatch(cell))
+
+
+def quantity(cell: str, decimal_comma: bool = False) -> tuple[float | None, str]:
+    """A cell's number, and whatever is written after it."""
+    found = QUANTITY.fullmatch(unicodedata.normalize("NFKC", cell).replace("−", "-").lstrip("'"))
+    if not found:
+        return None, ""
+    digits = re.sub(r"[ '](?=\d{3}(?!\d))", "", found[1].strip())
+    if decimal_comma and ("," in digits or _GROUPED_BY_POINTS.fullmatch(digits)):
+        digits = digits.replace(".", "").replace(",", ".")
+    elif GROUPED_BY_COMMAS.fullmatch(digits):
+        digits = digits.replace(",", "")
+    return finite(digits), unit_named(found[2]) or found[2]
+
+
+def to_numpy(values: pa.Array) -> np.ndarray:
+    """A view of numbers without nulls. Arrow's own `to_numpy` first imports pandas, which takes 0.3 s."""
+    return np.from_dlpack(values)
+
+
+def to_arrow(indices: np.ndarray) -> pa.Array:
+    """Row numbers for Arrow's `take`, likewise without pandas."""
+    return pa.Array.from_buffers(pa.int64(), len(indices), [None, pa.py_buffer(indices.astype(np.int64))])
+
+
+def distinct(cells: pa.Array) -> tuple[list[str], np.ndarray]:
+    """The different texts in the order of their first appearance, and each cell's place among them."""
+    encoded = pc.dictionary_encode(cells)
+    return encoded.dictionary.to_pylist(), to_numpy(encoded.indices)
+
+
+def each_distinct(cells: pa.Array, convert: Callable[[str], float]) -> np.ndarray:
+    texts, places = distinct(cells)
+    return np.array([convert(text) for text in texts], dtype=float)[places]
+
+
+def numbers(cells: pa.Array, scales: Scales, unit: str, decimal_comma: bool) -> np.ndarray:
+    """Values in the first of `scales`, with NaN for what is none. `unit` is that of cells that carry no unit."""
+    scale = scales.get(unit, 1.0)
+    if not decimal_comma:
+        with contextlib.suppress(pa.ArrowInvalid):
+            bare = pc.ascii_rtrim(cells, " W") if unit == "W" else cells
+            values = to_numpy(bare.cast(pa.float64()))
+            return np.where(np.abs(values) < 1e100, values, np.nan) * scale
+
+    def convert(cell: str) -> float:
+        value, written = quantity(cell, decimal_comma)
+        if value is None or abs(value) >= 1e100:
+            return math.nan
+        return value * (scales.get(written, math.nan) if written and scales else scale)
+
+    return each_distinct(cells, convert)

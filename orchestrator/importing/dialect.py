@@ -1,0 +1,118 @@
+"""What a table's first lines show: its separator, its decimal mark, and where its header is."""
+
+import csv
+import re
+import statistics
+from collections.abc import Callable
+
+from orchestrator.importing.cells import GROUPED_BY_COMMAS, QUANTITY, is_missing
+from orchestrator.importing.columns import unit_named
+
+SPACES = " "
+ONE_COLUMN = "\x1f"
+"""A separator that no text holds."""
+MOST_TITLE_LINES = 100
+# Cells that hold a space although spaces separate the columns: "GPU 0", a date with its time, "[Not Supported]", "5 W".
+_SPACED_CELL = re.compile(
+    r'"[^"]*"|(?:GPU(?:-C?I)? \d+(?!\S)|\d+[/.-]\d+[/.-]\d+ \d+:\S+(?: [AP]M)?|\[[^\]]*\]|\S+)'
+    r"(?:(?<!\d) (?:\[[^\]\s]*\]|\([^)\s]*\)))?"
+    r"(?:(?<=\d) (?:m?W|%|MHz|MiB)(?!\S))?"
+)
+_VALUE = re.compile(r"[\['(+−-]?[.,]?\d|\w{3} \w{3} +\d")
+_OTHER_UNITS = re.compile(r"[\[(]?(°?C|[KMG]i?B(/s)?|Idx|Id|YYYYMMDD|HH:MM:SS|unit|units)[\])]?", re.IGNORECASE)
+
+
+def split(line: str, separator: str) -> list[str]:
+    if separator == SPACES:
+        return [cell.strip('"') for cell in _SPACED_CELL.findall(line.lstrip("# \t"))]
+    cells = line.split(separator)
+    if '"' in line and len(line) < csv.field_size_limit():
+        cells = next(csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True), [])
+    return [cell.strip().strip('"') for cell in cells]
+
+
+def is_value(cell: str) -> bool:
+    """Whether a cell starts as a number or a time does."""
+    return bool(_VALUE.match(cell))
+
+
+def is_units_row(cells: list[str]) -> bool:
+    units = [cell for cell in cells if unit_named(cell) or _OTHER_UNITS.fullmatch(cell.lstrip("#"))]
+    others = [cell for cell in cells if cell not in units and not is_missing(cell)]
+    return len(units) >= max(len(others), 1) and not any(map(is_value, cells))
+
+
+def body_of(lines: list[str]) -> list[str]:
+    """A few lines from below any titles, each of them a whole row."""
+    with_numbers = [line for line in lines if re.search(r"\d", line) and line.count('"') % 2 == 0] or lines
+    later = with_numbers[min(len(with_numbers) // 2, max(len(with_numbers) - 3, 0)) :]
+    return later[:: max(len(later) // 7, 1)]
+
+
+def find_separator(lines: list[str]) -> str:
+    body = body_of(lines)
+    for separator in "\t;|,":
+        if sum(separator in line and len(split(line, separator)) > 1 for line in body) < 0.6 * len(body):
+            continue
+        if separator != "," or not _commas_are_decimal(lines, body):
+            return separator
+    return SPACES if width_of(body, SPACES) > 1 else ONE_COLUMN
+
+
+def _commas_are_decimal(lines: list[str], body: list[str]) -> bool:
+    """Whether "103,913" is one number. It could also be two columns, and is taken so unless something says not."""
+    if any(re.search(r"\D,|,\D|\d\.\d", line) for line in lines):
+        return False
+    if all(len(line.split()) > 1 for line in body):
+        return True
+    pairs = [line.strip().split(",") for line in lines if "," in line]
+    if not all(len(pair) == 2 and pair[0].isdigit() and pair[1].isdigit() for pair in pairs):
+        return False
+    padded = any(len(after) > 1 and after[0] == "0" for _, after in pairs)
+    return padded or len(pairs) < len(lines) or len({len(after) for _, after in pairs}) > 2
+
+
+def width_of(body: list[str], separator: str) -> int:
+    return max(statistics.multimode(len(split(line, separator)) for line in body))
+
+
+def has_decimal_comma(rows: list[list[str]], separator: str) -> bool:
+    numbers = [found[1].strip() for cells in rows for cell in cells if (found := QUANTITY.fullmatch(cell))]
+    commas = [text for text in numbers if text.rfind(",") > text.rfind(".")]
+    if any(not GROUPED_BY_COMMAS.fullmatch(text) for text in commas):
+        return True
+    points = any("." in text and "e" not in text.lower() for text in numbers)
+    return bool(commas) and not points and separator != "," and all(text.count(",") == 1 for text in commas)
+
+
+def find_header(lines: list[str], separator: str, is_known: Callable[[str], bool]) -> int | None:
+    """The line with the most names above columns of numbers. Names that the caller knows count extra."""
+    body = body_of(lines)
+    width = width_of(body, separator)
+    numeric = {i for line in body for i, cell in enumerate(split(line, separator)) if is_value(cell)}
+    best, best_score, data_rows = None, 0, 0
+    for at, line in enumerate(lines[:MOST_TITLE_LINES]):
+        cells = header_cells(line, separator, width)
+        names = {i for i, cell in enumerate(cells) if not is_value(cell) and not is_missing(cell)}
+        known = sum(is_known(cells[i]) for i in names)
+        if not names & numeric and len(cells) >= width and numeric:
+            data_rows += 1
+            if data_rows > 2 and best is not None:
+                break
+            continue
+        fits = len(cells) == width or (separator != SPACES and len(cells) > 1 and known > 0)
+        mostly_names = 2 * len(names & numeric) >= len(numeric) or known > 1
+        is_title = width == 1 and (len(line.split()) > 2 or line.startswith(("#", "`")))
+        if not fits or not mostly_names or (not known and (data_rows or is_title)):
+            continue
+        score = len(names & numeric) + 2 * known
+        if score > best_score and not (best is not None and is_units_row(cells)):
+            best, best_score = at, score
+    return best
+
+
+def header_cells(line: str, separator: str, width: int) -> list[str]:
+    cells = split(line, separator)
+    if separator == SPACES and len(cells) > width:
+        cells = re.split(r"\s{2,}", line.strip("# \t"))  # Names such as "Power Draw" hold single spaces.
+    return [cell.lstrip("# ") for cell in cells]

@@ -1,0 +1,129 @@
+"""Making sense of a log's times: their order, their gaps, and GPUs that take turns."""
+
+import numpy as np
+
+from orchestrator.units import duration_text
+
+SINCE_1970_S = (9e8, 4.2e9)
+"""The years 1998 to 2103."""
+MOST_GPUS_IN_TURN = 16
+LONGEST_QUERY_S = 0.2
+"""Rows of one tick are no further apart than it takes to query a GPU."""
+EXAMINED_SAMPLES = 4096
+GAP_STEPS = 10
+"""A step this many times as long as those around it is a gap, unless it is shorter than SHORTEST_GAP_S."""
+SHORTEST_GAP_S = 2.0
+"""A busy host or driver stalls a logger for up to about this long."""
+
+
+def typical(values: np.ndarray) -> float:
+    """The median, from few enough values that a long log is not copied."""
+    # A prime stride cannot fall in step with GPUs that take turns.
+    spread = np.sort(values[:: 1 if len(values) < 1 << 18 else 101])
+    return float(spread[(len(spread) - 1) // 2] + spread[len(spread) // 2]) / 2
+
+
+def evenly_spaced(steps: np.ndarray, tolerance: float = 0.25) -> bool:
+    """Whether four in five steps are alike, as a sampler's are."""
+    if not len(steps):
+        return False
+    usual = typical(steps)
+    return usual > 0 and bool(np.mean(np.abs(steps - usual) <= tolerance * usual) >= 0.8)
+
+
+def turns_by_time(t_s: np.ndarray) -> int | None:
+    """The number of rows that are written together at each tick, if it is steadily the same."""
+    steps_s = np.abs(np.diff(t_s[:EXAMINED_SAMPLES]))
+    for count in range(2, min(MOST_GPUS_IN_TURN, (len(steps_s) + 1) // 2) + 1):
+        ticks = steps_s[: len(steps_s) // count * count].reshape(-1, count)
+        within_s = ticks[:, :-1].max(axis=1)
+        if np.mean((ticks[:, -1] > 2 * within_s) & (within_s < LONGEST_QUERY_S)) >= 0.9:
+            return count
+    return None
+
+
+def _change_w(power_w: np.ndarray, rows: int) -> float:
+    """How far readings are from those that many rows before."""
+    power_w = np.nan_to_num(power_w[:EXAMINED_SAMPLES])
+    return float(np.abs(power_w[rows:] - power_w[:-rows]).mean())
+
+
+def turns_by_power(power_w: np.ndarray) -> int | None:
+    """The number of GPUs, if each reading is far from the one before and close to the one that many rows before."""
+    counts = range(2, min(MOST_GPUS_IN_TURN, len(power_w) // 4) + 1)
+    if not counts:
+        return None
+    next_w = _change_w(power_w, 1)
+    if next_w <= 0.03 * np.nan_to_num(power_w[:EXAMINED_SAMPLES]).mean():
+        return None
+    return next((count for count in counts if _change_w(power_w, count) < 0.3 * next_w), None)
+
+
+def is_one_curve(power_w: np.ndarray, count: int) -> bool:
+    """Whether readings are clearly closer to their neighbours than to those `count` rows away."""
+    return _change_w(power_w, 1) < 0.75 * _change_w(power_w, count)
+
+
+def places_in_turn(t_s: np.ndarray, count: int) -> np.ndarray:
+    """Each row's place in its tick. Counting starts anew at every tick, so that a lost row misplaces no later one."""
+    rows = np.arange(len(t_s), dtype=np.int32)
+    steps_s = np.abs(np.diff(t_s, prepend=-np.inf))
+    first_rows = np.where(steps_s > 0.6 * typical(steps_s[count:EXAMINED_SAMPLES:count]), rows, 0)
+    return (rows - np.maximum.accumulate(first_rows)) % count
+
+
+def sorting_order(t_s: np.ndarray) -> np.ndarray | None:
+    """How to sort rows that are reversed or shuffled. A few long steps back are joined logs, and stay."""
+    steps_s = np.diff(t_s)
+    back = np.flatnonzero(steps_s < 0)
+    if not len(back):
+        return None
+    if not (steps_s > 0).any():
+        return np.arange(len(t_s))[::-1]
+    restarts = len(np.unique(t_s)) < len(t_s) or -typical(steps_s[back]) > GAP_STEPS * typical(np.abs(steps_s))
+    return None if restarts and len(back) < 0.3 * len(steps_s) else np.argsort(t_s, kind="stable")
+
+
+def tidy(t_s: np.ndarray, warnings: list[str]) -> tuple[np.ndarray, list[int]]:
+    """Times that rise from 0, and the samples before which logging was interrupted. `t_s` is overwritten."""
+    t_s -= t_s[0]
+    t_s.round(6, out=t_s)  # Seconds since 1970 hold no more than this in a float.
+    steps_s = np.diff(t_s)
+    restarts = np.flatnonzero(steps_s < 0)
+    usual_s = typical(steps_s)
+    if len(restarts):
+        warnings.append(
+            "The time jumps back (a clock change, or joined logs). The parts are counted one after another."
+        )
+        steps_s[restarts] = max(usual_s, 1e-6)
+        np.cumsum(steps_s, out=t_s[1:])
+    moving = None if steps_s.all() else np.flatnonzero(steps_s)
+    gaps = _gaps(steps_s) if moving is None else moving[_gaps(steps_s[moving])]
+    if len(gaps):
+        warnings.append(
+            f"Gaps in the log, which add neither time nor energy: {len(gaps)}, of "
+            f"{duration_text(float(steps_s[gaps].sum()))} in all. The first is at {t_s[gaps[0]]:.6g} s."
+        )
+    breaks = (np.union1d(gaps, restarts) + 1).tolist() if len(gaps) or len(restarts) else []
+    if moving is not None:
+        for period_s in np.split(t_s, breaks):
+            _spread(period_s)
+    return t_s, breaks
+
+
+def _gaps(steps_s: np.ndarray) -> np.ndarray:
+    """A long step among other long ones is a slower rate of logging, and no gap."""
+    lower_half_s = float(np.quantile(steps_s[:: 1 + len(steps_s) // EXAMINED_SAMPLES], 0.5, method="lower"))
+    long = np.flatnonzero(steps_s > max(GAP_STEPS * lower_half_s, SHORTEST_GAP_S))
+    places = np.add.outer(long, np.array([-2, -1, 1, 2]))
+    inside = (places >= 0) & (places < len(steps_s))
+    around_s = np.where(inside, steps_s[places % len(steps_s)], lower_half_s)
+    return long[steps_s[long] > GAP_STEPS * np.median(around_s, axis=1)] if len(long) else long
+
+
+def _spread(t_s: np.ndarray) -> None:
+    """Space out, in place, samples that share one coarse stamp."""
+    firsts = np.flatnonzero(np.diff(t_s, prepend=-np.inf))
+    if 1 < len(firsts) < len(t_s):
+        end_s = t_s[-1] + typical(np.diff(t_s[firsts]) / np.diff(firsts)) * (len(t_s) - firsts[-1])
+        t_s[:] = np.interp(np.arange(len(t_s)), np.append(firsts, len(t_s)), np.append(t_s[firsts], end_s))

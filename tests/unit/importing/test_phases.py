@@ -1,0 +1,46 @@
+"""Bursts in a trace."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from orchestrator.analysis.phases import find_bursts
+from orchestrator.importing.logs import read_log
+from orchestrator.importing.series import summarise
+
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+
+
+@pytest.mark.parametrize(("idle_w", "load_w"), [(25, 33), (120, 700)])
+def test_phases_need_no_threshold(idle_w, load_w):
+    t_s = np.arange(0, 20, 0.02)
+    shape = np.interp(t_s % 10, [2, 3, 7, 8], [0, 1, 1, 0])
+    power_w = (idle_w + (load_w - idle_w) * shape) * np.random.default_rng(0).normal(1, 0.004, len(t_s))
+    bursts = find_bursts(t_s, power_w)
+    assert [(round(b.stable_start_s), round(b.stable_end_s)) for b in bursts] == [(3, 7), (13, 17)]
+    assert all(
+        b.start_s < b.stable_start_s - 0.4 and b.stable_power_w == pytest.approx(load_w, rel=0.01) for b in bursts
+    )
+    assert find_bursts(t_s, power_w, threshold_w=2 * load_w) == []
+
+
+def check_bursts(trace, marks):
+    found = summarise(read_log(trace).series[0]).active
+    origin_s, good = float(trace.read_text().split("\n")[1].split(",")[0]), []
+    for mark in csv.DictReader(marks.open()):
+        start_s, end_s = float(mark["start_s"]) - origin_s, float(mark["end_s"]) - origin_s
+        if end_s - start_s >= 0.249:
+            (burst,) = [b for b in found if b.start_s < end_s and b.end_s > start_s]
+            sharp = max(abs(burst.start_s - start_s), abs(burst.end_s - end_s)) <= 0.06
+            good.append(sharp and burst.energy_j == pytest.approx(float(mark["reference_j"]), rel=0.03))
+    assert good and sum(good) >= 0.95 * len(good)
+
+
+def test_bursts_in_an_h100_trace():
+    check_bursts(FIXTURES / "h100-buffered.csv", FIXTURES / "h100-marks.csv")
+
+
+def test_bursts_in_the_whole_h100_recording(recordings):
+    check_bursts(recordings / "h100/buffered.csv", recordings / "h100/marks.csv")

@@ -1,0 +1,184 @@
+"""Sweep tables and Kernel Tuner's cache."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from orchestrator.errors import InputError
+from orchestrator.importing.columns import Mapping
+from orchestrator.importing.roles import all_roles
+from orchestrator.importing.table import TableOptions, import_table, one_sweep, read_table
+
+CASES = Path(__file__).parent / "cases/tables"
+
+
+def imported(path, *columns, by=()):
+    return import_table(path, TableOptions(Mapping.parse(columns, all_roles()), by))
+
+
+@pytest.fixture
+def table(tmp_path):
+    def read(text, *columns, by=()):
+        (tmp_path / "t.csv").write_text(text)
+        return imported(tmp_path / "t.csv", *columns, by=by)
+
+    return read
+
+
+def least(found):
+    runs = {sweep.workload: min(sweep.runs, key=lambda run: run.energy_j) for sweep in found.sweeps}
+    return {name: (str(run.setting), pytest.approx(run.energy_j)) for name, run in runs.items()}
+
+
+def sizes(found):
+    return {sweep.workload: len(sweep.runs) for sweep in found.sweeps}
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "expected"),
+    [
+        ("table-two-models.csv", [], [("1100 MHz", 1437.5), ("1100 MHz", 4312.5), ("1100 MHz", 11500)]),
+        ("table-label-case.csv", [], [("1100 MHz", 1437.5)]),
+        ("table-own-clock-name.csv", [], [("1100 MHz", 1437.5)]),
+        ("table-time-per-epoch.csv", ["time_s=time_per_epoch"], [("150 W", 1437.5)]),
+        ("table-score-and-power.csv", ["rate=score"], [("150 W", 125 / 783)]),
+        ("table-units-row-dash.csv", [], [("1100 MHz", 1437.5)]),
+        ("kernel-tuner-cache.json", [], [("1100 MHz", 1.4375)]),
+    ],
+)
+def test_small_cases(name, columns, expected):
+    found = imported(CASES / name, *columns)
+    assert expected == list(least(found).values()) and set(sizes(found).values()) == {3}
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("table-samples-cap-in-mw.csv", "(?s)power_limit_w=PowerCap:mW.*timestamps"),
+        ("table-time-per-epoch.csv", "--column time_s=time_per_epoch"),
+        ("table-score-and-power.csv", "--column rate=score"),
+        ("../logs/smi-two-days.csv", "sweepctl analyze"),
+    ],
+)
+def test_a_refusal_gives_the_flag_to_add(name, message):
+    with pytest.raises(InputError, match=message):
+        imported(CASES / name)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("clock,time,power,energy\n900,2000,100,200\n", "time_s=time:ms"),
+        ("clock,time,energy\n900,2000,200\n", "not one GPU's power"),
+        ("clock,time,power\n1.2,2,100\n", "graphics_mhz=clock:GHz"),
+        ("clock,time,power\n900,2,100000\n", "power_w=power:mW"),
+        ("clock,time,power\n900,two,100\n900,2,100\n", "line 2: 'two'"),
+        ("clock,time,power\n900,2,100\n900,2,100\n900,2,100,5\n", "line 4: they have more cells"),
+        ("clock,time,runtime,power\n900,2,3,100\n", "more than one column for time_s"),
+        ("cap,time,power\n" + "".join(f"{cap},{t},99\n" for cap in (100, 200) for t in range(5)), "samples"),
+        ("cap,duration,power,tokens_per_s\n100,60.0,99,20\n200,60.1,180,30\n", "rate=tokens_per_s"),
+        ("appName,coreF,memF,time/ms,power/W\na,900,700,2,100\n", "(?s)graphics_mhz=coreF.*memory_mhz=memF"),
+    ],
+)
+def test_what_makes_no_sense_is_refused(table, text, message):
+    with pytest.raises(InputError, match=message):
+        table(text)
+
+
+def test_a_rate_replaces_the_time_of_a_fixed_duration(table):
+    (sweep,) = table("cap,duration,power,energy,tps\n100,60,100,6000,20\n", "rate=tps").sweeps
+    assert [(run.time_s, run.energy_j, run.metrics["units_per_s"]) for run in sweep.runs] == [(0.05, 5, 20)]
+
+
+def test_units_come_from_the_name_before_the_role(table):
+    text = "f,latency_ms,p\n1.2,500,100\n"
+    assert least(table(text, "graphics_mhz=f:GHz", "time_s=latency_ms", "power_w=p")) == {"t": ("1200 MHz", 50)}
+
+
+def test_a_table_without_a_header_is_mapped_by_number(table):
+    assert least(table("a,900,2,100\n", "workload=1", "graphics_mhz=2", "time_s=3", "power_w=4")) == {
+        "a": ("900 MHz", 200)
+    }
+
+
+GRID = "batch,trial,temp,cap,time_s,power_w\n" + "".join(
+    f"{batch},{trial},{60 + trial},{cap},{batch * 100 / cap},{cap - 5}\n"
+    for batch in (8, 16)
+    for cap in (100, 200)
+    for trial in (1, 2)
+)
+
+
+def test_parameters_divide_rows_and_repeats_do_not(table):
+    assert sizes(table(GRID)) == sizes(table(GRID, by=["batch"])) == {"batch=8": 4, "batch=16": 4}
+    assert len(table(GRID, by=["batch", "trial"]).sweeps) == 4
+    pooled = table(GRID, "repeat=batch")
+    assert sizes(pooled) == {"t": 8} and "--by" in pooled.warnings[0]
+
+
+def test_a_clock_that_follows_the_cap_is_not_a_setting(table):
+    text = "power_limit,sm_clock,time_s,power_w\n100,900,3,99\n100,915,3,99\n200,1400,2,190\n200,1410,2,190\n"
+    runs = table(text).sweeps[0].runs
+    assert [(str(run.setting), run.repeat, run.achieved_mhz) for run in runs[:2]] == [
+        ("100 W", 0, 900),
+        ("100 W", 1, 915),
+    ]
+    grid = "power_limit,sm_clock,time_s,power_w\n100,900,3,99\n100,1400,3,99\n200,900,2,190\n200,1400,2,190\n"
+    assert len({run.setting for run in table(grid).sweeps[0].runs}) == 4
+
+
+def test_rows_that_are_no_runs_are_reported(table):
+    found = table(
+        "clock,time_s,power_w,status\ndefault,1,200,ok\n900,2,90,ok\n600,0.1,50,OOM\n500,,,ok\nTotal,3,290,\n"
+    )
+    assert [(run.baseline, run.usable) for run in found.sweeps[0].runs] == [(True, True), (False, True), (False, False)]
+    assert [word in text for word, text in zip(("failed", "sum up", "invalid"), found.warnings, strict=True)] == [
+        True
+    ] * 3
+
+
+def test_an_export_keeps_its_parameters_and_active_values(table):
+    text = (
+        "sweep,gpu_uuid,graphics_mhz,memory_mhz,power_limit_w,model,repeat,time_s,energy_j,verdict,rate,active_time_s,active_energy_j\n"
+        's1,GPU-a,900,,,"\'=a,\nb",0,2,200,suspect,7,1.5,170\n'
+    )
+    (run,) = table(text).sweeps[0].runs
+    assert (run.params, run.metrics, run.verdict) == ({"model": "=a,\nb"}, {"rate": 7}, "suspect")
+    assert (run.time_s, run.active_time_s, run.active_energy_j) == (2, 1.5, 170)
+
+
+def test_one_card_of_several_can_be_replayed(table):
+    sweeps = table("gpu,gpu_uuid,clock,time_s,power_w\nV100,GPU-a,900,2,100\nV100,GPU-b,900,3,100\n").sweeps
+    assert [run.time_s for run in one_sweep(sweeps, "GPU-b t", Path("t.csv")).runs] == [3]
+
+
+def test_an_interrupted_kernel_tuner_cache_with_a_failure(table):
+    cache = {
+        "1,150": {"x": 1, "nvml_pwr_limit": 150, "time": 2.0, "nvml_energy": 0.25, "GFLOP/s": 9},
+        "2,150": {"x": 2, "nvml_pwr_limit": 150, "time": "RuntimeFailedConfig"},
+    }
+    found = table(json.dumps({"kernel_name": "k", "tune_params": {"x": [1, 2]}, "cache": cache})[:-2] + ",")
+    assert least(found) == {"k": ("150 W", 0.25)} and "failed: 1" in found.warnings[0]
+    assert (found.sweeps[0].runs[0].params, found.sweeps[0].runs[0].metrics) == ({"x": 1}, {"GFLOP/s": 9})
+
+
+def test_public_sweeps_have_their_published_workloads(recordings):
+    counts = {"a40-zeus": 53, "gtxtitanx-ulisboa": 25, "rtx4090-club3090": 2, "v100-ttu": 24}
+    assert {name: len(read_table(recordings / f"sweeps/{name}.csv")) for name in counts} == counts
+
+
+def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
+    (tmp_path / "t.csv").write_text(
+        "My study\nWorkload;Clock (GHz);Time [ms];Power (W)\n;;;\na;1,2;1.500,5;100\na;0,9;2.000,0;60\n"
+    )
+    runs = read_table(tmp_path / "t.csv")[0].runs
+    assert [(run.graphics_mhz, run.energy_j, run.baseline) for run in runs] == [
+        (1200, pytest.approx(150.05), True),
+        (900, 120, False),
+    ]
+
+
+def test_a_table_with_a_row_of_units(tmp_path):
+    (tmp_path / "t.csv").write_text("clock,time,power\nMHz,[ms],W\n900,500,100\n")
+    assert [run.energy_j for run in read_table(tmp_path / "t.csv")[0].runs] == [50]

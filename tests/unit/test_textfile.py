@@ -1,0 +1,18 @@
+"""Specs and configuration, as editors save them."""
+
+import pytest
+
+from orchestrator.textfile import decode
+
+SPEC = '# coding: latin-1\nname = "Müller – 50 °C"\n\n[workload]\ncommand = "./train --size 8"\n'
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("text", [SPEC, SPEC.partition("\n")[2], '{"name": "é", "workload": {"builtin": "gemm"}}'])
+def test_the_same_text_from_every_encoding(text, encoding):
+    assert decode(text.replace("\n", "\r\n").encode(encoding)) == text
+
+
+@pytest.mark.parametrize("text", ["", "°", 'name = "日本語"', "\x1b[1mé\x1b[0m", SPEC + "\0" * 700])
+def test_utf8_is_never_taken_for_anything_else(text):
+    assert decode(text.encode()) == text
