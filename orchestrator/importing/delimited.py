@@ -51,9 +51,11 @@ class Delimited:
             raise InputError(f"{path} is empty.")
         if max(map(len, lines)) > LONGEST_LINE:
             raise InputError(f"{path} has a line that is over 128 KiB long. Is this a text log?")
-        self.separator = dialect.find_separator(lines)
-        self.width = dialect.width_of(dialect.body_of(lines), self.separator)
-        at = dialect.find_header(lines, self.separator, is_known)
+        body = dialect.body_of(lines)
+        self.separator = dialect.find_separator(lines, body)
+        body_cells = [dialect.split(line, self.separator) for line in body]
+        self.width = dialect.width_of(body_cells)
+        at = dialect.find_header(lines, body_cells, self.separator, is_known)
         self.header = None if at is None else dialect.header_cells(lines[at], self.separator, self.width)
         self._units: list[str] = []
         self._heading: list[str] = []

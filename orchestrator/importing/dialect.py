@@ -12,6 +12,7 @@ SPACES = " "
 ONE_COLUMN = "\x1f"
 """A separator that no text holds."""
 MOST_TITLE_LINES = 100
+SAMPLED_ROWS = 7
 # Cells that hold a space although spaces separate the columns: "GPU 0", a date with its time, "[Not Supported]", "5 W".
 _SPACED_CELL = re.compile(
     r'"[^"]*"|(?:GPU(?:-C?I)? \d+(?!\S)|\d+[/.-]\d+[/.-]\d+ \d+:\S+(?: [AP]M)?|\[[^\]]*\]|\S+)'
@@ -44,19 +45,19 @@ def is_units_row(cells: list[str]) -> bool:
 
 def body_of(lines: list[str]) -> list[str]:
     """A few lines from below any titles, each of them a whole row."""
-    with_numbers = [line for line in lines if re.search(r"\d", line) and line.count('"') % 2 == 0] or lines
-    later = with_numbers[min(len(with_numbers) // 2, max(len(with_numbers) - 3, 0)) :]
-    return later[:: max(len(later) // 7, 1)]
+    later = lines[min(len(lines) // 2, max(len(lines) - SAMPLED_ROWS, 0)) :]
+    spread = later[:: max(len(later) // SAMPLED_ROWS, 1)]
+    rows = [line for line in spread if re.search(r"\d", line) and line.count('"') % 2 == 0] or spread
+    return rows if len(lines) > 2 * SAMPLED_ROWS else rows[min(len(rows) // 2, max(len(rows) - 3, 0)) :]
 
 
-def find_separator(lines: list[str]) -> str:
-    body = body_of(lines)
+def find_separator(lines: list[str], body: list[str]) -> str:
     for separator in "\t;|,":
         if sum(separator in line and len(split(line, separator)) > 1 for line in body) < 0.6 * len(body):
             continue
         if separator != "," or not _commas_are_decimal(lines, body):
             return separator
-    return SPACES if width_of(body, SPACES) > 1 else ONE_COLUMN
+    return SPACES if 2 * sum(len(split(line, SPACES)) > 1 for line in body) > len(body) else ONE_COLUMN
 
 
 def _commas_are_decimal(lines: list[str], body: list[str]) -> bool:
@@ -72,8 +73,8 @@ def _commas_are_decimal(lines: list[str], body: list[str]) -> bool:
     return padded or len(pairs) < len(lines) or len({len(after) for _, after in pairs}) > 2
 
 
-def width_of(body: list[str], separator: str) -> int:
-    return max(statistics.multimode(len(split(line, separator)) for line in body))
+def width_of(body: list[list[str]]) -> int:
+    return max(statistics.multimode(map(len, body)))
 
 
 def has_decimal_comma(rows: list[list[str]], separator: str) -> bool:
@@ -85,11 +86,10 @@ def has_decimal_comma(rows: list[list[str]], separator: str) -> bool:
     return bool(commas) and not points and separator != "," and all(text.count(",") == 1 for text in commas)
 
 
-def find_header(lines: list[str], separator: str, is_known: Callable[[str], bool]) -> int | None:
+def find_header(lines: list[str], body: list[list[str]], separator: str, is_known: Callable[[str], bool]) -> int | None:
     """The line with the most names above columns of numbers. Names that the caller knows count extra."""
-    body = body_of(lines)
-    width = width_of(body, separator)
-    numeric = {i for line in body for i, cell in enumerate(split(line, separator)) if is_value(cell)}
+    width = width_of(body)
+    numeric = {i for i in range(width) if any(is_value(cells[i]) for cells in body if i < len(cells))}
     best, best_score, data_rows = None, 0, 0
     for at, line in enumerate(lines[:MOST_TITLE_LINES]):
         cells = header_cells(line, separator, width)

@@ -90,7 +90,7 @@ def has_stamps(table: Delimited, index: int) -> bool:
 
 def _power_columns(table: Delimited, known: Format, warnings: list[str]) -> list[int]:
     everything = list(range(len(table.names)))
-    named = [i for i in everything if re.search("power|pwr|watt|pow|gpu|draw|dev", table.names[i].lower())]
+    named = [i for i in everything if re.search(r"pow|pwr|watt|ppt|draw|gpu|dev", table.names[i].lower())]
     named = [i for i in named if table.stated_unit(i) in ("", *WATTS)]
     # Some cards give [N/A] for power.draw and a value for power.draw.instant.
     for among in ([i for i in named if _has_numbers(table, i)], named):

@@ -6,14 +6,14 @@ import io
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from orchestrator.errors import InputError
 from orchestrator.textfile import as_text, without_colours
 
 LARGEST_BYTES = 2 << 30
 BLOCK_CHARACTERS = 1 << 20
-HEAD_BYTES = 1 << 16
+HEAD_BYTES = 1 << 14
 MOST_LINES_IN_A_CELL = 10
 _BINARY = {
     b"PK\x03\x04": "a spreadsheet or an archive",
@@ -37,10 +37,10 @@ def opened(path: Path) -> Iterator[tuple[IO[str], Callable[[], float]]]:
         size = path.stat().st_size
         if size > LARGEST_BYTES:
             raise _too_large(path)
-        with path.open("rb", buffering=HEAD_BYTES) as file:
-            stream: io.BufferedReader = file
+        with io.BufferedReader(cast(io.RawIOBase, path.open("rb", buffering=0)), HEAD_BYTES) as file:
+            stream = file
             if stream.peek(2).startswith(b"\x1f\x8b"):
-                stream = io.BufferedReader(gzip.GzipFile(fileobj=file), HEAD_BYTES)  # type: ignore[arg-type]
+                stream = io.BufferedReader(cast(io.RawIOBase, gzip.GzipFile(fileobj=file)), HEAD_BYTES)
             head = stream.peek(HEAD_BYTES)
             for start, kind in _BINARY.items():
                 if head.startswith(start):
