@@ -170,8 +170,8 @@ def _on_flags(runs: Sequence[Run], summaries: Sequence[Summary]) -> list[str]:
     for flag, caveat in FLAG_CAVEATS.items():
         if flagged := sum(flag in run.flags for run in usable):
             notes.append(caveat.format(runs=f"{flagged} of {len(usable)} runs ({flag})"))
-    if sharers := list(dict.fromkeys(str(one) for run in usable for one in run.details.get("shared_with", ()))):
-        notes.append(f"The GPU was shared with: {some_of(sharers)}.")
+    if sharers := list(dict.fromkeys(run.details["shared_with"] for run in usable if "shared_with" in run.details)):
+        notes.append(f"The GPU was shared with {some_of(sharers)}.")
     if shortfalls := list(dict.fromkeys(text for summary in reversed(summaries) for text in _shortfalls(summary))):
         notes.append(f"The card ran below the clock asked for ({Flag.CLOCK_BELOW_REQUEST}): {some_of(shortfalls)}.")
     return notes

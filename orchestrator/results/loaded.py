@@ -13,7 +13,7 @@ from orchestrator.errors import InputError
 from orchestrator.meter.tracefile import sample_row
 from orchestrator.records import Json, Run, RunStatus, Sweep
 from orchestrator.results import rows
-from orchestrator.results.sources import Source, locate
+from orchestrator.results.sources import Source, find_sweep
 from orchestrator.spec.load import validate
 from orchestrator.spec.model import Goal
 
@@ -83,5 +83,5 @@ class Results:
 
 def load(sweep: str) -> Results:
     """The results of a sweep, by its id or as the newest of a name."""
-    source, status = locate(sweep)
-    return Results(source, status["id"])
+    source, status = find_sweep(sweep)
+    return Results(source, status.id)

@@ -139,3 +139,14 @@ def test_a_stored_sweep_with_the_largest_numbers_reads_in_every_way(tmp_path, mo
         json.loads(invoke(f"{line} --json"), parse_constant=refuse)
         assert not re.search(r"\b(inf|nan)\b", invoke(line))
     assert json.loads(invoke("best name --json"))["objective_value"] == pytest.approx(1.7e308)
+
+
+def test_a_real_job_that_loads_beside_a_stranger_gets_both_windows_and_a_caveat(machine):
+    machine.set(busy=0)
+    machine.add_client(os.getpid(), "compute")
+    command = ["sh", "-c", "sleep 1.5; standin work 0 0.8"]
+    machine.cli("run", machine.spec(command, sweep={"graphics_mhz": [900]}, protocol={"when_busy": "measure"}))
+    answer = machine.json("best", "test")
+    assert answer["idle_pct"] > 30 and answer["active_window"]["slowdown_pct"] is not None
+    assert f"shared with process {os.getpid()} (" in " ".join(answer["notes"])
+    assert all(0 < row["active_time_s"] < row["time_s"] - 1 for row in machine.json("export", "test"))

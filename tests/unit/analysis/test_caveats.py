@@ -38,8 +38,8 @@ def test_a_flag_on_any_run_is_explained(flag, words):
 
 
 def test_the_process_that_shared_the_gpu_is_named():
-    shared = repeats(900, [70, 71], flags=["shared_gpu"], details={"shared_with": ["process 12 (vllm, ann)"]})
-    assert "process 12 (vllm, ann)" in notes_of([*BASELINE, *shared])
+    shared = repeats(900, [70, 71], flags=["shared_gpu"], details={"shared_with": "process 12 (vllm, ann)"})
+    assert "shared with process 12 (vllm, ann)" in notes_of([*BASELINE, *shared])
 
 
 def test_a_clock_below_its_request_says_what_was_achieved():
