@@ -154,6 +154,8 @@ def _daemon(home: Home) -> Iterator[Finding]:
         yield Finding.from_text(Level.WARN, "daemon", str(error))
         return
     yield Finding(Level.OK, "daemon", f"version {answer['version']}, process {answer['pid']}")
+    for problem in answer.get("problems", ()):
+        yield Finding.from_text(Level.WARN, "daemon", problem)
     for uuid, why in answer["quarantine"].items():
         remedy = "The daemon keeps retrying. A reboot clears every setting."
         yield Finding(Level.FAIL, "quarantine", f"{uuid}: {why}", remedy)

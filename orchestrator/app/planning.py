@@ -18,7 +18,7 @@ from orchestrator.spec.model import Spec
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.policy import Config, load_config
 
-LOCK_NOTE = "NVML cannot read a clock lock back, so a lock that someone else had set would be cleared, not put back."
+LOCK_NOTE = "A clock lock cannot be read back, so one that someone else had set would be cleared, not put back."
 
 
 @dataclass

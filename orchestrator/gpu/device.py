@@ -11,7 +11,6 @@ from orchestrator.knobs import Value as Value
 
 Writes = dict[str, Value]
 """Values by the names of their controls, in the order of writing."""
-Knob = str
 
 
 class GpuError(SweepctlError):
@@ -84,8 +83,6 @@ class Gpu(Protocol):
 
     def clients(self) -> list[Client] | None:
         """None if the list cannot be read, which is not the same as nobody."""
-
-    def processes(self) -> list[int]: ...
 
 
 def matching(gpus: Sequence[GpuInfo], wanted: int | str) -> list[GpuInfo]:

@@ -30,7 +30,6 @@ START_TIMEOUTS = 4
 """The driver's start gets this many time limits: without persistence mode it takes up to 3 s for each card."""
 STRAGGLER_S = 1.5
 """How long the other GPUs get once one has answered. They are asked side by side, and a healthy one needs far less."""
-CLEAN = ("clean", "restored")
 
 
 class _Message(StrEnum):

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from enum import StrEnum, auto
-from typing import Any, Self
+from typing import Self
 
 import psutil
 
@@ -47,9 +47,6 @@ class RestoreReport:
     @classmethod
     def from_json(cls, data: Json) -> Self:
         return cls(data["uuid"], RestoreState(data["state"]), data["message"], data["holder_pid"], data["abandoned"])
-
-    def __getitem__(self, key: str) -> Any:
-        return getattr(self, key)
 
 
 def _open(uuid: str) -> Gpu | None:

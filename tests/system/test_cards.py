@@ -14,6 +14,7 @@ from tests.support.standin.profiles import CLOCK_TABLE, PROFILES
 WORK = ["standin", "work", "0", "0.35"]
 LOCK, APPLICATION = "graphics_lock", "application_clocks"
 LOW = "clock_below_request"
+METERS_FLAGS = {"sampling_gap", "sensor_disagreement"}  # a starved sampler raises these on any card
 
 # For each profile: its sweep, and either the mechanism with (asked, achieved, flags) of each run, or the refusal.
 CONFORMANCE = {
@@ -49,8 +50,7 @@ def test_every_card_ends_a_sweep_with_an_answer_or_a_true_explanation_and_is_res
         answer = machine.json("run", spec)["best"]
         rows = [row for row in machine.json("export", "test") if not row["baseline"]]
         rows.sort(key=lambda row: row["achieved_mhz"])
-        # A starved sampler leaves gaps, which are no matter of the card's.
-        flags = [[flag for flag in row["flags"] if flag != "sampling_gap"] for row in rows]
+        flags = [sorted(set(row["flags"].split(";")) - METERS_FLAGS - {""}) for row in rows]
         assert [(r["graphics_mhz"], r["achieved_mhz"], f) for r, f in zip(rows, flags, strict=True)] == expected
         assert {row["mechanism"] for row in rows} == {mechanism}
         assert answer["beats_baseline"] and answer["apply"]

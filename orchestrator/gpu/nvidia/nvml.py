@@ -25,7 +25,6 @@ from orchestrator.gpu.device import (
     select_each,
 )
 from orchestrator.gpu.nvidia.rights import NEEDS_ROOT, forbidden, refusal_for
-from orchestrator.gpu.nvidia.rights import privileged as privileged
 from orchestrator.gpu.nvidia.spelling import SPELLINGS, call_text
 from orchestrator.gpu.throttle import throttle_of
 from orchestrator.knobs import APPLICATION_CLOCKS, LIMIT
@@ -237,9 +236,6 @@ class NvmlGpu:
         clients |= {process.pid: Client(process.pid) for process in computing}
         return list(clients.values())
 
-    def processes(self) -> list[int]:
-        return [client.pid for client in self.clients() or () if not client.graphics]
-
 
 def start() -> int:
     """Start NVML, and count the GPUs."""
@@ -286,7 +282,7 @@ def discover() -> list[NvmlGpu]:
     return gpus
 
 
-def pick(present: list[NvmlGpu], wanted: Iterable[int | str]) -> list[NvmlGpu]:
+def _pick(present: list[NvmlGpu], wanted: Iterable[int | str]) -> list[NvmlGpu]:
     """The GPUs that these indices or UUIDs name, each once."""
     by_uuid = {gpu.info.uuid: gpu for gpu in present}
     return [by_uuid[info.uuid] for info in select_each([gpu.info for gpu in present], wanted)]
@@ -295,5 +291,5 @@ def pick(present: list[NvmlGpu], wanted: Iterable[int | str]) -> list[NvmlGpu]:
 def open_gpus(wanted: Iterable[int | str]) -> list[NvmlGpu]:
     wanted, count = list(wanted), start()
     if all(can_address(one, count) for one in wanted):
-        return pick([open_gpu(one) for one in wanted], wanted)
-    return pick(discover(), wanted)
+        return _pick([open_gpu(one) for one in wanted], wanted)
+    return _pick(discover(), wanted)

@@ -161,6 +161,3 @@ class SimulatedGpu:
 
     def clients(self) -> list[Client] | None:
         return []
-
-    def processes(self) -> list[int]:
-        return []
