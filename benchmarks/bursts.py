@@ -20,7 +20,7 @@ from benchmarks.common import prepared, show
 from orchestrator import measure
 
 BURSTS = {0.01: 8, 0.03: 20, 0.04: 8, 0.11: 6, 1.0: 2}
-"""Seconds, and how many. The sensor takes a snapshot every 20 ms, so 30 ms is its worst case and 40 ms its best."""
+"""Seconds, and how many. The sensor takes a snapshot every 20 ms, so not all lengths are multiples of that."""
 LONG_S = 5
 
 

@@ -96,9 +96,9 @@ def profile(
     sweepctl profile cg -p iterations=2 --counters
     sweepctl profile image -p policy=async --timeline image.json
     """
-    from orchestrator.analysis import tables
     from orchestrator.app import profiling
     from orchestrator.importing.table import scalar
+    from orchestrator.report import tables
 
     given = {name: scalar(text) for name, text in output.pairs("--param", params)}
     result = profiling.profile(workload, given, gpu, counters=counters or not timeline, timeline=timeline)

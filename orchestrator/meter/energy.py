@@ -17,12 +17,12 @@ WARMING_S = 5.0
 SNAPSHOT_PERIOD_S = 0.02
 SENSOR_LAG_S = 0.013
 """An H100 takes a snapshot of its power every 20 ms, behind a filter with this time constant, as the fall after a long
-load shows. Its counter adds up snapshots too: it is no true integral."""
+load shows. Its counter is no true integral either: a burst's error depends on where it falls between snapshots."""
 DISAGREEMENT = 0.05
 DISAGREEING_SHARE = 0.2
 """Several windows disagree as a whole when those that do hold this share of the time."""
-_LEVEL_S = 0.12
-"""The shortest time over which the power beside a window is taken."""
+_IDLE_LEAD_S = 0.25
+"""The power before a window is the idle draw if utilisation was 0 for this long."""
 
 
 class Source(StrEnum):
@@ -105,7 +105,7 @@ class _Window:
         self.quiet_s = end_s + sensor.tail_s(curve.buffered)
         self.unseen_s = curve.unseen_s(start_s, end_s)
         self.peak_w = float(curve.between(start_s, self.quiet_s).max(initial=0.0))
-        reach_s = max(_LEVEL_S, 1.5 * self.smear_s)
+        reach_s = sensor.level_s(curve.buffered)
         self.before_w = curve.level_w(start_s - reach_s, start_s)
         self.after_w = curve.level_w(self.quiet_s - QUIET_SLACK_S, self.quiet_s + reach_s)
         if self.after_w is not None and self._other_work_follows(self.after_w):
@@ -228,7 +228,7 @@ def _allow_for_warming(energy: Energy, before_w: float | None) -> None:
 
 
 def _add_idle_power(energy: Energy, window: _Window, trace: Trace, sensor: Sensor) -> None:
-    lead = trace.states_between(window.start_s - 2 * _LEVEL_S, window.start_s)
+    lead = trace.states_between(window.start_s - _IDLE_LEAD_S, window.start_s)
     was_idle = window.before_w is not None and lead and all(state.utilization_pct == 0 for state in lead)
     energy.idle_power_w = window.before_w if was_idle else sensor.idle_w
     # A CUDA context that has closed since may have held the idle level up.

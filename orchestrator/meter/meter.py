@@ -19,7 +19,6 @@ from orchestrator.records import Json, Run, Sample
 LONGEST_WAIT_S = 0.35
 HARMLESS_GAP_SHARE = 0.01
 """Gaps shorter than this share of the measured time cannot move a result by more than repeats differ anyway."""
-Figures = dict[str, float | str | None]
 
 
 @dataclass(frozen=True)
@@ -91,16 +90,6 @@ class Measurement:
 
     def usage(self, executions: float = 1) -> Usage:
         return Usage.of(self.total, executions, self.cpu_energy_j)
-
-    def figures(self, executions: float = 1) -> Figures:
-        return figures(self.total, executions) | {"cpu_energy_j": self.cpu_energy_j and self.cpu_energy_j / executions}
-
-
-def figures(energy: Energy, executions: float = 1) -> Figures:
-    """An energy under its public names, per execution."""
-    shared = {name: getattr(energy, name) for name in ("time_s", "energy_j", "uncertainty_j", "above_idle_j")}
-    each: Figures = {name: None if value is None else value / executions for name, value in shared.items()}
-    return each | {"power_w": energy.power_w, "idle_power_w": energy.idle_power_w, "energy_source": energy.source}
 
 
 class Meter:
@@ -183,9 +172,10 @@ class Meter:
         return max(sampler.close_after(end_s) for sampler in self.samplers)
 
     @property
-    def needs_quiet_end(self) -> bool:
-        """Whether even a whole command should wait for `close_after`: polls alone cannot place its last moments."""
-        return any(not sampler.sensor.buffer_period_s for sampler in self.samplers)
+    def pause_between_s(self) -> float:
+        """How long to pause between two executions. Without a buffer, the samples cannot tell them apart otherwise."""
+        unbuffered = [sampler.sensor for sampler in self.samplers if sampler.sensor.buffer_period_s is None]
+        return max((sensor.resting_s(buffered=False) for sensor in unbuffered), default=0.0)
 
     def drain(self) -> None:
         with self._timing_the_driver():
@@ -193,9 +183,7 @@ class Meter:
                 sampler.drain()
 
     def measure(self, windows: Sequence[Window]) -> Measurement:
-        per_gpu = {
-            sampler.gpu.info.uuid: combine([sampler.energy(*window) for window in windows]) for sampler in self.samplers
-        }
+        per_gpu = {sampler.gpu.info.uuid: sampler.energy(windows) for sampler in self.samplers}
         total = combine(list(per_gpu.values()), side_by_side=True)
         return Measurement(total, per_gpu, self._cpu_energy_j(windows), self._gaps.touching_s(list(windows)))
 

@@ -2,13 +2,15 @@
 
 import bisect
 import math
+from collections.abc import Sequence
 
 from orchestrator.clock import Clock
 from orchestrator.gpu.device import Gpu
 from orchestrator.meter.counter import refresh_of
-from orchestrator.meter.energy import Energy, window_energy
+from orchestrator.meter.energy import Energy
 from orchestrator.meter.sensor import HUNT_STEP_S, Edge, highest_plausible_w, learn
-from orchestrator.meter.trace import Reading, Trace
+from orchestrator.meter.series import series_energy
+from orchestrator.meter.trace import Reading, Trace, Window
 
 _EDGE_STALE_S = 60.0
 """After this long, the phase of a counter whose period is known exactly is learned again."""
@@ -161,5 +163,5 @@ class Sampler:
         quiet_s = end_s + self.sensor.tail_s(bool(self.sensor.buffer_period_s))
         return max(self._book_read(quiet_s), quiet_s + _QUIET_SEEN_S) + _SAME_MOMENT_S / 2
 
-    def energy(self, start_s: float, end_s: float) -> Energy:
-        return window_energy(self.trace, self.sensor, start_s, end_s)
+    def energy(self, windows: Sequence[Window]) -> Energy:
+        return series_energy(self.trace, self.sensor, windows)

@@ -1,5 +1,6 @@
 """Learning how one card's sensor behaves, instead of assuming it."""
 
+import math
 import statistics
 from dataclasses import dataclass
 from enum import StrEnum, auto
@@ -16,6 +17,12 @@ _ABSENT_AFTER_S = 0.35
 _FROZEN_AFTER_S = 1.2
 _LONGEST_WATCH_S = 2.5
 _USUAL_REFRESH_S = 0.1
+_FADING_S = 0.06
+"""An H100's reading falls to within 1% of its rest in this time."""
+_SHORTEST_LEVEL_S = 0.12
+_ROUND_WITHIN = 0.005
+_TIMER_ERROR = 2e-5
+"""An H100 holds its 100 ms to about one part in 100,000."""
 _CONTINUOUS_SHARE = 0.7
 """A counter that has moved at this share of the reads refreshes faster than it can be read."""
 _OVERSHOOT = 2.0
@@ -61,7 +68,15 @@ class Sensor:
 
     def tail_s(self, buffered: bool) -> float:
         """How long after work ends the samples are quiet again."""
-        return 0.06 + 2 * self.smear_s(buffered)
+        return _FADING_S + 2 * self.smear_s(buffered)
+
+    def level_s(self, buffered: bool) -> float:
+        """The time over which the power beside a window is taken."""
+        return max(_SHORTEST_LEVEL_S, 1.5 * self.smear_s(buffered))
+
+    def resting_s(self, buffered: bool) -> float:
+        """The pause after which the next window can be measured on its own."""
+        return self.tail_s(buffered) + self.level_s(buffered)
 
 
 def highest_plausible_w(info: GpuInfo) -> float:
@@ -70,14 +85,15 @@ def highest_plausible_w(info: GpuInfo) -> float:
 
 def _period(edges: list[Edge]) -> tuple[float, float]:
     """The refresh period and its relative error. A late poll may have skipped an edge."""
-    typical_s = statistics.median_low(b.t_s - a.t_s for a, b in pairwise(edges))
-    span_s = edges[-1].t_s - edges[0].t_s
-    period_s = span_s / max(1, round(span_s / typical_s))
-    error = (edges[0].error_s + edges[-1].error_s) / span_s
-    # Firmware timers are round numbers, and an H100's holds 100 ms to a few parts in a million.
-    round_s = round(period_s / 0.01) * 0.01
-    if abs(round_s - period_s) <= max(error, 0.005) * period_s:
-        return round_s, 2e-5
+    intervals_s = [b.t_s - a.t_s for a, b in pairwise(edges)]
+    span_s = sum(intervals_s)
+    period_s = span_s / max(1, round(span_s / statistics.median_low(intervals_s)))
+    # A refresh may show late, so the ends are in doubt by as much as the intervals scatter.
+    scatter_s = max(abs(math.remainder(interval_s, period_s)) for interval_s in intervals_s)
+    error = (edges[0].error_s + edges[-1].error_s + scatter_s) / span_s
+    round_s = round(period_s, 2)  # firmware timers are round numbers
+    if abs(round_s - period_s) <= max(error, _ROUND_WITHIN) * period_s:
+        return round_s, _TIMER_ERROR
     return period_s, error
 
 

@@ -1,11 +1,13 @@
 """`sweepctl measure`, `measure()` and the C header, on the stand-in: 600 W busy and 100 W idle."""
 
 import subprocess
+import sys
 
 import pytest
 
 from orchestrator.errors import InputError
 from orchestrator.gpu.device import GpuInfo, select
+from tests.support.standin import STALL
 
 C_PROGRAM = """
 #include "sweepctl.h"
@@ -20,9 +22,9 @@ int main(void) {
 """
 
 
-def near_600_w(figures):
+def near_600_w(usage):
     """Starting the burner takes an unknown time, during which the GPU idles."""
-    return figures["energy_j"] - 100 * figures["time_s"] == pytest.approx(500 * 0.3, rel=0.2)
+    return usage["energy_j"] - 100 * usage["time_s"] == pytest.approx(500 * 0.3, rel=0.2)
 
 
 def test_a_command_needs_no_home_and_keeps_its_output_out_of_the_json(machine):
@@ -36,7 +38,7 @@ def test_a_command_needs_no_home_and_keeps_its_output_out_of_the_json(machine):
     assert burst["stable_power_w"] == pytest.approx(600, rel=0.02)
 
 
-def test_a_failing_command_still_has_figures_and_a_missing_one_is_bad_input(machine):
+def test_a_failing_command_is_still_measured_and_a_missing_one_is_bad_input(machine):
     found = machine.json(
         "measure", "--trace", "w.txt", "--trace-format", "watts", "sh", "-c", "sleep 0.3; exit 7", status=1
     )
@@ -113,3 +115,35 @@ def test_a_c_program_marks_regions_for_measure_and_for_sweeps(machine):
     machine.cli("run", machine.spec(["./solve"], workload={"metrics": {"steps": {"reported": True}}, "work": "steps"}))
     (row,) = machine.json("export", "test")
     assert near_600_w(row) and row["energy_per_unit_j"] == pytest.approx(row["energy_j"] / 50)
+
+
+def test_a_driver_that_stalls_as_the_command_ends_adds_nothing_to_its_time(machine):
+    machine.set(busy=0)
+    job = f"""
+import subprocess, time
+began_s = time.monotonic()
+subprocess.run("standin burn 0 0.5; standin fault 0 GetUtilizationRates {STALL} 1 3000; sleep 0.4", shell=True)
+open("own_s", "w").write(str(time.monotonic() - began_s))
+"""
+    found = machine.json("measure", "--", sys.executable, "-S", "-c", job)
+    assert found["time_s"] == pytest.approx(float((machine.root / "own_s").read_text()), abs=1)
+    assert found["gap_s"] > 2.9 and "sampling stood still" in " ".join(found["notes"])
+
+
+def test_a_command_that_mostly_loads_gives_its_active_part_and_says_so(machine):
+    machine.set(busy=0)
+    found = machine.json("measure", "--", "sh", "-c", "sleep 1; standin burn 0 0.8; sleep 0.4")
+    assert found["time_s"] > found["active_time_s"] + 1.3
+    assert found["active_energy_j"] == pytest.approx(600 * found["active_time_s"], rel=0.05)
+    assert found["active_energy_j"] * 5 / 6 == pytest.approx(found["above_idle_j"], rel=0.08)
+    assert "the GPU was idle for" in " ".join(found["notes"])
+
+
+def test_a_mig_id_leads_to_its_card_and_an_unknown_id_is_bad_input(machine):
+    machine.set(gpu=1, mig=1)
+    mig = {"CUDA_VISIBLE_DEVICES": "MIG-57a2d100-0000-0000-0000-000000000001"}
+    found = machine.json("measure", "true", env=mig)
+    assert found["gpus"][0]["uuid"].endswith("1") and "the whole card's" in " ".join(found["notes"])
+    seen = machine.cli("measure", "--gpu", "1", "printenv", "CUDA_VISIBLE_DEVICES", env=mig).stdout.split()[0]
+    assert seen == mig["CUDA_VISIBLE_DEVICES"]
+    assert "names no GPU" in machine.cli("measure", "true", env={"CUDA_VISIBLE_DEVICES": "MIG-0"}, status=2).stderr

@@ -16,7 +16,7 @@ from orchestrator.meter.energy import SENSOR_LAG_S, snapshot_error_s
 from orchestrator.meter.meter import Meter
 from orchestrator.meter.rapl import CpuMeter
 from orchestrator.sweep.steady import is_steady
-from tests.unit.meter.cards import LOAD, RecordedGpu, finish, read_h100, simulated
+from tests.unit.meter.cards import LOAD, RECORDINGS, RecordedGpu, finish, read_h100, simulated, sleep_until
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
@@ -60,6 +60,32 @@ def test_recorded_h100_bursts_match_their_reference():
         assert abs(energy.energy_j - float(mark["reference_j"])) < energy.uncertainty_j
         assert energy.uncertainty_j < 0.03 * energy.energy_j + 0.005 * energy.power_w  # the ends: 5 ms of power
         assert energy.above_idle_j == pytest.approx(energy.energy_j - 122 * energy.time_s, rel=0.01)
+
+
+def replayed_energy(recording, start_s, end_s, without=()):
+    gpu = RecordedGpu(*recording, start_s - 0.62, without)
+    meter = Meter([gpu], gpu.clock)
+    sleep_until(meter, start_s)
+    return measure_burst(meter, end_s - gpu.clock.now())
+
+
+def test_recorded_fft_bursts_of_34_ms_lie_within_their_uncertainty_of_the_long_run():
+    recording = read_h100(RECORDINGS / "fft-polled.csv", RECORDINGS / "fft-buffered.csv")
+    marks = np.loadtxt(RECORDINGS / "fft-marks.csv", delimiter=",", skiprows=1)
+    found = [(replayed_energy(recording, start_s, end_s), iterations) for start_s, end_s, iterations in marks]
+    (long_j,) = [energy.energy_j / iterations for energy, iterations in found if energy.time_s > 1]
+    errors = [abs(energy.energy_j / iterations / long_j - 1) for energy, iterations in found]
+    assert len(found) == 15 and max(errors) > 0.06
+    assert all(abs(energy.energy_j - long_j * iterations) <= energy.uncertainty_j for energy, iterations in found)
+
+
+def test_recorded_bursts_of_a_quarter_to_one_second_need_no_buffer(recordings):
+    recording = read_h100(recordings / "h100" / "polled.csv", recordings / "h100" / "buffered.csv")
+    marks = np.loadtxt(recordings / "h100" / "marks.csv", delimiter=",", skiprows=1, usecols=(1, 2, 6))
+    short = [mark for mark in marks if 0.24 < mark[1] - mark[0] < 1.1]
+    assert len(short) == 36
+    for start_s, end_s, reference_j in short:
+        assert replayed_energy(recording, start_s, end_s, ("buffer",)).energy_j == pytest.approx(reference_j, rel=0.015)
 
 
 def true_power_w(gpu):
@@ -176,6 +202,45 @@ def test_without_a_buffer_a_short_command_is_exact_wherever_it_falls_between_ref
         assert energy.energy_j == pytest.approx(truth_j, rel=0.005)
 
 
+def three_in_a_row(buffered, length_s, pause_s):
+    clock, gpu = simulated()
+    if not buffered:
+        gpu.drain = list
+    meter = Meter([gpu], clock)
+    meter.sleep(0.3)
+    windows = []
+    truth_j = 0.0
+    for _ in range(3):
+        meter.mark()
+        start_s = clock.now()
+        gpu.run(LOAD)
+        meter.sleep(length_s)
+        truth_j += true_power_w(gpu) * length_s
+        gpu.run(None)
+        windows.append((start_s, clock.now()))
+        meter.mark()
+        meter.close_after(clock.now())
+        meter.sleep(meter.pause_between_s + 0.001 if pause_s is None else pause_s)
+    finish(meter, windows[-1][1])
+    return meter.measure(windows).total, truth_j
+
+
+@pytest.mark.parametrize("buffered", [True, False])
+@pytest.mark.parametrize("pause_s", [0.003, 0.02, 0.06, 0.15, 0.3])
+def test_windows_that_follow_each_other_closely_are_not_taken_for_the_level_at_rest(buffered, pause_s):
+    for length_s in np.linspace(0.25, 1, 12):
+        energy, truth_j = three_in_a_row(buffered, length_s, pause_s)
+        assert energy.time_s == pytest.approx(3 * length_s, abs=0.001)
+        assert abs(energy.energy_j - truth_j) <= energy.uncertainty_j
+        assert energy.energy_j == pytest.approx(truth_j, rel=0.04 if buffered else 0.13)
+
+
+def test_with_the_pause_that_the_meter_asks_for_repeats_are_exact_without_a_buffer():
+    for length_s in np.linspace(0.25, 1, 12):
+        energy, truth_j = three_in_a_row(False, length_s, None)
+        assert energy.energy_j == pytest.approx(truth_j, rel=0.005)
+
+
 @pytest.mark.parametrize("buffered", [True, False])
 def test_stray_readings_of_15_kw_are_left_out_when_no_counter_contradicts_them(buffered):
     clock, gpu = simulated()
@@ -250,6 +315,12 @@ def test_a_pause_between_windows_is_no_gap_but_one_that_holds_up_a_marker_is():
     assert meter.measure([(marker_read_s, clock.now())]).has_gap
     meter.sleep(300)
     assert not meter.measure([(marker_read_s, clock.now())]).has_gap
+
+
+def test_a_refresh_that_is_seen_late_does_not_skew_the_period():
+    seen_s = np.array([0, 0.11, 0.2, 0.3, 0.4, 0.5, 0.6])
+    gpu = RecordedGpu([(t_s, 120, 1000 + 12 * step, 0) for step, t_s in enumerate(seen_s)], from_s=0.05)
+    assert Meter([gpu], gpu.clock).samplers[0].sensor.counter_period_s == 0.1
 
 
 def test_a_trace_of_hours_stays_bounded_and_keeps_its_integral(monkeypatch):
