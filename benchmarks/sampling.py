@@ -12,12 +12,14 @@ from benchmarks.common import prepared, scratch_home, show, sweepctl_json
 from orchestrator import boot
 from workloads.timing import Loop
 
-LONG_S, WINDOW_S, PAIRS = 15, 1.0, 6
+LONG_S = 15
+WINDOW_S = 1.0
+PAIRS = 6
 SAMPLER = """
 from orchestrator.clock import Clock
-from orchestrator.gpu.nvidia.nvml import open_gpus
+from orchestrator.gpu.backend import backend_for
 from orchestrator.meter.meter import Meter
-meter = Meter(open_gpus([0]), Clock(), period_s=0.1)
+meter = Meter(backend_for().open([0]), Clock(), period_s=0.1)
 print(flush=True)
 meter.sleep(600)
 """
@@ -53,7 +55,8 @@ def cost():
 
 
 def slowdown():
-    loop, slowdowns = Loop(prepared("stream", validate=False)), []
+    loop = Loop(prepared("stream", validate=False))
+    slowdowns = []
     sampler = psutil.Popen([sys.executable, "-c", SAMPLER], stdout=subprocess.PIPE)
     sampler.stdout.readline()
 
