@@ -9,16 +9,39 @@ from typing import Annotated
 import typer
 
 from orchestrator import __version__, boot
-from orchestrator.cli import control, database, ingest, launch, machine, measuring, output, reading, service, watching
+from orchestrator.cli import (
+    control,
+    database,
+    holding,
+    housekeeping,
+    ingest,
+    launch,
+    leasing,
+    machine,
+    measuring,
+    output,
+    reading,
+    service,
+    study,
+    tuning,
+    watching,
+)
 from orchestrator.errors import SweepctlError, SweepctlWarning
 
 COMMANDS = (
     *(launch.init, launch.plan, launch.run, launch.submit, control.pause, control.resume, control.cancel),
     *(watching.status, watching.watch, watching.wait, watching.logs),
     *(reading.best, reading.show, reading.report, reading.plot, reading.compare, reading.export, ingest.extract),
+    *leasing.COMMANDS,
+    *tuning.COMMANDS,
+    *holding.COMMANDS,
+    *study.COMMANDS,
+    *housekeeping.COMMANDS,
     *(measuring.measure, measuring.profile, ingest.analyze, ingest.import_),
     *(machine.gpus, machine.doctor, machine.workloads, machine.restore, service.daemon, service.ping, service.deploy),
 )
+WRAPPERS = ("measure", "exec", "tune")
+"""Everything after the first argument of one of these belongs to the command that it runs."""
 
 
 def _version(wanted: bool) -> None:
@@ -48,9 +71,8 @@ def build_app() -> typer.Typer:
     )
     app.callback()(_root)
     for command in COMMANDS:
-        # Everything after `measure`'s first argument belongs to the measured command.
-        settings = {"allow_interspersed_args": command is not measuring.measure}
-        app.command(command.__name__.rstrip("_"), context_settings=settings)(command)
+        name = command.__name__.rstrip("_")
+        app.command(name, context_settings={"allow_interspersed_args": name not in WRAPPERS})(command)
     app.command("slurm-job", hidden=True)(service.slurm_job)
     app.add_typer(database.app, name="db")
     return app

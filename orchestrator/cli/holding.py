@@ -1,0 +1,3 @@
+"""A standing setting: hold and release."""
+
+COMMANDS = ()

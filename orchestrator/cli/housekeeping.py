@@ -1,0 +1,3 @@
+"""Changing stored sweeps: extend, tag, rename and delete."""
+
+COMMANDS = ()

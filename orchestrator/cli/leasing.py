@@ -1,0 +1,3 @@
+"""Running a job under a setting: exec and savings."""
+
+COMMANDS = ()

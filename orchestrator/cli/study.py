@@ -1,0 +1,3 @@
+"""Many cards and many applications: fleet and advise."""
+
+COMMANDS = ()

@@ -1,0 +1,3 @@
+"""Tuning a job as it runs."""
+
+COMMANDS = ()
