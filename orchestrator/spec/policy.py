@@ -1,6 +1,8 @@
 """The site's configuration file, and the bounds it puts on sweeps."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import grp
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +16,7 @@ from orchestrator.spec.fields import Celsius, Megahertz, Name, Seconds, Section,
 from orchestrator.spec.load import read_document, validate
 from orchestrator.spec.model import ExtraSensor
 from orchestrator.spec.workload import DEFAULT_RESIDENTS
+from orchestrator.users import user_name
 
 
 def knob_values(settings: Sequence[Setting]) -> dict[str, list[float]]:
@@ -22,6 +25,14 @@ def knob_values(settings: Sequence[Setting]) -> dict[str, list[float]]:
         knob.name: sorted({value for setting in settings if (value := setting.value(knob)) is not None})
         for knob in every_knob()
     }
+
+
+def _group_names(gids: Collection[int]) -> set[str]:
+    names = set()
+    for gid in gids:
+        with contextlib.suppress(KeyError):
+            names.add(grp.getgrgid(gid).gr_name)
+    return names
 
 
 class Policy(Section):
@@ -46,6 +57,19 @@ class Policy(Section):
     """What one sweep's {run_dir} folders may hold together."""
     max_priority: Annotated[StrictInt, Field(ge=-100, le=100)] = 100
     """A higher priority counts as this one, except root's."""
+    allow_leases: StrictBool = True
+    """Whether users other than root may borrow the daemon's setters for a job of their own."""
+    max_lease_time_s: Annotated[Seconds, Field(gt=0)] | None = Field(None, alias="max_lease_time")
+    """How long one lease may last."""
+    hold_users: list[StrictInt | str] = []
+    """Who, besides root, may make and release holds: names or numbers."""
+    hold_groups: list[StrictInt | str] = []
+    """The groups whose members may."""
+
+    def may_hold(self, uid: int, gids: Collection[int]) -> bool:
+        if uid == 0 or uid in self.hold_users or user_name(uid) in self.hold_users:
+            return True
+        return bool(self.hold_groups) and not {*gids, *_group_names(gids)}.isdisjoint(self.hold_groups)
 
     def priority_for(self, uid: int, asked: int) -> int:
         return asked if uid == 0 else min(asked, self.max_priority)
