@@ -1,21 +1,16 @@
-"""What the commands that read results do: show, export, report, plot and compare."""
+"""What the commands that read results do: show, export, report and compare."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from orchestrator.analysis.answer import Recommendation
 from orchestrator.analysis.compare import Comparison
-from orchestrator.errors import InputError, SweepctlError, suggest
+from orchestrator.errors import InputError
 from orchestrator.meter import tracefile
 from orchestrator.records import Json, Run
 from orchestrator.results.loaded import Results
 from orchestrator.results.rows import our_active_columns, run_columns
-
-if TYPE_CHECKING:
-    from orchestrator.report.charts import Chart
 
 
 @dataclass
@@ -75,24 +70,3 @@ def comparison_page(comparison: Comparison, results: Sequence[Results]) -> str:
         for entry, one in zip(comparison.entries, results, strict=True)
     ]
     return html.comparison_page(comparison, gallery.comparison_charts(labelled))
-
-
-def chosen_charts(results: Results, recommendation: Recommendation, names: Sequence[str]) -> list["Chart"]:
-    """The charts with these names, or with none given, all."""
-    from orchestrator.report.gallery import Gallery
-
-    drawn = {chart.name: chart for chart in Gallery(results, recommendation).draw()}
-    if unknown := set(names) - set(drawn):
-        raise InputError(f"--chart: this sweep has no chart {min(unknown)!r}. {suggest(min(unknown), drawn)}")
-    if not drawn:
-        raise SweepctlError("This sweep has one point and no samples, so there is nothing to draw.")
-    return [drawn[name] for name in dict.fromkeys(names or drawn)]
-
-
-def files_in(folder: Path, charts: Sequence["Chart"], form: str) -> dict[Path, "Chart"]:
-    """A file for each chart, in a folder that is made if need be."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make the folder {folder}: {error.strerror}. Choose another path.") from None
-    return {folder / f"{chart.name}.{form}": chart for chart in charts}

@@ -1,4 +1,4 @@
-"""Reading results: best, show, export, report, plot and compare."""
+"""Reading results: best, show, export, report and compare."""
 
 import contextlib
 import dataclasses
@@ -10,21 +10,18 @@ import typer
 
 from orchestrator import records
 from orchestrator.cli import output
+from orchestrator.cli.goals import Maximize, MaxPower, MaxSlowdown, Minimize, Require
 from orchestrator.cli.output import Json, SweepName
+from orchestrator.cli.plotting import format_of
+from orchestrator.cli.plotting import plot as plot
 from orchestrator.errors import InputError
 
 if TYPE_CHECKING:
     from orchestrator.analysis.answer import Recommendation, Winner
     from orchestrator.results.loaded import Results
 
-Minimize = Annotated[str | None, typer.Option(metavar="WHAT", help="energy, edp, ed2p, time, power or a metric.")]
-Maximize = Annotated[str | None, typer.Option(metavar="METRIC", help="A metric to maximise instead.")]
-Slowdown = Annotated[str | None, typer.Option(metavar="5%", help="The most slowdown allowed, or none.")]
-Ceiling = Annotated[str | None, typer.Option(metavar="WATTS", help="The most mean power allowed, or none.")]
-Require = Annotated[list[str] | None, typer.Option(metavar="RULE", help="A limit such as 'p99_ms < 200'.")]
 Per = Annotated[list[str] | None, typer.Option(metavar="PARAM", help="One answer for each value of this parameter.")]
 EXPORT_FORMATS = ("csv", "json", "markdown", "md", "parquet")
-IMAGE_FORMATS = ("svg", "png", "pdf")
 STATISTICS_SHOWN = 3
 
 
@@ -32,12 +29,6 @@ def _open(sweep: str) -> "Results":
     from orchestrator.results.loaded import load
 
     return load(sweep)
-
-
-def _format_of(path: Path | None, formats: tuple[str, ...]) -> str | None:
-    """The format that a file's name implies."""
-    suffix = path.suffix[1:].lower() if path else None
-    return suffix if suffix in formats else None
 
 
 def print_points(results: "Results", most: int | None = None) -> None:
@@ -90,8 +81,8 @@ def print_answer(results: "Results", answer: records.Json) -> None:
 
 
 def best(
-    sweep: SweepName, minimize: Minimize = None, maximize: Maximize = None, max_slowdown: Slowdown = None,
-    max_power: Ceiling = None, require: Require = None, per: Per = None, as_json: Json = False,
+    sweep: SweepName, minimize: Minimize = None, maximize: Maximize = None, max_slowdown: MaxSlowdown = None,
+    max_power: MaxPower = None, require: Require = None, per: Per = None, as_json: Json = False,
 ) -> None:  # fmt: skip
     """Say which setting to use, and what it saves and costs.
 
@@ -192,7 +183,7 @@ def export(
 
     if as_json and not path:
         form = "json"
-    form = output.one_of("--format", form or _format_of(path, EXPORT_FORMATS) or "csv", EXPORT_FORMATS)
+    form = output.one_of("--format", form or format_of(path, EXPORT_FORMATS) or "csv", EXPORT_FORMATS)
     what = output.one_of("--what", what, ("runs", "points", "samples"))
     data = export_of(_open(sweep), what, failed_too=everything)
     if form in TEXT_WRITERS:
@@ -210,8 +201,8 @@ def export(
 def report(
     sweep: SweepName,
     path: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("report.html"),
-    minimize: Minimize = None, maximize: Maximize = None, max_slowdown: Slowdown = None, max_power: Ceiling = None,
-    require: Require = None, per: Per = None, as_json: Json = False,
+    minimize: Minimize = None, maximize: Maximize = None, max_slowdown: MaxSlowdown = None,
+    max_power: MaxPower = None, require: Require = None, per: Per = None, as_json: Json = False,
 ) -> None:  # fmt: skip
     """Write the answer and its charts as one offline HTML file.
 
@@ -234,40 +225,10 @@ def report(
     output.tell(as_json, {"path": str(path), "best": answer}, f"Wrote {path}")
 
 
-def plot(
-    sweep: SweepName,
-    path: Annotated[Path, typer.Option("--output", "-o", help="A folder, or a file for one chart.")] = Path("plots"),
-    form: Annotated[str, typer.Option("--format", metavar="FORMAT", help="svg, png or pdf.")] = "svg",
-    chart: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this chart.")] = None,
-    minimize: Minimize = None, maximize: Maximize = None, max_slowdown: Slowdown = None, as_json: Json = False,
-) -> None:  # fmt: skip
-    """Write each chart as SVG, PNG or PDF.
-
-    \b
-    sweepctl plot train-clocks --format pdf -o charts
-    sweepctl plot train-clocks --chart pareto -o pareto.png
-    """
-    from orchestrator.app.reading import chosen_charts, files_in
-
-    single_format = _format_of(path, IMAGE_FORMATS)
-    form = single_format or output.one_of("--format", form, IMAGE_FORMATS)
-    if single_format and len(chart or ()) > 1:
-        raise InputError("One file holds one chart. Give -o a folder.")
-    results = _open(sweep)
-    recommendation = results.recommend(minimize=minimize, maximize=maximize, max_slowdown=max_slowdown)
-    charts = chosen_charts(results, recommendation, chart or ())
-    targets = {path: charts[0]} if single_format else files_in(path, charts, form)
-    for target, drawn in targets.items():
-        with output.replacing(target, "wb") as file:
-            file.write(drawn.image(form))
-    files = list(map(str, targets))
-    output.tell(as_json, {"files": files}, "\n".join(files))
-
-
 def compare(
     sweeps: Annotated[list[str], typer.Argument(metavar="SWEEP SWEEP...")],
     path: Annotated[Path | None, typer.Option("--output", "-o", help="Also write charts to this HTML file.")] = None,
-    minimize: Minimize = None, maximize: Maximize = None, max_slowdown: Slowdown = None, as_json: Json = False,
+    minimize: Minimize = None, maximize: Maximize = None, max_slowdown: MaxSlowdown = None, as_json: Json = False,
 ) -> None:  # fmt: skip
     """Set sweeps side by side.
 

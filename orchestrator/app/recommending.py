@@ -1,0 +1,49 @@
+"""From the name of a study and a goal to the setting for each of some cards: what `exec --best` applies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from orchestrator.analysis.answer import Effect, Recommendation
+from orchestrator.analysis.goal import goal_text
+from orchestrator.analysis.goal_changes import GoalChanges
+from orchestrator.errors import InputError
+from orchestrator.records import Setting, Sweep
+from orchestrator.results.loaded import Results
+from orchestrator.results.sources import find_study
+
+
+@dataclass(frozen=True)
+class Recommended:
+    sweep: Sweep
+    """Where the answer comes from. The caller judges its `origin`, `simulated`, `gpu_name` and `driver`."""
+    setting: Setting
+    """Untouched where nothing beats the baseline."""
+    power_w: float | None
+    """The mean draw at this setting, of all the sweep's GPUs together."""
+    effect: Effect
+    measured_on_this_card: bool
+
+
+def _recommended(recommendation: Recommendation, measured_on_this_card: bool) -> Recommended:
+    sweep = recommendation.sweep
+    if not recommendation.one_workload:
+        raise InputError(
+            f"{sweep.name} has an answer for each of several workloads, and none for all. Take yours from "
+            f"`sweepctl best {sweep.id}`, and give it with --clock, --memory or --cap."
+        )
+    winner = recommendation.overall.winner
+    if winner is None:
+        raise InputError(
+            f"No setting of {sweep.name} meets the goal ({goal_text(recommendation.goal)}). Loosen its limits."
+        )
+    return Recommended(sweep, winner.point.setting, winner.power_w, winner.effect, measured_on_this_card)
+
+
+def recommended_for(reference: str, changes: GoalChanges, gpu_uuids: Sequence[str]) -> list[Recommended]:
+    """One for each GPU: its own answer if the study measured it, and otherwise the study's."""
+    source, statuses = find_study(reference)
+    own = {status.gpu_uuid: status for status in statuses}
+    return [
+        _recommended(Results(source, own.get(uuid, statuses[-1]).id).recommend(**changes.given()), uuid in own)
+        for uuid in gpu_uuids
+    ]
