@@ -1,0 +1,184 @@
+"""What the tuner is told, and what it answers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from statistics import fmean
+from typing import NamedTuple
+
+from orchestrator.records import Setting
+from orchestrator.spec.model import Goal
+
+DEFAULT_SLOWDOWN_PCT = 5.0
+
+
+@dataclass(frozen=True)
+class Options:
+    """What may be set, and to what end. With neither clocks nor caps the tuner only watches."""
+
+    clocks_mhz: Sequence[int] = ()
+    """The graphics clocks that may be asked for. They are tuned if there are any."""
+    caps_w: Sequence[float] = ()
+    """The power limits that may be asked for. They are tuned if there is no clock, or the clock does not take."""
+    goal: Goal = field(default_factory=Goal)
+    """Without `max_slowdown` the limit is DEFAULT_SLOWDOWN_PCT. `max_power` is for each GPU."""
+    gpus: int = 1
+    server: bool = False
+    """Clients set the pace, so the limit bounds latency if that is observed, or else busy time per unit of work."""
+
+    @property
+    def max_slowdown_pct(self) -> float:
+        return DEFAULT_SLOWDOWN_PCT if self.goal.max_slowdown_pct is None else self.goal.max_slowdown_pct
+
+
+class Counters(NamedTuple):
+    """GPM's or DCGM's means over an observation, from 0 to 100."""
+
+    graphics_pct: float | None = None
+    sm_pct: float | None = None
+    dram_pct: float | None = None
+    occupancy_pct: float | None = None
+    integer_pct: float | None = None
+    tensor_pct: float | None = None
+    fp64_pct: float | None = None
+    fp32_pct: float | None = None
+    fp16_pct: float | None = None
+
+
+class Observation(NamedTuple):
+    """What happened since the observation before, a quarter to half a second ago. Times are on any steady clock."""
+
+    start_s: float
+    end_s: float
+    energy_j: float | None
+    """Of all the job's GPUs together."""
+    setting: Setting = Setting()
+    """The last one that was applied successfully."""
+    achieved_mhz: float | None = None
+    counters: Counters = Counters()
+    memory_util_pct: float | None = None
+    gpu_util_pct: float | None = None
+    """It tells busy from idle where there are no counters, and is never taken for the pace."""
+    work: float | None = None
+    """Units finished in this time: 0 between two progress lines, None if nothing counts the work."""
+    work_at_s: float | None = None
+    """When the last of them was reported, if that is known better than `end_s`."""
+    latency_s: float | None = None
+    """The mean over the requests that finished in this time."""
+    metrics: Mapping[str, float] | None = None
+    """Fresh values of the names that the goal's `require` uses."""
+
+    @property
+    def duration_s(self) -> float:
+        return self.end_s - self.start_s
+
+    @property
+    def busy_pct(self) -> float | None:
+        for value in (self.counters.graphics_pct, self.counters.sm_pct, self.gpu_util_pct):
+            if value is not None:
+                return value
+        return None
+
+
+def _mean_of_all(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if len(known) == len(values) else None
+
+
+def as_one(gpus: Sequence[Observation]) -> Observation:
+    """Several GPUs of one job over the same time. Times, setting, work and latency are those of the first."""
+    mean_j = _mean_of_all([gpu.energy_j for gpu in gpus])
+    return gpus[0]._replace(
+        energy_j=None if mean_j is None else mean_j * len(gpus),
+        achieved_mhz=_mean_of_all([gpu.achieved_mhz for gpu in gpus]),
+        counters=Counters(*map(_mean_of_all, zip(*(gpu.counters for gpu in gpus), strict=True))),
+        memory_util_pct=_mean_of_all([gpu.memory_util_pct for gpu in gpus]),
+        gpu_util_pct=_mean_of_all([gpu.gpu_util_pct for gpu in gpus]),
+    )
+
+
+class Signal(StrEnum):
+    """What stands for the pace."""
+
+    WORK = "work"
+    DRAM = "dram"
+    ACTIVITY = "activity"
+    MEMORY_UTIL = "memory_util"
+    BUSY_TIME = "busy_time"
+    LATENCY = "latency"
+
+
+class State(StrEnum):
+    WATCHING = "watching"
+    """Learning a phase at the baseline, or there is nothing to set."""
+    TUNED = "tuned"
+    BASELINE = "baseline"
+    """A slice for comparison, or no setting is worth its slowdown just now."""
+    IDLE = "idle"
+    REFUSED = "refused"
+    """No signal bounds the slowdown, or no setting takes."""
+
+
+class Decision(NamedTuple):
+    setting: Setting
+    """What should be in force from now on. `Setting()` is the GPU as it was found."""
+    state: State
+    reason: str
+    """For people. It changes no more often than the setting does."""
+    phase: int | None = None
+    """Counted from 1 in order of appearance; 0 is idle, and None is not yet known."""
+    signal: Signal | None = None
+
+
+@dataclass(frozen=True)
+class PhaseSummary:
+    phase: int
+    time_s: float
+    signal: Signal | None
+    setting: Setting
+    """The one at which it spent most time, the baseline's slices aside."""
+    slowdown_pct: float | None
+    energy_saving_pct: float | None
+    """Both are what that setting is believed to do to this phase."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The whole job so far against its own baseline slices, exploration included. Intervals are 95%, low and high."""
+
+    time_s: float
+    energy_j: float | None
+    baseline_s: float
+    """How much of the time was spent at the baseline."""
+    comparisons: int
+    signal: Signal | None
+    """The one that was relied on for longest."""
+    signal_uncertainty_pct: float | None
+    """How many points of the slowdown's interval, on either side, the signals' systematic error would make alone."""
+    saved_j: float | None
+    energy_saving_pct: float | None
+    energy_saving_ci_pct: tuple[float, float] | None
+    slowdown_pct: float | None
+    slowdown_ci_pct: tuple[float, float] | None
+    setting: Setting
+    """That of the longest phase: what `exec --best` should use."""
+    phases: tuple[PhaseSummary, ...]
+    notes: tuple[str, ...]
+    """Sentences that belong beside the figures: refusals, and what the baseline or the slowdown means here."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """A stretch of the timeline. Spans grow longer as the job does, so that their number stays bounded."""
+
+    start_s: float
+    """Since the first observation."""
+    end_s: float
+    phase: int | None
+    setting: Setting
+    """Both are those that held for most of the span."""
+    baseline_share: float
+    power_w: float | None
+    achieved_mhz: float | None
+    relative_pace: float | None
+    """1 is the phase's pace at the baseline."""
