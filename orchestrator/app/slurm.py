@@ -6,16 +6,20 @@ import re
 import shlex
 import shutil
 import subprocess
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrator import boot
 from orchestrator.errors import InputError, SweepctlError
-from orchestrator.records import new_id
-from orchestrator.scheduler.tickets import derived_id
-from orchestrator.spec.model import Spec
+from orchestrator.knobs import GRAPHICS_CLOCK, MEMORY_CLOCK, POWER_LIMIT
+from orchestrator.records import Setting, new_id
+
+if TYPE_CHECKING:  # `exec` loads this module, and must start quickly
+    from orchestrator.spec.model import Spec
 
 WARNING_S = 60
 """How long before its time limit a job is told to pause and requeue itself."""
+COMMENT_PREFIX = "sweepctl:"
+COMMENT_KEYS = {"clock": GRAPHICS_CLOCK, "memory": MEMORY_CLOCK, "cap": POWER_LIMIT}
 
 
 class Job(NamedTuple):
@@ -39,13 +43,19 @@ def manages_gpus() -> bool:
     return shutil.which("sinfo") is not None and "gpu" in _slurm("sinfo", "--noheader", "--format=%G")
 
 
-def batch_script(spec: Spec) -> str:
+def comment_for(setting: Setting) -> str:
+    """The comment with which a job asks the site's prolog for this setting."""
+    values = {key: setting.value(knob) for key, knob in COMMENT_KEYS.items()}
+    return COMMENT_PREFIX + ",".join(f"{key}={value:g}" for key, value in values.items() if value is not None)
+
+
+def batch_script(spec: "Spec") -> str:
     """The spec travels inside the script, so a node needs no copy of the file and a requeue sees the same one."""
     command = shlex.join(boot.command("orchestrator.cli", "slurm-job", "-", "--study", new_id()))
     return f"#!/bin/sh\nexec {command} <<'SWEEPCTL_SPEC'\n{json.dumps(spec.to_json())}\nSWEEPCTL_SPEC\n"
 
 
-def submit(spec: Spec, nodes: str | None, more_options: str) -> list[Job]:
+def submit(spec: "Spec", nodes: str | None, more_options: str) -> list[Job]:
     try:
         extra = shlex.split(more_options)
     except ValueError as error:
@@ -77,8 +87,10 @@ def submit(spec: Spec, nodes: str | None, more_options: str) -> list[Job]:
     return jobs
 
 
-def job_key(spec: Spec) -> str:
+def job_key(spec: "Spec") -> str:
     """The same for every start of one job on the same GPUs. Job numbers wrap, so the spec is part of it."""
+    from orchestrator.scheduler.tickets import derived_id
+
     if "SLURM_JOB_ID" not in os.environ:
         raise InputError("This command runs inside a Slurm job. Use `sweepctl submit --slurm`.")
     return derived_id(
