@@ -1,7 +1,7 @@
 """What every GPU, real or simulated, offers its callers."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from orchestrator.errors import InputError, SweepctlError
 from orchestrator.gpu.throttle import Throttle as Throttle
@@ -52,6 +52,7 @@ class State(NamedTuple):
     """`throttle`, as samples store it."""
     enforced_limit_mw: int | None = None
     """Read only while power holds the clock down, which is when it matters."""
+    memory_utilization_pct: int | None = None
 
     @property
     def throttle(self) -> Throttle:
@@ -64,6 +65,50 @@ class Client(NamedTuple):
     pid: int
     graphics: bool = False
     """It only draws, as a desktop does."""
+
+
+class Activity(NamedTuple):
+    """How much of the card was at work, as means over a stretch of time."""
+
+    graphics_pct: float | None = None
+    """The share of the time in which any kernel ran."""
+    sm_pct: float | None = None
+    """The same for each multiprocessor, averaged over all of them. Waiting for memory counts as work."""
+    occupancy_pct: float | None = None
+    integer_pct: float | None = None
+    tensor_pct: float | None = None
+    dram_pct: float | None = None
+    """Memory traffic, as a share of the most that the memory can carry."""
+    fp64_pct: float | None = None
+    fp32_pct: float | None = None
+    fp16_pct: float | None = None
+
+
+class ActivityCounters(Protocol):
+    """A card's performance counters. They need no rights, and reading them changes nothing."""
+
+    name: str
+    failure: str | None
+    """Why the latest reading failed. Counters can come back, so a failure is no reason to stop asking."""
+
+    def read(self) -> Activity | None:
+        """The means since the call before, which must be `SHORTEST_ACTIVITY_S` ago. None on the first call."""
+
+    def close(self) -> None: ...
+
+
+SHORTEST_ACTIVITY_S = 0.12
+"""The counters refresh every 100 ms, and two readings of one refresh say nothing."""
+
+
+@runtime_checkable
+class HasCounters(Protocol):
+    def open_counters(self) -> ActivityCounters | None:
+        """None if the card has none. Each caller gets a stream of readings of its own."""
+
+
+def counters_of(gpu: "Gpu") -> ActivityCounters | None:
+    return gpu.open_counters() if isinstance(gpu, HasCounters) else None
 
 
 class Gpu(Protocol):

@@ -1,4 +1,4 @@
-"""Real GPUs. This is the only module that reaches NVML, and `NvmlGpu.write` is the only way to a setter."""
+"""Real GPUs. Only this module and `gpm` reach NVML, and `NvmlGpu.write` is the only way to a setter."""
 
 import contextlib
 import re
@@ -11,6 +11,7 @@ import pynvml as nv
 from orchestrator.errors import InputError
 from orchestrator.gpu import journal
 from orchestrator.gpu.device import (
+    ActivityCounters,
     Client,
     Controls,
     GpuError,
@@ -24,6 +25,7 @@ from orchestrator.gpu.device import (
     Writes,
     select_each,
 )
+from orchestrator.gpu.nvidia.gpm import open_gpm
 from orchestrator.gpu.nvidia.rights import NEEDS_ROOT, forbidden, refusal_for
 from orchestrator.gpu.nvidia.spelling import SPELLINGS, call_text
 from orchestrator.gpu.throttle import throttle_of
@@ -202,6 +204,7 @@ class NvmlGpu:
             utilization_pct=rates.gpu if rates else None,
             event_reasons=reasons,
             enforced_limit_mw=(get(nv.nvmlDeviceGetEnforcedPowerLimit) or None) if short_of_power else None,
+            memory_utilization_pct=rates.memory if rates else None,
         )
 
     def drain(self) -> list[tuple[float, float]]:
@@ -224,6 +227,9 @@ class NvmlGpu:
     def energy_j(self) -> float | None:
         millijoules = self._get(nv.nvmlDeviceGetTotalEnergyConsumption)
         return millijoules / 1000 if millijoules else None
+
+    def open_counters(self) -> ActivityCounters | None:
+        return open_gpm(self._handle)
 
     def clients(self) -> list[Client] | None:
         computing = self._get(nv.nvmlDeviceGetComputeRunningProcesses)

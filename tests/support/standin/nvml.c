@@ -1,6 +1,7 @@
 /* A stand-in libnvidia-ml.so.1 for the GPUs of state.h. Every setter call is appended to $STANDIN_STATE.calls. */
 #include "state.h"
 
+#include <math.h>
 #include <signal.h>
 
 enum { OK = 0, INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, NO_DRIVER = 9, LOST = 15 };
@@ -32,10 +33,11 @@ static int fault(const char *call, Gpu *g) {
     return OK;
 }
 
-#define CALL(body)                           \
+#define CALL(body) CALL_AS(__func__, body)
+#define CALL_AS(name, body)                  \
     {                                        \
         enter();                             \
-        int status = fault(__func__, g);     \
+        int status = fault(name, g);         \
         if (!status) { body; }               \
         leave();                             \
         return status == IGNORE ? OK : status; \
@@ -95,6 +97,12 @@ static ULL event_bits(const Gpu *g) {
     return g->reasons | (held ? 2 : 0) | (clock_mhz(g) < aimed_mhz(g) ? 4 : 0);
 }
 
+/* On an H100 it reads about 1.3 times the share of the bandwidth that is in use. */
+static U memory_utilization_pct(const Gpu *g) {
+    const double pct = 1.3 * g->dram_pct * pace(g);
+    return pct < 100 ? pct + 0.5 : 100;
+}
+
 int nvmlDeviceGetName(Gpu *g, char *out, U size) CALL(snprintf(out, size, "%s", name_of(g)))
 int nvmlDeviceGetMigDeviceHandleByIndex(Gpu *g, U index, void **out) CALL(NEEDS(g->mig && !index, NOT_FOUND) *out = &g->mig_instance)
 int nvmlDeviceGetMaxClockInfo(Gpu *g, U kind, U *out) CALL(*out = kind == 2 ? g->top_memory_mhz : g->top_mhz)
@@ -110,7 +118,7 @@ GETTER(GetTotalEnergyConsumption, ULL, g->shown_uj / 1000)
 GETTER(GetCurrentClocksEventReasons, ULL, event_bits(g))
 GETTER(GetMemoryInfo, ULL, 80ULL << 30)
 int nvmlDeviceGetMigMode(Gpu *g, U *now, U *next) CALL(*now = *next = g->mig)
-int nvmlDeviceGetUtilizationRates(Gpu *g, U *out) CALL(out[0] = out[1] = 100 * is_busy(g))
+int nvmlDeviceGetUtilizationRates(Gpu *g, U *out) CALL(out[0] = 100 * is_busy(g); out[1] = memory_utilization_pct(g))
 int nvmlDeviceGetTemperature(Gpu *g, U sensor, U *out) CALL(*out = g->temperature_c)
 int nvmlDeviceGetPowerManagementLimitConstraints(Gpu *g, U *low, U *high) CALL(*low = g->min_limit_mw; *high = g->max_limit_mw)
 int nvmlDeviceGetApplicationsClock(Gpu *g, U kind, U *out) CALL(*out = kind == 2 ? g->app_memory_mhz : g->app_graphics_mhz)
@@ -178,3 +186,51 @@ int nvmlDeviceSetGpuLockedClocks(Gpu *g, U low, U high)
 
 int nvmlDeviceSetMemoryLockedClocks(Gpu *g, U low, U high)
     SETTER(low, high, NEEDS(has_memory_lock(g), NOT_SUPPORTED) NEEDS(is_memory_clock(g, high), INVALID) g->memory_lock_mhz = high)
+
+/* GPM. Faults name these calls GpmQueryDeviceSupport, GpmSampleGet and GpmMetricsGet. */
+typedef struct { Gpu *gpu; Counters counters; } GpmSample;
+typedef struct { U id, status; double value; char *names[3]; } GpmMetric;
+typedef struct { U version, count; GpmSample *first, *second; GpmMetric metrics[]; } GpmQuery;
+enum { GPM_REFRESH_US = 100000, WRONG_VERSION = 25 };
+
+static int has_gpm(const Gpu *g) { return g->architecture >= 9 && g->gpm; }
+
+static void gpm_metric(const Counters *from, const Counters *to, GpmMetric *metric) {
+    const double time_us = to->time_us - from->time_us;
+    double sum = 0;
+    metric->status = metric->id <= 13 ? OK : NOT_SUPPORTED;
+    if (metric->id == 1) sum = to->graphics - from->graphics;
+    if (metric->id == 2) sum = to->sm - from->sm;
+    if (metric->id == 3) sum = (to->sm - from->sm) / 2;
+    if (metric->id == 4) metric->status = NOT_SUPPORTED; /* one metric can fail while the call succeeds */
+    if (metric->id == 5) sum = to->tensor - from->tensor;
+    if (metric->id == 10) sum = to->dram - from->dram;
+    metric->value = time_us < GPM_REFRESH_US ? NAN : sum / time_us;
+}
+
+int nvmlGpmSampleAlloc(GpmSample **out) { return *out = calloc(1, sizeof **out), OK; }
+int nvmlGpmSampleFree(GpmSample *sample) { return free(sample), OK; }
+int nvmlGpmSetStreamingEnabled(Gpu *g, U on) { return record("nvmlDeviceGpmSetStreamingEnabled", g, on, 0), OK; }
+
+int nvmlGpmQueryDeviceSupport(Gpu *g, U *out)
+    CALL_AS("nvmlDeviceGpmQueryDeviceSupport", NEEDS(out[0] == 1, WRONG_VERSION) out[1] = has_gpm(g))
+
+int nvmlGpmSampleGet(Gpu *g, GpmSample *out)
+    CALL_AS("nvmlDeviceGpmSampleGet", NEEDS(has_gpm(g), NOT_SUPPORTED) { out->gpu = g; out->counters = g->counters; })
+
+int nvmlGpmMetricsGet(GpmQuery *query) {
+    if (query->version != 1) return WRONG_VERSION;
+    Gpu *g = query->first->gpu;
+    if (!g || g != query->second->gpu) return INVALID;
+    CALL_AS("nvmlDeviceGpmMetricsGet",
+            for (U i = 0; i < query->count; i++) gpm_metric(&query->first->counters, &query->second->counters, &query->metrics[i]))
+}
+
+/* Not NVML's: for a job written in Python. It launches work, as time at the top clock, and waits for it. */
+void standin_work(int gpu, int microseconds) {
+    open_state();
+    enter();
+    this_client(&state->gpus[gpu])->owed_us = microseconds;
+    wait_for_work(&state->gpus[gpu], 0);
+    leave();
+}

@@ -33,6 +33,12 @@
     X(stray_mw, 0) X(stray_every, 7)  /* every so many power samples read this */                   \
     /* Its load and sensors. */                                                                     \
     X(busy, 1) X(idle_mw, 100000) X(demand_mw, 500000) X(temperature_c, 50) X(reasons, 0)           \
+    X(voltage_pct, 0)   /* above the knee, voltage rises by this for a rise of the whole top clock */ \
+    X(knee_pct, 70)     /* of the top clock */                                                      \
+    X(compute_pct, 100) /* the share of a job's time at the top clock that follows the clock */     \
+    X(ridge_pct, 50)    /* below this share of the top clock, the rest follows it too */            \
+    X(dram_pct, 50) X(sm_pct, 92) X(tensor_pct, 13) /* what the counters show at the top clock */   \
+    X(gpm, 1)           /* whether a Hopper or newer claims to have those counters */               \
     X(foreign_pid, 0) /* listed whether or not it exists */                                         \
     X(counter_pct, 100) X(counter_uj, 1000000000) X(shown_uj, 1000000000) X(shown_mw, 100000)
 
@@ -42,13 +48,20 @@ enum { COMPUTE, GRAPHICS, MPS, WORKING /* a compute client that keeps the GPU bu
 
 typedef struct {
     int pid, kind;
+    double owed_us; /* work that it has launched and the GPU has yet to do, as time at the top clock */
 } Client;
+
+/* What the performance counters have added up: each is a share in percent, times microseconds. */
+typedef struct {
+    double time_us, graphics, sm, tensor, dram;
+} Counters;
 
 typedef struct {
 #define DECLARE(name, value) long long name;
     FIELDS(DECLARE)
     long long now_us, tick_uj, samples_mw[BUFFER];
     Client clients[MOST_CLIENTS];
+    Counters counters;
     char mig_instance; /* its address is the handle of the card's one MIG instance */
 } Gpu;
 
@@ -83,7 +96,7 @@ static int open_state(void) {
 
 static int is_busy(const Gpu *g) {
     for (const Client *c = g->clients; c < g->clients + MOST_CLIENTS; c++)
-        if (c->pid && c->kind == WORKING) return 1;
+        if (c->pid && (c->kind == WORKING || c->owed_us > 0)) return 1;
     return g->busy != 0;
 }
 
@@ -106,10 +119,31 @@ static long long aimed_mhz(const Gpu *g) {
     return g->ceiling_mhz && mhz > g->ceiling_mhz ? g->ceiling_mhz : mhz;
 }
 
-/* Power above idle follows the clock, and the cap lowers the clock until power fits. */
+static double voltage(const Gpu *g, long long mhz) {
+    const double above_knee = (double)mhz / g->top_mhz - g->knee_pct / 100.0;
+    return 1 + (above_knee > 0 ? above_knee * g->voltage_pct / 100 : 0);
+}
+
+/* Power above idle follows the clock and the square of the voltage. */
+static long long busy_mw(const Gpu *g, long long mhz) {
+    const double share = voltage(g, mhz) / voltage(g, g->top_mhz);
+    return g->idle_mw + g->demand_mw * mhz / g->top_mhz * share * share;
+}
+
+/* The cap lowers the clock until power fits. */
 static long long clock_mhz(const Gpu *g) {
-    const long long fits_mhz = (enforced_mw(g) - g->idle_mw) * g->top_mhz / g->demand_mw;
-    return is_busy(g) && fits_mhz < aimed_mhz(g) ? listed_at_most_mhz(g, fits_mhz) : aimed_mhz(g);
+    long long mhz = aimed_mhz(g);
+    if (!is_busy(g)) return mhz;
+    for (int step = g->clock_steps; step >= 0 && busy_mw(g, mhz) > enforced_mw(g); step--)
+        if (listed_mhz(g, step) < mhz) mhz = listed_mhz(g, step);
+    return mhz;
+}
+
+/* Work per time, as a share of that at the top clock. */
+static double pace(const Gpu *g) {
+    const double stretch = (double)g->top_mhz / clock_mhz(g), compute = g->compute_pct / 100.0;
+    const double starved = stretch * g->ridge_pct / 100;
+    return is_busy(g) ? 1 / (compute * stretch + (1 - compute) * (starved > 1 ? starved : 1)) : 0;
 }
 
 static long long memory_mhz(const Gpu *g) {
@@ -117,12 +151,23 @@ static long long memory_mhz(const Gpu *g) {
     return is_busy(g) && mhz == g->top_memory_mhz ? mhz - g->memory_shortfall_mhz : mhz;
 }
 
-static long long power_mw(const Gpu *g) {
-    return g->idle_mw + (is_busy(g) ? g->demand_mw * clock_mhz(g) / g->top_mhz : 0);
+static long long power_mw(const Gpu *g) { return is_busy(g) ? busy_mw(g, clock_mhz(g)) : g->idle_mw; }
+
+/* Memory traffic follows the work. Multiprocessors count as active while they wait for memory. */
+static void count(Gpu *g, double time_us) {
+    Counters *c = &g->counters;
+    c->time_us += time_us;
+    if (!is_busy(g)) return;
+    c->graphics += 100 * time_us;
+    c->sm += g->sm_pct * time_us;
+    c->tensor += g->tensor_pct * pace(g) * g->top_mhz / clock_mhz(g) * time_us;
+    c->dram += g->dram_pct * pace(g) * time_us;
 }
 
-static void advance(Gpu *g, long long until_us) {
+/* Time passes with nothing changing but the sensors. */
+static void hold_steady(Gpu *g, long long until_us) {
     const long long draw_mw = power_mw(g);
+    if (until_us > g->now_us) count(g, until_us - g->now_us);
     while (g->now_us < until_us) {
         const long long tick = g->now_us / TICK_US + 1, end_us = tick * TICK_US < until_us ? tick * TICK_US : until_us;
         g->tick_uj += draw_mw * (end_us - g->now_us) / 1000;
@@ -134,6 +179,17 @@ static void advance(Gpu *g, long long until_us) {
         g->tick_uj = 0;
         if (tick % TICKS_PER_REFRESH == 0) g->shown_uj = g->counter_uj, g->shown_mw = g->samples_mw[tick % BUFFER];
     }
+}
+
+/* Launched work is done one client at a time. */
+static void advance(Gpu *g, long long until_us) {
+    for (Client *c = g->clients; c < g->clients + MOST_CLIENTS; c++) {
+        if (!c->pid || c->owed_us <= 0) continue;
+        const long long from_us = g->now_us, done_us = from_us + c->owed_us / pace(g) + 1;
+        hold_steady(g, done_us < until_us ? done_us : until_us);
+        c->owed_us -= (g->now_us - from_us) * pace(g);
+    }
+    hold_steady(g, until_us);
 }
 
 /* A zombie has closed its files, and so has left the GPU. */
@@ -151,7 +207,7 @@ static int is_running(int pid) {
 static inline void add_client(Gpu *g, int pid, int kind) {
     Client *c = g->clients;
     while (c->pid && c < g->clients + MOST_CLIENTS - 1) c++;
-    *c = (Client){pid, kind};
+    *c = (Client){pid, kind, 0};
 }
 
 static inline void remove_client(Gpu *g, int pid) {
@@ -173,4 +229,22 @@ static void enter(void) {
 static void leave(void) {
     flock(state_fd, LOCK_UN);
     pthread_mutex_unlock(&threads);
+}
+
+static inline Client *this_client(Gpu *g) {
+    for (Client *c = g->clients; c < g->clients + MOST_CLIENTS; c++)
+        if (c->pid == getpid()) return c;
+    add_client(g, getpid(), COMPUTE);
+    return this_client(g);
+}
+
+/* Called between enter() and leave(). Waits until no more than `left_us` of this process's work is still to do. */
+static inline void wait_for_work(Gpu *g, double left_us) {
+    enum { LONGEST_NAP_US = 50000 }; /* the clock may rise meanwhile */
+    while (this_client(g)->owed_us > left_us) {
+        const double due_us = (this_client(g)->owed_us - left_us) / pace(g) + 1;
+        leave();
+        usleep(due_us < LONGEST_NAP_US ? due_us : LONGEST_NAP_US);
+        enter();
+    }
 }

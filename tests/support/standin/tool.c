@@ -2,6 +2,7 @@
  *   create COUNT | show GPU | set GPU FIELD VALUE [FIELD VALUE…] | mend
  *   burn GPU SECONDS          busy for a while, and idle afterwards
  *   work GPU SECONDS          busy and listed as a compute client, for as long as this process lives
+ *   job GPU STEPS MS [loud]   a fixed amount of work, whose steps take MS at the top clock. Loud, it prints each
  *   client GPU PID [KIND]     lists a process until it ends. KIND is compute, graphics, mps or working
  *   leave GPU PID             takes it off the list
  *   fault GPU CALL ACTION TIMES [MILLISECONDS]
@@ -27,6 +28,17 @@ static void wait_outside(const char *seconds) {
     enter();
 }
 
+/* All of it is launched at once, so that a busy host does not slow the GPU. */
+static void run_job(Gpu *g, int steps, double step_us, int loud) {
+    this_client(g)->owed_us = steps * step_us;
+    for (int done = loud ? 1 : steps; done <= steps; done++) {
+        wait_for_work(g, (steps - done) * step_us);
+        leave();
+        if (loud) printf("step %d\n", done), fflush(stdout);
+        enter();
+    }
+}
+
 int main(int argc, char **argv) {
     if (argc < 2 || !open_state()) return 2;
     const char *command = argv[1];
@@ -44,7 +56,7 @@ int main(int argc, char **argv) {
 #define SHOW(name, value) printf("\"" #name "\": %lld, ", g->name);
         printf("{");
         FIELDS(SHOW)
-        printf("\"clock_mhz\": %lld}\n", clock_mhz(g));
+        printf("\"clock_mhz\": %lld, \"pace\": %f, \"power_mw\": %lld}\n", clock_mhz(g), pace(g), power_mw(g));
     } else if (!strcmp(command, "set")) {
         for (int i = 3; i + 1 < argc; i += 2)
             if (!set_field(g, argv[i], atoll(argv[i + 1]))) return 2;
@@ -56,6 +68,8 @@ int main(int argc, char **argv) {
         add_client(g, getpid(), WORKING);
         wait_outside(argv[3]);
         remove_client(g, getpid());
+    } else if (!strcmp(command, "job")) {
+        run_job(g, atoi(argv[3]), 1000 * atof(argv[4]), argc > 5);
     } else if (!strcmp(command, "client")) {
         add_client(g, atoi(argv[3]), kind_named(argc > 4 ? argv[4] : "compute"));
     } else if (!strcmp(command, "leave")) {

@@ -1,0 +1,1 @@
+"""How fast a job is working: from what it reports, or from the card's own counters."""
