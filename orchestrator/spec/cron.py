@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from orchestrator.spec.nights import DAYS, wall_moment
 
+LONGEST_LINE = 500
+"""Room to list every value of every field."""
 MONTHS = (
     *("january", "february", "march", "april", "may", "june"),
     *("july", "august", "september", "october", "november", "december"),
@@ -69,6 +71,8 @@ def _listed(field: Field, text: str) -> str:
 def _triggers(line: str) -> list[Any]:
     from apscheduler.triggers.cron import CronTrigger
 
+    if len(line) > LONGEST_LINE:
+        raise ValueError(f"it is longer than {LONGEST_LINE} characters")
     fields = MACROS.get(line, line).split()
     if len(fields) != 5:
         raise ValueError(f"it needs five fields, or one of {', '.join(MACROS)}")
@@ -87,7 +91,7 @@ def _triggers(line: str) -> list[Any]:
 def next_recurrence(line: str, after: float, tz: tzinfo | None) -> float:
     """The first firing after `after`. Triggers see the bare wall clock, so a repeated hour fires once."""
     try:
-        triggers = _triggers(line[:200].strip().lower())
+        triggers = _triggers(line.strip().lower())
         wall = datetime.fromtimestamp(after, tz).replace(tzinfo=UTC, microsecond=0, fold=0)
         while True:
             firings = [trigger.get_next_fire_time(None, wall + timedelta(seconds=1)) for trigger in triggers]

@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 
 DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _GROUPS = {"daily": "mon-sun", "weekdays": "mon-fri", "weekends": "sat-sun"}
+LONGEST_WINDOW_TEXT = 200
 LAST_YEAR = 2200
 NEVER = datetime(LAST_YEAR + 1, 1, 1, tzinfo=UTC).timestamp()
 """Any later time counts as this one, because the last years of the calendar overflow in some zones."""
@@ -55,7 +56,9 @@ class Window:
 
     @classmethod
     def parse(cls, text: str) -> "Window":
-        plain = re.sub(r" ?([-–,]) ?", r"\1", " ".join(text[:200].lower().split())).replace("–", "-")
+        if len(text) > LONGEST_WINDOW_TEXT:
+            raise ValueError(f"{text[:80]!r} is longer than {LONGEST_WINDOW_TEXT} characters; give a list of windows")
+        plain = re.sub(r" ?([-–,]) ?", r"\1", " ".join(text.lower().split())).replace("–", "-")
         *words, hours = plain.split() or [""]
         if not hours[:1].isdigit():
             words, hours = [*words, hours], "00:00-24:00"
