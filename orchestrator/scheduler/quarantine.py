@@ -26,7 +26,10 @@ class Quarantine:
             self._retries[uuid] = asyncio.create_task(self._retry(uuid, dead_token))
 
     async def _obstacle(self, uuid: str, dead_token: str | None) -> str | None:
-        report = await in_driver_thread(probe.restore, uuid, self._site.config.driver_timeout_s, 0.0, dead_token)
+        try:
+            report = await in_driver_thread(probe.restore, uuid, self._site.config.driver_timeout_s, 0.0, dead_token)
+        except Exception as error:  # such as a machine that is out of threads; the next attempt must still come
+            return f"{uuid} is NOT restored, and its journal is kept: {error}"
         in_live_custody = report.state == probe.RestoreState.BUSY and not report.abandoned
         return None if report.clean or in_live_custody else report.message
 
