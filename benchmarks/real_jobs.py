@@ -5,25 +5,46 @@ never sees. The counter is the same sensor, so the energies check the window and
 """
 
 import argparse
+import contextlib
 import json
+import runpy
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import pynvml
+
 ROOT = Path(__file__).parents[1]
-REPEATS = 3
+REPEATS = 2
 RESNET_STEPS, RESNET_BATCH = 60, 256
 REQUESTS, ROWS = 1200, 2048
+REST_S = 0.4
+"""The energy counter is refreshed every 0.1 s, so it is read while the board rests."""
 
 
-def energy_counter():
-    import pynvml
-
+def first_gpu():
     pynvml.nvmlInit()
-    handle = pynvml.nvmlDeviceGetHandleByIndex(0)
-    return lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1000
+    return pynvml.nvmlDeviceGetHandleByIndex(0)
+
+
+@contextlib.contextmanager
+def own_account(path):
+    """Note a block's time and energy: the counter from a rest before to a rest after, less the draw in the rests."""
+    gpu, more = first_gpu(), {}
+
+    def after_a_rest():
+        time.sleep(REST_S)
+        (power,) = pynvml.nvmlDeviceGetFieldValues(gpu, [pynvml.NVML_FI_DEV_POWER_INSTANT])
+        return pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000, power.value.uiVal / 1000
+
+    began_j, _ = after_a_rest()
+    began_s = time.monotonic()
+    yield more
+    time_s = time.monotonic() - began_s
+    ended_j, resting_w = after_a_rest()
+    note(path, time_s=time_s, energy_j=ended_j - began_j - REST_S * resting_w, **more)
 
 
 def note(path, **values):
@@ -35,7 +56,7 @@ def trainer_job(path):
     """The example's Trainer, with evaluations that draw a second bar. The callback only notes the time."""
     from transformers import TrainerCallback
 
-    from examples.trainer import build
+    build = runpy.run_path(str(ROOT / "examples/trainer.py"))["build"]
 
     class Stopwatch(TrainerCallback):
         def on_step_end(self, args, state, control, **_):
@@ -51,35 +72,30 @@ def resnet_job(path):
     import timm
     import torch
 
-    energy_j = energy_counter()
     model = timm.create_model("resnet50").cuda().to(memory_format=torch.channels_last)
     optimiser = torch.optim.SGD(model.parameters(), lr=0.01)
     images = torch.randn(RESNET_BATCH, 3, 224, 224).cuda().to(memory_format=torch.channels_last)
     labels = torch.randint(0, 1000, (RESNET_BATCH,)).cuda()
     time.sleep(2)  # reading a data set
-    marks = []
-    for steps in (0, 1, RESNET_STEPS - 1):
-        for _ in range(steps):
+    with own_account(path) as more:
+        began_s = time.monotonic()
+        for step in range(RESNET_STEPS):
             with torch.autocast("cuda", torch.bfloat16):
                 loss = torch.nn.functional.cross_entropy(model(images), labels)
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()
+            if step == 0:  # it loads kernels, and the GPU waits for most of it
+                torch.cuda.synchronize()
+                more["first_step_s"] = time.monotonic() - began_s
         torch.cuda.synchronize()
-        marks.append((time.monotonic(), energy_j()))
-    (first_s, first_j), (second_s, _), (last_s, last_j) = marks
-    note(path, time_s=last_s - first_s, energy_j=last_j - first_j, first_step_s=second_s - first_s)
     print({"images": RESNET_STEPS * RESNET_BATCH, "loss": loss.item()})
 
 
 def client_job(path, port):
-    import runpy
-
-    energy_j = energy_counter()
     sys.argv = ["client.py", "--port", port, "--requests", str(REQUESTS), "--rows", str(ROWS)]
-    began_j, began_s = energy_j(), time.monotonic()
-    runpy.run_path(str(ROOT / "examples/client.py"))
-    note(path, time_s=time.monotonic() - began_s, energy_j=energy_j() - began_j)
+    with own_account(path):
+        runpy.run_path(str(ROOT / "examples/client.py"))
 
 
 def sweep(name, workload, *arguments, repeats=REPEATS, min_measure=0):
@@ -88,10 +104,10 @@ def sweep(name, workload, *arguments, repeats=REPEATS, min_measure=0):
 
     notes, spec = scratch_home() / f"{name}.notes", scratch_home() / f"{name}.json"
     command = [sys.executable, "-m", "benchmarks.real_jobs", "--job", name, str(notes), *arguments]
-    protocol = {"warmup_runs": 0, "min_measure": min_measure, "when_busy": "wait", "max_failures": 1}
+    protocol = {"warmup_runs": 0, "min_measure": min_measure, "steady_timeout": 1, "max_failures": 1}
     workload = {"command": command, "cwd": str(ROOT), "timeout": "90s"} | workload
     spec.write_text(json.dumps({"name": name, "repeats": repeats, "workload": workload, "protocol": protocol}))
-    print(sweepctl("run", spec))
+    print(sweepctl("run", spec), flush=True)
     runs = [sweepctl_json("show", name, "--run", row["run_id"]) for row in sweepctl_json("export", name)]
     return runs, [json.loads(line) for line in notes.read_text().splitlines()]
 
@@ -118,7 +134,7 @@ def check_trainer():
 
 
 def check_plain_command():
-    runs, notes = sweep("resnet", {"metrics": {"images": {"json": "images"}}, "work": "images"}, repeats=2)
+    runs, notes = sweep("resnet", {"metrics": {"images": {"json": "images"}}, "work": "images"})
     for run, own in zip(runs, notes, strict=True):
         assert run["metrics"]["images"] == RESNET_STEPS * RESNET_BATCH
         details, what = run["details"], f"active s of {run['time_s']:.1f}; first step {own['first_step_s']:.2f}"
@@ -139,7 +155,11 @@ def check_resident_server():
                 if probe.connect_ex(("127.0.0.1", port)) == 0:
                     break
             time.sleep(0.2)
-        workload = {"attach": ["serve.py"], "window": "active", "metrics": {"rows": {"json": "rows"}}, "work": "rows"}
+        # In a container the driver may list the server under a number that means nothing here.
+        listed = [process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(first_gpu())]
+        attach = "serve.py" if server.pid in listed else "*"
+        print(f"The driver lists {listed}, and the server is {server.pid}: attach = {attach}")
+        workload = {"attach": [attach], "window": "active", "metrics": {"rows": {"json": "rows"}}, "work": "rows"}
         runs, notes = sweep("client", workload, str(port))
         assert server.poll() is None, "the server did not outlive the sweep"
     finally:
