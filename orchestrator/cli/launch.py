@@ -21,11 +21,14 @@ if TYPE_CHECKING:
 Words = Annotated[list[str] | None, typer.Argument(metavar="SPEC | -- COMMAND", show_default=False)]
 Clocks = Annotated[str | None, typer.Option(metavar="MHZ", help="Graphics clocks: 900,1200 or 900:max:105 or all.")]
 Memory = Annotated[str | None, typer.Option(metavar="MHZ", help="Memory clocks, written the same way.")]
-Caps = Annotated[str | None, typer.Option(metavar="WATTS", help="Power limits: 300,400 or min:max:50.")]
-Gpus = Annotated[str | None, typer.Option("--gpu", "--gpus", metavar="N,…", help="Indices or UUIDs.")]
+Caps = Annotated[str | None, typer.Option(metavar="WATTS", help="Power limits: 300,400 or min:max:50 or 70%.")]
+Gpus = Annotated[str | None, typer.Option("--gpu", "--gpus", metavar="N,…", help="Indices or UUIDs, or all.")]
 Params = Annotated[list[str] | None, typer.Option("--param", "-p", metavar="NAME=A,B", help="A parameter to sweep.")]
 Builtin = Annotated[str | None, typer.Option(metavar="NAME", help="A built-in workload in place of a command.")]
 Name = Annotated[str | None, typer.Option(help="The sweep's name.")]
+Within = Annotated[
+    str | None, typer.Option(metavar="TIME", help="Search for the best setting, and end in this time: 10m.")
+]
 Repeats = Annotated[int | None, typer.Option(help="Runs of each point.")]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any spec key: goal.max_slowdown=5%.")
@@ -51,6 +54,7 @@ class SpecFlags:
     repeats: int | None
     attach: list[str] | None
     settings: list[str] | None
+    within: str | None = None
 
     def _keys(self, command: list[str]) -> list[tuple[str, Any]]:
         from orchestrator.app.specs import toml_value
@@ -65,6 +69,7 @@ class SpecFlags:
             "workload.attach": self.attach or None,
             "name": self.name,
             "repeats": self.repeats,
+            "search.within": self.within,
             "gpus": [scalar(word.strip()) for word in self.gpus.split(",")] if self.gpus else None,
         }
         keys: list[tuple[str, Any]] = [(key, value) for key, value in given.items() if value is not None]
@@ -89,7 +94,7 @@ class SpecFlags:
 def plan(
     words: Words = None, clocks: Clocks = None, memory: Memory = None, caps: Caps = None, gpus: Gpus = None,
     params: Params = None, builtin: Builtin = None, name: Name = None, repeats: Repeats = None, attach: Attach = None,
-    settings: Settings = None, simulate: Simulate = None, as_json: Json = False,
+    settings: Settings = None, within: Within = None, simulate: Simulate = None, as_json: Json = False,
 ) -> None:  # fmt: skip
     """Show what a sweep would do, changing nothing.
 
@@ -97,7 +102,8 @@ def plan(
     sweepctl plan sweep.toml
     sweepctl plan --simulate v100 --clocks 600:max:200 --builtin gemm
     """
-    spec = SpecFlags(words, clocks, memory, caps, gpus, params, builtin, name, repeats, attach, settings).spec(simulate)
+    flags = SpecFlags(words, clocks, memory, caps, gpus, params, builtin, name, repeats, attach, settings, within)
+    spec = flags.spec(simulate)
     from orchestrator.app.allocation import with_usable_gpus
     from orchestrator.cli import planning
     from orchestrator.gpu import probe
@@ -108,17 +114,19 @@ def plan(
 def run(
     words: Words = None, clocks: Clocks = None, memory: Memory = None, caps: Caps = None, gpus: Gpus = None,
     params: Params = None, builtin: Builtin = None, name: Name = None, repeats: Repeats = None, attach: Attach = None,
-    settings: Settings = None, simulate: Simulate = None, as_json: Json = False,
+    settings: Settings = None, within: Within = None, simulate: Simulate = None, as_json: Json = False,
 ) -> None:  # fmt: skip
     """Run a sweep in this terminal. Ctrl-C pauses it.
 
     \b
     sweepctl run sweep.toml
+    sweepctl run --within 10m -- python train.py
     sudo sweepctl run --clocks 900:max:105 --caps 300,400 -- python train.py
     sweepctl run -p batch=32,64 -- python train.py --batch {batch}
     sweepctl run --caps 300,400 --attach 'vllm*' -- python client.py
     """
-    spec = SpecFlags(words, clocks, memory, caps, gpus, params, builtin, name, repeats, attach, settings).spec(simulate)
+    flags = SpecFlags(words, clocks, memory, caps, gpus, params, builtin, name, repeats, attach, settings, within)
+    spec = flags.spec(simulate)
     from orchestrator.app.running import run_spec
     from orchestrator.cli import terminal
 
@@ -130,7 +138,7 @@ def run(
 def submit(
     words: Words = None, clocks: Clocks = None, memory: Memory = None, caps: Caps = None, gpus: Gpus = None,
     params: Params = None, builtin: Builtin = None, name: Name = None, repeats: Repeats = None, attach: Attach = None,
-    settings: Settings = None,
+    settings: Settings = None, within: Within = None,
     slurm: Annotated[bool, typer.Option("--slurm", help="Make one exclusive Slurm job for each node.")] = False,
     nodes: Annotated[str | None, typer.Option(metavar="LIST", help="With --slurm: the nodes, like gpu[01-04].")] = None,
     sbatch: Annotated[str, typer.Option(metavar="OPTIONS", help="With --slurm: more options for sbatch.")] = "",
@@ -142,7 +150,8 @@ def submit(
     sweepctl submit sweep.toml --set 'schedule.window=weekdays 22:00-07:00'
     sweepctl submit sweep.toml --slurm --nodes gpu[01-04] --sbatch '--time=8:00:00'
     """
-    spec = SpecFlags(words, clocks, memory, caps, gpus, params, builtin, name, repeats, attach, settings).spec()
+    flags = SpecFlags(words, clocks, memory, caps, gpus, params, builtin, name, repeats, attach, settings, within)
+    spec = flags.spec()
     if slurm:
         from orchestrator.app import slurm as cluster
 

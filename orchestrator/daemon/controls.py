@@ -52,8 +52,8 @@ class Controls:
 
     async def _submit(self, peer: Peer, submission: Submission) -> Json:
         identity, config = submission.identity(peer), self._supervisor.site.config
-        wanted = validate(Spec, {"gpus": submission.spec.get("gpus", [0])}).gpus
-        present = [] if self._simulate else await self._surveys.of(tuple(wanted))
+        wanted = validate(Spec, {"gpus": submission.spec.get("gpus", [0])})
+        present = [] if self._simulate else await self._surveys.of(None if wanted.all_gpus else tuple(wanted.gpus))
         async with self._turns[identity.uid]:
             study = await self._planner.plan(submission.spec, self._simulate, present, config)
             drafted = admission.make_tickets(

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, replace
 
 from orchestrator import __version__
 from orchestrator.errors import DeniedError, InputError
-from orchestrator.gpu.device import GpuInfo, select
+from orchestrator.gpu.device import GpuInfo, select, select_each
 from orchestrator.gpu.simulated import cards
 from orchestrator.processes import Identity
 from orchestrator.records import Json, Origin, new_id
@@ -23,8 +23,8 @@ from orchestrator.scheduler.timetable import set_times
 from orchestrator.spec import builtins
 from orchestrator.spec.limits import check_size
 from orchestrator.spec.model import Spec
-from orchestrator.spec.plan import Plan, make_plan
-from orchestrator.spec.policy import Config, knob_values
+from orchestrator.spec.plan import Plan, make_plan, with_knob_to_search
+from orchestrator.spec.policy import Config, Policy, knob_values
 from orchestrator.sweep.replay import Replay, locate
 
 _VERSIONED = ("nvidia-ml-py", "numpy", "cupy-cuda12x", "cupy-cuda13x")
@@ -49,13 +49,17 @@ def gpus_of(simulate: str | None, survey: Callable[[], list[GpuInfo]]) -> tuple[
     return [replay.info], replay
 
 
-def plans_for(spec: Spec, simulate: str | None, survey: Callable[[], list[GpuInfo]]) -> list[Plan]:
+def plans_for(spec: Spec, simulate: str | None, survey: Callable[[], list[GpuInfo]], policy: Policy | None = None) -> list[Plan]:
     """One plan for each GPU, or one for all of them together."""
     check_size(spec)
     present, replay = gpus_of(simulate, survey)
-    gpus = list({gpu.uuid: gpu for gpu in (select(present, wanted) for wanted in spec.gpus)}.values())
+    gpus = present if spec.all_gpus else select_each(present, spec.gpus)
+    if not gpus:
+        raise InputError("gpus: no GPU answers here. See `sweepctl doctor`.")
     groups = [gpus] if spec.together else [[gpu] for gpu in gpus]
-    return [make_plan(spec, group, replay.settings if replay else None) for group in groups]
+    if replay:
+        return [make_plan(spec, group, replay.settings) for group in groups]
+    return [make_plan(with_knob_to_search(spec, group, policy), group) for group in groups]
 
 
 def check(plan: Plan, config: Config, for_daemon: bool) -> None:
@@ -76,6 +80,7 @@ def check(plan: Plan, config: Config, for_daemon: bool) -> None:
 class Draft:
     """What a ticket needs to know of its plan."""
 
+    spec: Json
     gpus: list[GpuInfo]
     runs: int
     knob_values: dict[str, list[float]]
@@ -85,7 +90,6 @@ class Draft:
 class Study:
     """A submission that has passed its checks."""
 
-    spec: Json
     simulate: str | None
     drafts: list[Draft]
     warnings: list[str]
@@ -96,12 +100,16 @@ def preflight(
 ) -> Study:
     if spec.schedule.cron and not for_daemon:
         raise InputError("schedule.cron needs the daemon. Use `sweepctl submit`.")
-    plans = plans_for(spec, simulate, survey)
+    plans = plans_for(spec, simulate, survey, config.policy)
     for plan in plans:
         check(plan, config, for_daemon)
-    drafts = [Draft(plan.gpus, plan.runs, knob_values(plan.settings)) for plan in plans]
+    shared = spec.to_json()  # one copy for all the cards, unless a knob was chosen for each
+    drafts = [
+        Draft(shared if plan.spec is spec else plan.spec.to_json(), plan.gpus, plan.runs, knob_values(plan.settings))
+        for plan in plans
+    ]
     warnings = list(dict.fromkeys(warning for plan in plans for warning in plan.warnings))
-    return Study(spec.to_json(), simulate, drafts, warnings)
+    return Study(simulate, drafts, warnings)
 
 
 @functools.cache
@@ -138,10 +146,10 @@ def make_tickets(
     for number, draft in enumerate(study.drafts):
         ticket = Ticket(
             id=_id_for(f"{identity.uid}/{key}/{number}", spool) if key else new_id(),
-            name=study.spec["name"],
-            spec=study.spec,
+            name=draft.spec["name"],
+            spec=draft.spec,
             gpus=draft.gpus,
-            seed=study.spec.get("seed", secrets.randbelow(2**31)),
+            seed=draft.spec.get("seed", secrets.randbelow(2**31)),
             identity=replace(identity),
             owner=identity.name,
             created_at=time.time(),

@@ -1,14 +1,17 @@
 """Adaptive search: spend runs where they may change the decision, then measure winner and baseline afresh."""
 
+import math
+
 import numpy as np
 
 from orchestrator.analysis.goal import keeps_limits
 from orchestrator.analysis.quantities import Quantities, mean_quantities
 from orchestrator.records import Params, Point, Stage
 from orchestrator.search.decision import Decision
-from orchestrator.search.history import History, Step
+from orchestrator.search.history import FIRST_SITTING, History, Sitting, Step
 from orchestrator.search.space import Space
 from orchestrator.search.surrogate import Surrogate
+from orchestrator.search.timing import pairs_to_keep, run_time_s, time_left_s
 from orchestrator.spec.plan import Plan
 
 SETTLED_GAIN = 2e-5
@@ -20,19 +23,24 @@ MOST_CONFIRMATIONS = 3
 
 
 class Adaptive:
-    def __init__(self, plan: Plan, seed: int) -> None:
+    def __init__(self, plan: Plan, seed: int, sitting: Sitting = FIRST_SITTING) -> None:
         self._plan = plan
         self._goal = plan.spec.goal
-        self._space = Space(plan.settings, plan.gpus[0])
+        self._space = Space(plan.settings, plan.gpus[0], sitting.settings)
+        self._named = [self._space.settings.index(setting) for setting in sitting.settings]
         self._surrogate = Surrogate(self._space)
-        self._pending = list(plan.combinations)
+        self._finished = 0
+        """How many combinations of parameters need no more runs."""
         self._decision: Decision | None = None
 
     def next(self, history: History) -> Step | None:
-        while self._pending:
-            if step := self._next_for(self._pending[0], history):
+        combinations = self._plan.combinations
+        while self._finished < len(combinations):
+            # Each combination has an equal share of the time, and what one leaves goes to the next.
+            left_s = time_left_s(self._plan, history, (self._finished + 1) / len(combinations))
+            if step := self._next_for(combinations[self._finished], history, left_s):
                 return step
-            self._pending.pop(0)
+            self._finished += 1
         return None
 
     def _decide(self, runs: dict[int, Quantities]) -> Decision:
@@ -40,11 +48,13 @@ class Adaptive:
             self._decision = Decision(self._space, self._surrogate, self._goal, runs)
         return self._decision
 
-    def _next_for(self, params: Params, history: History) -> Step | None:
+    def _next_for(self, params: Params, history: History, left_s: float) -> Step | None:
         points = [Point(setting, params) for setting in self._space.settings]
         baseline = self._space.baseline
         tried = {i for i, point in enumerate(points) if history.step(point, 0) is None}
         runs = {i: seen[0] for i in sorted(tried) if (seen := history.quantities(points[i], range(1)))}
+        if named := [i for i in self._named if i not in tried]:
+            return history.step(points[named[0]], 0)
         if not tried - {baseline}:  # a setting first, so that a missing permission shows at once
             return history.step(points[self._space.first_choice()], 0)
         if baseline not in tried:
@@ -52,17 +62,33 @@ class Adaptive:
         if baseline not in runs:
             return None  # nothing to compare with
         decision = self._decide(runs)
-        choice = self._explore(decision, tried)
-        if choice is not None:
-            return history.step(points[choice], 0)
+        if not self._is_confirming(history, points):
+            choice = self._explore(decision, tried, self._runs_to_spare(decision, history, points, left_s))
+            if choice is not None:
+                return history.step(points[choice], 0)
         ranked = sorted(runs, key=lambda i: decision.cost_to_confirm[i])
-        return self._confirm([points[i] for i in ranked if i != baseline], points[baseline], history)
+        return self._confirm([points[i] for i in ranked if i != baseline], points[baseline], history, left_s)
 
-    def _explore(self, decision: Decision, tried: set[int]) -> int | None:
+    @staticmethod
+    def _is_confirming(history: History, points: list[Point]) -> bool:
+        """Exploring never begins again, although time may turn out to be left, or an extension bring more settings."""
+        return any(attempt.stage == Stage.CONFIRM for point in points for attempt in history.attempts(point))
+
+    def _runs_to_spare(self, decision: Decision, history: History, points: list[Point], left_s: float) -> float:
+        """How many more settings can be tried, and still leave time to confirm the favourite."""
+        if left_s == math.inf:
+            return math.inf
+        baseline_s = run_time_s(history, points[self._space.baseline], self._plan)
+        favourite_s = baseline_s * max(1.0, decision.time_ratio[decision.cost.argmin()])
+        in_all = len(decision.runs) + int(2 * left_s / (baseline_s + favourite_s))
+        pairs = pairs_to_keep(in_all, self._plan)
+        return (left_s - pairs * (baseline_s + favourite_s)) // favourite_s
+
+    def _explore(self, decision: Decision, tried: set[int], runs_to_spare: float) -> int | None:
         """The candidate to run next, or None when it is time to confirm."""
         count = len(self._space.settings)
         settings_tried = len(tried - {self._space.baseline})
-        left = min(self._plan.budget, count - 1) - settings_tried
+        left = min(min(self._plan.budget, count - 1) - settings_tried, runs_to_spare)
         if left <= 0:
             return None
         measured = np.isin(np.arange(count), list(decision.runs))
@@ -76,17 +102,28 @@ class Adaptive:
                 return None if favourite in tried else favourite
         return int(after.argmin())
 
-    def _confirm(self, ranked: list[Point], baseline: Point, history: History) -> Step | None:
+    def _confirm(self, ranked: list[Point], baseline: Point, history: History, left_s: float) -> Step | None:
         """Fresh runs in ABBA order. A winner that turns out to break a limit gives way to the next."""
-        repeats = range(1, self._plan.confirmations + 1)
         for winner in ranked[:MOST_CONFIRMATIONS]:
-            for repeat in repeats:
-                order = (winner, baseline) if repeat % 2 else (baseline, winner)
-                for point in order:
-                    if step := history.step(point, repeat, Stage.CONFIRM):
-                        return step
-            ours = mean_quantities(history.quantities(winner, repeats))
-            theirs = mean_quantities(history.quantities(baseline, repeats))
-            if ours and keeps_limits(self._goal, ours, theirs):
-                break
+            # After an extension, only the winner's missing repeats are made, each beside a fresh baseline.
+            first = max(1, history.first_fresh_repeat(winner))
+            baseline_ahead = max(1, history.first_fresh_repeat(baseline)) - first
+            last = max(self._plan.most_confirmations, first - 1 + history.sitting.more_repeats)
+            for repeat in range(first, last + 1):
+                pair = [(winner, repeat), (baseline, repeat + baseline_ahead)]
+                steps = [step for slot in pair if (step := history.step(*slot, Stage.CONFIRM))]
+                if steps:
+                    in_time = sum(run_time_s(history, step.point, self._plan) for step in steps) <= left_s
+                    return steps[0 if repeat % 2 else -1] if in_time else None
+                judged = self._plan.confirmations <= repeat < last
+                if judged and not self._keeps_limits(history, winner, baseline, repeat):
+                    break
+            else:
+                if self._keeps_limits(history, winner, baseline, last):
+                    break
         return None
+
+    def _keeps_limits(self, history: History, winner: Point, baseline: Point, last: int) -> bool:
+        """By the confirming runs up to this repeat."""
+        ours, theirs = (mean_quantities(history.quantities(point, range(1, last + 1))) for point in (winner, baseline))
+        return bool(ours) and keeps_limits(self._goal, ours, theirs)

@@ -58,6 +58,8 @@ class Decision:
         logs = np.log([[max(number(runs[i], name) or TINY, math.ulp(0)) for i in seen] for name in (ENERGY, TIME)])
         mixes = [MIXES.get(goal.objective, MIXES["energy"]), MIXES["time"], MIXES["power"]]
         objective, time, power = surrogate.believe(seen, logs, mixes)
+        self.time_ratio = np.exp(time.mean - time.mean[space.baseline])
+        """How many times as long as the baseline each candidate is expected to take."""
         if goal.objective not in MIXES:
             values = np.array([number(runs[i], goal.objective) or 0.0 for i in seen], float)
             objective = surrogate.believe_metric(seen, _on_log_scale(values))

@@ -7,6 +7,7 @@ from orchestrator.analysis.intervals import relative_half_width
 from orchestrator.analysis.quantities import ENERGY, number
 from orchestrator.records import Point, Setting
 from orchestrator.search.history import History, Step
+from orchestrator.search.timing import run_time_s, time_left_s
 from orchestrator.spec.plan import Plan
 
 
@@ -23,9 +24,11 @@ def round_of(plan: Plan, seed: int, repeat: int) -> Iterator[Point]:
 
 class Grid:
     def __init__(self, plan: Plan, seed: int) -> None:
+        self._plan = plan
         self._repeats = plan.spec.repeats
         self._slots = ((point, n) for n in range(self._repeats.max) for point in round_of(plan, seed, n))
         self._slot = next(self._slots, None)
+        self._rounds: dict[str, list[int]] = {}
 
     def _precise(self, history: History, point: Point, repeat: int) -> bool:
         """Whether the repeats before this one already gave the precision asked for."""
@@ -37,10 +40,29 @@ class Grid:
         width = relative_half_width(energies)
         return not energies or (width is not None and 100 * width <= self._repeats.precision)
 
+    def _rounds_with_work(self, history: History, baseline: Point) -> list[int]:
+        """The rounds in which earlier sittings left any point of these parameters unmeasured."""
+        if baseline.key not in self._rounds:
+            points = [baseline, *(Point(setting, baseline.params) for setting in self._plan.settings)]
+            self._rounds[baseline.key] = [
+                n for n in range(self._repeats.min) if not all(history.closed_earlier(point, n) for point in points)
+            ]
+        return self._rounds[baseline.key]
+
+    def _step(self, history: History, point: Point, repeat: int) -> Step | None:
+        if history.sitting.number and point.setting.untouched and repeat < self._repeats.min:
+            # Whatever an extension measures has a baseline in the same round, as in the first sitting.
+            rounds = self._rounds_with_work(history, point)
+            if repeat not in rounds:
+                return None
+            return history.step(point, history.first_fresh_repeat(point) + rounds.index(repeat))
+        step = history.step(point, repeat)
+        return step if step and not self._precise(history, point, repeat) else None
+
     def next(self, history: History) -> Step | None:
         while self._slot:
-            step = history.step(*self._slot)
-            if step and not self._precise(history, *self._slot):
-                return step
+            if step := self._step(history, *self._slot):
+                in_time = run_time_s(history, step.point, self._plan) <= time_left_s(self._plan, history)
+                return step if in_time else None
             self._slot = next(self._slots, None)
         return None

@@ -1,6 +1,7 @@
 """The candidates of an adaptive search, as coordinates."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -53,8 +54,9 @@ def _range_share(column: np.ndarray) -> np.ndarray:
 
 
 class Space:
-    def __init__(self, settings: list[Setting], gpu: GpuInfo) -> None:
-        self.settings = [*_thinned(settings), Setting()]
+    def __init__(self, settings: list[Setting], gpu: GpuInfo, kept: Sequence[Setting] = ()) -> None:
+        """The `kept` settings are candidates however large the grid."""
+        self.settings = list(dict.fromkeys([*_thinned(settings), *kept, Setting()]))
         self.baseline = len(self.settings) - 1
         columns = {knob: _column(knob, self.settings, gpu) for knob in every_knob()}
         core, memory, cap = (columns[knob] for knob in FIRST_STEP)

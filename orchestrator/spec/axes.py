@@ -14,6 +14,8 @@ Term = float | str
 """A number, "min", "max", or a share of the value found such as "70%"."""
 Axis = list[Any]
 """Terms, and ranges {"from": Term, "to": Term, "step": Term | None}. A sweep's spec is stored in this form."""
+UNSET = "unset"
+"""An item of an axis that leaves its knob as it was found."""
 
 _RANGE_KEYS = ("from", "to", "step")
 _SCHEMA = WithJsonSchema(
@@ -48,6 +50,8 @@ def _item(knob: Knob, written: object) -> Term | dict[str, Term | None]:
         return _range(knob, written)
     if isinstance(written, str) and written.strip().lower() == "all":
         return _range(knob, {})
+    if isinstance(written, str) and written.strip().lower() == UNSET:
+        return UNSET
     if isinstance(written, str) and written.count(":") in (1, 2):
         return _range(knob, dict(zip(_RANGE_KEYS, written.split(":"), strict=False)))
     return _term(knob, written)

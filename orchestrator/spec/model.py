@@ -28,6 +28,7 @@ from orchestrator.spec.workload import Rules, Workload
 OBJECTIVES = ("energy", "edp", "ed2p", "time", "power")
 RUN_FIGURES = ("time_s", "energy_j", "power_w", "achieved_mhz", "temperature_c", "utilization_pct")
 WORK_METRICS = ("energy_per_unit_j", "units_per_s")
+ALL_GPUS = "all"
 Count = Annotated[StrictInt, Field(ge=1, le=10_000)]
 
 
@@ -83,6 +84,15 @@ class Goal(Section):
 class Search(Section):
     strategy: Literal["grid", "adaptive"] = "grid"
     budget: Annotated[StrictInt, Field(ge=1, le=100)] | None = None
+    within_s: Seconds | None = Field(None, alias="within", gt=0)
+    """End in this time, with the best answer so far. With no setting key it searches the clock, or else the cap."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _adaptive_against_the_clock(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.get("within") is not None:
+            return {"strategy": "adaptive"} | value
+        return value
 
 
 class ExtraSensor(Section):
@@ -122,6 +132,7 @@ class Spec(Section):
 
     name: str = Field("sweep", min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]+$")
     gpus: Annotated[list[StrictInt | str], BeforeValidator(listed), Field(min_length=1, max_length=64)] = [0]
+    """Indices or UUIDs, or "all"."""
     together: StrictBool = False
     repeats: Repeats = Field(default_factory=lambda: Repeats(min=3, max=3))
     seed: Annotated[StrictInt, Field(ge=0, lt=2**31)] | None = None
@@ -141,6 +152,15 @@ class Spec(Section):
         if type(value) is not int or not 1 <= value <= 10_000:
             raise ValueError('give a whole number from 1 to 10,000, or { min = 2, max = 8, precision = "1%" }')
         return {"min": value, "max": value}
+
+    @field_validator("gpus")
+    @classmethod
+    def _all_stands_alone(cls, gpus: list[int | str]) -> list[int | str]:
+        if not any(str(gpu).strip().lower() == ALL_GPUS for gpu in gpus):
+            return gpus
+        if len(gpus) > 1:
+            raise ValueError('"all" stands alone; give it, or a list of indices and UUIDs')
+        return [ALL_GPUS]
 
     @model_validator(mode="after")
     def _names_agree(self) -> Self:
@@ -169,6 +189,10 @@ class Spec(Section):
         if self.workload:
             names |= {*self.workload.metrics, *(WORK_METRICS if self.workload.counts_work else ())}
         return names
+
+    @property
+    def all_gpus(self) -> bool:
+        return self.gpus == [ALL_GPUS]
 
     @property
     def changes_settings(self) -> bool:

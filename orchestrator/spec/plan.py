@@ -7,18 +7,21 @@ from dataclasses import dataclass, field
 
 from orchestrator.errors import InputError, suggest
 from orchestrator.gpu.device import GpuInfo
-from orchestrator.knobs import POWER_LIMIT, Knob, every_knob
+from orchestrator.knobs import GRAPHICS_CLOCK, POWER_LIMIT, Knob, every_knob
 from orchestrator.records import Origin, Params, Setting, params_key
 from orchestrator.spec.builtins import builtin_combinations, builtin_metrics
 from orchestrator.spec.model import OBJECTIVES, RUN_FIGURES, Spec
+from orchestrator.spec.policy import Policy
 from orchestrator.spec.rules import Rule
-from orchestrator.spec.settings import common_range, nearest_recorded, refuse_if_many, resolve
+from orchestrator.spec.settings import common_range, nearest_recorded, refuse_if_many, resolve, widest_axis
 from orchestrator.spec.template import placeholders
 
 BUDGET_FOR_ONE_KNOB = 8
 BUDGET_FOR_SEVERAL_KNOBS = 12
 """How many settings an adaptive search tries unless told otherwise. docs/benchmarks.md has what these buy."""
 FEWEST_CONFIRMATIONS = 3
+CONFIRMATIONS_WITH_TIME_LEFT = 8
+"""A search against the clock spends spare time on narrowing its interval. Beyond this many pairs that gains little."""
 
 
 @dataclass
@@ -52,19 +55,31 @@ class Plan:
         return max(FEWEST_CONFIRMATIONS, self.spec.repeats.min)
 
     @property
+    def most_confirmations(self) -> int:
+        if self.spec.search.within_s is None:
+            return self.confirmations
+        return max(CONFIRMATIONS_WITH_TIME_LEFT, self.confirmations)
+
+    @property
+    def _least_run_s(self) -> float:
+        return self.spec.protocol.settle_s + self.spec.protocol.min_measure_s
+
+    @property
     def runs(self) -> int:
         """How many runs to expect. Repeats until a precision may add some; an adaptive search may need fewer."""
         if self.adaptive:
             # The search and one baseline, and then winner and baseline in turn.
-            each = self.budget + 1 + 2 * self.confirmations
+            each = self.budget + 1 + 2 * self.most_confirmations
         else:
             each = (len(self.settings) + 1) * self.spec.repeats.min
-        return len(self.combinations) * each
+        runs, within_s = len(self.combinations) * each, self.spec.search.within_s
+        if within_s is None or not self._least_run_s:
+            return runs
+        return max(1, min(runs, int(within_s / self._least_run_s) - self.spec.protocol.warmup_runs))
 
     @property
     def least_time_s(self) -> float:
-        protocol = self.spec.protocol
-        return (self.runs + protocol.warmup_runs) * (protocol.settle_s + protocol.min_measure_s)
+        return (self.runs + self.spec.protocol.warmup_runs) * self._least_run_s
 
     @property
     def raised_limit(self) -> str | None:
@@ -135,6 +150,20 @@ def _card_warnings(plan: Plan) -> list[str]:
     return warnings
 
 
+def with_knob_to_search(spec: Spec, gpus: list[GpuInfo], policy: Policy | None = None) -> Spec:
+    """A search against the clock that names no setting gets the graphics clock, or else the cap, within the policy."""
+    if spec.search.within_s is None or spec.changes_settings:
+        return spec
+    for knob in (GRAPHICS_CLOCK, POWER_LIMIT):
+        low, high = (getattr(policy, f"{end}_{knob.name}", None) for end in ("min", "max"))
+        if axis := widest_axis(knob, gpus, low, high):
+            return spec.model_copy(update={"sweep": spec.sweep.model_copy(update={knob.name: axis})})
+    raise InputError(
+        f"search.within: {gpus[0]} has no clock or power limit that may be varied here, so there is nothing to search. "
+        "`sweepctl measure` measures a job as it is."
+    )
+
+
 def make_plan(spec: Spec, gpus: list[GpuInfo], recorded: Sequence[Setting] | None = None) -> Plan:
     """Plan one sweep on these GPUs together. A replay can offer only its `recorded` settings.
 
@@ -142,6 +171,8 @@ def make_plan(spec: Spec, gpus: list[GpuInfo], recorded: Sequence[Setting] | Non
     """
     if spec.workload is None and recorded is None:
         raise InputError('workload: the spec needs a [workload] with `command = […]` or `builtin = "gemm"`.')
+    if recorded is None:
+        spec = with_knob_to_search(spec, gpus)
     combinations = _combinations(spec, gpus)
     _check_names(spec)
     resolved = resolve(spec.sweep, gpus, len(combinations))

@@ -1,5 +1,6 @@
 """From a spec's axes to the settings that they name on given GPUs."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,11 +10,13 @@ from orchestrator.gpu.device import GpuInfo
 from orchestrator.gpu.writes import avoided_by
 from orchestrator.knobs import LOCKS, Chosen, Knob, Range, every_knob
 from orchestrator.records import Setting
-from orchestrator.spec.axes import Axes, Axis, Term
+from orchestrator.spec.axes import UNSET, Axes, Axis, Term
 from orchestrator.spec.fields import MOST_POINTS, steps
 
 DECIMALS = 3
 """Kept of a value that need not be one of a list. For a limit these are the driver's milliwatts."""
+FEWEST_STEPS = 12
+"""A range that sweepctl chooses has about this many steps at least, so that a small card's cap is worth searching."""
 
 
 @dataclass
@@ -50,6 +53,20 @@ def common_range(knob: Knob, gpus: Sequence[GpuInfo], chosen: Chosen) -> Range |
 def can_sweep(knob: Knob, gpus: Sequence[GpuInfo]) -> bool:
     allowed = common_range(knob, gpus, {})
     return allowed is not None and allowed.low < allowed.high and all(knob.control_on(gpu) for gpu in gpus)
+
+
+def widest_axis(knob: Knob, gpus: Sequence[GpuInfo], low: float | None, high: float | None) -> Axis | None:
+    """The values within these bounds, up to the one found. None if that leaves nothing to choose."""
+    allowed = common_range(knob, gpus, {})
+    if allowed is None or not can_sweep(knob, gpus):
+        return None
+    first = allowed.low if low is None else max(low, allowed.low)
+    last = min(value for value in (allowed.high, high, *map(knob.found, gpus)) if value is not None)
+    if allowed.listed:
+        inside = [value for value in allowed.listed if first <= value <= last]
+        return [{"from": inside[0], "to": inside[-1], "step": None}] if len(inside) > 1 else None
+    step = min(allowed.step, math.ceil((last - first) / FEWEST_STEPS))
+    return [{"from": first, "to": last, "step": step}] if first < last else None
 
 
 def _remedy(knob: Knob, gpus: Sequence[GpuInfo]) -> str:
@@ -164,16 +181,17 @@ def resolve(section: Axes, gpus: Sequence[GpuInfo], combinations: int) -> Resolv
     grid: list[dict[str, float]] = [{}]
     for knob in _in_order(list(axes)):
         contexts = [None if knob.depends_on is None else chosen.get(knob.depends_on.name) for chosen in grid]
-        values = _values_by_context(knob, axes[knob], gpus, set(contexts), resolved)
+        axis = [item for item in axes[knob] if item != UNSET]
+        values = _values_by_context(knob, axis, gpus, set(contexts), resolved)
         _check_controls(knob, gpus, section.mechanism)
         refuse_if_many(combinations * sum(len(values.get(context, ())) for context in contexts))
-        grid = [
+        left_alone = grid if UNSET in axes[knob] else []
+        grid = left_alone + [
             chosen | {knob.name: value}
             for chosen, context in zip(grid, contexts, strict=True)
             for value in values.get(context, ())
         ]
-    if axes:
-        resolved.settings = [Setting.of(chosen) for chosen in grid]
+    resolved.settings = [Setting.of(chosen) for chosen in grid if chosen]
     return resolved
 
 
