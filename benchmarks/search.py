@@ -23,6 +23,8 @@ from tests.support.simulated import answer_of
 
 TPE_SEEDS = 20
 OTHER_TPE_SEEDS = 3
+SHORT_BUDGETS = (3, 4, 5)
+"""What `search.within` often leaves room for. Every table is run at these too."""
 SMOOTHING_MHZ = 45
 GOLDEN_SHARE = (5**0.5 - 1) / 2
 OTHERS = {"a40-zeus": 3, "p100-zeus": 3, "rtx6000-zeus": 3, "v100-zeus": 3, "rtx3090-club3090": 6}
@@ -109,7 +111,7 @@ def main(quick):
     every = statistics.fmean(curve.regret_pct(curve.energy_j.argmin()) for curve in curves)
     show(
         f"Mean regret %, V100 clocks; measuring all gives {every:.2f}",
-        [row(curves, n, 0 if quick else TPE_SEEDS) for n in (6, 8, 12)],
+        [row(curves, n, 0 if quick else TPE_SEEDS) for n in (*SHORT_BUDGETS, 6, 8, 12)],
     )
     slowdowns = [100 * (c.true_s[ours(c, 8, max_slowdown="5%")] / c.true_s[-1] - 1) for c in curves]
     print(
@@ -119,7 +121,8 @@ def main(quick):
     rows = []
     for name, budget in OTHERS.items():
         curves = [Curve(recorded, smooth=False) for recorded in read_table(DATA / f"sweeps/{name}.csv")]
-        rows.append({"table": name, "curves": len(curves)} | row(curves, budget, 0 if quick else OTHER_TPE_SEEDS))
+        for n in sorted({*SHORT_BUDGETS, budget}):
+            rows.append({"table": name, "curves": len(curves)} | row(curves, n, 0 if quick else OTHER_TPE_SEEDS))
     show("Mean regret %, other tables", rows)
 
 

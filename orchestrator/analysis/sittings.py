@@ -40,7 +40,9 @@ class Shift:
         return _is_clear(self.energy) or _is_clear(self.time)
 
     def __str__(self) -> str:
-        change = f"Extension {self.sitting} found the baseline's energy changed by {self.energy} and its time by {self.time}"
+        change = (
+            f"Extension {self.sitting} found the baseline's energy changed by {self.energy} and its time by {self.time}"
+        )
         if self.significant:
             return f"{change}. The sittings differ, so a saving that rests on both may be off by as much."
         if self.energy.interval_pct is None and self.time.interval_pct is None:

@@ -49,7 +49,9 @@ def gpus_of(simulate: str | None, survey: Callable[[], list[GpuInfo]]) -> tuple[
     return [replay.info], replay
 
 
-def plans_for(spec: Spec, simulate: str | None, survey: Callable[[], list[GpuInfo]], policy: Policy | None = None) -> list[Plan]:
+def plans_for(
+    spec: Spec, simulate: str | None, survey: Callable[[], list[GpuInfo]], policy: Policy | None = None
+) -> list[Plan]:
     """One plan for each GPU, or one for all of them together."""
     check_size(spec)
     present, replay = gpus_of(simulate, survey)

@@ -63,7 +63,7 @@ class Adaptive:
             return None  # nothing to compare with
         decision = self._decide(runs)
         if not self._is_confirming(history, points):
-            choice = self._explore(decision, tried, self._runs_to_spare(decision, history, points, left_s))
+            choice = self._explore(decision, tried, *self._room(decision, history, points[baseline], left_s))
             if choice is not None:
                 return history.step(points[choice], 0)
         ranked = sorted(runs, key=lambda i: decision.cost_to_confirm[i])
@@ -74,25 +74,26 @@ class Adaptive:
         """Exploring never begins again, although time may turn out to be left, or an extension bring more settings."""
         return any(attempt.stage == Stage.CONFIRM for point in points for attempt in history.attempts(point))
 
-    def _runs_to_spare(self, decision: Decision, history: History, points: list[Point], left_s: float) -> float:
-        """How many more settings can be tried, and still leave time to confirm the favourite."""
+    def _room(self, decision: Decision, history: History, baseline: Point, left_s: float) -> tuple[float, np.ndarray]:
+        """How many more settings can be tried with time left to confirm the favourite, and which are quick enough."""
         if left_s == math.inf:
-            return math.inf
-        baseline_s = run_time_s(history, points[self._space.baseline], self._plan)
-        favourite_s = baseline_s * max(1.0, decision.time_ratio[decision.cost.argmin()])
-        in_all = len(decision.runs) + int(2 * left_s / (baseline_s + favourite_s))
-        pairs = pairs_to_keep(in_all, self._plan)
-        return (left_s - pairs * (baseline_s + favourite_s)) // favourite_s
+            return math.inf, np.full(len(decision.cost), True)
+        times_s = run_time_s(history, baseline, self._plan) * np.maximum(1.0, decision.time_ratio)
+        favourite_s = times_s[decision.cost.argmin()]
+        pair_s = favourite_s + times_s[self._space.baseline]
+        pairs = pairs_to_keep(len(decision.runs) + int(2 * left_s / pair_s), self._plan)
+        spare_s = left_s - pairs * pair_s
+        return spare_s // favourite_s, times_s <= spare_s
 
-    def _explore(self, decision: Decision, tried: set[int], runs_to_spare: float) -> int | None:
+    def _explore(self, decision: Decision, tried: set[int], runs_to_spare: float, quick: np.ndarray) -> int | None:
         """The candidate to run next, or None when it is time to confirm."""
         count = len(self._space.settings)
         settings_tried = len(tried - {self._space.baseline})
         left = min(min(self._plan.budget, count - 1) - settings_tried, runs_to_spare)
-        if left <= 0:
-            return None
         measured = np.isin(np.arange(count), list(decision.runs))
-        untried = ~np.isin(np.arange(count), list(tried))
+        untried = quick & ~np.isin(np.arange(count), list(tried))
+        if left <= 0 or not untried.any():
+            return None
         # Only a measured setting is ever recommended, which matters once this is the last run.
         allowed = measured | np.eye(count, dtype=bool) if left == 1 else np.tile(measured | untried, (count, 1))
         after = np.where(untried, decision.cost_after(allowed), np.inf)

@@ -63,6 +63,6 @@ class Grid:
         while self._slot:
             if step := self._step(history, *self._slot):
                 in_time = run_time_s(history, step.point, self._plan) <= time_left_s(self._plan, history)
-                return step if in_time else None
+                return step if in_time or not history.usable else None
             self._slot = next(self._slots, None)
         return None

@@ -74,7 +74,9 @@ class History:
         finished = run.status == RunStatus.FINISHED
         counts = not finished and (run.started_at or 0) >= self._forgiven_before
         seen = quantities_of(run) if run.usable else None
-        attempt = Attempt(finished or Flag.UNSUPPORTED in run.flags, counts, seen, sitting_of(run), run.stage, run.wall_s)
+        attempt = Attempt(
+            finished or Flag.UNSUPPORTED in run.flags, counts, seen, sitting_of(run), run.stage, run.wall_s
+        )
         self.spent_s = max(self.spent_s, run.details.get(SPENT, 0.0))
         self._attempts[run.point.key].setdefault(run.repeat, []).append(attempt)
         if finished:

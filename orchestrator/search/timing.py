@@ -9,6 +9,7 @@ from orchestrator.units import duration_text
 
 ENDING_S = 3.0
 """Kept for what no run accounts for: starting the command line, putting the GPU back and printing the answer."""
+MOST_ENDING_SHARE = 0.2
 MARGIN = 1.05
 """A run is begun only if it would still fit, were it this many times as long as the last of its kind."""
 SHORTEST_RUN_S = 1e-3
@@ -20,12 +21,17 @@ RUNS_FOR_FULL_CONFIRMATION = 12
 """From this many on, the plan's confirmations still leave five settings to try."""
 RUNS_FOR_A_SECOND_WINNER = 16
 """From this many on, a goal with limits keeps another pair, in case the first winner breaks one."""
+USE_TUNE = "`sweepctl tune -- COMMAND` finds the setting during a single run."
+
+
+def ending_s(within_s: float) -> float:
+    return min(ENDING_S, MOST_ENDING_SHARE * within_s)
 
 
 def time_left_s(plan: Plan, history: History, share: float = 1.0) -> float:
     """Until this share of the sweep's time is gone."""
     within_s = plan.spec.search.within_s
-    return math.inf if within_s is None else share * (within_s - ENDING_S) - history.spent_s
+    return math.inf if within_s is None else share * (within_s - ending_s(within_s)) - history.spent_s
 
 
 def run_time_s(history: History, point: Point, plan: Plan) -> float:
@@ -49,17 +55,22 @@ def pairs_to_keep(runs: int, plan: Plan) -> int:
     return min(wanted, runs // 4)
 
 
-def too_long(plan: Plan, run_s: float, spent_s: float, warmups_left: int = 0, ended: bool = True) -> str | None:
-    """Why no search fits, going by the sweep's first run. It has not `ended` if the time ran out during it."""
-    within_s = plan.spec.search.within_s
-    runs = FEWEST_RUNS * len(plan.combinations) + warmups_left
-    needed_s = spent_s + runs * run_s + ENDING_S
-    if within_s is None or needed_s <= within_s:
+def too_long(plan: Plan, run_s: float, spent_s: float, warmups_left: int = 0) -> str | None:
+    """Why no search fits, if none does, going by the sweep's first run."""
+    within_s, count = plan.spec.search.within_s, len(plan.combinations)
+    runs = FEWEST_RUNS * count + warmups_left
+    if within_s is None or spent_s + runs * run_s + ending_s(within_s) <= within_s:
         return None
-    took = "takes" if ended else "takes over"
-    enough = math.ceil((needed_s + (RUNS_FOR_FULL_CONFIRMATION - FEWEST_RUNS) * len(plan.combinations) * run_s) / 60)
+    enough_s = spent_s + (RUNS_FOR_FULL_CONFIRMATION * count + warmups_left) * run_s + ENDING_S
+    shorten = "protocol.settle and protocol.min_measure" if run_s < 2 * plan.least_run_s else "the job"
     return (
-        f"The job is too long to search within {duration_text(within_s)}: one run {took} {duration_text(run_s)}, and "
-        f"a search needs {runs} more at least. `sweepctl tune -- COMMAND` finds the setting during a single run. "
-        f"Or shorten the job, or allow {'about' if ended else 'over'} {enough}m."
+        f"The job is too long to search within {duration_text(within_s)}: one run takes {duration_text(run_s)}, and "
+        f"a search needs at least {runs} more. {USE_TUNE} Or shorten {shorten}, or allow {math.ceil(enough_s / 60)}m."
+    )
+
+
+def nothing_in_time(within_s: float) -> str:
+    return (
+        f"The job is too long to search within {duration_text(within_s)}: the time ran out before a setting and the "
+        f"baseline were measured. {USE_TUNE} Or shorten the job, or allow more time."
     )

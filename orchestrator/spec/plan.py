@@ -61,7 +61,7 @@ class Plan:
         return max(CONFIRMATIONS_WITH_TIME_LEFT, self.confirmations)
 
     @property
-    def _least_run_s(self) -> float:
+    def least_run_s(self) -> float:
         return self.spec.protocol.settle_s + self.spec.protocol.min_measure_s
 
     @property
@@ -73,13 +73,13 @@ class Plan:
         else:
             each = (len(self.settings) + 1) * self.spec.repeats.min
         runs, within_s = len(self.combinations) * each, self.spec.search.within_s
-        if within_s is None or not self._least_run_s:
+        if within_s is None or not self.least_run_s:
             return runs
-        return max(1, min(runs, int(within_s / self._least_run_s) - self.spec.protocol.warmup_runs))
+        return max(1, min(runs, int(within_s / self.least_run_s) - self.spec.protocol.warmup_runs))
 
     @property
     def least_time_s(self) -> float:
-        return (self.runs + self.spec.protocol.warmup_runs) * self._least_run_s
+        return (self.runs + self.spec.protocol.warmup_runs) * self.least_run_s
 
     @property
     def raised_limit(self) -> str | None:

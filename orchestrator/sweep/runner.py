@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from orchestrator import boot, processes
+from orchestrator.analysis.sittings import SITTING
 from orchestrator.errors import DeniedError, SweepctlError, UnavailableError
 from orchestrator.gpu import probe
 from orchestrator.gpu.custody import RestoreError
@@ -19,13 +20,14 @@ from orchestrator.gpu.journal import BusyError
 from orchestrator.gpu.simulated.cards import CARDS
 from orchestrator.paths import Home
 from orchestrator.records import Run, RunStatus
-from orchestrator.search.history import History, Step
-from orchestrator.search.strategies import STRATEGIES
+from orchestrator.search.history import History, Sitting, Step
+from orchestrator.search.strategies import strategy_for
 from orchestrator.spec.load import validate
 from orchestrator.spec.model import Spec
 from orchestrator.spec.plan import Plan, make_plan
 from orchestrator.spec.policy import knob_values
 from orchestrator.store.store import Store
+from orchestrator.sweep.allowance import Allowance
 from orchestrator.sweep.channel import Channel, Interrupted
 from orchestrator.sweep.halting import FailureLimit
 from orchestrator.sweep.measurer import Measurer, Result
@@ -64,10 +66,12 @@ def describe(run: Run) -> str:
     return f"{run.point} #{run.repeat}: {measured} ({' '.join([run.verdict, *run.flags])})"
 
 
-def _warm_up(measurer: Measurer | Replay, step: Step, count: int) -> None:
+def _warm_up(measurer: Measurer | Replay, step: Step, count: int, allowance: Allowance) -> None:
     for number in range(count, 0, -1):
-        measurer.measure(step._replace(repeat=-number))
+        run = measurer.measure(step._replace(repeat=-number)).run
+        allowance.note(run)
         measurer.tidy()
+        allowance.check_first(run, warmups_left=number - 1)
 
 
 def carry_out(
@@ -77,29 +81,39 @@ def carry_out(
     measurer: Measurer | Replay,
     save: Callable[[Result], None],
     channel: Channel,
+    starting_s: float = 0.0,
 ) -> str | None:
-    """Measure what the history lacks. Returns a remark on what failed along the way."""
-    strategy = STRATEGIES[plan.spec.search.strategy if plan.settings else "grid"](plan, seed)
+    """Measure what the history lacks. Returns a remark on what failed along the way.
+
+    `starting_s` is how long this runner took to get here, which counts towards `search.within`.
+    """
+    strategy = strategy_for(plan, seed, history.sitting)
     failures = FailureLimit(plan)
+    allowance = Allowance(plan, history, None if isinstance(measurer, Replay) else measurer.meter.clock, starting_s)
     warm = False
     channel.emit(Progress(history.finished))  # the last runner may have died before it could say so
-    while step := strategy.next(history):
-        channel.check()
-        if not boot.installed():  # a worker could not start, and that would count against the sweep
-            raise Interrupted(Outcome.UNAVAILABLE, boot.NOT_INSTALLED)
-        channel.emit(Progress(history.finished, point=str(step.point)))
-        if not warm:
-            _warm_up(measurer, step, plan.spec.protocol.warmup_runs)
-            warm = True
-        started_at, started_s = time.time(), time.monotonic()
-        result = measurer.measure(step)
-        result.run.started_at = started_at
-        save(result)
-        history.add(result.run)
-        channel.log(describe(result.run))
-        channel.emit(Progress(history.finished, took_s=time.monotonic() - started_s))
-        measurer.tidy()
-        failures.note(result)
+    with allowance.enforced(channel):
+        while step := strategy.next(history):
+            channel.check()
+            if not boot.installed():  # a worker could not start, and that would count against the sweep
+                raise Interrupted(Outcome.UNAVAILABLE, boot.NOT_INSTALLED)
+            channel.emit(Progress(history.finished, point=str(step.point)))
+            if not warm:
+                _warm_up(measurer, step, plan.spec.protocol.warmup_runs, allowance)
+                warm = True
+            started_at, started_s = time.time(), time.monotonic()
+            result = measurer.measure(step)
+            result.run.started_at = started_at
+            if history.sitting.number:
+                result.run.details[SITTING] = history.sitting.number
+            allowance.note(result.run)
+            save(result)
+            history.add(result.run)
+            channel.log(describe(result.run))
+            channel.emit(Progress(history.finished, took_s=time.monotonic() - started_s))
+            measurer.tidy()
+            failures.note(result)
+            allowance.check_first(result.run)
     if not history.usable:
         cause = failures.last_problem or "every run is invalid; `sweepctl export --all` gives the flags"
         raise Interrupted(Outcome.FAILED, f"No run gave a usable result: {cause}")
@@ -132,7 +146,7 @@ def _measurer(order: Order, plan: Plan, earlier: list[Run], channel: Channel) ->
             finished = sum(run.status == RunStatus.FINISHED for run in earlier)
             measurer = simulated_measurer(plan, order.simulate, order.seed, channel, finished)
         else:
-            measurer = stack.enter_context(real_measurer(plan, order, order.config, channel))
+            measurer = stack.enter_context(real_measurer(plan, order, order.config, channel, earlier))
             if order.through_daemon:
                 _check_against_card(order, plan, measurer)
         channel.emit(Sensors({sampler.gpu.info.uuid: vars(sampler.sensor) for sampler in measurer.meter.samplers}))
@@ -140,6 +154,7 @@ def _measurer(order: Order, plan: Plan, earlier: list[Run], channel: Channel) ->
 
 
 def serve(order: Order, channel: Channel) -> str | None:
+    began_s = time.monotonic() - time.process_time()  # so far it has done nothing but import
     home, spec = Home.at(Path(order.home)), validate(Spec, order.spec)
     with _only_runner(home, order.sweep_id):
         replay = Replay.open(order.simulate) if order.simulate and order.simulate not in CARDS else None
@@ -150,14 +165,15 @@ def serve(order: Order, channel: Channel) -> str | None:
         store.require_row(order.sweep_id)
         recorder.recover()
         earlier = list(store.runs(order.sweep_id))
-        history = History(spec, earlier, order.forgiven_before)
+        history = History(spec, earlier, order.forgiven_before, Sitting.from_json(order.extension))
         channel.check()
         if not order.simulate:  # without persistence mode the driver takes seconds to start, for each card
             channel.emit(Beat(extra_s=(probe.START_TIMEOUTS - 1) * order.config.driver_timeout_s, in_driver=True))
         with contextlib.nullcontext(replay) if replay else _measurer(order, plan, earlier, channel) as measurer:
             channel.emit(Stalled(None))
             save = functools.partial(recorder.save, rest=measurer.rest)
-            remark = carry_out(plan, order.seed, history, measurer, save, channel)
+            starting_s = 0.0 if order.simulate else time.monotonic() - began_s
+            remark = carry_out(plan, order.seed, history, measurer, save, channel, starting_s)
         if not order.simulate:
             channel.emit(Beat(extra_s=LOADING_S))
             with contextlib.suppress(SweepctlError, OSError):  # only later sweeps would gain by it

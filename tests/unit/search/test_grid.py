@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator.search.history import History
-from orchestrator.search.strategies import STRATEGIES
+from orchestrator.search.strategies import strategy_for
 from tests.support.simulated import plan_of, runs_of
 
 
@@ -12,9 +12,9 @@ def test_the_next_run_depends_only_on_spec_and_history(keys):
     plan = plan_of(sweep={"graphics_mhz": "600:max:250"}, **keys)
     runs = runs_of(plan, seed=5)
     for done, run in enumerate(runs):
-        step = STRATEGIES["grid"](plan, 5).next(History(plan.spec, runs[:done]))
+        step = strategy_for(plan, 5).next(History(plan.spec, runs[:done]))
         assert (step.point, step.repeat) == (run.point, run.repeat)
-    assert STRATEGIES["grid"](plan, 5).next(History(plan.spec, runs)) is None
+    assert strategy_for(plan, 5).next(History(plan.spec, runs)) is None
 
 
 def test_rounds_are_shuffled_by_the_seed_and_each_has_a_baseline():
