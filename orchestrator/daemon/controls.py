@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
@@ -20,6 +21,7 @@ from orchestrator.scheduler.transitions import FINAL, check_resumable
 from orchestrator.spec.load import validate
 from orchestrator.spec.model import Spec
 
+Route = tuple[str, str, Callable[[web.Request], Awaitable[Json]]]
 BODIES_AT_ONCE = 4
 """For each user. The rest wait unread, so they take no memory."""
 MOST_QUEUED_BYTES = 64 << 20
@@ -33,6 +35,10 @@ class Controls:
         self._bodies: defaultdict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(BODIES_AT_ONCE))
         self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         """Each user has one submission with the planner at a time, so users take turns."""
+
+    def routes(self, sweep: str) -> list[Route]:
+        """`sweep` is the path of one sweep or study."""
+        return [("POST", sweep + "/{action:pause|cancel|resume}", self.control)]
 
     def _check_quota(self, uid: int, new: list[Ticket]) -> None:
         theirs = [ticket for ticket in self._queue.tickets.values() if ticket.identity.uid == uid] + new

@@ -20,7 +20,7 @@ from orchestrator.gpu.journal import BusyError
 from orchestrator.gpu.simulated.cards import CARDS
 from orchestrator.paths import Home
 from orchestrator.records import Run, RunStatus
-from orchestrator.search.history import History, Sitting, Step
+from orchestrator.search.history import History, Step
 from orchestrator.search.strategies import strategy_for
 from orchestrator.spec.load import validate
 from orchestrator.spec.model import Spec
@@ -165,7 +165,7 @@ def serve(order: Order, channel: Channel) -> str | None:
         store.require_row(order.sweep_id)
         recorder.recover()
         earlier = list(store.runs(order.sweep_id))
-        history = History(spec, earlier, order.forgiven_before, Sitting.from_json(order.extension))
+        history = History(spec, earlier, order.forgiven_before)
         channel.check()
         if not order.simulate:  # without persistence mode the driver takes seconds to start, for each card
             channel.emit(Beat(extra_s=(probe.START_TIMEOUTS - 1) * order.config.driver_timeout_s, in_driver=True))
