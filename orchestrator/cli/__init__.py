@@ -20,6 +20,7 @@ from orchestrator.cli import (
     machine,
     measuring,
     output,
+    plotting,
     reading,
     service,
     study,
@@ -31,7 +32,7 @@ from orchestrator.errors import SweepctlError, SweepctlWarning
 COMMANDS = (
     *(launch.init, launch.plan, launch.run, launch.submit, control.pause, control.resume, control.cancel),
     *(watching.status, watching.watch, watching.wait, watching.logs),
-    *(reading.best, reading.show, reading.report, reading.plot, reading.compare, reading.export, ingest.extract),
+    *(reading.best, reading.show, reading.report, plotting.plot, reading.compare, reading.export, ingest.extract),
     *leasing.COMMANDS,
     *tuning.COMMANDS,
     *holding.COMMANDS,

@@ -4,7 +4,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-HEAD = "0001"
+HEAD = "0002"
 OLDEST_USABLE = "0001"
 """Sweeps are read and written on any schema from this one on, so that nodes can be upgraded one by one."""
 metadata = sa.MetaData()
@@ -57,4 +57,20 @@ samples = sa.Table(
     *_of(sa.Integer, "power_mw", "graphics_mhz", "memory_mhz", "temperature_c", "utilization_pct"),
     *_of(sa.BigInteger, "event_reasons", "energy_mj"),
     sqlite_with_rowid=False,
+)
+LEASES_SINCE = "0002"
+leases = sa.Table(
+    "leases",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    *_of(sa.Text, "name", "kind", "state", "origin", "owner", "host", "gpu_uuid", nullable=False),
+    *_of(sa.Text, "reason", "gpu_name", "driver", "basis"),
+    *_of(sa.Double, "created_at", nullable=False),
+    *_of(sa.Double, "granted_at", "ended_at", "time_s", "energy_j", "power_w", "saved_j"),
+    *_of(sa.Integer, "exit_status"),
+    *_of(sa.Boolean, "final", nullable=False),
+    *_of(sa.JSON, "setting", "gpu_energy_j", "summary", "details", nullable=False),
+    *_of(sa.JSON(none_as_null=True), "saved_ci_j"),
+    sa.Index("leases_by_name", "name", "created_at"),
+    sa.Index("leases_by_age", "created_at"),
 )

@@ -1,0 +1,122 @@
+"""A lease as its borrower sees it. It is the same whether a daemon lends or this process does."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol, Self
+
+from orchestrator.errors import SweepctlError
+from orchestrator.lease.events import Ended, Event, Granted, LeaseEndedError, Notice, Waiting
+from orchestrator.lease.records import Account, Applied, Asked, Grant, asked_for
+from orchestrator.records import Setting
+
+RELEASE_PATIENCE_S = 15.0
+"""How long a borrower waits to hear that the GPUs are back. The lender goes on restoring without it."""
+
+
+class Lender(Protocol):
+    """The other end of one lease."""
+
+    def events(self) -> Iterator[Event]:
+        """They end with an `Ended`, whatever happens to the lender."""
+
+    def apply(self, lease_id: str, setting: Asked) -> Applied: ...
+
+    def report(self, lease_id: str, account: Account) -> None: ...
+
+    def release(self) -> None:
+        """Ask for the end. It returns at once, and raises nothing."""
+
+    def close(self) -> None: ...
+
+
+class Lease:
+    """Making one waits for the grant, or raises the refusal. `tell` gets what the user should hear, from any thread."""
+
+    def __init__(self, lender: Lender, tell: Callable[[str], None]) -> None:
+        self._lender, self._tell = lender, tell
+        self._events = lender.events()
+        self.ended: Ended | None = None
+        """Set once the lease is over."""
+        try:
+            self.grant = self._await_grant()
+        except BaseException:
+            lender.release()
+            lender.close()
+            raise
+        self.setting = self.grant.applied.setting
+        self._releasing = False
+        self._reporter = ThreadPoolExecutor(1, thread_name_prefix="sweepctl-account")
+        self._unsent: Account | None = None
+        self._listener = threading.Thread(target=self._listen, name="sweepctl-lease", daemon=True)
+        self._listener.start()
+
+    def _await_grant(self) -> Grant:
+        while True:
+            match next(self._events):
+                case Granted(grant):
+                    return grant
+                case Waiting(reason=reason):
+                    self._tell(f"waiting: {reason}")
+                case Notice(text):
+                    self._tell(text)
+                case Ended() as ended:
+                    raise ended.refusal()
+
+    def _listen(self) -> None:
+        for event in self._events:
+            if isinstance(event, Notice):
+                self._tell(event.text)
+            elif isinstance(event, Ended):
+                self.ended = event
+                if not self._releasing:
+                    self._tell(f"The lease has ended, and the job runs on. {event.reason}")
+                elif not event.restored:
+                    self._tell(event.reason)
+
+    def apply(self, setting: Setting) -> Applied:
+        """Leave the GPUs under exactly this setting. A refusal is an InputError, and leaves the last one in force."""
+        if self.ended:
+            raise LeaseEndedError(self.ended.reason)
+        applied = self._lender.apply(self.grant.id, asked_for(setting))
+        self.setting = applied.setting
+        return applied
+
+    def report(self, account: Account) -> None:
+        """Pass on the account so far, also after the end. It neither waits nor raises: the next one replaces it."""
+        self._unsent = account
+        self._reporter.submit(self._send_latest)
+
+    def _send_latest(self) -> None:
+        account, self._unsent = self._unsent, None
+        if account is not None:
+            with contextlib.suppress(SweepctlError, OSError):
+                self._lender.report(self.grant.id, account)
+
+    def release(self) -> None:
+        """Give the GPUs back, and wait until they are."""
+        self._releasing = True
+        self._lender.release()
+        self._listener.join(RELEASE_PATIENCE_S)
+        if self._listener.is_alive():
+            self._tell("The GPU is not back yet, and restoring goes on. `sweepctl doctor` shows how it stands.")
+
+    def close(self, account: Account | None = None) -> None:
+        """Release, and pass on the last account."""
+        if not self._releasing:
+            self.release()
+        self._reporter.shutdown()
+        try:
+            if account is not None:
+                self._lender.report(self.grant.id, account)
+        except (SweepctlError, OSError) as error:
+            self._tell(f"The last figures of this lease could not be recorded, so `savings` lacks them. {error}")
+        finally:
+            self._lender.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,162 @@
+"""What is asked for, granted and accounted."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from enum import StrEnum, auto
+from typing import Self
+
+from orchestrator.hardware import GpuInfo
+from orchestrator.knobs import Value
+from orchestrator.records import Json, Origin, Setting, State
+
+LARGEST_DETAILS_BYTES = 512 << 10
+LARGEST_SUMMARY_BYTES = 8 << 10
+LONGEST_NAME = 200
+
+Asked = Mapping[str, float | str]
+"""For some knobs, by name, a value as a spec may write it: 1200, "1.2GHz", "70%" or "max"."""
+
+
+class LeaseKind(StrEnum):
+    """What the borrower is."""
+
+    EXEC = auto()
+    PYTHON = auto()
+    TUNE = auto()
+    SWEEP = auto()
+
+
+def asked_for(setting: Setting) -> dict[str, float]:
+    return {knob.name: value for knob, value in setting.items()}
+
+
+def new_lease_id() -> str:
+    return "l" + secrets.token_hex(5)
+
+
+@dataclass(frozen=True)
+class Terms:
+    name: str
+    kind: LeaseKind
+    gpus: Sequence[str]
+    """Whole UUIDs, since lender and borrower may number the cards differently."""
+    setting: Asked = field(default_factory=dict)
+    """The first setting. With none, the GPUs stay as found until one is applied."""
+    wait: bool = False
+    duration_s: float | None = None
+    attach: Sequence[int | str] = ()
+    """Other users' processes that are the job's, as those that Docker starts are. Site policy must allow it."""
+    mechanism: str = "auto"
+
+
+@dataclass(frozen=True)
+class Applied:
+    setting: Setting
+    """With each value moved to the nearest that the cards take."""
+    writes: list[dict[str, Value]]
+    """For each GPU, what was written to each control."""
+
+    def to_json(self) -> Json:
+        return {"setting": self.setting.to_json(), "writes": self.writes}
+
+    @classmethod
+    def from_json(cls, data: Json) -> Self:
+        writes = [{name: tuple(value) for name, value in one.items()} for one in data["writes"]]
+        return cls(Setting.of(data["setting"]), writes)
+
+
+@dataclass(frozen=True)
+class Grant:
+    id: str
+    gpus: list[GpuInfo]
+    """As found, under any hold."""
+    choices: dict[str, list[float]]
+    """For each knob that the cards have, ascending, the values that site policy allows now."""
+    applied: Applied
+    ends_at: float | None = None
+
+    def to_json(self) -> Json:
+        return vars(self) | {"gpus": [asdict(gpu) for gpu in self.gpus], "applied": self.applied.to_json()}
+
+    @classmethod
+    def from_json(cls, data: Json) -> Self:
+        gpus = [GpuInfo.from_json(gpu) for gpu in data["gpus"]]
+        return cls(data["id"], gpus, data["choices"], Applied.from_json(data["applied"]), data["ends_at"])
+
+
+@dataclass(frozen=True)
+class Account:
+    """What the borrower measured, from the start of the job until now."""
+
+    time_s: float | None = None
+    energy_j: float | None = None
+    gpu_energy_j: dict[str, float] = field(default_factory=dict)
+    """The same by UUID, where it is known."""
+    power_w: float | None = None
+    """The draw of late."""
+    saved_j: float | None = None
+    """An estimate. None where there is no ground for one."""
+    saved_ci_j: tuple[float, float] | None = None
+    basis: str | None = None
+    """What the estimate rests on, such as a sweep's id."""
+    exit_status: int | None = None
+    summary: Json = field(default_factory=dict)
+    """A few figures, which every listing carries."""
+    details: Json = field(default_factory=dict)
+    """Whatever is bulky, such as a timeline. Only a lease that is asked for by itself carries them."""
+    final: bool = False
+
+    @classmethod
+    def from_json(cls, data: Json) -> Self:
+        account = cls(**{one.name: data[one.name] for one in fields(cls) if one.name in data})
+        if account.saved_ci_j is None:
+            return account
+        low_j, high_j = account.saved_ci_j
+        return replace(account, saved_ci_j=(low_j, high_j))
+
+
+@dataclass
+class LeaseRecord:
+    id: str
+    name: str
+    kind: LeaseKind
+    state: State
+    """Waiting, running, done if its borrower gave it back, or failed if it ended for another reason."""
+    owner: str
+    host: str
+    gpu_uuid: str
+    """Several are joined by commas."""
+    created_at: float
+    reason: str | None = None
+    origin: str = Origin.MEASURED
+    gpu_name: str | None = None
+    driver: str | None = None
+    setting: Setting = field(default_factory=Setting)
+    """The latest."""
+    granted_at: float | None = None
+    ended_at: float | None = None
+    account: Account = field(default_factory=Account)
+
+    @property
+    def uuids(self) -> list[str]:
+        return self.gpu_uuid.split(",")
+
+    @property
+    def simulated(self) -> bool:
+        return self.origin != Origin.MEASURED
+
+    def without_details(self) -> "LeaseRecord":
+        return replace(self, account=replace(self.account, details={}))
+
+    def to_json(self) -> Json:
+        """Flat, as the table has it."""
+        own = {name: value for name, value in vars(self).items() if name != "account"}
+        return own | {"setting": self.setting.to_json()} | vars(self.account)
+
+    @classmethod
+    def from_json(cls, data: Json) -> Self:
+        record = cls(**{one.name: data[one.name] for one in fields(cls) if one.name in data})
+        record.kind, record.state = LeaseKind(data["kind"]), State(data["state"])
+        record.setting, record.account = Setting.of(data["setting"]), Account.from_json(data)
+        return record

@@ -1,0 +1,33 @@
+"""Reading and writing leases."""
+
+import sqlalchemy as sa
+
+from orchestrator.lease.records import LeaseRecord
+from orchestrator.lease.selection import Selection
+from orchestrator.store.database import Database
+from orchestrator.store.schema import LEASES_SINCE, leases
+from orchestrator.store.store import storable, storable_text
+
+
+def put_lease(database: Database, lease: LeaseRecord) -> None:
+    row = storable(lease.to_json())
+    with database.writing(needs=LEASES_SINCE) as connection:
+        if connection.execute(leases.update().where(leases.c.id == lease.id), row).rowcount == 0:
+            connection.execute(leases.insert(), row)
+
+
+def read_leases(database: Database, selection: Selection) -> list[LeaseRecord]:
+    """Newest first. Reading changes no schema: one that has no table of leases has none."""
+    columns = [column for column in leases.c if selection.id or column.name != "details"]
+    query = sa.select(*columns).order_by(leases.c.created_at.desc()).limit(selection.limit)
+    if selection.id is not None:
+        query = query.where(leases.c.id.startswith(storable_text(selection.id), autoescape=True))
+    for name in ("name", "kind", "owner"):
+        if (wanted := getattr(selection, name)) is not None:
+            query = query.where(leases.c[name] == storable_text(wanted))
+    if selection.since is not None:
+        query = query.where(leases.c.ended_at.is_(None) | (leases.c.ended_at >= selection.since))
+    with database.reading() as connection:
+        if not sa.inspect(connection).has_table(leases.name):
+            return []
+        return [LeaseRecord.from_json(dict(row)) for row in connection.execute(query).mappings()]
