@@ -1,0 +1,66 @@
+"""One observation after another of a job: its GPUs as one, and what it says itself."""
+
+from collections.abc import Sequence
+
+from orchestrator.clock import Clock
+from orchestrator.records import Setting
+from orchestrator.search.tuner.records import Observation, as_one
+from orchestrator.tuning.card import CardReader
+from orchestrator.tuning.sources.source import Source, Told
+
+PERIOD_S = 0.5
+"""A reading of the counters costs an H100's host 2.3 ms, so this is about half a percent of a core."""
+POLLS_WITH_COUNTERS = 2
+POLLS_WITHOUT_COUNTERS = 5
+"""Counters are means over the whole period. Utilisation is a snapshot, so it takes more looks."""
+WORKING_PCT = 5.0
+"""A GPU that was ever this busy is one that the job uses."""
+
+
+class Observer:
+    def __init__(self, cards: Sequence[CardReader], source: Source | None, clock: Clock) -> None:
+        self.cards = cards
+        self.source = source
+        self._clock = clock
+        self._polls = POLLS_WITH_COUNTERS if all(card.counters for card in cards) else POLLS_WITHOUT_COUNTERS
+        self._working: set[int] = set()
+        self._start_s = clock.now()
+
+    def start(self) -> None:
+        self._start_s = self._clock.now()
+        for card in self.cards:
+            card.start()
+
+    def observe(self, setting: Setting, stop_fds: Sequence[int] = ()) -> Observation | None:
+        """Watch for one period. None if one of the descriptors became readable first."""
+        for poll in range(1, self._polls + 1):
+            if self._clock.wait(self._start_s + PERIOD_S * poll / self._polls - self._clock.now(), stop_fds):
+                return None
+            if poll < self._polls:
+                for card in self.cards:
+                    card.poll()
+        start_s, self._start_s = self._start_s, self._clock.now()
+        told = self.source.take() if self.source else Told()
+        seen = self._together([card.observe(start_s, self._start_s) for card in self.cards])
+        return seen._replace(setting=setting, **told._asdict())
+
+    def _together(self, each: Sequence[Observation]) -> Observation:
+        """GPUs that the job never uses count in the energy, but do not dilute the signals."""
+        if len(each) == 1:
+            return each[0]
+        self._working.update(place for place, seen in enumerate(each) if (seen.busy_pct or 0) >= WORKING_PCT)
+        working = [each[place] for place in sorted(self._working)] or each
+        return as_one(working)._replace(energy_j=as_one(each).energy_j)
+
+    @property
+    def counters_name(self) -> str | None:
+        return next((card.counters.name for card in self.cards if card.counters), None)
+
+    def notes(self) -> list[str]:
+        notes = self.source.notes() if self.source else []
+        for place, card in enumerate(self.cards):
+            if card.counters and card.counters.failure:
+                notes.append(f"The counters of {card.gpu.info} failed: {card.counters.failure}.")
+            if self._working and place not in self._working:
+                notes.append(f"{card.gpu.info} did no work. Name the job's own with --gpus.")
+        return notes

@@ -1,0 +1,132 @@
+"""Work that a job prints, found by a pattern in its output or in a log file."""
+
+import os
+import stat
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from orchestrator.errors import InputError
+from orchestrator.sweep.jobs.job import RunFailure
+from orchestrator.sweep.jobs.lines import LineSplitter
+from orchestrator.sweep.jobs.progress import ProgressCounter, Reached
+from orchestrator.tuning.sources.listener import MOST_BYTES, Hear, PipeListener, start_thread
+from orchestrator.tuning.sources.source import Source
+
+LOG_PERIOD_S = 0.05
+"""How often a log is looked at, and so how well a line's time is known."""
+
+
+class PrintedWork(Source):
+    def __init__(self, pattern: str, place: str) -> None:
+        super().__init__()
+        self.label = f"the progress in {place}"
+        self._pattern = pattern
+        self._place = place
+        self._counter = ProgressCounter(pattern)
+        self._reached: Reached | None = None
+        self._failure: str | None = None
+
+    def hearer(self) -> Hear:
+        """One for each stream, since their lines must not be mixed."""
+        splitter = LineSplitter()
+
+        def hear(data: bytes, t_s: float) -> None:
+            if self._failure:
+                return
+            try:
+                for heard in splitter.feed(data, t_s):
+                    self._counter.hear(heard)
+                    self._take_latest()
+            except RunFailure as failure:
+                self._failure = str(failure)
+                self.lose_count()
+
+        return hear
+
+    def _take_latest(self) -> None:
+        before, reached = self._reached, self._counter.latest
+        if reached is None or reached is before:
+            return
+        self._reached = reached
+        continues = before is not None and before.stretch == reached.stretch
+        self.count(reached.done - before.done if before and continues else 0.0, reached.t_s)
+
+    def notes(self) -> list[str]:
+        if self._failure:
+            return [f"Progress was no longer read: {self._failure}."]
+        if not self._counter.has_matched:
+            return [f"--progress {self._pattern!r} matched nothing in {self._place}."]
+        if self._reached is None:
+            return [f"The count that --progress {self._pattern!r} matched never rose. It must be a running total."]
+        return []
+
+
+class OutputWork(PrintedWork):
+    """`fds` are pipes that carry copies of the job's streams."""
+
+    def __init__(self, pattern: str, fds: Sequence[int]) -> None:
+        super().__init__(pattern, "the job's output")
+        self._listener = PipeListener({fd: self.hearer() for fd in fds})
+
+    def close(self) -> None:
+        self._listener.close()
+
+
+class LogFollower:
+    """Reads what is added to a file from now on. The file may appear later, be cut short or be replaced."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file: BinaryIO | None = None
+        try:
+            self._open().seek(0, os.SEEK_END)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise InputError(f"--log: cannot read {path}: {error.strerror}. Name the file that the job writes.") from None
+
+    def _open(self) -> BinaryIO:
+        # Reading a pipe or a terminal would take the text away from whoever it is meant for.
+        if not stat.S_ISREG(self._path.stat().st_mode):
+            raise OSError(0, "it is not a plain file")
+        self.close()
+        self._file = self._path.open("rb", buffering=0)
+        return self._file
+
+    def read(self) -> bytes:
+        try:
+            file = self._file or self._open()
+            if data := file.read(MOST_BYTES):
+                return data
+            named = self._path.stat()
+            if not os.path.samestat(named, os.fstat(file.fileno())) or named.st_size < file.tell():
+                return self._open().read(MOST_BYTES)
+        except OSError:  # it is not there yet, or is just being rotated
+            pass
+        return b""
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None
+
+
+class LogWork(PrintedWork):
+    def __init__(self, pattern: str, path: Path) -> None:
+        super().__init__(pattern, str(path))
+        self._follower = LogFollower(path)
+        self._closing = threading.Event()
+        self._thread = start_thread("log", self._follow)
+
+    def _follow(self) -> None:
+        hear = self.hearer()
+        while not self._closing.wait(LOG_PERIOD_S):
+            hear(self._follower.read(), time.monotonic())
+        self._follower.close()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join(timeout=1)  # a network file system can hang
