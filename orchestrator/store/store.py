@@ -3,17 +3,19 @@
 import dataclasses
 import hashlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
 from orchestrator.errors import UnavailableError, no_such_sweep
-from orchestrator.records import ENDED, Json, Run, RunStatus, Sample, Sweep, without_output
+from orchestrator.records import ENDED, Json, Run, RunStatus, Sample, State, Sweep, without_output
 from orchestrator.store.database import Database, RejectedError
+from orchestrator.store.packed import JSON_FIELDS, RUN_FIELDS, PackedRun, unpack
 from orchestrator.store.schema import runs, samples, sweeps
 
 PAGE = 2000
+PACKED_PAGE = 5000
 LONGEST_INDEXED_KEY = 2000
 """Postgres refuses an index entry of over 2,704 bytes."""
 BRIEF = [column for column in sweeps.c if column.name not in ("spec", "provenance")]
@@ -68,6 +70,10 @@ def _insert_run(connection: sa.Connection, sweep_id: str, run: Run, rows: Iterab
     return run_id
 
 
+def _among(column: sa.Column[str], sweep_ids: Sequence[str]) -> sa.ColumnElement[bool]:
+    return column.in_([storable_text(sweep_id) for sweep_id in sweep_ids])
+
+
 class Store:
     def __init__(self, url: str, patience_s: float = 10.0, may_create: bool = True) -> None:
         self.database = Database(url, patience_s, may_create)
@@ -95,7 +101,9 @@ class Store:
 
     def put_state(self, sweep: Sweep) -> None:
         """Bring a sweep's row up to date, or add it if it has gone. Its count of runs follows the runs alone."""
-        names = ("state", "reason", "ended_at", "runs_planned", "provenance")
+        names = ["name", "state", "reason", "ended_at", "runs_planned", "provenance"]
+        if sweep.state not in (State.DONE, State.CANCELLED):  # by then its ticket has forgotten part of the spec
+            names.append("spec")
         if not self.update_sweep(sweep.id, **{name: getattr(sweep, name) for name in names}):
             self.add_sweeps([dataclasses.replace(sweep, runs_done=0)])
 
@@ -152,12 +160,23 @@ class Store:
         with self.database.reading() as connection:
             return [Sweep(**row._mapping) for row in connection.execute(query)]
 
-    def runs_page(self, sweep_id: str, after_id: int) -> list[Run]:
-        columns = [column for column in runs.c if column.name not in ("sweep_id", "point")]
-        query = sa.select(*columns).where(runs.c.sweep_id == sweep_id, runs.c.id > after_id).order_by(runs.c.id)
+    def records(self, sweep_ids: Sequence[str]) -> list[Sweep]:
+        """Those of these sweeps that exist, whole."""
         with self.database.reading() as connection:
-            rows = connection.execute(query.limit(PAGE)).mappings().all()
-        return [Run(**{**row, "flags": list(filter(None, row["flags"].split(";")))}) for row in rows]
+            return [
+                Sweep(**row._mapping)
+                for row in connection.execute(sweeps.select().where(_among(sweeps.c.id, sweep_ids)))
+            ]
+
+    def packed_runs(self, sweep_ids: Sequence[str], after_id: int, most: int = PACKED_PAGE) -> list[PackedRun]:
+        """The next runs of these sweeps, in the order of their ids."""
+        columns = [sa.cast(runs.c[name], sa.Text) if name in JSON_FIELDS else runs.c[name] for name in RUN_FIELDS]
+        query = sa.select(runs.c.sweep_id, *columns).where(_among(runs.c.sweep_id, sweep_ids), runs.c.id > after_id)
+        with self.database.reading() as connection:
+            return list(map(tuple, connection.execute(query.order_by(runs.c.id).limit(most)).all()))
+
+    def runs_page(self, sweep_id: str, after_id: int) -> list[Run]:
+        return [run for _, run in unpack(self.packed_runs([sweep_id], after_id, PAGE))]
 
     def runs(self, sweep_id: str) -> Iterator[Run]:
         after_id = 0

@@ -1,6 +1,7 @@
 """The physics of the simulated cards. docs/simulator.md says what is fitted and what is assumed."""
 
-from dataclasses import dataclass
+import random
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from orchestrator.gpu.device import GpuInfo
@@ -43,6 +44,8 @@ class Card:
     refresh_s: float
     has_counter: bool = True
     has_graphics_lock: bool = True
+    time_factor: float = 1.0
+    """How long this very card takes at a given clock, against the model's usual."""
 
     def info(self, model: str, index: int) -> GpuInfo:
         top = [self.memory_mhz[0], self.graphics_mhz[-1]]
@@ -82,6 +85,7 @@ class Card:
             compute_s = load.compute_s * self.graphics_mhz[-1] / clock
             longer_s = max(compute_s, memory_s)
             busy_s = longer_s * (1 + (min(compute_s, memory_s) / longer_s) ** 12) ** (1 / 12)
+            busy_s *= self.time_factor
             time_s = busy_s + load.fixed_s
             activity = max(IDLE_ACTIVITY, load.activity * busy_s / time_s)
             power_w = self._core_w(clock, activity) + self.memory_w * memory_share * memory_s / time_s
@@ -119,6 +123,27 @@ CARDS = {
     ),
 }  # fmt: skip
 SIMULATED_GPUS = 8
+POWER_SPREAD = 0.015
+TIME_SPREAD = 0.004
+"""The standard deviations by which cards of one model differ. They are assumed."""
+POOR_GPU = 5
+POOR_POWER_FACTOR = 1.2
+"""A real fleet has a tail, so one card's cores draw this much more. Under the same limit, it runs slower."""
+
+
+def card_of(model: str, index: int) -> Card:
+    """GPU 0 is the model itself. Each other card differs from it, and always in the same way."""
+    card = CARDS[model]
+    if index == 0:
+        return card
+    draw = random.Random(f"{model}/{index}")
+    power_factor = POOR_POWER_FACTOR if index == POOR_GPU else draw.gauss(1, POWER_SPREAD)
+    return replace(
+        card,
+        static_w=card.static_w * power_factor,
+        dynamic_w=card.dynamic_w * power_factor,
+        time_factor=draw.gauss(1, TIME_SPREAD),
+    )
 
 
 def survey(model: str) -> list[GpuInfo]:

@@ -1,0 +1,34 @@
+"""Runs as plain rows, in which a study's many thousands are read and sent. Only the standard library loads here."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from orchestrator.records import Run
+
+RUN_FIELDS = tuple(field.name for field in dataclasses.fields(Run))
+JSON_FIELDS = ("params", "metrics", "details")
+MOST_SWEEPS = 500
+"""How many sweeps are asked for at once."""
+
+PackedRun = Sequence[Any]
+"""The sweep's id, then RUN_FIELDS as they are stored: JSON_FIELDS as text, and the flags joined by semicolons."""
+
+
+def last_id(page: Sequence[PackedRun]) -> int:
+    return int(page[-1][1 + RUN_FIELDS.index("id")])
+
+
+def unpack(page: Sequence[PackedRun], fields: Sequence[str] = RUN_FIELDS) -> list[tuple[str, Run]]:
+    """Each run with its sweep's id. A daemon of another release may send other `fields`."""
+    if not page:
+        return []
+    sweep_ids, *values = zip(*page, strict=True)
+    columns: dict[str, Sequence[Any]] = dict(zip(fields, values, strict=True))
+    for name in JSON_FIELDS:
+        # As one document, a column is parsed several times faster, and its rows share their keys in memory.
+        columns[name] = json.loads(f"[{','.join(columns[name])}]", parse_constant=lambda _: None)
+    columns["flags"] = [text.split(";") if text else [] for text in columns["flags"]]
+    missing = [None] * len(page)
+    return list(zip(sweep_ids, map(Run, *(columns.get(name, missing) for name in RUN_FIELDS)), strict=True))
