@@ -1,6 +1,6 @@
 """One observation after another of a job: its GPUs as one, and what it says itself."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from orchestrator.clock import Clock
 from orchestrator.records import Setting
@@ -17,6 +17,10 @@ WORKING_PCT = 5.0
 """A GPU that was ever this busy is one that the job uses."""
 
 
+Wait = Callable[[float], bool]
+"""Lets this many seconds pass. It answers True, perhaps sooner, once there is nothing more to observe."""
+
+
 class Observer:
     def __init__(self, cards: Sequence[CardReader], source: Source | None, clock: Clock) -> None:
         self.cards = cards
@@ -31,10 +35,10 @@ class Observer:
         for card in self.cards:
             card.start()
 
-    def observe(self, setting: Setting, stop_fds: Sequence[int] = ()) -> Observation | None:
-        """Watch for one period. None if one of the descriptors became readable first."""
+    def observe(self, setting: Setting, wait: Wait) -> Observation | None:
+        """Watch for one period. None if the end came first."""
         for poll in range(1, self._polls + 1):
-            if self._clock.wait(self._start_s + PERIOD_S * poll / self._polls - self._clock.now(), stop_fds):
+            if wait(max(0.0, self._start_s + PERIOD_S * poll / self._polls - self._clock.now())):
                 return None
             if poll < self._polls:
                 for card in self.cards:

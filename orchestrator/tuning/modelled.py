@@ -1,0 +1,152 @@
+"""A modelled training job with phases, on simulated GPUs in virtual time. It prints nothing and counts nothing."""
+
+import math
+import random
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from orchestrator.clock import VirtualClock
+from orchestrator.gpu.device import Activity, GpuInfo, State
+from orchestrator.gpu.simulated.cards import Load
+from orchestrator.gpu.simulated.simulator import SimulatedGpu, leakage_factor
+from orchestrator.gpu.writes import writes_for
+from orchestrator.meter.pace.activity import mean_activity
+from orchestrator.records import Setting
+
+EPOCHS = 12
+COUNTER_NOISE = 0.01
+FULL_TRAFFIC_PCT = 90.0
+"""What the DRAM counter shows while memory is the bottleneck."""
+SM_SHARE = 0.92
+COUNTERS = {"h100": "GPM", "a100": "DCGM", "v100": "DCGM"}
+"""A P100 has neither, which leaves memory utilisation."""
+
+
+class Phase(NamedTuple):
+    step: Load | None
+    """None leaves the GPU idle."""
+    time_s: float
+    """At the top clocks."""
+    tensor_pct: float = 0.0
+
+
+LOADING = Phase(None, 20.0)
+TRAINING = Phase(Load(compute_s=0.085, memory_s=0.1, fixed_s=0.025, activity=0.6), 240.0, tensor_pct=35.0)
+EVALUATION = Phase(Load(compute_s=0.004, memory_s=0.003, fixed_s=0.007, activity=0.5), 45.0, tensor_pct=3.0)
+CHECKPOINT = Phase(None, 12.0)
+PHASES = (LOADING, *EPOCHS * (TRAINING, EVALUATION, CHECKPOINT))
+
+
+class ModelledGpu(SimulatedGpu):
+    """A simulated GPU whose activity follows the phase that it runs."""
+
+    phase = LOADING
+
+    def activity(self) -> Activity:
+        step, time_s = self.phase.step, self.operating.time_s
+        if step is None:
+            return Activity(graphics_pct=0.0, sm_pct=0.0, tensor_pct=0.0, dram_pct=0.0)
+        busy_pct = 100 * (1 - step.fixed_s / time_s)
+        tensor_pct = self.phase.tensor_pct * self.top_step_s / time_s * self.card.graphics_mhz[-1]
+        return Activity(
+            graphics_pct=busy_pct,
+            sm_pct=SM_SHARE * busy_pct,
+            tensor_pct=tensor_pct / self.operating.graphics_mhz,
+            dram_pct=FULL_TRAFFIC_PCT * step.memory_s / time_s,
+        )
+
+    @property
+    def top_step_s(self) -> float:
+        if self.phase.step is None:
+            return math.inf
+        return self.card.operate(self.phase.step, self.card.graphics_mhz[-1], self.card.memory_mhz[0], math.inf).time_s
+
+    def state(self) -> State:
+        activity = self.activity()
+        return (
+            super()
+            .state()
+            ._replace(
+                utilization_pct=round(activity.graphics_pct or 0), memory_utilization_pct=round(activity.dram_pct or 0)
+            )
+        )
+
+
+class ModelledCounters:
+    failure: str | None = None
+
+    def __init__(self, name: str, noise: random.Random) -> None:
+        self.name = name
+        self._noise = noise
+        self._pieces: list[tuple[Activity, float]] = []
+
+    def add(self, activity: Activity, time_s: float) -> None:
+        self._pieces.append((activity, time_s))
+
+    def read(self) -> Activity | None:
+        pieces, self._pieces = self._pieces, []
+        if not pieces:
+            return None
+        factor = self._noise.gauss(1, COUNTER_NOISE)
+        return Activity(*(None if pct is None else pct * factor for pct in mean_activity(*zip(*pieces, strict=True))))
+
+    def close(self) -> None:
+        self._pieces = []
+
+
+class ModelledJob:
+    """Its GPUs work in step, at the pace of the slowest."""
+
+    def __init__(self, model: str, gpus: Sequence[GpuInfo], seed: int = 0, phases: Sequence[Phase] = PHASES) -> None:
+        self.clock = VirtualClock()
+        self.gpus = [ModelledGpu(model, gpu.index, self.clock, seed) for gpu in gpus]
+        noise = random.Random(seed)
+        self.counters = [ModelledCounters(COUNTERS[model], noise) if model in COUNTERS else None for _ in gpus]
+        self.energy_j = 0.0
+        self._phases = deque(phases)
+        self._written: set[str] = set()
+        self._begin_phase()
+
+    def _begin_phase(self) -> None:
+        self._left_s = self._phases[0].time_s
+        for gpu in self.gpus:
+            gpu.phase = self._phases[0]
+            gpu.run(gpu.phase.step)
+
+    def _pace(self) -> float:
+        if self._phases[0].step is None:
+            return 1.0
+        return min(gpu.top_step_s / gpu.operating.time_s for gpu in self.gpus)
+
+    def _hold(self, time_s: float) -> None:
+        self.clock.wait(time_s)
+        for gpu, counters in zip(self.gpus, self.counters, strict=True):
+            self.energy_j += gpu.operating.power_w * leakage_factor(gpu.state().temperature_c or 0) * time_s
+            if counters:
+                counters.add(gpu.activity(), time_s)
+
+    def run_for(self, time_s: float) -> bool:
+        """True once the job has ended."""
+        while self._phases and time_s > 0:
+            pace = self._pace()
+            if time_s * pace < self._left_s:
+                self._hold(time_s)
+                self._left_s -= time_s * pace
+                break
+            self._hold(self._left_s / pace)
+            time_s -= self._left_s / pace
+            self._phases.popleft()
+            if self._phases:
+                self._begin_phase()
+        return not self._phases
+
+    def apply(self, setting: Setting) -> Setting:
+        for gpu in self.gpus:
+            writes = writes_for(gpu.info, setting)
+            for control in self._written - writes.keys():
+                gpu.write(control, None)
+            for control, value in writes.items():
+                gpu.write(control, value)
+        self._written = set(writes)
+        return setting
