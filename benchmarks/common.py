@@ -32,7 +32,11 @@ def sweepctl_json(command, *words):
 def scratch_home():
     """Keep a benchmark's sweeps out of the user's own database."""
     os.environ.pop("SWEEPCTL_DATABASE_URL", None)
-    return Path(os.environ.setdefault("SWEEPCTL_HOME", tempfile.mkdtemp(prefix="sweepctl-bench-")))
+    if "SWEEPCTL_HOME" not in os.environ:
+        os.environ["SWEEPCTL_HOME"] = tempfile.mkdtemp(prefix="sweepctl-bench-")
+    home = Path(os.environ["SWEEPCTL_HOME"])
+    home.mkdir(parents=True, exist_ok=True)
+    return home
 
 
 @contextlib.contextmanager

@@ -1,13 +1,18 @@
 """The GPUs that the caller may use: those that Slurm allocated, or that CUDA_VISIBLE_DEVICES names."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from orchestrator.app import slurm
 from orchestrator.errors import DeniedError, InputError
 from orchestrator.gpu.backend import backend_for
 from orchestrator.gpu.device import GpuInfo, select
-from orchestrator.spec.model import Spec
+
+if TYPE_CHECKING:  # `exec` loads this module, and must start without pydantic
+    from orchestrator.spec.model import Spec
 
 
 def allocated(present: list[GpuInfo], env: Mapping[str, str] = os.environ) -> list[GpuInfo]:

@@ -11,6 +11,7 @@ from orchestrator.meter.active import active_window
 from orchestrator.meter.energy import Energy, combine
 from orchestrator.meter.exits import ExitWatch
 from orchestrator.meter.gaps import Gaps
+from orchestrator.meter.pace.activity import ActivityLog
 from orchestrator.meter.rapl import CpuMeter
 from orchestrator.meter.sampler import Sampler
 from orchestrator.meter.trace import Window as Window
@@ -107,6 +108,22 @@ class Meter:
         self._cpu = CpuMeter() if gpus[0].info.origin == "measured" else None
         self._gaps = Gaps()
         self._poll_due_s = math.inf
+        self.activity = ActivityLog([], clock)
+        self._was_working = False
+
+    @contextlib.contextmanager
+    def logging_activity(self) -> Iterator[None]:
+        """Inside this block the cards' activity counters are read too, if they have any."""
+        self.activity = ActivityLog([sampler.gpu for sampler in self.samplers], self.clock)
+        try:
+            yield
+        finally:
+            self.activity.close()
+
+    @property
+    def gpu_is_working(self) -> bool:
+        """A card that reports no utilisation, as under MIG, is taken to be."""
+        return any(sampler.trace.states[-1].utilization_pct != 0 for sampler in self.samplers if sampler.trace.states)
 
     @contextlib.contextmanager
     def _timing_the_driver(self, holding_up_output: bool = False) -> Iterator[None]:
@@ -121,6 +138,16 @@ class Meter:
         if self._cpu:
             self._cpu.poll(self.clock.now())
         self._poll_due_s = min((sampler.poll() for sampler in self.samplers), default=math.inf)
+        if self.activity.available:
+            self._poll_activity()
+
+    def _poll_activity(self) -> None:
+        """An extra reading where work starts or stops keeps a job's loading out of the means of its active window."""
+        if self.gpu_is_working == self._was_working:
+            self.activity.poll()
+        else:
+            self._was_working = not self._was_working
+            self.activity.mark()
 
     def poll(self) -> float:
         """Take whatever readings are due, and return when the next is."""
@@ -166,6 +193,7 @@ class Meter:
                 self._cpu.read(self.clock.now())
             for sampler in self.samplers:
                 sampler.mark()
+            self.activity.mark()
 
     def close_after(self, end_s: float) -> float:
         """Book the readings that bracket a burst. Returns when they will have been taken."""

@@ -1,6 +1,7 @@
 """The [workload] section: what runs, and how its work is read."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
 import regex
@@ -18,6 +19,9 @@ _MPS_AND_DCGM = ["nvidia-cuda-mps*", "nv-hostengine", "dcgm-exporter", "nvidia-p
 DEFAULT_RESIDENTS = [*_DISPLAY_SERVERS, *_DESKTOPS, *_REMOTE_DISPLAYS, *_MPS_AND_DCGM]
 """Programs that hold a context on a GPU for as long as they run, and do next to no work of their own on it."""
 LARGEST_PID = 2**22
+RUN_READINGS = ("time_s", "energy_j", "power_w", "achieved_mhz", "temperature_c", "utilization_pct")
+"""What a rule may name of a run, beside its metrics and parameters."""
+COUNTED_UNIT = "unit of GPU work"
 Rules = Annotated[list[Annotated[str, AfterValidator(lambda text: Rule(text).text)]], BeforeValidator(listed)]
 
 
@@ -84,9 +88,24 @@ class Server(Section):
 
 
 class Progress(Section):
-    regex: Pattern
+    regex: Pattern | None = None
     """Its first group is the running total of work. With no group, each match is one unit."""
+    counters: StrictBool = False
+    """For a job that prints nothing: take its work from the card's activity counters."""
     unit: str = "step"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unit_of_counters(cls, value: object) -> object:
+        return {"unit": COUNTED_UNIT} | value if isinstance(value, dict) and value.get("counters") is True else value
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.regex is not None) == self.counters:
+            raise ValueError("give either `regex`, or `counters = true` for a job that prints nothing")
+        if self.counters and self.unit != COUNTED_UNIT:
+            raise ValueError("`unit` goes with `regex`: the counters cannot count the job's own units")
+        return self
 
 
 class Workload(Section):
@@ -156,6 +175,14 @@ class Workload(Section):
         """Whether its runs have the metrics `units_per_s` and `energy_per_unit_j`."""
         return bool(self.work or self.rate or self.progress)
 
+    def check_swept(self, keys: Iterable[str]) -> None:
+        """Raises ValueError unless its work can be compared across these keys of [sweep]."""
+        if self.progress and self.progress.counters and (unlike := {"memory_mhz", "params"}.intersection(keys)):
+            raise ValueError(
+                f"sweep.{min(unlike)} changes what the GPU's counters show of the same work, so it cannot be swept "
+                "with progress.counters. Let the job print its progress, and give progress.regex"
+            )
+
     def notes(self) -> list[str]:
         """What its owner should know before the sweep starts."""
         notes = []
@@ -163,6 +190,11 @@ class Workload(Section):
             notes.append(
                 "The job is killed when the sweep ends or pauses, and starts afresh on a resume or when its "
                 "parameters change. Do not sweep a run whose result you need, unless it saves checkpoints."
+            )
+        if self.progress and self.progress.counters:
+            notes.append(
+                "The job's pace is estimated from the GPU's activity counters, so it must do the same kind of work "
+                "throughout. A pattern in its output, with progress.regex, is exact."
             )
         if self.visible_devices == "inherit":
             notes.append(

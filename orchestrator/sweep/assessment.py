@@ -9,6 +9,7 @@ from orchestrator.flags import Flag
 from orchestrator.gpu.custody import Custody
 from orchestrator.gpu.device import Controls, Writes
 from orchestrator.meter.meter import Measurement, Meter, Usage, Window
+from orchestrator.meter.pace.activity import activity_to_json
 from orchestrator.records import LAST_LINES, Run
 from orchestrator.spec.model import Spec
 from orchestrator.sweep import verdict
@@ -97,7 +98,10 @@ class Assessor:
         measurement = self._meter.measure(measured.windows)
         self._add_energy(run, measured, measurement)
         self._add_gpus(run, measured, measurement, applied)
-        self._add_active_part(run, measured)
+        active_windows = self._active_windows(run, measured)
+        self._add_active_part(run, measured, active_windows)
+        if active_windows and (activity := self._meter.activity.mean(active_windows)):
+            run.details["activity"] = activity_to_json(activity)
         notes = measurement.notes + self._add_metrics(run, measured)
         run.details |= measured.details
         if notes:
@@ -142,18 +146,19 @@ class Assessor:
         if len(details) > 1:
             run.details["gpus"] = details
 
-    def _add_active_part(self, run: Run, measured: Measured) -> None:
-        """From the GPU's first work to its last, within the windows."""
+    def _active_windows(self, run: Run, measured: Measured) -> list[Window]:
+        """From the GPU's first work to its last, within the windows. None if an execution did no work."""
+        if self._workload.window == "active" or not measured.lifetimes:  # the windows are under load throughout
+            return [] if Flag.GPU_IDLE in run.flags else measured.windows
+        spans = [span for lifetime in measured.lifetimes if (span := self._meter.active_window(*lifetime))]
+        return overlaps(measured.windows, spans) if len(spans) == len(measured.lifetimes) else []
+
+    def _add_active_part(self, run: Run, measured: Measured, active_windows: Sequence[Window]) -> None:
         if self._workload.window == "active":
             whole = self._meter.measure(measured.lifetimes).usage(measured.executions)
             run.details |= {"whole_time_s": whole.time_s, "whole_energy_j": whole.energy_j}
-        if self._workload.window == "active" or not measured.lifetimes:  # the windows are under load throughout
-            if Flag.GPU_IDLE not in run.flags:
-                run.details |= {"active_time_s": run.time_s, "active_energy_j": run.energy_j}
-            return
-        spans = [span for lifetime in measured.lifetimes if (span := self._meter.active_window(*lifetime))]
-        if len(spans) == len(measured.lifetimes) and (parts := overlaps(measured.windows, spans)):
-            active = self._meter.measure(parts).usage(measured.executions)
+        if active_windows:
+            active = self._meter.measure(active_windows).usage(measured.executions)
             run.details |= {"active_time_s": active.time_s, "active_energy_j": active.energy_j}
 
     def _add_metrics(self, run: Run, measured: Measured) -> list[str]:

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 
 from orchestrator.flags import Flag
 from orchestrator.records import Run
-from orchestrator.spec.model import RUN_FIGURES
 from orchestrator.spec.rules import Rule
-from orchestrator.spec.workload import Workload
+from orchestrator.spec.workload import RUN_READINGS, Workload
 from orchestrator.sweep.numbers import LARGEST, is_usable
 
 METRIC_FLAGS = (Flag.METRIC_MISSING, Flag.METRIC_UNREADABLE, Flag.RULE_FAILED)
@@ -47,7 +46,7 @@ def judge_metrics(run: Run, workload: Workload, unreadable: Mapping[str, float])
             run.metrics[name] = None
     if workload.counts_work:
         _add_work_metrics(run, workload)
-    values = {name: getattr(run, name) for name in RUN_FIGURES} | run.params | run.metrics
+    values = {name: getattr(run, name) for name in RUN_READINGS} | run.params | run.metrics
     problems = {
         f"metric {name} is {value:g}, which is no usable number": Flag.METRIC_UNREADABLE
         for name, value in unreadable.items()

@@ -152,7 +152,8 @@ class Neighbours:
         self._gpus = gpus
         self._ours: set[int] = set()
         self._others: dict[Client, Resident] = {}
-        self._attached: set[Resident] = set()
+        self._named: set[Resident] = set()
+        """Those that `attach` names. One stays so while the driver lists it, which may outlast its end."""
         self._in_container = os.stat("/proc/self/ns/pid").st_ino != _FIRST_PID_NAMESPACE
 
     def _clients(self) -> tuple[set[Client], bool]:
@@ -169,7 +170,9 @@ class Neighbours:
                 self._ours.add(client.pid)
                 continue
             resident = _resident(client, self.claims.ignore)
-            if client in self._clients()[0]:  # or it was ours, and has just ended
+            if self.claims.names(client.pid):
+                self._named.add(resident)
+            if client in self._clients()[0]:  # or it has ended since, and what was read of it is incomplete
                 self._others[client] = resident
 
     def look(self) -> Company:
@@ -177,14 +180,15 @@ class Neighbours:
         if complete:
             self._ours &= {client.pid for client in clients}
             self._others = {client: resident for client, resident in self._others.items() if client in clients}
-            self._attached &= set(self._others.values())
+            self._named &= set(self._others.values())
         if newcomers := {client for client in clients if client.pid not in self._ours and client not in self._others}:
             self._learn(newcomers)
         company = Company(unknown=not complete)
         for resident in self._others.values():
-            named = resident in self._attached or self.claims.names(resident.pid)
+            if resident not in self._named and self.claims.names(resident.pid):  # it may have renamed itself
+                self._named.add(resident)
+            named = resident in self._named
             if named and self.claims.may_attach(resident):
-                self._attached.add(resident)  # it stays so while the driver lists it, which may outlast its end
                 company.attached.add(resident)
             elif resident.graphics and (resident.ignored or self.claims.only_draws(resident)):
                 company.drawing.add(resident)
@@ -196,6 +200,6 @@ class Neighbours:
 
     def is_the_jobs(self, pid: int) -> bool:
         """For a process on another GPU. One that `attach` names only by a pattern may well be another job's."""
-        if any(resident.pid == pid for resident in self._attached):
+        if any(resident.pid == pid and self.claims.may_attach(resident) for resident in self._named):
             return True
         return any(process.pid == pid for process in processes.descendants())

@@ -21,11 +21,12 @@ from orchestrator.sweep.assessment import Assessor
 from orchestrator.sweep.channel import Channel, Interrupted
 from orchestrator.sweep.jobs.builtin import BuiltinJob
 from orchestrator.sweep.jobs.command import CommandJob
-from orchestrator.sweep.jobs.continuous import ContinuousJob
 from orchestrator.sweep.jobs.host import Host
 from orchestrator.sweep.jobs.job import Job, RunFailure
+from orchestrator.sweep.jobs.printing import PrintingJob
 from orchestrator.sweep.jobs.run_dirs import RunDirs
 from orchestrator.sweep.jobs.server import ServerJob
+from orchestrator.sweep.jobs.silent import SilentJob
 from orchestrator.sweep.jobs.simulated import SimulatedJob
 from orchestrator.sweep.limits import Limits, WatchfulClock
 from orchestrator.sweep.measurer import Measurer
@@ -90,13 +91,15 @@ def _sharing_rules(plan: Plan, order: Order) -> SharingRules:
     )
 
 
-def _job(host: Host, seed: int) -> Job:
+def _job(host: Host, seed: int, earlier: Sequence[Run]) -> Job:
     if host.workload.builtin:
         return BuiltinJob(host, seed)
     if host.workload.server:
         return ServerJob(host, seed)
+    if host.workload.progress and host.workload.progress.counters:
+        return SilentJob(host, seed, earlier)
     if host.workload.progress:
-        return ContinuousJob(host, seed)
+        return PrintingJob(host, seed)
     return CommandJob(host, seed)
 
 
@@ -166,10 +169,11 @@ def real_measurer(
         gpu_env = backend.job_environment([gpu.info for gpu in gpus], workload.visible_devices, order.identity.env)
         host = Host(workload, order.identity, meter, channel, order.token, run_dirs, gpu_env)
         neighbours.job_is_running = lambda: bool(host.children)
-        job = _job(host, order.seed)
+        job = _job(host, order.seed, earlier)
         limits = Limits(meter, policy, host)
         stack.callback(_close, job, meter, limits, channel)
         stack.callback(_restore_all, custodies)
+        stack.enter_context(meter.logging_activity())
 
         sensors = [PolledSensor(name, sensor, config.sensors, host) for name, sensor in spec.sensors.items()]
         assessor = Assessor(spec, meter, channel, sensors, earlier)

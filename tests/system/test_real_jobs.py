@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.conftest import needs_root
-from tests.support.standin import until
+from tests.support.standin import NOT_SUPPORTED, until
 from tests.system.test_users import FIRST, SECOND, as_user, node  # noqa: F401
 
 CLOCK = {"graphics_mhz": [900]}
@@ -77,7 +77,7 @@ from orchestrator.meter.meter import Meter
 from orchestrator.processes import Identity
 from orchestrator.spec.workload import Workload
 from orchestrator.sweep.channel import Channel
-from orchestrator.sweep.jobs.continuous import ContinuousJob
+from orchestrator.sweep.jobs.printing import PrintingJob
 from orchestrator.sweep.jobs.job import Request
 from orchestrator.sweep.jobs.run_dirs import RunDirs
 script = "printf loading; sleep 1.5; echo; echo iteration 1; standin burn 0 1.5; echo step 1; echo step 2; sleep 60"
@@ -86,7 +86,7 @@ os.system("standin set 0 busy 0")
 events, channel = [], Channel(None, None)
 channel.emit = lambda event: events.append(dataclasses.asdict(event))
 meter = Meter(backend_for().open([0]), Clock(), tick=channel.check)
-job = ContinuousJob(host.Host(workload, Identity.of_caller(), meter, channel, "t", RunDirs(pathlib.Path("r"), 1), {{}}), 0)
+job = PrintingJob(host.Host(workload, Identity.of_caller(), meter, channel, "t", RunDirs(pathlib.Path("r"), 1), {{}}), 0)
 job.prepare(Request({{}}, "run", 0, 0))
 job.close()
 print(json.dumps(events))
@@ -115,6 +115,7 @@ def test_loading_is_left_out_of_the_active_window(machine, window):
     whole_s = stored["whole_time_s"] if window else row["time_s"]
     assert 0.9 < stored["active_time_s"] < whole_s - 1.7 and (row["time_s"] == stored["active_time_s"]) == bool(window)
     assert (row["units_per_s"], row["energy_per_unit_j"]) == (1200, pytest.approx(600 / 1200, rel=0.05))
+    assert stored["activity"]["dram_pct"] == pytest.approx(50, rel=0.2), "over the whole run it is 17%"
 
 
 @pytest.mark.parametrize(("form", "seen"), [("index", "1 PCI_BUS_ID"), ("inherit", "0,1")])
@@ -231,3 +232,28 @@ def test_a_small_disk_is_never_filled(machine):
         until(lambda: not list(machine.home.glob("runs/*/*/*")))
     finally:
         subprocess.run(["umount", "--lazy", machine.home], check=True)
+
+
+SILENT = {"progress": {"counters": True}}
+
+
+@pytest.mark.parametrize(("dram_pct", "signal", "slowdown_pct"), [(50, "dram", 50), (1, "cycles", 100)])
+def test_a_job_that_prints_nothing_is_followed_by_the_cards_counters(machine, dram_pct, signal, slowdown_pct):
+    """Half of its time follows the clock, so half the clock costs 50%. Cycles take stalls for work, and say more."""
+    machine.set(busy=0, compute_pct=50, dram_pct=dram_pct)
+    command = ["sh", "-c", "standin work 0 0.2; sleep 1; exec standin work 0 600"]
+    shown = machine.cli("run", machine.spec(command, workload=SILENT, sweep={"graphics_mhz": [990]}))
+    assert "estimated from the GPU's activity counters" in shown.stderr
+    free, locked = sorted(machine.json("export", "test"), key=lambda row: not row["baseline"])
+    assert 100 * (locked["time_s"] / free["time_s"] - 1) == pytest.approx(slowdown_pct, abs=2)
+    assert {details(machine, row)["progress"]["signal"] for row in (free, locked)} == {signal}
+    assert machine.restored() and not machine.workloads()
+
+
+@pytest.mark.parametrize(("card", "complaint"), [("a100", "needs a Hopper"), ("h100", "GPM answered Not Supported")])
+def test_without_counters_such_a_job_is_told_to_print(machine, card, complaint):
+    machine.become(card)
+    machine.fault("GpmSampleGet", NOT_SUPPORTED)
+    spec = machine.spec(["standin", "work", "0", "600"], workload=SILENT, protocol={"retries": 0})
+    stderr = machine.cli("run", spec, status=1).stderr
+    assert complaint in stderr and "progress.regex" in stderr

@@ -101,11 +101,6 @@ class Host:
             with Child(self, label, self.launch(argv, values)) as child:
                 child.wait()
 
-    def gpu_is_working(self) -> bool:
-        """A card that reports no utilisation, as under MIG, is taken to be."""
-        latest = [sampler.trace.states[-1] for sampler in self.meter.samplers if sampler.trace.states]
-        return any(state.utilization_pct != 0 for state in latest)
-
     def kill_all(self) -> None:
         """End every process without a moment's grace."""
         for child in self.children:
@@ -245,7 +240,7 @@ class Child:
                 reported_s += passed_s
                 last_line = next(iter(self._lines.last_lines(1)), None) if self._logged else None
                 host.channel.waiting(f"{self.label} to {what}", last_line)
-                if host.gpu_is_working():
+                if host.meter.gpu_is_working:
                     worked_s += passed_s
                 if worked_s >= UNMATCHED_AFTER_S and (reason := doubt()):
                     self._caution(reason)

@@ -30,6 +30,9 @@ def test_the_keys_survive_being_stored():
         ({"rate": "sped", **RATE}, "Did you mean 'speed'"),
         ({"rate": "speed", "work": "speed", **RATE}, "not both"),
         ({"rate": "speed", **RATE, **PROGRESS}, "counts its work"),
+        ({"progress": {}}, "give either `regex`, or `counters = true`"),
+        ({"progress": {"regex": "step", "counters": True}}, "give either"),
+        ({"progress": {"counters": True, "unit": "image"}}, "cannot count the job's own units"),
         ({"visible_devices": "all"}, "'uuid', 'index' or 'inherit'"),
     ],
 )
@@ -40,3 +43,8 @@ def test_mistakes(keys, complaint):
 
 def test_only_a_continuous_job_is_said_to_be_killed():
     assert "killed when the sweep ends" in spec_of(**PROGRESS).workload.notes()[0] and spec_of().workload.notes() == []
+
+
+def test_work_from_the_counters_is_not_called_a_step():
+    spec = spec_of(progress={"counters": True})
+    assert spec.workload.progress.unit == "unit of GPU work" and validate(Spec, spec.to_json()) == spec

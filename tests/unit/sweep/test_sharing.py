@@ -135,3 +135,12 @@ def test_an_attach_that_matches_nothing_draws_a_warning():
 
 def test_the_line_to_add_names_the_script_and_not_its_interpreter():
     assert attach_line([Resident(1, "python3", script="train.py"), Resident(2)]) == 'attach = ["*", "train.py"]'
+
+
+def test_a_servers_worker_that_ends_while_it_is_looked_at_is_no_stranger(monkeypatch):
+    """Its name and its parent can be read until the driver has been asked a second time."""
+    lists_read = []
+    gpu = SimpleNamespace(clients=lambda: lists_read.append(1) or [Client(THEIRS)])
+    monkeypatch.setattr(neighbours, "_names", lambda _: (["server" if len(lists_read) < 2 else "gone"], None))
+    company = Neighbours([gpu], Claims(["server"])).look()
+    assert [one.pid for one in company.attached] == [THEIRS] and not company.strangers
