@@ -39,6 +39,8 @@ class GpuInfo:
     mig_uuids: list[str] = field(default_factory=list)
     temporarily_changed: bool = False
     """A journal records changes. The limit and clocks given here are the card's own, to which it will return."""
+    held: dict[str, list[int]] = field(default_factory=dict)
+    """What a hold keeps set, by the names of the controls. The card is described under it."""
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
@@ -46,6 +48,11 @@ class GpuInfo:
         info = cls(**{name: value for name, value in data.items() if name in known})
         info.clocks_mhz = {int(memory): clocks for memory, clocks in info.clocks_mhz.items()}
         return info
+
+    @property
+    def ceiling_w(self) -> float | None:
+        """A held cap is the highest that anyone may set."""
+        return self.power_limit_w if "power_limit" in self.held else None
 
     def graphics_clocks(self, memory_mhz: int | None = None) -> list[int]:
         """The graphics clocks that may be asked for at a memory clock, by default the one in use."""

@@ -234,7 +234,7 @@ def _memory_range(gpu: GpuInfo, chosen: Chosen) -> Range | None:
 def _limit_range(gpu: GpuInfo, chosen: Chosen) -> Range | None:
     if gpu.min_limit_w is None or gpu.max_limit_w is None or gpu.power_limit_w is None:
         return None
-    return Range(gpu.min_limit_w, gpu.max_limit_w, step=POWER_STEP_W)
+    return Range(gpu.min_limit_w, gpu.max_limit_w, step=POWER_STEP_W, reachable=gpu.ceiling_w)
 
 
 def _clock_pair(gpu: GpuInfo, chosen: Chosen) -> Value:

@@ -55,7 +55,7 @@ def usable(
 
 def with_usable_gpus(spec: Spec, survey: Callable[[], list[GpuInfo]], env: Mapping[str, str] = os.environ) -> Spec:
     """The spec with its GPUs as UUIDs wherever the environment has a say, since a daemon may number them otherwise."""
-    named = "gpus" in spec.model_fields_set
+    named = "gpus" in spec.model_fields_set and not spec.all_gpus
     if "SLURM_JOB_ID" not in env and (named or "CUDA_VISIBLE_DEVICES" not in env):
         return spec
     gpus = usable(survey(), spec.gpus if named else None, env)
@@ -65,6 +65,8 @@ def with_usable_gpus(spec: Spec, survey: Callable[[], list[GpuInfo]], env: Mappi
 def counted_within_job(spec: Spec, present: list[GpuInfo]) -> Spec:
     """For `submit --slurm`, whose user cannot know the cards: index 0 is the first GPU that Slurm gave the job."""
     uuids = [gpu.uuid for gpu in allocated(present)]
+    if spec.all_gpus:
+        return spec.model_copy(update={"gpus": uuids})
     chosen = []
     for wanted in spec.gpus:
         uuid = next(iter(uuids[int(wanted) :]), None) if str(wanted).isdigit() else select(present, wanted).uuid

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum, auto
 
 from pydantic import TypeAdapter
@@ -35,6 +35,8 @@ class Order:
     supervisor_pid: int
     through_daemon: bool = False
     """Whether the submitter borrows the daemon's rights, and so is bound by all of site policy."""
+    extension: Json = field(default_factory=dict)
+    """Which sitting of an extended sweep this is, as `search.history.Sitting` writes it."""
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from orchestrator import knobs
 from orchestrator.clock import Clock
 from orchestrator.gpu.device import Client, Controls, State, Throttle, UnsupportedError, Value, Writes
-from orchestrator.gpu.simulated.cards import CARDS, Load, Operating
+from orchestrator.gpu.simulated.cards import Load, Operating, card_of
 from orchestrator.gpu.throttle import bits_of
 from orchestrator.knobs import APPLICATION_CLOCKS, GRAPHICS_LOCK, LIMIT, control_named, every_control
 
@@ -42,7 +42,7 @@ def leakage_factor(temperature_c: float) -> float:
 
 class SimulatedGpu:
     def __init__(self, model: str, index: int, clock: Clock, seed: int | str) -> None:
-        self.card = CARDS[model]
+        self.card = card_of(model, index)
         self.info = self.card.info(model, index)
         self.ambient_c = AMBIENT_C
         self._clock = clock
