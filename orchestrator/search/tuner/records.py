@@ -1,5 +1,6 @@
 """What the tuner is told, and what it answers."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -78,6 +79,26 @@ class Observation(NamedTuple):
             if value is not None:
                 return value
         return None
+
+    def plausible(self) -> "Observation":
+        """With None for any reading that is negative or not finite, as a counter's is when it restarts."""
+        readings = (self.energy_j, self.achieved_mhz, self.memory_util_pct, self.gpu_util_pct, self.work)
+        if all(value is None or 0 <= value < math.inf for value in (*readings, self.latency_s, *self.counters)):
+            return self
+        energy_j, achieved_mhz, memory_util_pct, gpu_util_pct, work = map(_plausible, readings)
+        return self._replace(
+            energy_j=energy_j,
+            achieved_mhz=achieved_mhz,
+            counters=Counters(*map(_plausible, self.counters)),
+            memory_util_pct=memory_util_pct,
+            gpu_util_pct=gpu_util_pct,
+            work=work,
+            latency_s=_plausible(self.latency_s),
+        )
+
+
+def _plausible(value: float | None) -> float | None:
+    return value if value is not None and 0 <= value < math.inf else None
 
 
 def _mean_of_all(values: Sequence[float | None]) -> float | None:

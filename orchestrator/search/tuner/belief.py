@@ -1,0 +1,139 @@
+"""What each level is believed to do to one phase: the search's prior, as a Gaussian, updated by each comparison."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from orchestrator.search.prior import Family, Shares
+from orchestrator.search.tuner.slices import Contrast
+
+DEPTHS = np.linspace(0, 1.5, 31)
+"""Where the prior is tabulated. A level's depth is the log of the baseline's clock, or power, over its own."""
+UNCAPPED = 100.0
+BEND = 0.12
+BEND_LENGTH = 0.15
+"""Real curves leave the family: their slopes may differ by BEND, and stay alike over BEND_LENGTH of depth."""
+ROUGHNESS = 0.003
+"""How far one level may lie off any smooth curve."""
+FORGET_S = 36_000.0
+"""Over this long in a phase, as much doubt returns as the prior had."""
+LEAST_NOISE = 0.0005
+FIRST_NOISE = 0.02
+"""Assumed of a comparison whose slices hold one reading each, until there are more."""
+GUESS_WEIGHT = 2.0
+"""How many residuals the slices' own guess at the noise is worth."""
+NOISE_MEMORY = 0.96
+"""The share of its weight that a residual keeps at each comparison."""
+SURPRISE = 2.5
+"""Two errors running of this many deviations, in one direction, mean that the curve has changed."""
+
+
+class Prior(NamedTuple):
+    mean: np.ndarray
+    covariance: np.ndarray
+
+    def at(self, depths: np.ndarray) -> "Prior":
+        weights = np.array([np.interp(depths, DEPTHS, unit) for unit in np.eye(len(DEPTHS))]).T
+        roughness = np.diag(np.minimum(ROUGHNESS, depths) ** 2)
+        return Prior(weights @ self.mean, weights @ self.covariance @ weights.T + roughness)
+
+
+def _summarised(curves: np.ndarray) -> Prior:
+    slopes = BEND**2 * np.exp(-np.abs(DEPTHS[1:, None] - DEPTHS[1:]) / BEND_LENGTH)
+    integral = np.tri(len(DEPTHS), len(DEPTHS) - 1, -1) * DEPTHS[1]
+    return Prior(curves.mean(axis=0), np.cov(curves.T) + integral @ slopes @ integral.T)
+
+
+@cache
+def priors(is_clock: bool, server: bool) -> tuple[Prior, Prior]:
+    """Of log time and log power. A server does the same work in the same time, so its power follows its energy."""
+    ones = np.ones(len(DEPTHS))
+    energy, time = Family().curves(Shares(np.exp(-DEPTHS), ones, UNCAPPED * ones))
+    energy, time = energy - energy[:, :1], time - time[:, :1]
+    power = energy - time
+    if not is_clock:
+        cuts = -power
+        time = np.array([np.interp(DEPTHS, cut, curve) for cut, curve in zip(cuts, time, strict=True)])
+        power = -np.minimum(DEPTHS, cuts[:, -1:])
+    return _summarised(time), _summarised(power + time if server else power)
+
+
+class Residual(NamedTuple):
+    """The noise in one comparison, as far as it can be told from the belief's own error."""
+
+    mean: float
+    variance: float
+    surprise: float
+    """How far the comparison lay from what was expected, in deviations of the noise."""
+
+
+class Curve:
+    """The log of one quantity at every level, against the baseline."""
+
+    def __init__(self, prior: Prior) -> None:
+        self._prior = prior
+        self.mean = prior.mean.copy()
+        self.covariance = prior.covariance.copy()
+        self._guesses = self._guess_sum = 0.0
+        self._residuals = self._residual_sum = 0.0
+        self._last_error = 0.0
+
+    @property
+    def deviation(self) -> np.ndarray:
+        return np.sqrt(np.maximum(self.covariance.diagonal(), 0))  # type: ignore[no-any-return]
+
+    @property
+    def noise_variance(self) -> float:
+        """Of one comparison."""
+        guess = self._guess_sum / self._guesses if self._guesses else FIRST_NOISE**2
+        return max(LEAST_NOISE**2, (GUESS_WEIGHT * guess + self._residual_sum) / (GUESS_WEIGHT + self._residuals))
+
+    def tell(self, level: int, value: float, variance: float) -> None:
+        column = self.covariance[level].copy()
+        gain = column / (column[level] + variance)
+        self.mean += gain * (value - self.mean[level])
+        self.covariance -= np.outer(gain, column)
+
+    def age(self, time_s: float) -> None:
+        self.covariance += min(1.0, time_s / FORGET_S) * self._prior.covariance
+
+    def learn(self, level: int, value: float, measured: Contrast) -> Residual:
+        if not self._guesses:
+            self._guesses = 1.0
+            self._guess_sum = FIRST_NOISE**2 if measured.scatter_variance is None else measured.scatter_variance
+        self._guesses = NOISE_MEMORY * self._guesses + 1
+        self._guess_sum = NOISE_MEMORY * self._guess_sum + measured.flank_variance
+
+        noise, miss = self.noise_variance, value - float(self.mean[level])
+        error = miss / float(self.covariance[level, level] + noise) ** 0.5
+        if min(abs(error), abs(self._last_error)) > SURPRISE and error * self._last_error > 0:
+            self.covariance += self._prior.covariance
+        self._last_error = error
+
+        doubt = float(self.covariance[level, level])
+        share = noise / (noise + doubt)
+        self._residuals = NOISE_MEMORY * self._residuals + share
+        self._residual_sum = NOISE_MEMORY * self._residual_sum + (share * miss) ** 2
+        self.tell(level, value, self.noise_variance)
+        return Residual(share * miss, share * doubt, miss / noise**0.5)
+
+
+class Belief:
+    def __init__(self, values: list[float], reference: float, is_clock: bool, server: bool) -> None:
+        """`reference` is the clock, or the power, at the baseline. Levels above it change nothing."""
+        self.depths = np.maximum(0, np.log(reference / np.array(values)))
+        time, power = priors(is_clock, server)
+        self.time, self.power = Curve(time.at(self.depths)), Curve(power.at(self.depths))
+        self._server = server
+
+    @property
+    def log_energy(self) -> np.ndarray:
+        return self.power.mean if self._server else self.power.mean + self.time.mean
+
+    def variances(self, amounts: dict[int, float]) -> tuple[float, float]:
+        """Of the sums over levels of these amounts times log time, and times log energy."""
+        weights = np.zeros(len(self.depths))
+        weights[list(amounts)] = list(amounts.values())
+        time, power = (max(0.0, float(weights @ curve.covariance @ weights)) for curve in (self.time, self.power))
+        return time, power if self._server else time + power

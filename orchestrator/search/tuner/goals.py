@@ -1,0 +1,58 @@
+"""A goal of `best`, in the terms that the tuner works in."""
+
+from typing import NamedTuple
+
+from orchestrator.errors import InputError
+from orchestrator.search.tuner.records import Observation, Options
+from orchestrator.spec.rules import Rule
+
+LOWERED = {
+    "energy": (1, 0),
+    "energy_per_unit_j": (1, 0),
+    "edp": (1, 1),
+    "ed2p": (1, 2),
+    "power": (1, -1),
+    "time": (0, 1),
+}
+RAISED = {"units_per_s": (0, 1)}
+"""Each objective as powers of energy and time, for a fixed amount of work."""
+
+
+class Aim(NamedTuple):
+    energy: float
+    time: float
+    """The weights of log energy and log time in what is minimised."""
+    limit: float
+    """The slowdown allowed, as a share."""
+
+
+def aim_of(options: Options) -> Aim:
+    goal = options.goal
+    weights = (RAISED if goal.maximize else LOWERED).get(goal.objective)
+    if weights is None:
+        raise InputError(
+            f"A running job cannot be tuned to {'maximize' if goal.maximize else 'minimize'} {goal.objective!r}. "
+            f"Minimize one of {', '.join(LOWERED)}, and put limits on other metrics in --require."
+        )
+    if options.server and goal.objective == "power":
+        weights = LOWERED["energy"]
+    return Aim(*weights, options.max_slowdown_pct / 100)
+
+
+class Requirements:
+    """The goal's `require`, judged on the latest value of each name."""
+
+    def __init__(self, options: Options) -> None:
+        self.rules = [Rule(text) for text in options.goal.require]
+        self._values: dict[str, float] = {}
+
+    @property
+    def unmet(self) -> str | None:
+        """A rule that does not hold, or that cannot be judged yet."""
+        return next((rule.text for rule in self.rules if not rule.holds(self._values)), None)
+
+    def update(self, seen: Observation, power_w: float | None) -> None:
+        """`power_w` is a mean over a few seconds, because one observation's is too rough to judge."""
+        card = {"power_w": power_w, "achieved_mhz": seen.achieved_mhz, "utilization_pct": seen.gpu_util_pct}
+        self._values.update({name: value for name, value in card.items() if value is not None})
+        self._values.update(seen.metrics or {})
