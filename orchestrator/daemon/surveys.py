@@ -4,12 +4,15 @@ import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from orchestrator import boot
+from orchestrator.errors import UnavailableError
 from orchestrator.gpu import probe
 from orchestrator.gpu.device import GpuInfo
 from orchestrator.scheduler.site import Site
 
 FRESH_S = 1.0
-Wanted = tuple[int | str, ...]
+Wanted = tuple[int | str, ...] | None
+"""None is every GPU."""
 
 
 class Surveys:
@@ -22,6 +25,8 @@ class Surveys:
         now_s = time.monotonic()
         self._recent = {key: entry for key, entry in self._recent.items() if now_s - entry[0] < FRESH_S}
         if wanted not in self._recent:
+            if not boot.installed():  # the child's failure would look like the driver's
+                raise UnavailableError("sweepctl's own files are missing, as happens during an upgrade. Try again.")
             timeout_s = self._site.config.driver_timeout_s
             gpus = await asyncio.wrap_future(self._threads.submit(probe.survey, timeout_s, wanted))
             self._recent[wanted] = (time.monotonic(), gpus)

@@ -5,6 +5,7 @@ and it adopts whatever the command leaves behind, so it can end it.
 """
 
 import asyncio
+import functools
 import json
 import os
 import select
@@ -22,6 +23,28 @@ from orchestrator.sweep.channel import Channel
 
 TIMEOUT_S = 600.0
 LOGGED_BYTES = 1 << 20
+MOST_AT_ONCE = 4
+"""For each user. Cancelling a long queue would otherwise start a process for every sweep in it."""
+RETRY_S = 2.0
+LOADED = b"loaded"
+
+
+@functools.lru_cache(maxsize=1024)
+def _turns(loop: asyncio.AbstractEventLoop, uid: int) -> asyncio.Semaphore:
+    """A semaphore serves one event loop, and each foreground run has its own."""
+    return asyncio.Semaphore(MOST_AT_ONCE)
+
+
+async def _delivered(request: bytes) -> bool:
+    """False if our own process could not start, as during an upgrade. The command has then not been run."""
+    try:
+        child = await asyncio.create_subprocess_exec(
+            *boot.command(__name__), stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        )
+    except OSError:
+        return False
+    said, _ = await child.communicate(request)
+    return said == LOADED
 
 
 async def run_hook(ticket: Ticket, home: Home) -> None:
@@ -33,8 +56,9 @@ async def run_hook(ticket: Ticket, home: Home) -> None:
         "parent": os.getpid(),
     }
     home.private("logs")
-    child = await asyncio.create_subprocess_exec(*boot.command(__name__), stdin=subprocess.PIPE, start_new_session=True)
-    await child.communicate(json.dumps(request).encode())
+    async with _turns(asyncio.get_running_loop(), ticket.identity.uid):
+        while not await _delivered(json.dumps(request).encode()):
+            await asyncio.sleep(RETRY_S)
 
 
 def _copy_output(child: "subprocess.Popen[bytes]", channel: Channel) -> None:
@@ -56,6 +80,7 @@ def _copy_output(child: "subprocess.Popen[bytes]", channel: Channel) -> None:
 
 def main() -> None:
     request = json.load(sys.stdin)
+    os.write(sys.stdout.fileno(), LOADED)
     channel = Channel(None, Path(request["log"]))
     signal.signal(signal.SIGTERM, lambda *_: channel.ask_to_stop())
     processes.die_with_parent(signal.SIGTERM, request["parent"])

@@ -9,28 +9,13 @@ import sqlite3
 import subprocess
 import time
 import urllib.request
-from datetime import UTC, datetime
 
 import pytest
 
 from orchestrator.errors import DeniedError, InputError
 from tests.conftest import REPOSITORY, needs_root
+from tests.support.node import BOTH, GATED, clock_time, go, the_other_gpu_works
 from tests.support.standin import CRASH, HANG, UNKNOWN, postgres, until
-
-BOTH = {"graphics_mhz": [900], "power_limit_w": [400]}
-GATED = ["sh", "-c", "until test -e go; do sleep 0.05; done; sleep 0.1"]
-
-
-def go(machine):
-    (machine.root / "go").touch()
-
-
-def the_other_gpu_works(machine):
-    machine.reach("done", machine.submit(machine.spec(name="other", gpus=[1], sweep=BOTH)))
-
-
-def clock_time(in_s):
-    return datetime.fromtimestamp(time.time() + in_s, UTC).strftime("%H:%M:%S")
 
 
 def test_submit_wait_and_read_while_gpus_run_side_by_side(machine):
@@ -178,13 +163,20 @@ def test_a_driver_call_that_hangs_or_crashes_costs_one_run(machine, action):
 
 
 def test_cancel_answers_while_the_driver_hangs(machine):
+    """The answer comes while the GPU is still changed and its runner still stuck, so it has waited for neither."""
+    machine.configure('driver_timeout = "8s"')
     machine.daemon()
     machine.submit(machine.spec(GATED, sweep=BOTH))
     machine.wait_until_changed()
-    machine.fault("GetClockInfo", HANG)
-    time.sleep(0.3)
-    assert machine.json("cancel", "test")["state"] == "cancelled"
-    assert machine.restored() and not machine.workloads()
+    machine.fault("*", HANG)
+    the_other_gpu_works(machine)
+    answer = machine.json("cancel", "test", status=1)
+    assert answer["stopping"] == "cancelled" and "driver does not answer" in answer["reason"]
+    assert not machine.workloads() and not machine.restored()
+    machine.reach("cancelled", reason="NOT restored")
+    machine.tool("mend")
+    assert "NOT restored" not in machine.reach("cancelled", reason="has been since")["reason"]
+    assert machine.restored() and not machine.journals() and not machine.client().call("ping")["quarantine"]
 
 
 @pytest.mark.parametrize("fault", ["off the bus", "reset fails"])

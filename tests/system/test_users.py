@@ -1,23 +1,15 @@
 """Two unprivileged users against a root daemon."""
 
-import os
 import subprocess
 import sys
 
 import pytest
 
 from tests.conftest import REPOSITORY, needs_root
+from tests.support.node import FIRST, GROUP, SECOND, as_user
 from tests.support.standin import until
 
 pytestmark = needs_root
-GROUP, FIRST, SECOND = 61000, 61001, 61002
-
-
-def as_user(machine, uid, groups=(GROUP,)):
-    folder = machine.root / str(uid)
-    folder.mkdir(exist_ok=True)
-    os.chown(folder, uid, uid)
-    return {"user": uid, "group": uid, "extra_groups": list(groups), "cwd": folder}
 
 
 @pytest.fixture
