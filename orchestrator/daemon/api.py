@@ -72,7 +72,7 @@ def application(supervisor: Supervisor, simulate: str | None) -> web.Application
         ("GET", sweep + "/runs", views.runs),
         ("GET", sweep + "/log", views.log),
         ("GET", sweep + "/outputs/{name}", views.output),
-        ("POST", sweep + "/{action:pause|cancel|resume}", controls.control),
+        *controls.routes(sweep),
         ("GET", "/v1/runs/{run}/samples", views.samples),
     ]
     app = web.Application(middlewares=[guard], client_max_size=LARGEST_REQUEST_BYTES)

@@ -48,6 +48,8 @@ class Terms:
     attach: Sequence[int | str] = ()
     """Other users' processes that are the job's, as those that Docker starts are. Site policy must allow it."""
     mechanism: str = "auto"
+    for_uid: int | None = None
+    """The user on whose behalf root asks. The lease is theirs, and so must the GPUs' processes be."""
 
 
 @dataclass(frozen=True)

@@ -189,6 +189,8 @@ class Queue:
         status.power_w = list(live.power_w)
         if live.took_s:
             status.time_left_s = max(0, ticket.runs_planned - ticket.runs_done) * statistics.fmean(live.took_s)
+            if within_s := ticket.spec["search"].get("within"):
+                status.time_left_s = min(status.time_left_s, max(0.0, within_s - sum(live.took_s)))
         if live.activity and live.activity.what and ticket.state == State.RUNNING:
             status.waiting_for = live.activity.what
             status.waiting_s = time.time() - live.activity.since

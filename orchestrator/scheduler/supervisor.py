@@ -246,6 +246,7 @@ class Supervisor:
             deadline=slot.deadline,
             supervisor_pid=os.getpid(),
             through_daemon=not ticket.foreground,
+            extension=ticket.provenance.get("extension", {}),
         )
         live = self.queue.live[ticket.id] = Live()
         runner = RunnerProcess(order, lambda event: self._hear(ticket, live, event), live.fall_silent)
