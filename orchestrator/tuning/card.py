@@ -1,5 +1,6 @@
 """Reading one GPU for the tuner, cheaply enough to go on for days."""
 
+import math
 from collections.abc import Iterable
 from statistics import fmean
 
@@ -9,7 +10,9 @@ from orchestrator.search.tuner.records import Counters, Observation
 LEAST_BUFFERED = 3
 """With fewer samples from the driver's buffer than this, polling says more. Some cards keep one a second."""
 LONGEST_COVERED_S = 2.4
-"""The buffer holds this much. After a longer silence, as when the tuner was suspended, the energy is unknown."""
+"""The buffer holds this much. After a longer silence, as when the tuner was suspended, only the counter knows."""
+COUNTER_PERIOD_S = 60.0
+"""One read of the energy counter costs more than all else that is read here, so it only serves to bridge silences."""
 
 
 def mean_of_known(values: Iterable[float | None]) -> float | None:
@@ -18,14 +21,17 @@ def mean_of_known(values: Iterable[float | None]) -> float | None:
 
 
 class CardReader:
-    """The energy counter is left alone: one read of it costs more than all that is read here."""
-
     def __init__(self, gpu: Gpu, counters: ActivityCounters | None) -> None:
         self.gpu = gpu
         self.counters = counters
+        self.energy_j: float | None = None
+        """Since the start."""
         self._states: list[State] = []
+        self._counter_offset_j: float | None = None
+        self._counter_read_s = -math.inf
 
-    def start(self) -> None:
+    def start(self, now_s: float) -> None:
+        self._align_counter(now_s)
         self.gpu.drain()
         if self.counters:
             self.counters.read()
@@ -33,21 +39,37 @@ class CardReader:
     def poll(self) -> None:
         self._states.append(self.gpu.state())
 
+    def _align_counter(self, now_s: float) -> None:
+        counter_j = self.gpu.energy_j()
+        self._counter_offset_j = None if counter_j is None else counter_j - (self.energy_j or 0.0)
+        self._counter_read_s = now_s
+
+    def _energy_since_j(self, duration_s: float, states: list[State]) -> float | None:
+        buffered_w = [power_w for _, power_w in self.gpu.drain()]
+        if duration_s > LONGEST_COVERED_S:
+            if self._counter_offset_j is None or (counter_j := self.gpu.energy_j()) is None:
+                return None
+            missed_j = counter_j - self._counter_offset_j - (self.energy_j or 0.0)
+            return missed_j if missed_j > 0 else None
+        if len(buffered_w) >= LEAST_BUFFERED:
+            return fmean(buffered_w) * duration_s
+        power_w = mean_of_known(state.power_w for state in states)
+        return None if power_w is None else power_w * duration_s
+
     def observe(self, start_s: float, end_s: float) -> Observation:
         """What the card did since the call before, which was at `start_s`. It is now `end_s`."""
         activity = self.counters.read() if self.counters else None
         self.poll()
         states, self._states = self._states, []
-        buffered_w = [power_w for _, power_w in self.gpu.drain()]
-        if len(buffered_w) >= LEAST_BUFFERED:
-            power_w: float | None = fmean(buffered_w)
-        else:
-            power_w = mean_of_known(state.power_w for state in states)
-        duration_s = end_s - start_s
+        energy_j = self._energy_since_j(end_s - start_s, states)
+        if energy_j is not None:
+            self.energy_j = (self.energy_j or 0.0) + energy_j
+        if end_s > self._counter_read_s + COUNTER_PERIOD_S:
+            self._align_counter(end_s)
         return Observation(
             start_s,
             end_s,
-            energy_j=None if power_w is None or duration_s > LONGEST_COVERED_S else power_w * duration_s,
+            energy_j,
             achieved_mhz=mean_of_known(state.graphics_mhz for state in states),
             counters=Counters(**activity._asdict()) if activity else Counters(),
             memory_util_pct=mean_of_known(state.memory_utilization_pct for state in states),

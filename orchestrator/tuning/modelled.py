@@ -104,6 +104,8 @@ class ModelledJob:
         noise = random.Random(seed)
         self.counters = [ModelledCounters(COUNTERS[model], noise) if model in COUNTERS else None for _ in gpus]
         self.energy_j = 0.0
+        self.setting = Setting()
+        self.can_set = True
         self._phases = deque(phases)
         self._written: set[str] = set()
         self._begin_phase()
@@ -141,7 +143,7 @@ class ModelledJob:
                 self._begin_phase()
         return not self._phases
 
-    def apply(self, setting: Setting) -> Setting:
+    def apply(self, setting: Setting) -> None:
         for gpu in self.gpus:
             writes = writes_for(gpu.info, setting)
             for control in self._written - writes.keys():
@@ -149,4 +151,4 @@ class ModelledJob:
             for control, value in writes.items():
                 gpu.write(control, value)
         self._written = set(writes)
-        return setting
+        self.setting = setting

@@ -28,25 +28,32 @@ class Observer:
         self._clock = clock
         self._polls = POLLS_WITH_COUNTERS if all(card.counters for card in cards) else POLLS_WITHOUT_COUNTERS
         self._working: set[int] = set()
-        self._start_s = clock.now()
+        self._first_s = self._start_s = clock.now()
+
+    @property
+    def time_s(self) -> float:
+        return self._start_s - self._first_s
 
     def start(self) -> None:
-        self._start_s = self._clock.now()
+        self._first_s = self._start_s = self._clock.now()
         for card in self.cards:
-            card.start()
+            card.start(self._start_s)
 
     def observe(self, setting: Setting, wait: Wait) -> Observation | None:
-        """Watch for one period. None if the end came first."""
+        """Watch for one period. None if the end came first: the last moments count only in each card's energy."""
         for poll in range(1, self._polls + 1):
             if wait(max(0.0, self._start_s + PERIOD_S * poll / self._polls - self._clock.now())):
+                self._read_cards()
                 return None
             if poll < self._polls:
                 for card in self.cards:
                     card.poll()
-        start_s, self._start_s = self._start_s, self._clock.now()
         told = self.source.take() if self.source else Told()
-        seen = self._together([card.observe(start_s, self._start_s) for card in self.cards])
-        return seen._replace(setting=setting, **told._asdict())
+        return self._together(self._read_cards())._replace(setting=setting, **told._asdict())
+
+    def _read_cards(self) -> list[Observation]:
+        start_s, self._start_s = self._start_s, self._clock.now()
+        return [card.observe(start_s, self._start_s) for card in self.cards]
 
     def _together(self, each: Sequence[Observation]) -> Observation:
         """GPUs that the job never uses count in the energy, but do not dilute the signals."""

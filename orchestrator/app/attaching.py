@@ -1,0 +1,75 @@
+"""A job that was already running when we came. It is only looked at, and never gets a signal from us."""
+
+import contextlib
+import math
+import signal
+import time
+from collections.abc import Sequence
+
+import psutil
+
+from orchestrator.errors import InputError
+from orchestrator.gpu.device import Gpu
+from orchestrator.processes import alive
+from orchestrator.users import caller_uid
+
+LARGEST_PID = 1 << 22
+LOOK_PERIOD_S = 0.25
+LEAVING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class RunningJob:
+    def __init__(self, pid: int) -> None:
+        missing = InputError(f"--pid: there is no process {pid}. `nvidia-smi` lists those that use a GPU.")
+        if not 0 < pid <= LARGEST_PID:
+            raise missing
+        try:
+            self._process = psutil.Process(pid)
+            self.command = self._process.cmdline() or [self._process.name()]
+            self._is_callers = self._process.uids().real == caller_uid()
+        except psutil.Error:
+            raise missing from None
+        if not alive(self._process):
+            raise missing
+        self._leave_at_s = math.inf
+
+    def _family(self) -> set[int]:
+        """A launcher such as torchrun leaves the GPUs to its children."""
+        with contextlib.suppress(psutil.Error):
+            return {self._process.pid, *(child.pid for child in self._process.children(recursive=True))}
+        return {self._process.pid}
+
+    @property
+    def foreign_pids(self) -> list[int]:
+        """Those of its processes that a lease would take for another user's."""
+        return [] if self._is_callers else sorted(self._family())
+
+    def gpus_among(self, gpus: Sequence[Gpu]) -> list[Gpu]:
+        family = self._family()
+        used = [gpu for gpu in gpus if any(client.pid in family for client in gpu.clients() or ())]
+        if not used:
+            raise InputError(
+                f"--pid: no GPU lists process {self._process.pid} or a child of it. If it has yet to start its work, "
+                "or runs in a container, name its GPUs with --gpus."
+            )
+        return used
+
+    def follow(self, duration_s: float | None) -> None:
+        """From now on Ctrl-C ends the waiting, as does the passing of this time."""
+        if duration_s is not None:
+            self._leave_at_s = time.monotonic() + duration_s
+        for number in LEAVING:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._leave)
+
+    def _leave(self, *_: object) -> None:
+        self._leave_at_s = -math.inf
+
+    def wait(self, timeout_s: float) -> bool:
+        """True once the job has ended, or we are to leave it."""
+        deadline_s = time.monotonic() + timeout_s
+        while alive(self._process) and time.monotonic() < self._leave_at_s:
+            if time.monotonic() >= deadline_s:
+                return False
+            time.sleep(LOOK_PERIOD_S)
+        return True

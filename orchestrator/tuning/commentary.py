@@ -1,0 +1,74 @@
+"""Lines that tell a person what the tuner sees and does."""
+
+from collections.abc import Callable
+
+from orchestrator.search.tuner.records import Decision, Observation, Signal, State
+from orchestrator.search.tuner.signals import TRUST
+from orchestrator.tuning.card import mean_of_known
+from orchestrator.tuning.loop import Loop
+from orchestrator.tuning.trace import pace_of
+from orchestrator.units import duration_text, number_text
+
+PERIOD_S = 5.0
+PACE_UNITS = {Signal.DRAM: "% of bandwidth", Signal.ACTIVITY: " % × MHz", Signal.MEMORY_UTIL: "%"}
+EXAMPLE_DEPTH = 0.1
+"""A signal's error is in proportion to how far the clock is lowered. It is told for this much."""
+Z_95 = 1.96
+
+
+def uncertainty_text(signal: Signal) -> str:
+    points = 100 * Z_95 * EXAMPLE_DEPTH * TRUST[signal].error_per_depth
+    if not points:
+        return "which has no systematic error"
+    return f"which may misjudge a slowdown by {points:.1f} points for each {EXAMPLE_DEPTH:.0%} off the clock"
+
+
+class Commentary:
+    """A follower of the loop. Unless it is `running`, it speaks only when the tuner finds that it can do nothing."""
+
+    def __init__(self, loop: Loop, tell: Callable[[str], None], running: bool) -> None:
+        self._loop = loop
+        self._tell = tell
+        self._running = running
+        self._said: set[str] = set()
+        self._recent: list[Observation] = []
+        self._decision: Decision | None = None
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._tell(text)
+
+    def __call__(self, seen: Observation, decision: Decision) -> None:
+        if decision.state is State.REFUSED:
+            self._say_once(f"Not tuning: {decision.reason}.")
+        if not self._running:
+            return
+        if decision.signal:
+            source = self._loop.signal_text(decision.signal)
+            self._say_once(f"The pace comes from {source}, {uncertainty_text(decision.signal)}.")
+        before, self._decision = self._decision, decision
+        if before and decision.phase is not None and before.phase != decision.phase:
+            self._recent = []
+            self._tell(f"{self._heading(decision)} begins")
+        self._recent.append(seen)
+        if seen.end_s - self._recent[0].start_s >= PERIOD_S - seen.duration_s / 2:
+            self._tell(f"{self._heading(decision)}: {', '.join(self._figures(decision))}")
+            self._recent = []
+
+    def _heading(self, decision: Decision) -> str:
+        names = {None: "unknown phase", 0: "idle"}
+        return f"{duration_text(self._loop.observer.time_s)} {names.get(decision.phase, f'phase {decision.phase}')}"
+
+    def _figures(self, decision: Decision) -> list[str]:
+        figures = []
+        pace = mean_of_known(pace_of(decision.signal, seen) for seen in self._recent)
+        if decision.signal and pace is not None:
+            figures.append(f"pace {number_text(pace)}{PACE_UNITS.get(decision.signal, ' a second')}")
+        power_w = mean_of_known(seen.energy_j / seen.duration_s for seen in self._recent if seen.energy_j is not None)
+        figures.append("power unknown" if power_w is None else f"{power_w:.0f} W")
+        if clock_mhz := mean_of_known(seen.achieved_mhz for seen in self._recent):
+            figures.append(f"{clock_mhz:.0f} MHz")
+        if not decision.setting.untouched:
+            figures.append(f"now set to {decision.setting}")
+        return figures
