@@ -69,7 +69,7 @@ def copy(
 
     counts = maintenance.copy(_existing(), Store(url))
     text = f"Sweeps copied: {counts.copied}. Brought up to date: {counts.updated}. Already there: {counts.skipped}."
-    output.tell(as_json, counts._asdict(), text)
+    output.tell(as_json, counts._asdict(), f"{text} Leases copied or brought up to date: {counts.leases}.")
 
 
 @app.command()

@@ -10,26 +10,31 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from orchestrator.errors import InputError, UnavailableError
+from orchestrator.lease.records import LeaseRecord
+from orchestrator.lease.selection import Selection
 from orchestrator.paths import drafted
-from orchestrator.records import ENDED, RunStatus, Sample, State, Sweep
-from orchestrator.store.schema import runs, samples, sweeps
+from orchestrator.records import ENDED, RunStatus, Sample, Sweep
+from orchestrator.store.database import Database
+from orchestrator.store.leases import put_lease, read_leases
+from orchestrator.store.schema import leases, runs, samples, sweeps
 from orchestrator.store.sqlite_file import OpenFile
 from orchestrator.store.store import Store, insert_samples
 
 
 class Copied(NamedTuple):
-    """Counts of sweeps."""
+    """Counts of sweeps, and of the leases that were copied or updated."""
 
     copied: int
     updated: int
     skipped: int
+    leases: int
 
 
 def _is_behind(copy: Sweep, original: Sweep) -> bool:
     """A copy that has gone on by itself, as after a move to Postgres, is not set back."""
-    if copy.state in (State.DONE, State.CANCELLED) or copy.runs_done > original.runs_done:
-        return False
-    return copy.runs_done < original.runs_done or (copy.state != original.state and original.state in ENDED)
+    if copy.runs_done != original.runs_done:
+        return copy.runs_done < original.runs_done
+    return original.state in ENDED and (copy.state not in ENDED or (copy.ended_at or 0) < (original.ended_at or 0))
 
 
 def _copy_whole(source: Store, target: Store, sweep: Sweep) -> None:
@@ -44,10 +49,30 @@ def _catch_up(source: Store, target: Store, sweep: Sweep) -> None:
         if (run.point.key, run.repeat, run.attempt) not in present:
             target.add_run(sweep.id, run, source.samples(run.id or 0))
     target.put_state(sweep)
+    target.update_sweep(sweep.id, spec=sweep.spec)  # `extend` may have widened it
+
+
+def _progress(lease: LeaseRecord) -> tuple[bool, bool, bool, float]:
+    """Of two records of one lease, the later compares higher."""
+    return lease.ended_at is not None, lease.account.final, lease.granted_at is not None, lease.account.time_s or 0
+
+
+def _copy_leases(source: Database, target: Database) -> int:
+    present = {lease.id: _progress(lease) for lease in read_leases(target, Selection())}
+    lacking = [
+        lease.id
+        for lease in read_leases(source, Selection())
+        if lease.id not in present or present[lease.id] < _progress(lease)
+    ]
+    for lease_id in lacking:  # one by one, because their details are large
+        with source.reading() as connection:
+            row = connection.execute(leases.select().where(leases.c.id == lease_id)).mappings().one()
+        put_lease(target, LeaseRecord.from_json(dict(row)))
+    return len(lacking)
 
 
 def copy(source: Store, target: Store) -> Copied:
-    """Copy each sweep that the target lacks, whole or not at all, and complete those that were copied unfinished."""
+    """Copy each sweep and lease that the target lacks, whole or not at all, and complete those copied unfinished."""
     present = {sweep.id: sweep for sweep in target.sweeps()}
     copied = updated = skipped = 0
     for sweep in reversed(source.sweeps()):
@@ -59,7 +84,7 @@ def copy(source: Store, target: Store) -> Copied:
             updated += 1
         else:
             skipped += 1
-    return Copied(copied, updated, skipped)
+    return Copied(copied, updated, skipped, _copy_leases(source.database, target.database))
 
 
 class Guard:

@@ -22,8 +22,8 @@ def test_a_name_is_one_s_own_and_someone_else_s_is_said_to_be_theirs(machine):
         return machine.cli("best", "train", "--minimize", "power", "--json", env={"SUDO_UID": str(uid)})
 
     own, borrowed = best_for(FIRST), best_for(SECOND + 1)
-    assert json.loads(own.stdout)["graphics_mhz"] == 900 and str(SECOND) not in own.stderr
-    assert json.loads(borrowed.stdout)["graphics_mhz"] == 1200 and f"{SECOND}'s" in borrowed.stderr
+    assert json.loads(own.stdout)["setting"]["graphics_mhz"] == 900 and str(SECOND) not in own.stderr
+    assert json.loads(borrowed.stdout)["setting"]["graphics_mhz"] == 1200 and f"{SECOND}'s" in borrowed.stderr
 
 
 def test_a_name_stops_every_card_of_its_study_and_an_id_only_one(machine):

@@ -1,5 +1,6 @@
 """The same tests on SQLite and on a real Postgres."""
 
+import math
 import sqlite3
 import subprocess
 import sys
@@ -12,8 +13,11 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from orchestrator.errors import InputError
+from orchestrator.lease.records import Account, LeaseKind, LeaseRecord
+from orchestrator.lease.selection import Selection
 from orchestrator.records import Run, Sample, Sweep
 from orchestrator.store import database, maintenance, schema
+from orchestrator.store.leases import put_lease, read_leases
 from orchestrator.store.store import Store
 
 NAME = "x'); DROP TABLE runs; -- ü"
@@ -95,10 +99,70 @@ def test_the_stored_fixture_of_each_release_opens_whole(tmp_path, database_url):
     with sqlite3.connect(tmp_path / "old.db") as old:
         old.executescript((Path(__file__).parents[1] / "fixtures/schema-0001.sql").read_text())
     target = Store(database_url)
-    assert maintenance.copy(Store(f"sqlite:///{tmp_path}/old.db"), target) == (1, 0, 0)
-    assert maintenance.copy(Store(f"sqlite:///{tmp_path}/old.db"), target) == (0, 0, 1)
+    assert maintenance.copy(Store(f"sqlite:///{tmp_path}/old.db"), target) == (1, 0, 0, 0)
+    assert maintenance.copy(Store(f"sqlite:///{tmp_path}/old.db"), target) == (0, 0, 1, 0)
     runs = list(target.runs(target.sweep("fixture").id))
     assert [run.graphics_mhz for run in runs] == [900, None] and all(list(target.samples(run.id)) for run in runs)
+
+
+def test_a_value_that_cannot_be_stored_is_missing_or_refused_but_is_no_outage(store):
+    store.add_run("new", Run(energy_j=math.inf, metrics={"m": math.nan}, details={"d": [-math.inf]}), SAMPLES)
+    (run,) = store.runs("new")
+    assert (run.energy_j, run.metrics, run.details) == (None, {"m": None}, {"d": [None]})
+    with pytest.raises(database.RejectedError):
+        store.add_run("new", Run(repeat=1), [Sample(0, 0, 2**70)])
+    assert store.sweep("new").runs_done == 1
+
+
+@pytest.fixture
+def node(tmp_path):
+    """A node's own database, with a sweep under way."""
+    node = Store(f"sqlite:///{tmp_path}/node.db")
+    node.add_sweeps([Sweep("night", "night", "running", spec={"repeats": 2})])
+    node.add_run("night", Run(), SAMPLES)
+    yield node
+    node.database.close()
+
+
+def test_a_copy_follows_a_sweep_to_its_end_and_through_an_extension(node, store):
+    def contents(one):
+        runs = [(vars(run) | {"id": None}, list(one.samples(run.id))) for run in one.runs("night")]
+        return one.sweep("night"), runs
+
+    assert maintenance.copy(node, store).copied == 1
+    steps = (
+        (Run(repeat=1, status="failed"), {"state": "failed", "ended_at": 10}),
+        (Run(repeat=1, attempt=1, status="failed"), {"state": "failed", "ended_at": 20}),
+        (Run(repeat=1, attempt=2), {"state": "done", "ended_at": 30}),
+        (Run(repeat=2), {"state": "done", "ended_at": 40, "spec": {"repeats": 3}}),
+    )
+    for run, changes in steps:
+        node.add_run("night", run, SAMPLES)
+        node.update_sweep("night", **changes)
+        assert [maintenance.copy(node, store).updated for _ in range(2)] == [1, 0]
+        assert contents(store) == contents(node)
+
+
+def test_a_copy_that_has_gone_on_by_itself_is_not_set_back(node, store):
+    maintenance.copy(node, store)
+    store.update_sweep("night", state="cancelled", ended_at=20)
+    for state, ended_at in (("running", None), ("failed", 10)):
+        node.update_sweep("night", state=state, ended_at=ended_at)
+        assert maintenance.copy(node, store).skipped == 1 and store.sweep("night").state == "cancelled"
+
+
+def test_leases_are_copied_and_backed_up_whole_and_followed_to_their_end(node, store, tmp_path):
+    lease = LeaseRecord("l1", NAME, LeaseKind.TUNE, "running", "ann", "node", "GPU-1", created_at=1, granted_at=2)
+    put_lease(node.database, lease)
+    assert maintenance.copy(node, store).leases == 1
+    lease.state, lease.ended_at = "done", 9
+    lease.account = Account(time_s=7, energy_j=700, saved_ci_j=(1, 2), details={"timeline": [1, 2]}, final=True)
+    put_lease(store.database, lease)
+    assert maintenance.copy(node, store).leases == 0
+    assert [maintenance.copy(store, node).leases for _ in range(2)] == [1, 0]
+    maintenance.backup(store, tmp_path / "backup.db")
+    for copy in (node, Store(f"sqlite:///{tmp_path}/backup.db")):
+        assert read_leases(copy.database, Selection(id="l1")) == [lease]
 
 
 def test_backup_thin_and_prune(store, tmp_path):
