@@ -100,7 +100,7 @@ class Job:
         self.random = random.Random(self.seed)
         self._stage, self._left_s = 0, self.stages[0].baseline_s
         self._wander = self.random.gauss(0, self.drift)
-        self._steps = self._unshown_j = 0.0
+        self.steps = self.counted_s = self._unshown_j = 0.0
 
     @property
     def finished(self):
@@ -142,7 +142,7 @@ class Job:
     def advance(self, setting):
         duration_s = self.period_s * self.random.uniform(1.0, 1.06)
         speed, draw, shown = self.disturbance(duration_s)
-        start_s, start_j, steps, reported_s = self.time_s, self.energy_j, int(self._steps), None
+        start_s, start_j, steps, reported_s = self.time_s, self.energy_j, int(self.steps), None
         sums, memory_util = [0.0] * 9, 0.0
         for stage, response, piece_s in self._pieces(setting, duration_s, speed):
             self.time_s += piece_s
@@ -153,9 +153,10 @@ class Job:
             memory_util += piece_s * response.memory_util_pct
             if self.step_s and stage.counted:
                 rate = response.pace * speed / self.step_s
-                self._steps += piece_s * rate
-                if self._steps % 1 < piece_s * rate:
-                    reported_s = self.time_s - self._steps % 1 / rate
+                self.steps += piece_s * rate
+                self.counted_s += piece_s
+                if self.steps % 1 < piece_s * rate:
+                    reported_s = self.time_s - self.steps % 1 / rate
         scale = shown / (self.time_s - start_s)
         counters = Counters(*[total * scale for total in sums])
         unshown_j, self._unshown_j = self._unshown_j, self.time_s % REFRESH_S * response.power_w * draw
@@ -168,7 +169,7 @@ class Job:
             counters if self.has_counters else Counters(),
             min(100, round(memory_util * scale)),
             min(100, round(sums[0] * scale)),
-            int(self._steps) - steps if self.step_s else None,
+            int(self.steps) - steps if self.step_s else None,
             reported_s and reported_s + abs(self.random.gauss(0, 0.003)),
         )
 

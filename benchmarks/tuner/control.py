@@ -1,0 +1,119 @@
+"""The tuner on one-hour jobs whose truth is known, beside Zeus's procedure and a fixed cap of 70%.
+
+`kept` is the share of jobs that ended no more than half a point past the limit, and `worst` the most by which any
+passed it. `of best` is the mean saving over that of the best fixed setting within the limit, found with hindsight.
+`covered` is how often the 95% intervals of the slowdown and of the saving held the truth.
+The recorded jobs need the public table under SWEEPCTL_DATA.
+"""
+
+import argparse
+from collections import defaultdict
+from functools import partial
+from statistics import fmean
+from typing import NamedTuple
+
+from benchmarks.common import show
+from benchmarks.tuner import jobs
+from benchmarks.tuner.peers import zeus
+from orchestrator.records import Setting
+from orchestrator.search.tuner.controller import Tuner
+from orchestrator.search.tuner.records import Options, Outcome, Signal
+from orchestrator.spec.model import Goal
+from tests.support.paced import at_fixed, best_fixed_pct
+
+GRACE_PCT = 0.5
+FIXED_CAP = 0.7
+CAP_STEPS = 50
+GOOD_SIGNALS = (Signal.WORK, Signal.DRAM)
+
+
+class Suite(NamedTuple):
+    case: object
+    limit_pct: float = 5.0
+    has_clocks: bool = True
+    peers: bool = False
+
+
+SUITES = {
+    "recorded": Suite(jobs.recorded, peers=True),
+    "simulated": Suite(jobs.simulated, peers=True),
+    "counted": Suite(partial(jobs.simulated, counts=True)),
+    "caps-only": Suite(jobs.simulated, has_clocks=False, peers=True),
+    "recorded-unsmoothed": Suite(partial(jobs.recorded, smooth=False)),
+    "recorded-no-counters": Suite(partial(jobs.recorded, has_counters=False)),
+    "simulated-no-counters": Suite(partial(jobs.simulated, has_counters=False)),
+    "two-minutes": Suite(jobs.short, limit_pct=10.0),
+}
+
+
+class Trial(NamedTuple):
+    name: str
+    best_pct: float
+    outcome: Outcome
+    results: dict
+    """Each method's true slowdown and saving."""
+
+
+def trial(suite, seed):
+    case = suite.case(seed)
+    low_w, high_w = case.limits_w
+    caps_w = [round(low_w + (high_w - low_w) * step / CAP_STEPS) for step in range(CAP_STEPS + 1)]
+    clocks_mhz = case.clocks_mhz if suite.has_clocks else ()
+    tuner = Tuner(Options(clocks_mhz, caps_w, Goal(max_slowdown=f"{suite.limit_pct}%")))
+    job = case.make().tuned_by(tuner)
+    results = {"sweepctl": (job.slowdown_pct, job.saving_pct)}
+    if suite.peers:
+        peer = zeus(case, suite.limit_pct)
+        results["Zeus"] = (peer.slowdown_pct, peer.saving_pct)
+        results["70% cap"] = at_fixed(job.stages, Setting(power_limit_w=FIXED_CAP * high_w))
+    settings = [Setting(clock) for clock in clocks_mhz] or [Setting(power_limit_w=cap) for cap in caps_w]
+    return Trial(case.name, best_fixed_pct(job.stages, settings, suite.limit_pct), tuner.outcome(), results)
+
+
+def _covered(trials, which):
+    intervals = [(one.outcome.slowdown_ci_pct, one.outcome.energy_saving_ci_pct)[which] for one in trials]
+    truths = [one.results["sweepctl"][which] for one in trials]
+    hits = [ci[0] <= truth <= ci[1] for ci, truth in zip(intervals, truths, strict=True) if ci]
+    return f"{100 * fmean(hits):.1f}" if hits else "-"
+
+
+def row(label, trials, limit_pct, method="sweepctl"):
+    slowdowns, savings = zip(*(one.results[method] for one in trials), strict=True)
+    best_pct = fmean(one.best_pct for one in trials)
+    return {
+        "jobs": label,
+        "n": len(trials),
+        "kept %": f"{100 * fmean(slowdown <= limit_pct + GRACE_PCT for slowdown in slowdowns):.1f}",
+        "worst": f"{max(slowdowns) - limit_pct:+.1f}",
+        "slower %": f"{fmean(slowdowns):.1f}",
+        "saved %": f"{fmean(savings):.1f}",
+        "of best %": f"{100 * fmean(savings) / best_pct:.0f}" if best_pct else "-",
+        "covered %": f"{_covered(trials, 0)} / {_covered(trials, 1)}" if method == "sweepctl" else "",
+    }
+
+
+def report(name, suite, trials):
+    by_name, by_quality = defaultdict(list), defaultdict(list)
+    for one in trials:
+        by_name[f"{one.name}, {one.outcome.signal or 'no signal'}"].append(one)
+        by_quality["good signal" if one.outcome.signal in GOOD_SIGNALS else "poor or none"].append(one)
+    rows = [row(label, group, suite.limit_pct) for label, group in sorted(by_name.items())]
+    for quality, group in sorted(by_quality.items()):
+        rows += [row(f"{quality}: {method}", group, suite.limit_pct, method) for method in group[0].results]
+    show(f"{name}, limit {suite.limit_pct:g}%", rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    parser.add_argument("--seeds", type=int, default=500)
+    parser.add_argument("--first-seed", type=int, default=10_000, help="the method was developed on seeds below this")
+    parser.add_argument("--limit", type=float, help="the slowdown allowed, in percent")
+    given = parser.parse_args()
+    for name in given.suites or SUITES:
+        suite = SUITES[name]._replace(limit_pct=given.limit or SUITES[name].limit_pct)
+        report(name, suite, [trial(suite, given.first_seed + seed) for seed in range(given.seeds)])
+
+
+if __name__ == "__main__":
+    main()
