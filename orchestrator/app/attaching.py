@@ -5,6 +5,7 @@ import math
 import signal
 import time
 from collections.abc import Sequence
+from typing import Self
 
 import psutil
 
@@ -41,8 +42,8 @@ class RunningJob:
 
     @property
     def foreign_pids(self) -> list[int]:
-        """Those of its processes that a lease would take for another user's."""
-        return [] if self._is_callers else sorted(self._family())
+        """What a lease must be told, lest it take the job for another user's."""
+        return [] if self._is_callers else [self._process.pid]
 
     def gpus_among(self, gpus: Sequence[Gpu]) -> list[Gpu]:
         family = self._family()
@@ -54,13 +55,14 @@ class RunningJob:
             )
         return used
 
-    def follow(self, duration_s: float | None) -> None:
+    def follow(self, duration_s: float | None) -> Self:
         """From now on Ctrl-C ends the waiting, as does the passing of this time."""
         if duration_s is not None:
             self._leave_at_s = time.monotonic() + duration_s
         for number in LEAVING:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._leave)
+        return self
 
     def _leave(self, *_: object) -> None:
         self._leave_at_s = -math.inf

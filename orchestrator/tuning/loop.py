@@ -55,6 +55,7 @@ class Loop:
 
     def __init__(self, observer: Observer, options: Options, setter: Setter | None, memory: Json | None = None) -> None:
         self.observer = observer
+        self.goal_text = goal_text(options.goal.model_copy(update={"max_slowdown_pct": options.max_slowdown_pct}))
         self._options = options
         self._setter = setter
         self._dry_run = setter is None
@@ -87,11 +88,11 @@ class Loop:
         return label
 
     def tuning(self, notes: Sequence[str] = ()) -> Tuning:
-        outcome, limit_pct = self._tuner.outcome(), self._options.max_slowdown_pct
+        outcome = self._tuner.outcome()
         return Tuning(
             outcome=replace(outcome, notes=()),
-            goal=goal_text(self._options.goal.model_copy(update={"max_slowdown_pct": limit_pct})),
-            max_slowdown_pct=limit_pct,
+            goal=self.goal_text,
+            max_slowdown_pct=self._options.max_slowdown_pct,
             signal_text=self.signal_text(outcome.signal),
             notes=(*notes, *outcome.notes, *self.observer.notes()),
             timeline=tuple(self._tuner.timeline()),

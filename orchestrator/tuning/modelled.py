@@ -1,16 +1,19 @@
 """A modelled training job with phases, on simulated GPUs in virtual time. It prints nothing and counts nothing."""
 
+import functools
 import math
 import random
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from orchestrator.analysis.answer import Effect, Estimate
 from orchestrator.clock import VirtualClock
 from orchestrator.gpu.device import Activity, GpuInfo, State
 from orchestrator.gpu.simulated.cards import Load
 from orchestrator.gpu.simulated.simulator import SimulatedGpu, leakage_factor
 from orchestrator.gpu.writes import writes_for
+from orchestrator.knobs import every_knob
 from orchestrator.meter.pace.activity import mean_activity
 from orchestrator.records import Setting
 
@@ -18,6 +21,8 @@ EPOCHS = 12
 COUNTER_NOISE = 0.01
 FULL_TRAFFIC_PCT = 90.0
 """What the DRAM counter shows while memory is the bottleneck."""
+HEAT_STEP_S = 2.0
+"""Power follows temperature, so it is added up in steps no longer than this."""
 SM_SHARE = 0.92
 COUNTERS = {"h100": "GPM", "a100": "DCGM", "v100": "DCGM"}
 """A P100 has neither, which leaves memory utilisation."""
@@ -36,6 +41,12 @@ TRAINING = Phase(Load(compute_s=0.085, memory_s=0.1, fixed_s=0.025, activity=0.6
 EVALUATION = Phase(Load(compute_s=0.004, memory_s=0.003, fixed_s=0.007, activity=0.5), 45.0, tensor_pct=3.0)
 CHECKPOINT = Phase(None, 12.0)
 PHASES = (LOADING, *EPOCHS * (TRAINING, EVALUATION, CHECKPOINT))
+
+
+def every_choice(gpu: GpuInfo) -> dict[str, Sequence[float]]:
+    """What a lease would allow at a site with no policy."""
+    ranges = {knob.name: knob.allowed(gpu, {}) for knob in every_knob()}
+    return {name: allowed.listed or (allowed.low, allowed.high) for name, allowed in ranges.items() if allowed}
 
 
 class ModelledGpu(SimulatedGpu):
@@ -99,6 +110,7 @@ class ModelledJob:
     """Its GPUs work in step, at the pace of the slowest."""
 
     def __init__(self, model: str, gpus: Sequence[GpuInfo], seed: int = 0, phases: Sequence[Phase] = PHASES) -> None:
+        self._twin = functools.partial(ModelledJob, model, gpus, seed, phases)
         self.clock = VirtualClock()
         self.gpus = [ModelledGpu(model, gpu.index, self.clock, seed) for gpu in gpus]
         noise = random.Random(seed)
@@ -152,3 +164,11 @@ class ModelledJob:
                 gpu.write(control, value)
         self._written = set(writes)
         self.setting = setting
+
+    def true_effect(self) -> Effect:
+        """Once it has ended: against the same job run again with nothing set, as no real job can be."""
+        alone = self._twin()
+        while not alone.run_for(HEAT_STEP_S):
+            pass
+        saving_pct = 100 * (1 - self.energy_j / alone.energy_j)
+        return Effect(Estimate(saving_pct), Estimate(100 * (self.clock.now() / alone.clock.now() - 1)))

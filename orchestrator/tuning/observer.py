@@ -75,3 +75,7 @@ class Observer:
             if self._working and place not in self._working:
                 notes.append(f"{card.gpu.info} did no work. Name the job's own with --gpus.")
         return notes
+
+    def close(self) -> None:
+        for card in self.cards:
+            card.close()

@@ -38,6 +38,7 @@ def build(folder, *defines):
     compiler = [*_compiler(), *defines]
     subprocess.run([*compiler, "-shared", "-fPIC", HERE / "nvml.c", "-o", folder / "libnvidia-ml.so.1"], check=True)
     subprocess.run([*compiler, HERE / "tool.c", "-o", folder / "standin"], check=True)
+    subprocess.run([*compiler, HERE / "dcgmi.c", "-o", folder / "dcgmi"], check=True)
     return folder
 
 

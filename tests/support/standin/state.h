@@ -39,6 +39,7 @@
     X(ridge_pct, 50)    /* below this share of the top clock, the rest follows it too */            \
     X(dram_pct, 50) X(sm_pct, 92) X(tensor_pct, 13) /* what the counters show at the top clock */   \
     X(gpm, 1)           /* whether a Hopper or newer claims to have those counters */               \
+    X(dcgm, 0)          /* whether a DCGM host engine runs; read from GPU 0 */                      \
     X(foreign_pid, 0) /* listed whether or not it exists */                                         \
     X(counter_pct, 100) X(counter_uj, 1000000000) X(shown_uj, 1000000000) X(shown_mw, 100000)
 

@@ -1,0 +1,200 @@
+"""Each source of a job's own figures, fed by the library that real jobs use where there is one."""
+
+import io
+import os
+
+import pytest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from orchestrator.errors import InputError
+from orchestrator.tuning.sources.choice import PaceOptions
+from orchestrator.tuning.sources.counted import Counts
+from orchestrator.tuning.sources.printed import LogFollower, PrintedWork
+from orchestrator.tuning.sources.scraped import PageReader, page_at
+from orchestrator.tuning.sources.source import Told
+
+
+def test_printed_work_is_unknown_then_counted_and_zero_between_lines():
+    source = PrintedWork(r"step (\d+)", "a log")
+    hear = source.hearer()
+    hear(b"loading\nstep 100\n", 1.0)
+    assert source.take() == Told(), "a resumed job's first count is no work"
+    hear(b"step 110\n", 2.0)
+    hear(b"step 120\nstep 1", 3.0)
+    assert source.take() == Told(10, 3.0)
+    assert source.take() == Told(0, None)
+    hear(b"30\n", 4.0)
+    assert source.take() == Told(10, 4.0)
+    assert source.notes() == []
+
+
+def test_a_count_that_starts_again_is_never_negative_work():
+    source = PrintedWork(r"step (\d+)", "a log")
+    hear = source.hearer()
+    for t_s, step in enumerate([1, 2, 3, 4, 1, 2, 3, 4]):
+        hear(b"step %d\n" % step, t_s)
+    assert source.take() == Told(4, 7)
+
+
+def test_a_real_progress_bar_is_counted():
+    tqdm = pytest.importorskip("tqdm")
+    source, screen = PrintedWork(r"(\d+)/\d+ \[", "a log"), io.StringIO()
+    hear = source.hearer()
+    with tqdm.tqdm(total=500, file=screen, mininterval=0, miniters=1) as bar:
+        for t_s in range(50):
+            drawn = screen.tell()
+            bar.update(7)
+            hear(screen.getvalue()[drawn:].encode(), t_s)
+    assert source.take() == Told(7 * 48, 49)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "text", "note"),
+    [(r"step (\d+)", b"epoch 1\n", "matched nothing"), (r"rate (\d+)", b"rate 9\nrate 9\nrate 8\n", "never rose")],
+)
+def test_a_pattern_that_gives_no_work_is_explained(pattern, text, note):
+    source = PrintedWork(pattern, "a log")
+    source.hearer()(text, 0.0)
+    assert source.take().work is None
+    assert note in source.notes()[0]
+
+
+def test_a_log_is_followed_from_now_through_truncation_and_rotation(tmp_path):
+    path = tmp_path / "job.log"
+    path.write_text("long ago\n")
+    follower = LogFollower(path)
+    assert follower.read() == b""
+    with path.open("a") as file:
+        file.write("added\n")
+    assert follower.read() == b"added\n"
+    path.write_text("cut\n")
+    assert follower.read() == b"cut\n"
+    path.rename(tmp_path / "job.log.1")
+    assert follower.read() == b""
+    path.write_text("a longer new file\n")
+    assert follower.read() == b"a longer new file\n"
+    follower.close()
+
+
+def test_a_log_may_appear_later_but_must_be_a_plain_file(tmp_path):
+    follower = LogFollower(tmp_path / "later.log")
+    assert follower.read() == b""
+    (tmp_path / "later.log").write_text("first\n")
+    assert follower.read() == b"first\n"
+    follower.close()
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path / "pipe", tmp_path):
+        with pytest.raises(InputError, match="not a plain file"):
+            LogFollower(path)
+
+
+def test_a_jobs_only_count_is_its_work_and_a_second_makes_that_unknown():
+    source = Counts(None, {"loss"})
+    source.hear(b"begin 1.0 epoch\nmetric 32.0 images\nmetric 0.5 loss\nmetric nan images\nmetric 3", 1.0)
+    source.hear(b"2.0 images\n", 2.0)
+    assert source.take() == Told(64, 2.0, metrics={"loss": 0.5})
+    source.hear(b"metric 1 errors\nmetric 32 images\n", 3.0)
+    assert source.take() == Told()
+    assert "--work" in source.notes()[0]
+
+
+def test_a_named_count_is_taken_among_others_or_missed_aloud():
+    heard = b"metric 1 errors\nmetric 32 images\n"
+    named, misspelt = Counts("images"), Counts("imgs")
+    for source in (named, misspelt):
+        source.hear(heard, 1.0)
+    assert (named.take().work, named.notes()) == (32, [])
+    assert misspelt.take().work is None
+    assert misspelt.notes() == ["--work: the job never counted 'imgs'. It counted errors; images."]
+
+
+class Server:
+    def __init__(self):
+        self.registry = CollectorRegistry()
+        self.tokens = Counter("vllm:generation_tokens", "", ["engine", "model_name"], registry=self.registry)
+        self.latency = Histogram("vllm:e2e_request_latency_seconds", "", registry=self.registry)
+        self.waiting = Gauge("vllm:num_requests_waiting", "", registry=self.registry)
+        for engine in "01":
+            self.tokens.labels(engine, 'a "model" {x} 7\n').inc(1000)
+
+    def page(self):
+        return generate_latest(self.registry).decode()
+
+
+def test_a_servers_tokens_latency_and_gauges_are_read_between_two_pages():
+    server = Server()
+    reader = PageReader(None, "vllm:e2e_request_latency_seconds", {"vllm_num_requests_waiting"})
+    server.latency.observe(100)
+    reader.read(server.page(), 1.0)
+    assert reader.take() == Told(metrics={"vllm_num_requests_waiting": 0})
+    server.tokens.labels("0", "another").inc(30)
+    server.tokens.labels("1", "another").inc(12)
+    server.waiting.set(3)
+    for latency_s in (0.2, 0.4):
+        server.latency.observe(latency_s)
+    reader.read(server.page(), 1.5)
+    assert reader.take() == Told(42, 1.5, pytest.approx(0.3), {"vllm_num_requests_waiting": 3})
+    reader.read(server.page(), 2.0)
+    assert reader.take()[:3] == (0, None, None), "no request finished, so there is no latency"
+    assert reader.notes() == []
+
+
+def test_a_server_that_restarts_or_stops_answering_has_unknown_work():
+    reader = PageReader("steps", None)
+    for t_s, total in enumerate([50, 60, 5]):
+        reader.read(f"steps_total {total}\nsteps_total_of_others 1e9\n", t_s)
+    assert reader.take().work is None
+    reader.read("steps_total 8\n", 3.0)
+    assert reader.take().work == 3
+    reader.miss()
+    reader.read("steps_total 900\n", 60.0)
+    assert reader.take().work is None
+
+
+@pytest.mark.parametrize(
+    ("text", "url"),
+    [
+        ("8000", "http://localhost:8000/metrics"),
+        ("127.0.0.1:9090", "http://127.0.0.1:9090/metrics"),
+        ("http://[::1]:8002/stats?format=text", "http://[::1]:8002/stats?format=text"),
+    ],
+)
+def test_a_page_is_named_by_port_address_or_url(text, url):
+    assert str(page_at(text)) == url
+
+
+@pytest.mark.parametrize("text", ["", "99999", "node7.invalid:8000", "https://localhost", "localhost:1/a b", "[::1"])
+def test_any_other_address_is_refused_before_it_is_used(text):
+    with pytest.raises(InputError, match="--metrics"):
+        page_at(text)
+
+
+@pytest.mark.parametrize(
+    ("options", "attached", "words"),
+    [
+        ({"progress": "(unclosed"}, False, "not a regular expression"),
+        ({"progress": "x"}, True, "--log"),
+        ({"log": "job.log"}, False, "--progress"),
+        ({"progress": "x", "metrics": "8000"}, False, "one source"),
+        ({"latency": "seconds"}, False, "--metrics"),
+        ({"work": "images"}, True, "cannot be heard"),
+    ],
+)
+def test_sources_that_cannot_work_are_refused(options, attached, words):
+    with pytest.raises(InputError, match=words):
+        PaceOptions(**options).check(attached)
+
+
+@pytest.mark.parametrize(
+    ("options", "command", "expected"),
+    [
+        ({}, "python train.py", False),
+        ({}, "/opt/bin/vllm serve model", True),
+        ({}, "python -m vllm.entrypoints.openai.api_server", True),
+        ({}, "vllm bench throughput", False),
+        ({"metrics": "8000"}, "python mine.py", True),
+        ({"metrics": "8000", "server": False}, "python train.py", False),
+    ],
+)
+def test_a_server_is_recognised(options, command, expected):
+    assert PaceOptions(**options).is_server(command.split()) is expected
