@@ -161,14 +161,14 @@ def _daemon(home: Home) -> Iterator[Finding]:
         yield Finding(Level.FAIL, "quarantine", f"{uuid}: {why}", remedy)
 
 
-def examine(verify_gpu: int | str | None = None, record: Path | None = None) -> Checkup:
-    """With `verify_gpu`, that GPU is CHANGED for some seconds, and a conformance record is written."""
+def examine(verify: bool = False, gpu: int | str | None = None, record: Path | None = None) -> Checkup:
+    """With `verify`, the GPU is CHANGED for some seconds, and a conformance record is written."""
     home = Home.find()
     findings = [*_driver(home), _cupy(), *_database(home), *_daemon(home)]
-    if verify_gpu is not None:
+    if verify:
         from orchestrator.app.verifying import verify_control
 
-        verification = verify_control(verify_gpu)
+        verification = verify_control(gpu)
         verification.write_record(record or home.root / "conformance.json")
         findings += verification.findings
     return Checkup(findings)

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from orchestrator import __version__
+from orchestrator.app.allocation import with_usable_gpus
 from orchestrator.app.findings import Finding, Level
 from orchestrator.app.residents import occupancy
 from orchestrator.app.running import run_spec
@@ -211,8 +212,10 @@ def _judge_restore(before: GpuInfo) -> Finding:
     return Finding(Level.OK, "restore", "all that can be read back is as it was found, and no journal remains")
 
 
-def verify_control(wanted: int | str) -> Verification:
+def verify_control(wanted: int | str | None = None) -> Verification:
     """This CHANGES the GPU for some seconds. It refuses one that is, or may be, in use."""
+    if wanted is None:  # the first of those that `run` would take
+        wanted = with_usable_gpus(Spec(), probe.survey).gpus[0]
     policy = load_config(Home.find().config).policy
     survey = probe.full_survey(wanted=[wanted], with_clients=True)
     (gpu,) = survey.chosen([wanted])

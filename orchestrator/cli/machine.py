@@ -135,7 +135,9 @@ def doctor(
     verify_control: Annotated[
         bool, typer.Option("--verify-control", help="Set, watch under load, restore. CHANGES the GPU for some seconds.")
     ] = False,
-    gpu: Annotated[str, typer.Option(metavar="N", help="The GPU for --verify-control.")] = "0",
+    gpu: Annotated[
+        str | None, typer.Option(metavar="N", help="The GPU for --verify-control; by default the first visible.")
+    ] = None,
     as_json: Json = False,
     record: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Where --verify-control writes its conformance record.")
@@ -150,7 +152,7 @@ def doctor(
 
     if record is not None and not verify_control:
         raise InputError("--record needs --verify-control, whose results it holds.")
-    checkup = examine(gpu if verify_control else None, record)
+    checkup = examine(verify_control, gpu, record)
     lines = []
     for finding in checkup.findings:
         lines.append(f"{finding.level:4}  {finding.topic}: {finding.message}")

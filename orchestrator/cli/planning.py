@@ -35,7 +35,9 @@ def _print(sweep: Preview) -> None:
             output.say(f"Snapped {name}: {', '.join(moves[:LISTED])}{' …' if len(moves) > LISTED else ''}")
     output.say(f"Put back with: {', '.join(sweep.restore_calls) or 'nothing; no setter is called'}")
     search = f", of which the search tries at most {plan.budget} settings" if plan.adaptive else ""
-    output.say(f"{count:,} points{search}: {plan.runs:,} runs, taking at least {duration_text(plan.least_time_s)}.")
+    points = "1 point" if count == 1 else f"{count:,} points"
+    runs = "1 run" if plan.runs == 1 else f"{plan.runs:,} runs"
+    output.say(f"{points}{search}: {runs}, taking at least {duration_text(plan.least_time_s)}.")
     output.say("The estimate counts settling and the shortest window; a longer job adds its own time to each run.")
     for note in sweep.notes:
         output.say(note)

@@ -8,7 +8,7 @@ import tomllib
 
 import pytest
 
-from tests.support.standin import HANG, IGNORE, NO_PERMISSION, NOT_SUPPORTED
+from tests.support.standin import HANG, IGNORE, NO_PERMISSION, NOT_SUPPORTED, until
 from tests.support.standin.profiles import CLOCK_TABLE, PROFILES
 
 WORK = ["standin", "work", "0", "0.35"]
@@ -121,6 +121,22 @@ def test_verify_control_says_when_it_could_not_load_the_gpu(machine):
     machine.fault("GetPowerManagementLimitConstraints", NOT_SUPPORTED)
     control = checks_of(machine, "--verify-control", status=1)["control"]
     assert "NOT verified, because the GPU could not be loaded" in control["message"]
+
+
+def test_verify_control_takes_the_visible_gpu(machine):
+    machine.install_cuda()
+    machine.fault("GetPowerManagementLimitConstraints", NOT_SUPPORTED, gpu=1)
+    machine.cli("doctor", "--verify-control", env={"CUDA_VISIBLE_DEVICES": "1"})
+    assert machine.calls(1) and machine.calls(0) == []
+
+
+def test_doctor_shows_the_daemons_problems(machine):
+    machine.daemon()
+    machine.configure("[policy]\nmax_priority = ")
+    (problem,) = until(lambda: machine.client().call("ping")["problems"])
+    checks = machine.json("doctor", status=None)["checks"]
+    warned = [check["message"] for check in checks if (check["topic"], check["level"]) == ("daemon", "warn")]
+    assert len(warned) == 1 and problem.startswith(warned[0])
 
 
 def test_verify_control_leaves_a_gpu_that_may_be_in_use_alone(machine):

@@ -112,6 +112,9 @@ def test_loading_is_left_out_of_the_active_window(machine, window):
     machine.cli("run", machine.spec(["sh", "-c", script], workload=workload))
     (row,) = machine.json("export", "test")
     stored = details(machine, row)
+    assert (row["active_time_s"], row["active_energy_j"]) == pytest.approx(
+        (stored["active_time_s"], 600 * stored["active_time_s"]), rel=0.05
+    )
     whole_s = stored["whole_time_s"] if window else row["time_s"]
     assert 0.9 < stored["active_time_s"] < whole_s - 1.7 and (row["time_s"] == stored["active_time_s"]) == bool(window)
     assert (row["units_per_s"], row["energy_per_unit_j"]) == (1200, pytest.approx(600 / 1200, rel=0.05))
@@ -124,6 +127,20 @@ def test_visible_devices(machine, form, seen):
     spec = machine.spec(command, workload={"visible_devices": form}, gpus=[1])
     machine.cli("run", spec, env={"CUDA_VISIBLE_DEVICES": "0,1"})
     assert (machine.root / "seen").read_text().strip() == seen
+
+
+def test_run_and_submit_change_the_allocated_gpu_and_no_other(machine):
+    in_a_job = {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "1", "CUDA_VISIBLE_DEVICES": "1"}
+    spec = machine.spec(["sh", "-c", "umask > mask; sleep 0.15"], sweep=CLOCK)
+    machine.cli("run", spec, env=in_a_job)
+    calls = machine.calls(1)
+    machine.daemon()
+    machine.cli("submit", spec, "--name", "queued", env={"CUDA_VISIBLE_DEVICES": "1"}, umask=0o027)
+    machine.reach("done", "queued")
+    assert (machine.root / "mask").read_text().strip() == "0027"
+    for command in ("run", "submit"):
+        assert "not among those that Slurm" in machine.cli(command, spec, "--gpus", 0, env=in_a_job, status=2).stderr
+    assert calls and machine.calls(1) == 2 * calls and machine.calls(0) == []
 
 
 def test_a_job_that_an_outside_daemon_starts_is_named_and_then_measured(machine, outside_daemon):
