@@ -1,0 +1,142 @@
+"""Opening a finished sweep again, to measure what an extension adds. It passes the same admission as a new one."""
+
+import time
+from dataclasses import dataclass, replace
+
+from orchestrator.errors import DeniedError, InputError
+from orchestrator.gpu.device import GpuInfo, select
+from orchestrator.processes import Identity
+from orchestrator.records import ACTIVE, Json, State
+from orchestrator.scheduler import admission
+from orchestrator.scheduler.tickets import Ticket
+from orchestrator.search.history import Sitting
+from orchestrator.spec.extension import Additions, plan_extension
+from orchestrator.spec.load import validate
+from orchestrator.spec.model import Spec
+from orchestrator.spec.policy import Config, knob_values
+from orchestrator.store.store import Store
+
+MOST_EXTENSIONS = 100
+"""Each keeps a copy of the spec."""
+
+
+@dataclass
+class Wish:
+    """One sweep, and what is wanted of it."""
+
+    spec: Json
+    gpus: list[GpuInfo]
+    simulate: str | None
+    additions: Json
+
+
+@dataclass
+class Reopening:
+    """An extension that has passed its checks."""
+
+    draft: admission.Draft
+    """Its `runs` are the new ones."""
+    sitting: Sitting
+    additions: Json
+    warnings: list[str]
+
+
+def check_extendable(ticket: Ticket, uid: int) -> None:
+    if ticket.identity.uid != uid:
+        raise DeniedError(f"{ticket.label} runs as {ticket.owner} and in their environment, so only they can extend it.")
+    if ticket.state in ACTIVE:
+        raise InputError(f"{ticket.label} is {ticket.state}. Extend it once it is done: `sweepctl wait {ticket.id}`.")
+    if ticket.state == State.CANCELLED:
+        raise InputError(f"{ticket.label} was cancelled, which is for good. Start it anew.")
+    if ticket.state != State.DONE:
+        raise InputError(f"{ticket.label} is {ticket.state}. Finish it first: `sweepctl resume {ticket.id}`.")
+    if ticket.recurs_at:
+        raise InputError(f"{ticket.label} is due to recur. Extend an earlier occurrence by its id, or cancel the series.")
+    if ticket.hook_due:
+        raise InputError(f"The on_end command of {ticket.label} is still running. Try again when it has ended.")
+    if len(ticket.provenance.get("history", ())) >= MOST_EXTENSIONS:
+        raise InputError(f"{ticket.label} has had the limit of {MOST_EXTENSIONS} extensions. Start a new sweep.")
+
+
+def _with_env(ticket: Ticket, recorded_spec: Json, env: dict[str, str]) -> Json:
+    """A finished sweep has forgotten the values of `workload.env`. Without them, it would measure another job."""
+    names = set((recorded_spec.get("workload") or {}).get("env", ()))
+    if missing := sorted(names - env.keys()):
+        options = " ".join(f"--env {name}=…" for name in missing)
+        raise InputError(
+            f"The values of workload.env may be secrets, so {ticket.label} did not keep them. Give them again: {options}"
+        )
+    if unknown := env.keys() - names:
+        raise InputError(f"--env: {min(unknown)} was not in the workload.env of {ticket.label}. Leave it out.")
+    return ticket.spec | {"workload": ticket.spec["workload"] | {"env": env}} if env else ticket.spec
+
+
+def _cards_now(ticket: Ticket, present: list[GpuInfo], accept_changes: bool) -> list[GpuInfo]:
+    """The cards as they were found, so that "max" and "70%" keep their meaning, with today's rights and driver."""
+    if ticket.simulate:
+        return ticket.gpus
+    gpus = []
+    for gpu in ticket.gpus:
+        now = select(present, gpu.uuid)
+        if (gpu.driver, gpu.name) != (now.driver, now.name) and not accept_changes:
+            raise InputError(
+                f"{now} now has driver {now.driver}, and {ticket.label} was measured with {gpu.driver}. "
+                "Run it anew and `sweepctl compare` the two, or mix them with --accept-changes."
+            )
+        gpus.append(replace(gpu, driver=now.driver, name=now.name, refusal=now.refusal))
+    return gpus
+
+
+def wish_for(
+    ticket: Ticket, recorded_spec: Json, additions: Json, env: dict[str, str], present: list[GpuInfo], accept: bool
+) -> Wish:
+    return Wish(_with_env(ticket, recorded_spec, env), _cards_now(ticket, present, accept), ticket.simulate, additions)
+
+
+def preflight(wish: Wish, config: Config, for_daemon: bool) -> Reopening:
+    additions = validate(Additions, wish.additions, "The extension")
+    _, replay = admission.gpus_of(wish.simulate, lambda: wish.gpus)
+    # Its start, stop and recurrence were the first sitting's. Its window, priority and on_end still hold.
+    schedule = {key: value for key, value in wish.spec["schedule"].items() if key not in ("start_at", "stop_by", "cron")}
+    spec = validate(Spec, wish.spec | {"schedule": schedule})
+    extension = plan_extension(spec, additions, wish.gpus, replay.settings if replay else None)
+    plan = extension.after
+    plan.settings = list(dict.fromkeys([*plan.settings, *extension.named]))
+    admission.check(plan, config, for_daemon)
+    draft = admission.Draft(plan.spec.to_json(), plan.gpus, extension.runs, knob_values(plan.settings))
+    sitting = Sitting(settings=tuple(extension.named), more_repeats=extension.more_repeats)
+    return Reopening(draft, sitting, additions.to_json(), plan.warnings)
+
+
+def reopened(ticket: Ticket, reopening: Reopening, recorded_spec: Json, caller: Identity) -> Ticket:
+    """The sweep as a paused one that lacks the new runs, so that resuming it is all that is left to do."""
+    history = ticket.provenance.get("history", [])
+    sitting = replace(reopening.sitting, number=len(history) + 1)
+    entry = {
+        "sitting": sitting.number,
+        "at": time.time(),
+        "added": reopening.additions,
+        "spec_before": recorded_spec,
+        "driver": reopening.draft.gpus[0].driver,
+        "versions": admission.versions(),
+    }
+    changes = {"history": [*history, entry], "extension": sitting.to_json(), "resolved": reopening.draft.knob_values}
+    return replace(
+        ticket,
+        spec=reopening.draft.spec,
+        gpus=reopening.draft.gpus,
+        identity=replace(caller, cwd=ticket.identity.cwd),
+        runs_planned=ticket.runs_done + reopening.draft.runs,
+        state=State.PAUSED,
+        reason=None,
+        ended_at=None,
+        start_at=None,
+        stop_by=None,
+        warnings=[],
+        provenance=ticket.provenance | changes,
+    )
+
+
+def record_specs(store: Store, tickets: list[Ticket]) -> None:
+    for ticket in tickets:
+        store.update_sweep(ticket.id, spec=ticket.record().spec)
