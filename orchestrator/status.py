@@ -1,10 +1,14 @@
 """Where a sweep stands, as `status`, `watch` and the API report it."""
 
 import dataclasses
+import re
 from dataclasses import dataclass, field
 from typing import Self
 
-from orchestrator.records import Json, State, Sweep, without_output
+from orchestrator.errors import InputError
+from orchestrator.records import ENDED, Json, State, Sweep, without_output
+
+UUID_START = 8
 
 
 @dataclass
@@ -26,6 +30,9 @@ class Status:
     created_at: float
     ended_at: float | None
     simulated: bool
+    tags: list[str] = field(default_factory=list)
+    gpu_indices: list[int] = field(default_factory=list)
+    """Its GPUs' numbers on their node. An imported sweep has none."""
 
     # The rest is known only on the sweep's own node.
     point: str | None = None
@@ -48,7 +55,9 @@ class Status:
 
     @classmethod
     def of(cls, sweep: Sweep) -> Self:
-        return cls.from_json(sweep.status())
+        provenance = sweep.provenance
+        indices = provenance.get("gpu_indices") or [gpu["index"] for gpu in provenance.get("gpus", ())]
+        return cls.from_json(sweep.status() | {"tags": provenance.get("tags") or [], "gpu_indices": indices})
 
     @classmethod
     def from_json(cls, data: Json) -> Self:
@@ -56,6 +65,38 @@ class Status:
         status = cls(**{name: value for name, value in data.items() if name in cls.__dataclass_fields__})
         status.state = State(status.state)
         return status
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.id})"
+
+    @property
+    def uuids(self) -> list[str]:
+        return self.gpu_uuid.split(",") if self.gpu_uuid else []
+
+    @property
+    def card_number(self) -> str:
+        """The least that tells its GPU from the others of the node: the index, or else the start of the UUID."""
+        starts = [uuid.removeprefix("GPU-")[:UUID_START] for uuid in self.uuids]
+        return ",".join(map(str, self.gpu_indices or starts))
+
+    @property
+    def model(self) -> str:
+        """Its GPU's name, without the maker's."""
+        names = dict.fromkeys((self.gpu_name or "").split(" + "))
+        return " + ".join(re.sub(r"^(NVIDIA |Tesla |GeForce )+", "", name) for name in names)
+
+    @property
+    def card(self) -> str:
+        number = f"GPU {self.card_number}" if self.card_number else ""
+        return " ".join(filter(None, (number, self.model))) or "an unnamed GPU"
+
+    def check_deletable(self) -> None:
+        if self.state not in ENDED or self.recurs_at:
+            doing = "is due to recur" if self.state in ENDED else f"is {self.state}"
+            raise InputError(f"{self.label} {doing}. End it first: `sweepctl cancel {self.id}`.")
+        if self.quarantined:
+            raise InputError(f"{self.label} left a GPU changed. It stays until that is back: `sweepctl restore`.")
 
     def to_json(self) -> Json:
         return dict(vars(self))

@@ -8,6 +8,7 @@ from orchestrator.records import Sweep
 
 ONE_SUBMISSION_S = 5.0
 """Sweeps that carry no study id were submitted together if they were made within this time."""
+ID = re.compile(r"s[0-9a-f]{10}")
 ID_PREFIX = re.compile(r"s[0-9a-f]{1,9}")
 
 

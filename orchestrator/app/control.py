@@ -23,7 +23,7 @@ QUIET_S = 1.0
 FINAL = (State.DONE, State.CANCELLED)
 
 
-def _unsupervised(home: Home, statuses: list[Status]) -> tuple["Foreground", list["Ticket"]]:
+def unsupervised(home: Home, statuses: list[Status]) -> tuple["Foreground", list["Ticket"]]:
     from orchestrator.processes import Identity
     from orchestrator.scheduler.foreground import Foreground
     from orchestrator.scheduler.site import Site
@@ -45,7 +45,7 @@ def _stop_unsupervised(home: Home, statuses: list[Status], state: State) -> None
     """Whatever the death of their supervisor left changed is put back too."""
     from orchestrator.gpu import probe
 
-    foreground, tickets = _unsupervised(home, statuses)
+    foreground, tickets = unsupervised(home, statuses)
     open_ones = [t for t in tickets if t.state not in FINAL or (state == State.CANCELLED and t.recurs_at)]
     uuids = [uuid for ticket in tickets if ticket.state in ACTIVE and not ticket.simulate for uuid in ticket.uuids]
     foreground.stop(open_ones or tickets[-1:], state)
@@ -101,7 +101,7 @@ def resume(reference: str, accept_changes: bool, observer: "Observer") -> "list[
     from orchestrator.gpu import probe
     from orchestrator.scheduler import admission, transitions
 
-    foreground, tickets = _unsupervised(home, statuses)
+    foreground, tickets = unsupervised(home, statuses)
     for ticket in [ticket for ticket in tickets if ticket.state not in FINAL] or tickets[-1:]:
         transitions.check_resumable(ticket.label, ticket.state)
         foreground.supervisor.admit(ticket, through_daemon=False)

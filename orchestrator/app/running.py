@@ -4,7 +4,7 @@ import functools
 import os
 import signal
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from orchestrator.app.programs import check_programs
 from orchestrator.app.specs import build_spec
 from orchestrator.errors import InputError, SweepctlError, SweepctlWarning
 from orchestrator.gpu import probe
+from orchestrator.gpu.device import GpuInfo
 from orchestrator.gpu.journal import Journal
 from orchestrator.paths import Home
 from orchestrator.processes import Identity
@@ -71,13 +72,12 @@ def supervise(foreground: Foreground, tickets: list[Ticket], observer: Observer)
     return Finished(statuses, bool(foreground.supervisor.refused), foreground.signal, foreground.supervisor.home, store)
 
 
-def _refuse_if_locked(study: admission.Study) -> None:
+def refuse_if_locked(gpus: Iterable[GpuInfo]) -> None:
     """Before the sweep is stored, or it would take its name from the one that is running."""
-    for draft in study.drafts:
-        for gpu in draft.gpus:
-            journal = Journal(gpu.uuid)
-            journal.lock(patience_s=1.0)
-            journal.unlock()
+    for gpu in gpus:
+        journal = Journal(gpu.uuid)
+        journal.lock(patience_s=1.0)
+        journal.unlock()
 
 
 def run_spec(
@@ -98,7 +98,7 @@ def run_spec(
     for warning in study.warnings:
         observer.warn(warning)
     if not simulate and not spec.schedule.start_at:
-        _refuse_if_locked(study)
+        refuse_if_locked(gpu for draft in study.drafts for gpu in draft.gpus)
     foreground = Foreground(home, site)
     drafted = admission.make_tickets(study, caller, foreground.spool, True, key, study_id)
     tickets = [foreground.spool.load(ticket.id) or ticket for ticket in drafted]

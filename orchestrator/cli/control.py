@@ -1,11 +1,10 @@
 """pause, resume and cancel."""
 
-from typing import Annotated
-
 import typer
 
 from orchestrator.app import control
 from orchestrator.cli import output
+from orchestrator.cli.launch import AcceptChanges
 from orchestrator.cli.output import Json, SweepName
 from orchestrator.cli.progress import progress_line, tell_study
 from orchestrator.records import State
@@ -42,13 +41,7 @@ def cancel(sweep: SweepName, as_json: Json = False) -> None:
     _stop(sweep, State.CANCELLED, as_json)
 
 
-def resume(
-    sweep: SweepName,
-    accept_changes: Annotated[
-        bool, typer.Option("--accept-changes", help="Go on although the driver changed.")
-    ] = False,
-    as_json: Json = False,
-) -> None:
+def resume(sweep: SweepName, accept_changes: AcceptChanges = False, as_json: Json = False) -> None:
     """Continue a paused or failed sweep; with no daemon, here.
 
     \b

@@ -14,6 +14,7 @@ from orchestrator.cli.output import Json, Simulate, pairs
 from orchestrator.daemon.client import Client
 from orchestrator.errors import InputError
 from orchestrator.paths import Home
+from orchestrator.records import Scalar
 
 if TYPE_CHECKING:
     from orchestrator.spec.model import Spec
@@ -37,6 +38,14 @@ Attach = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME|PID", help="A GPU process that is the job's, although it is not started."),
 ]
+AcceptChanges = Annotated[bool, typer.Option("--accept-changes", help="Go on although the driver changed.")]
+
+
+def swept(params: list[str] | None) -> dict[str, list[Scalar]]:
+    """The values that each --param gives."""
+    from orchestrator.importing.table import scalar
+
+    return {name: [scalar(word) for word in text.split(",")] for name, text in pairs("--param", params)}
 
 
 @dataclass
@@ -73,8 +82,7 @@ class SpecFlags:
             "gpus": [scalar(word.strip()) for word in self.gpus.split(",")] if self.gpus else None,
         }
         keys: list[tuple[str, Any]] = [(key, value) for key, value in given.items() if value is not None]
-        for name, text in pairs("--param", self.params):
-            keys.append((f"sweep.params.{name}", [scalar(word) for word in text.split(",")]))
+        keys += [(f"sweep.params.{name}", values) for name, values in swept(self.params).items()]
         return keys + [(key, toml_value(text)) for key, text in pairs("--set", self.settings)]
 
     def spec(self, simulate: str | None = None) -> "Spec":

@@ -1,4 +1,4 @@
-"""The requests that change the queue: submit, pause, resume and cancel."""
+"""The requests that change the queue: submit, extend, pause, resume and cancel."""
 
 import asyncio
 from collections import defaultdict
@@ -6,17 +6,19 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
+from orchestrator.daemon.housekeeping import Housekeeping
 from orchestrator.daemon.peers import Peer
 from orchestrator.daemon.planner import Planner
-from orchestrator.daemon.requests import Context, Submission, body_of, peer_of
+from orchestrator.daemon.requests import Context, Submission, Text, body_of, peer_of
 from orchestrator.daemon.surveys import Surveys
 from orchestrator.daemon.views import Views
-from orchestrator.errors import DeniedError, InputError
+from orchestrator.errors import DeniedError, InputError, UnavailableError
+from orchestrator.processes import Identity
 from orchestrator.records import Json, State
-from orchestrator.scheduler import admission
+from orchestrator.scheduler import admission, extending
 from orchestrator.scheduler.recurrence import series_of
 from orchestrator.scheduler.supervisor import Supervisor
-from orchestrator.scheduler.tickets import Ticket
+from orchestrator.scheduler.tickets import Ticket, Tie
 from orchestrator.scheduler.transitions import FINAL, check_resumable
 from orchestrator.spec.load import validate
 from orchestrator.spec.model import Spec
@@ -25,6 +27,11 @@ Route = tuple[str, str, Callable[[web.Request], Awaitable[Json]]]
 BODIES_AT_ONCE = 4
 """For each user. The rest wait unread, so they take no memory."""
 MOST_QUEUED_BYTES = 64 << 20
+
+
+class Extension(Context):
+    add: Json
+    workload_env: dict[str, Text] = {}
 
 
 class Controls:
@@ -38,7 +45,13 @@ class Controls:
 
     def routes(self, sweep: str) -> list[Route]:
         """`sweep` is the path of one sweep or study."""
-        return [("POST", sweep + "/{action:pause|cancel|resume}", self.control)]
+        housekeeping = Housekeeping(self._supervisor, self._views, self._turns)
+        return [
+            ("POST", sweep + "/{action:pause|cancel|resume}", self.control),
+            ("POST", sweep + "/extend", self.extend),
+            ("POST", sweep + "/labels", housekeeping.label),
+            ("POST", sweep + "/delete", housekeeping.delete),
+        ]
 
     def _check_quota(self, uid: int, new: list[Ticket]) -> None:
         theirs = [ticket for ticket in self._queue.tickets.values() if ticket.identity.uid == uid] + new
@@ -81,6 +94,44 @@ class Controls:
                 f"schedule.priority: site policy allows at most {granted}, so {asked} counts as that."
             )
         return {"sweeps": [self._views.of_ticket(t, peer).to_json() for t in tickets], "warnings": study.warnings}
+
+    async def extend(self, request: web.Request) -> Json:
+        """All the study's sweeps on this node, or with a refusal none."""
+        peer = peer_of(request)
+        async with self._bodies[peer.uid]:
+            extension = await body_of(request, Extension)
+            identity = extension.identity(peer)
+            async with self._turns[identity.uid]:
+                tickets = await self._views.own_tickets(request)
+                planned = [await self._plan_extension(ticket, extension, identity) for ticket in tickets]
+                reopened = [ticket for ticket, _ in planned if ticket.state not in FINAL]
+                await self._reopen(reopened, identity.uid, extension.tie(peer))
+        warnings = list(dict.fromkeys(warning for _, its_warnings in planned for warning in its_warnings))
+        return {"sweeps": [self._views.of_ticket(t, peer).to_json() for t, _ in planned], "warnings": warnings}
+
+    async def _plan_extension(self, ticket: Ticket, asked: Extension, identity: Identity) -> tuple[Ticket, list[str]]:
+        """The ticket as it is to be, and the plan's warnings. Nothing is changed yet."""
+        extending.check_extendable(ticket, identity.uid)
+        self._supervisor.admit(ticket, through_daemon=True)  # before the driver is asked anything
+        present = [] if ticket.simulate else await self._surveys.of(tuple(ticket.uuids))
+        recorded_spec = (await self._queue.ask(self._queue.store.sweep, ticket.id)).spec
+        wish = extending.wish_for(ticket, recorded_spec, asked.add, asked.workload_env, present, asked.accept_changes)
+        reopening = await self._planner.plan_extension(wish, self._supervisor.site.config)
+        if reopening.draft.runs:
+            ticket = extending.reopened(ticket, reopening, recorded_spec, identity)
+        return ticket, reopening.warnings
+
+    async def _reopen(self, tickets: list[Ticket], uid: int, tie: Tie | None) -> None:
+        self._check_quota(uid, tickets)
+        await self._queue.write(extending.record_specs, self._queue.store, tickets)
+        await self._queue.flush()  # or a late write of how it ended could replace the new ticket
+        for ticket in tickets:
+            finished = self._queue.find(ticket.id)
+            if finished is None or finished.id in self._queue.tickets or self._queue.spool.claimed(ticket.id):
+                raise UnavailableError(f"{ticket.label} changed while its extension was planned. Try again.")
+        for ticket in tickets:
+            ticket.foreground, ticket.tied_to = False, tie
+            self._supervisor.resume(ticket)
 
     async def _resume(self, tickets: list[Ticket], peer: Peer, context: Context, fresh_env: bool = False) -> None:
         """All of them, or with a refusal none."""

@@ -7,19 +7,22 @@ import signal
 import socket
 import subprocess
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
+from typing import TypeVar
 
 from orchestrator import boot
 from orchestrator.errors import InputError, SweepctlError, UnavailableError
 from orchestrator.gpu.device import GpuInfo
 from orchestrator.records import Json
-from orchestrator.scheduler import admission
+from orchestrator.scheduler import admission, extending
 from orchestrator.scheduler.admission import Study
 from orchestrator.spec.load import validate
 from orchestrator.spec.model import Spec
 from orchestrator.spec.policy import Config
 
+T = TypeVar("T")
 CPU_LIMIT_S = 10
 WALL_LIMIT_S = 45.0
 MEMORY_LIMIT_BYTES = 384 << 20
@@ -29,12 +32,13 @@ TOO_LARGE = (
 )
 
 
-@dataclass
-class Request:
-    spec: Json
-    simulate: str | None
-    present: list[GpuInfo]
-    config: Json
+def _plan(spec: Json, simulate: str | None, present: list[GpuInfo], config: Json) -> Study:
+    site = Config.model_validate(config)
+    return admission.preflight(validate(Spec, spec), simulate, lambda: present, site, for_daemon=True)
+
+
+def _plan_extension(wish: extending.Wish, config: Json) -> extending.Reopening:
+    return extending.preflight(wish, Config.model_validate(config), for_daemon=True)
 
 
 class Planner:
@@ -46,7 +50,12 @@ class Planner:
         self._turn = asyncio.Lock()
 
     async def plan(self, spec: Json, simulate: str | None, present: list[GpuInfo], config: Config) -> Study:
-        request = Request(spec, simulate, present, config.model_dump(by_alias=True))
+        return await self._in_child(partial(_plan, spec, simulate, present, config.model_dump(by_alias=True)))
+
+    async def plan_extension(self, wish: extending.Wish, config: Config) -> extending.Reopening:
+        return await self._in_child(partial(_plan_extension, wish, config.model_dump(by_alias=True)))
+
+    async def _in_child(self, request: Callable[[], T]) -> T:
         async with self._turn:
             answer = await asyncio.to_thread(self._ask, request)
         if isinstance(answer, SweepctlError):
@@ -61,14 +70,14 @@ class Planner:
             self._child = subprocess.Popen(argv, stdin=theirs.fileno(), env=env, start_new_session=True)
         return Connection(ours.detach())
 
-    def _ask(self, request: Request) -> Study | SweepctlError:
+    def _ask(self, request: Callable[[], T]) -> T | SweepctlError:
         if self._child is None or self._connection is None or self._child.poll() is not None:
             self._connection = self._start()
         assert self._child
         try:
             self._connection.send(request)
             if self._connection.poll(WALL_LIMIT_S):
-                answer: Study | SweepctlError = self._connection.recv()
+                answer: T | SweepctlError = self._connection.recv()
                 return answer
         except (OSError, EOFError):
             pass  # how it died says why
@@ -78,10 +87,9 @@ class Planner:
         return UnavailableError("The daemon could not plan the sweep; it may be being upgraded. Try again.")
 
 
-def _answer(request: Request) -> Study | SweepctlError:
+def _answer(request: Callable[[], T]) -> T | SweepctlError:
     try:
-        spec, config = validate(Spec, request.spec), Config.model_validate(request.config)
-        return admission.preflight(spec, request.simulate, lambda: request.present, config, for_daemon=True)
+        return request()
     except SweepctlError as error:
         return error
     except MemoryError:

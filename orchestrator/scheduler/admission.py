@@ -115,19 +115,18 @@ def preflight(
 
 
 @functools.cache
-def _versions() -> dict[str, str]:
-    versions = {"sweepctl": __version__, "python": platform.python_version(), "kernel": platform.release()}
-    return versions | {
-        name: found.version for name in _VERSIONED for found in importlib.metadata.distributions(name=name)
-    }
+def versions() -> dict[str, str]:
+    ours = {"sweepctl": __version__, "python": platform.python_version(), "kernel": platform.release()}
+    return ours | {name: found.version for name in _VERSIONED for found in importlib.metadata.distributions(name=name)}
 
 
 def _provenance(draft: Draft, simulate: str | None, study_id: str) -> Json:
     return {
         "host": socket.gethostname(),
         "study": study_id,
-        "versions": _versions(),
+        "versions": versions(),
         "gpus": [{name: value for name, value in asdict(gpu).items() if name != "refusal"} for gpu in draft.gpus],
+        "gpu_indices": [gpu.index for gpu in draft.gpus],
         "simulate": simulate,
         "resolved": draft.knob_values,
     }

@@ -27,6 +27,7 @@ class Wish:
     spec: Json
     gpus: list[GpuInfo]
     simulate: str | None
+    last_sitting: Sitting
     additions: Json
 
 
@@ -43,7 +44,9 @@ class Reopening:
 
 def check_extendable(ticket: Ticket, uid: int) -> None:
     if ticket.identity.uid != uid:
-        raise DeniedError(f"{ticket.label} runs as {ticket.owner} and in their environment, so only they can extend it.")
+        raise DeniedError(
+            f"{ticket.label} runs as {ticket.owner} and in their environment, so only they can extend it."
+        )
     if ticket.state in ACTIVE:
         raise InputError(f"{ticket.label} is {ticket.state}. Extend it once it is done: `sweepctl wait {ticket.id}`.")
     if ticket.state == State.CANCELLED:
@@ -51,7 +54,9 @@ def check_extendable(ticket: Ticket, uid: int) -> None:
     if ticket.state != State.DONE:
         raise InputError(f"{ticket.label} is {ticket.state}. Finish it first: `sweepctl resume {ticket.id}`.")
     if ticket.recurs_at:
-        raise InputError(f"{ticket.label} is due to recur. Extend an earlier occurrence by its id, or cancel the series.")
+        raise InputError(
+            f"{ticket.label} is due to recur. Extend an earlier occurrence by its id, or cancel the series."
+        )
     if ticket.hook_due:
         raise InputError(f"The on_end command of {ticket.label} is still running. Try again when it has ended.")
     if len(ticket.provenance.get("history", ())) >= MOST_EXTENSIONS:
@@ -90,28 +95,32 @@ def _cards_now(ticket: Ticket, present: list[GpuInfo], accept_changes: bool) -> 
 def wish_for(
     ticket: Ticket, recorded_spec: Json, additions: Json, env: dict[str, str], present: list[GpuInfo], accept: bool
 ) -> Wish:
-    return Wish(_with_env(ticket, recorded_spec, env), _cards_now(ticket, present, accept), ticket.simulate, additions)
+    spec, gpus = _with_env(ticket, recorded_spec, env), _cards_now(ticket, present, accept)
+    return Wish(spec, gpus, ticket.simulate, Sitting.from_json(ticket.provenance.get("extension", {})), additions)
 
 
 def preflight(wish: Wish, config: Config, for_daemon: bool) -> Reopening:
     additions = validate(Additions, wish.additions, "The extension")
     _, replay = admission.gpus_of(wish.simulate, lambda: wish.gpus)
     # Its start, stop and recurrence were the first sitting's. Its window, priority and on_end still hold.
-    schedule = {key: value for key, value in wish.spec["schedule"].items() if key not in ("start_at", "stop_by", "cron")}
+    schedule = {
+        key: value for key, value in wish.spec["schedule"].items() if key not in ("start_at", "stop_by", "cron")
+    }
     spec = validate(Spec, wish.spec | {"schedule": schedule})
     extension = plan_extension(spec, additions, wish.gpus, replay.settings if replay else None)
-    plan = extension.after
-    plan.settings = list(dict.fromkeys([*plan.settings, *extension.named]))
+    plan, runs = extension.after, extension.runs
+    named = tuple(dict.fromkeys([*wish.last_sitting.settings, *extension.named]))
+    plan = replace(plan, settings=list(dict.fromkeys([*plan.settings, *named])))  # all that may be set
     admission.check(plan, config, for_daemon)
-    draft = admission.Draft(plan.spec.to_json(), plan.gpus, extension.runs, knob_values(plan.settings))
-    sitting = Sitting(settings=tuple(extension.named), more_repeats=extension.more_repeats)
-    return Reopening(draft, sitting, additions.to_json(), plan.warnings)
+    draft = admission.Draft(plan.spec.to_json(), plan.gpus, runs, knob_values(plan.settings))
+    sitting = Sitting(wish.last_sitting.number + 1, named, extension.more_repeats)
+    warnings = plan.warnings if runs else [f"{spec.name} has all of that already, so nothing is measured."]
+    return Reopening(draft, sitting, additions.to_json(), warnings)
 
 
 def reopened(ticket: Ticket, reopening: Reopening, recorded_spec: Json, caller: Identity) -> Ticket:
     """The sweep as a paused one that lacks the new runs, so that resuming it is all that is left to do."""
-    history = ticket.provenance.get("history", [])
-    sitting = replace(reopening.sitting, number=len(history) + 1)
+    history, sitting = ticket.provenance.get("history", []), reopening.sitting
     entry = {
         "sitting": sitting.number,
         "at": time.time(),

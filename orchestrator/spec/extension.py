@@ -16,6 +16,9 @@ from orchestrator.spec.load import validate
 from orchestrator.spec.model import Count, Spec
 from orchestrator.spec.plan import Plan, make_plan
 
+MOST_NAMED = 100
+"""As many as the largest `search.budget`."""
+
 
 class Additions(Section):
     repeats: Count | None = None
@@ -114,11 +117,20 @@ class Extension:
 
 
 def _named(after: Plan, additions: Additions, recorded: Sequence[Setting] | None) -> list[Setting]:
-    """The settings at the added values. A knob for which none were added is left as it was found."""
-    if not after.adaptive or not additions.sweep.axes():
+    """The settings at the added values. Another knob keeps its one value, or if it has several is left as found."""
+    added = additions.sweep.axes()
+    if not after.adaptive or not added:
         return []
-    added = additions.sweep.model_copy(update={"mechanism": after.spec.sweep.mechanism, "params": after.spec.sweep.params})
-    return make_plan(after.spec.model_copy(update={"sweep": added}), after.gpus, recorded).settings
+    searched = [knob for knob in after.spec.sweep.axes() if len({one.value(knob) for one in after.settings}) > 1]
+    axes = dict.fromkeys(searched) | added
+    sweep = after.spec.sweep.model_copy(update={knob.name: axis for knob, axis in axes.items()})
+    named = make_plan(after.spec.model_copy(update={"sweep": sweep}), after.gpus, recorded).settings
+    if len(named) > MOST_NAMED:
+        raise InputError(
+            f"An adaptive search measures every setting that is added, and {len(named):,} are over the limit of "
+            f"{MOST_NAMED}. Add fewer, or run a grid."
+        )
+    return named
 
 
 def plan_extension(

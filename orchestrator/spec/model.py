@@ -19,6 +19,7 @@ from orchestrator.spec.fields import (
     Percent,
     Seconds,
     Section,
+    SweepName,
     Watts,
     listed,
 )
@@ -130,7 +131,7 @@ class Schedule(Section):
 class Spec(Section):
     """A sweepctl campaign."""
 
-    name: str = Field("sweep", min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]+$")
+    name: SweepName = "sweep"
     gpus: Annotated[list[StrictInt | str], BeforeValidator(listed), Field(min_length=1, max_length=64)] = [0]
     """Indices or UUIDs, or "all"."""
     together: StrictBool = False

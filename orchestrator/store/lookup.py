@@ -12,11 +12,14 @@ _STUDY = sweeps.c.provenance["study"].as_string()
 
 
 def _newest(connection: sa.Connection, limit: int | None, *conditions: sa.ColumnElement[bool]) -> list[Sweep]:
-    query = sa.select(*BRIEF, _STUDY).where(*conditions).order_by(sweeps.c.created_at.desc()).limit(limit)
+    query = sa.select(*BRIEF, _STUDY, *(sweeps.c.provenance[key] for key in ("tags", "gpu_indices")))
+    query = query.where(*conditions).order_by(sweeps.c.created_at.desc()).limit(limit)
     names = [column.name for column in BRIEF]
     return [
-        Sweep(**dict(zip(names, values, strict=True)), provenance={"study": study})
-        for *values, study in connection.execute(query)
+        Sweep(
+            **dict(zip(names, values, strict=True)), provenance={"study": study, "tags": tags, "gpu_indices": indices}
+        )
+        for *values, study, tags, indices in connection.execute(query)
     ]
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from orchestrator import boot, processes
-from orchestrator.analysis.sittings import SITTING
+from orchestrator.analysis.sittings import SITTING, shifts
 from orchestrator.errors import DeniedError, SweepctlError, UnavailableError
 from orchestrator.gpu import probe
 from orchestrator.gpu.custody import RestoreError
@@ -174,6 +174,12 @@ def serve(order: Order, channel: Channel) -> str | None:
             save = functools.partial(recorder.save, rest=measurer.rest)
             starting_s = 0.0 if order.simulate else time.monotonic() - began_s
             remark = carry_out(plan, order.seed, history, measurer, save, channel, starting_s)
+        if history.sitting.number:
+            channel.emit(Beat(extra_s=LOADING_S))
+            moved = [
+                str(shift) for shift in shifts(store.runs(order.sweep_id)) if shift.sitting == history.sitting.number
+            ]
+            remark = " ".join(filter(None, (*moved, remark))) or None
         if not order.simulate:
             channel.emit(Beat(extra_s=LOADING_S))
             with contextlib.suppress(SweepctlError, OSError):  # only later sweeps would gain by it
