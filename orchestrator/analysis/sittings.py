@@ -39,6 +39,10 @@ class Shift:
     def significant(self) -> bool:
         return _is_clear(self.energy) or _is_clear(self.time)
 
+    @property
+    def brief(self) -> str:
+        return "extended; the baseline shifted" if self.significant else "extended; no clear shift"
+
     def __str__(self) -> str:
         change = (
             f"Extension {self.sitting} found the baseline's energy changed by {self.energy} and its time by {self.time}"

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
+from orchestrator.app.filtering import NO_FILTER, Filter
 from orchestrator.errors import UnavailableError
 from orchestrator.paths import Home
 from orchestrator.records import ACTIVE, ENDED, State
@@ -24,12 +25,15 @@ class Listing(NamedTuple):
     """Whether older sweeps were left out."""
 
 
-def listing(everything: bool) -> Listing:
-    """Running sweeps first, then the newest. No unfinished sweep is ever left out."""
+def listing(everything: bool, wanted: Filter = NO_FILTER) -> Listing:
+    """Running sweeps first, then the newest. Only a filter leaves an unfinished sweep out."""
     found: dict[str, Status] = {}
+    limit = RECENT + 1 if wanted == NO_FILTER and not everything else 0
     for source in reversed(sources(Home.find())):
-        found |= {status.id: status for status in source.statuses(0 if everything else RECENT + 1)}
-    ordered = sorted(found.values(), key=lambda status: (status.state != State.RUNNING, -status.created_at))
+        found |= {status.id: status for status in source.statuses(limit)}
+    ordered = sorted(
+        filter(wanted.passes, found.values()), key=lambda one: (one.state != State.RUNNING, -one.created_at)
+    )
     shown = [
         status
         for position, status in enumerate(ordered)

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import typer
 
+from orchestrator.analysis.sittings import shifts
 from orchestrator.app.running import Finished, Observer
-from orchestrator.cli import output, reading
-from orchestrator.cli.progress import progress_grid, progress_line
+from orchestrator.cli import board, output, reading
+from orchestrator.cli.progress import progress_line
 from orchestrator.errors import SweepctlError
 from orchestrator.records import Json, State
 from orchestrator.status import Status
@@ -70,7 +71,7 @@ class Terminal(Observer):
             self._live = Live(console=output.console(stderr=True), auto_refresh=False, transient=True)
             self._live.start()
             self._live.console.show_cursor(True)  # or Ctrl-Z would leave the shell without one
-        self._live.update(progress_grid(statuses), refresh=True)
+        self._live.update(board.live_table(statuses, self._live.console.width), refresh=True)
 
     def close(self) -> None:
         if self._live:
@@ -95,12 +96,16 @@ def _answer(finished: Finished, status: Status, as_json: bool) -> Json | None:
     except SweepctlError as error:
         output.warn(str(error))
         return None
+    moved = shifts(results.attempts)
     if not as_json:
         reading.print_points(results, most=30)
         reading.print_recommendation(recommendation)
+        for shift in moved:
+            if not shift.significant:
+                output.say(f"- {shift}")
         sudo = "" if caller_uid() == os.geteuid() else "sudo "
         output.say(f"\nFor pictures: `{sudo}sweepctl report {status.id} -o report.html`")
-    return recommendation.to_json()
+    return recommendation.to_json() | {"shifts": [shift.to_json() for shift in moved]}
 
 
 def conclude(finished: Finished, as_json: bool) -> None:

@@ -7,13 +7,13 @@ from typing import Annotated
 import typer
 
 from orchestrator import units
-from orchestrator.app import following
-from orchestrator.cli import output
+from orchestrator.app import filtering, following
+from orchestrator.cli import board, output
 from orchestrator.cli.output import Json, SweepName
-from orchestrator.cli.progress import note, progress_grid, progress_line, runs_text, tell_study, time_left, title
-from orchestrator.errors import SweepctlError
+from orchestrator.cli.progress import progress_line, tell_study
+from orchestrator.errors import NotFoundError, SweepctlError
 from orchestrator.paths import Home
-from orchestrator.records import ACTIVE, State, without_output
+from orchestrator.records import ACTIVE, State
 from orchestrator.results.sources import find_study
 from orchestrator.status import Status
 
@@ -21,14 +21,22 @@ NONE_YET = "No sweeps yet. `sweepctl init` writes a starter spec."
 MaybeSweep = Annotated[str | None, typer.Argument(metavar="SWEEP", show_default=False)]
 
 
-def _row(status: Status) -> list[str | None]:
-    remark = without_output(note(status)) or time_left(status)
-    return [status.id, title(status), status.state, runs_text(status), status.owner, status.gpu_name, remark]
+def _states(texts: list[str] | None) -> list[str]:
+    words = [word.strip() for text in texts or () for word in text.split(",")]
+    return [output.one_of("--state", word, [str(state) for state in State]) for word in words]
 
 
 def status(
     sweep: MaybeSweep = None,
     everything: Annotated[bool, typer.Option("--all", help="List older sweeps that have ended too.")] = False,
+    name: Annotated[str | None, typer.Option(metavar="PATTERN", help="Only these names: 'dgemm*'.")] = None,
+    user: Annotated[str | None, typer.Option(metavar="PATTERN", help="Only these owners.")] = None,
+    host: Annotated[str | None, typer.Option(metavar="PATTERN", help="Only these nodes: 'gpu0[1-4]'.")] = None,
+    gpu: Annotated[str | None, typer.Option(metavar="CARD", help="An index, a UUID's start, or a model: h100.")] = None,
+    tags: Annotated[list[str] | None, typer.Option("--tag", metavar="TAG", help="Only with this tag.")] = None,
+    states: Annotated[list[str] | None, typer.Option("--state", metavar="A,B", help="Only in these states.")] = None,
+    since: Annotated[str | None, typer.Option(metavar="WHEN", help="Made since: 2026-03-01, or 7d ago.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="WHEN", help="Made up to then.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show the progress of one study, or list the unfinished and the recent sweeps.
@@ -36,19 +44,26 @@ def status(
     \b
     sweepctl status
     sweepctl status train-clocks --json
+    sweepctl status --name 'dgemm*' --gpu h100 --state done --since 7d
     """
+    period = output.parsed("--since", filtering.start_of, since), output.parsed("--until", filtering.end_of, until)
+    wanted = filtering.Filter(name, user, host, gpu, tuple(tags or ()), tuple(_states(states)), *period)
     if sweep is not None:
-        tell_study(find_study(sweep).statuses, as_json)
+        if not (statuses := list(filter(wanted.passes, find_study(sweep).statuses))):
+            raise NotFoundError(f"No sweep of {sweep!r} passes these filters.")
+        tell_study(statuses, as_json)
         return
-    statuses, more = following.listing(everything or as_json)
+    statuses, more = following.listing(everything or as_json, wanted)
     if as_json:
         output.emit([one.to_json() for one in statuses])
-    elif not statuses:
-        output.say(f"{NONE_YET}{Home.find().sudo_hint}")
-    else:
-        output.table("", ["id", "name", "state", "runs", "owner", "GPU", "note"], [_row(one) for one in statuses])
+    elif statuses:
+        board.print_list(statuses)
         if more:
             output.say("… and more; --all lists them.")
+    elif wanted == filtering.NO_FILTER:
+        output.say(f"{NONE_YET}{Home.find().sudo_hint}")
+    else:
+        output.say("No sweep passes these filters.")
 
 
 def wait(
@@ -86,14 +101,15 @@ def watch(sweep: MaybeSweep = None, as_json: Json = False) -> None:
         output.emit([one.to_json() for one in current()])
         return
     if not sys.stdout.isatty():
-        output.console().print(progress_grid(current()))
+        console = output.console()
+        console.print(board.live_table(current(), console.width))
         return
     from rich.live import Live
 
     with Live(console=output.console(), auto_refresh=False) as live:
         while True:
             statuses = current()
-            live.update(progress_grid(statuses[: live.console.height]), refresh=True)
+            live.update(board.live_table(statuses[: live.console.height], live.console.width), refresh=True)
             if not any(one.state in ACTIVE for one in statuses):
                 return
             time.sleep(0.5)

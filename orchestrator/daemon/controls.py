@@ -16,6 +16,7 @@ from orchestrator.errors import DeniedError, InputError, UnavailableError
 from orchestrator.processes import Identity
 from orchestrator.records import Json, State
 from orchestrator.scheduler import admission, extending
+from orchestrator.scheduler.housekeeping import put_labels
 from orchestrator.scheduler.recurrence import series_of
 from orchestrator.scheduler.supervisor import Supervisor
 from orchestrator.scheduler.tickets import Ticket, Tie
@@ -129,6 +130,7 @@ class Controls:
             finished = self._queue.find(ticket.id)
             if finished is None or finished.id in self._queue.tickets or self._queue.spool.claimed(ticket.id):
                 raise UnavailableError(f"{ticket.label} changed while its extension was planned. Try again.")
+            put_labels(ticket, finished.name, finished.provenance.get("tags", []))  # root may have changed them
         for ticket in tickets:
             ticket.foreground, ticket.tied_to = False, tie
             self._supervisor.resume(ticket)

@@ -16,6 +16,8 @@ from orchestrator.spec.model import Spec
 from orchestrator.spec.policy import Config, knob_values
 from orchestrator.store.store import Store
 
+FIRST_SITTING_ONLY = ("start_at", "stop_by", "cron")
+"""The other keys of [schedule] hold for an extension too."""
 MOST_EXTENSIONS = 100
 """Each keeps a copy of the spec."""
 
@@ -44,9 +46,7 @@ class Reopening:
 
 def check_extendable(ticket: Ticket, uid: int) -> None:
     if ticket.identity.uid != uid:
-        raise DeniedError(
-            f"{ticket.label} runs as {ticket.owner} and in their environment, so only they can extend it."
-        )
+        raise DeniedError(f"{ticket.label} runs in {ticket.owner}'s environment, so only they can extend it.")
     if ticket.state in ACTIVE:
         raise InputError(f"{ticket.label} is {ticket.state}. Extend it once it is done: `sweepctl wait {ticket.id}`.")
     if ticket.state == State.CANCELLED:
@@ -54,9 +54,7 @@ def check_extendable(ticket: Ticket, uid: int) -> None:
     if ticket.state != State.DONE:
         raise InputError(f"{ticket.label} is {ticket.state}. Finish it first: `sweepctl resume {ticket.id}`.")
     if ticket.recurs_at:
-        raise InputError(
-            f"{ticket.label} is due to recur. Extend an earlier occurrence by its id, or cancel the series."
-        )
+        raise InputError(f"{ticket.label} is due to recur. Name an earlier one by its id, or cancel the series.")
     if ticket.hook_due:
         raise InputError(f"The on_end command of {ticket.label} is still running. Try again when it has ended.")
     if len(ticket.provenance.get("history", ())) >= MOST_EXTENSIONS:
@@ -69,7 +67,7 @@ def _with_env(ticket: Ticket, recorded_spec: Json, env: dict[str, str]) -> Json:
     if missing := sorted(names - env.keys()):
         options = " ".join(f"--env {name}=…" for name in missing)
         raise InputError(
-            f"The values of workload.env may be secrets, so {ticket.label} did not keep them. Give them again: {options}"
+            f"The values of workload.env may be secrets, so {ticket.label} kept none. Give them again: {options}"
         )
     if unknown := env.keys() - names:
         raise InputError(f"--env: {min(unknown)} was not in the workload.env of {ticket.label}. Leave it out.")
@@ -102,10 +100,7 @@ def wish_for(
 def preflight(wish: Wish, config: Config, for_daemon: bool) -> Reopening:
     additions = validate(Additions, wish.additions, "The extension")
     _, replay = admission.gpus_of(wish.simulate, lambda: wish.gpus)
-    # Its start, stop and recurrence were the first sitting's. Its window, priority and on_end still hold.
-    schedule = {
-        key: value for key, value in wish.spec["schedule"].items() if key not in ("start_at", "stop_by", "cron")
-    }
+    schedule = {key: value for key, value in wish.spec["schedule"].items() if key not in FIRST_SITTING_ONLY}
     spec = validate(Spec, wish.spec | {"schedule": schedule})
     extension = plan_extension(spec, additions, wish.gpus, replay.settings if replay else None)
     plan, runs = extension.after, extension.runs

@@ -1,4 +1,4 @@
-"""Tagging, renaming and deleting: who may, and what becomes of the spool and the files. The daemon and `app` share it."""
+"""Tagging, renaming and deleting: who may, and what becomes of the spool and the files."""
 
 import contextlib
 import os

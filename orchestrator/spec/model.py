@@ -167,6 +167,7 @@ class Spec(Section):
     def _names_agree(self) -> Self:
         if self.workload is None:
             return self
+        self.workload.check_swept(key for key, value in self.sweep if value)
         params = {*self.sweep.params, *self.workload.params}
         if both := set(self.sweep.params) & set(self.workload.params):
             raise ValueError(f"{min(both)!r} is in both sweep.params and workload.params; keep one")

@@ -10,11 +10,12 @@ from orchestrator.gpu.device import GpuInfo
 from orchestrator.knobs import GRAPHICS_CLOCK, POWER_LIMIT, Knob, every_knob
 from orchestrator.records import Origin, Params, Setting, params_key
 from orchestrator.spec.builtins import builtin_combinations, builtin_metrics
-from orchestrator.spec.model import OBJECTIVES, RUN_FIGURES, Spec
+from orchestrator.spec.model import OBJECTIVES, Spec
 from orchestrator.spec.policy import Policy
 from orchestrator.spec.rules import Rule
 from orchestrator.spec.settings import common_range, nearest_recorded, refuse_if_many, resolve, widest_axis
 from orchestrator.spec.template import placeholders
+from orchestrator.spec.workload import RUN_READINGS
 
 BUDGET_FOR_ONE_KNOB = 8
 BUDGET_FOR_SEVERAL_KNOBS = 12
@@ -109,7 +110,7 @@ def _check_names(spec: Spec) -> None:
     if workload is None:
         return
     metrics = spec.metric_names() | builtin_metrics(workload.builtin or [])
-    known = {*metrics, *RUN_FIGURES, *spec.sweep.params, *workload.params}
+    known = {*metrics, *RUN_READINGS, *spec.sweep.params, *workload.params}
     for key, rules in (("workload.valid_if", workload.valid_if), ("goal.require", spec.goal.require)):
         if unknown := {name for rule in rules for name in Rule(rule).names} - known:
             name = min(unknown)

@@ -9,17 +9,16 @@ from orchestrator.store.schema import sweeps
 from orchestrator.store.store import BRIEF, Store, storable_text
 
 _STUDY = sweeps.c.provenance["study"].as_string()
+_SHOWN = ("study", "tags", "gpu_indices")
+"""What is read of the provenance, most of which is bulky."""
 
 
 def _newest(connection: sa.Connection, limit: int | None, *conditions: sa.ColumnElement[bool]) -> list[Sweep]:
-    query = sa.select(*BRIEF, _STUDY, *(sweeps.c.provenance[key] for key in ("tags", "gpu_indices")))
+    query = sa.select(*BRIEF, *(sweeps.c.provenance[key].label(key) for key in _SHOWN))
     query = query.where(*conditions).order_by(sweeps.c.created_at.desc()).limit(limit)
-    names = [column.name for column in BRIEF]
     return [
-        Sweep(
-            **dict(zip(names, values, strict=True)), provenance={"study": study, "tags": tags, "gpu_indices": indices}
-        )
-        for *values, study, tags, indices in connection.execute(query)
+        Sweep(**{column.name: row[column.name] for column in BRIEF}, provenance={key: row[key] for key in _SHOWN})
+        for row in connection.execute(query).mappings()
     ]
 
 

@@ -20,7 +20,7 @@ from orchestrator.gpu.journal import BusyError
 from orchestrator.gpu.simulated.cards import CARDS
 from orchestrator.paths import Home
 from orchestrator.records import Run, RunStatus
-from orchestrator.search.history import History, Step
+from orchestrator.search.history import History, Sitting, Step
 from orchestrator.search.strategies import strategy_for
 from orchestrator.spec.load import validate
 from orchestrator.spec.model import Spec
@@ -153,6 +153,17 @@ def _measurer(order: Order, plan: Plan, earlier: list[Run], channel: Channel) ->
         yield measurer
 
 
+def _with_shift(remark: str | None, runs: list[Run], sitting: Sitting, channel: Channel) -> str | None:
+    shift = next((shift for shift in shifts(runs) if shift.sitting == sitting.number), None)
+    if shift is None:
+        return remark
+    if shift.significant:
+        channel.caution(str(shift))
+    else:
+        channel.log(str(shift))
+    return "; ".join(filter(None, (shift.brief, remark)))
+
+
 def serve(order: Order, channel: Channel) -> str | None:
     began_s = time.monotonic() - time.process_time()  # so far it has done nothing but import
     home, spec = Home.at(Path(order.home)), validate(Spec, order.spec)
@@ -165,7 +176,7 @@ def serve(order: Order, channel: Channel) -> str | None:
         store.require_row(order.sweep_id)
         recorder.recover()
         earlier = list(store.runs(order.sweep_id))
-        history = History(spec, earlier, order.forgiven_before)
+        history = History(spec, earlier, order.forgiven_before, Sitting.from_json(order.extension))
         channel.check()
         if not order.simulate:  # without persistence mode the driver takes seconds to start, for each card
             channel.emit(Beat(extra_s=(probe.START_TIMEOUTS - 1) * order.config.driver_timeout_s, in_driver=True))
@@ -176,10 +187,7 @@ def serve(order: Order, channel: Channel) -> str | None:
             remark = carry_out(plan, order.seed, history, measurer, save, channel, starting_s)
         if history.sitting.number:
             channel.emit(Beat(extra_s=LOADING_S))
-            moved = [
-                str(shift) for shift in shifts(store.runs(order.sweep_id)) if shift.sitting == history.sitting.number
-            ]
-            remark = " ".join(filter(None, (*moved, remark))) or None
+            remark = _with_shift(remark, list(store.runs(order.sweep_id)), history.sitting, channel)
         if not order.simulate:
             channel.emit(Beat(extra_s=LOADING_S))
             with contextlib.suppress(SweepctlError, OSError):  # only later sweeps would gain by it
