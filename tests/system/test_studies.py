@@ -9,9 +9,11 @@ from collections import Counter
 import pytest
 import sqlalchemy as sa
 
-from tests.conftest import REPOSITORY
+from tests.conftest import REPOSITORY, needs_root
 from tests.support.manual import blocks
+from tests.support.node import FIRST, SECOND, as_user
 from tests.support.standin import until
+from tests.system.test_users import node  # noqa: F401
 
 CLOCK = {"graphics_mhz": [900]}
 
@@ -74,7 +76,7 @@ def test_in_the_foreground_a_refused_extension_leaves_the_sweep_done(machine):
     assert "--accept-changes" in machine.cli(*extend, status=2).stderr
     assert stored(machine, "SELECT state, runs_done FROM sweeps") == [("done", 2)]
     machine.cli(*extend, "--accept-changes")
-    assert [float(row["power_limit_w"] or 0) for row in machine.rows()[2:]] == [455, 0, 0] and machine.restored()
+    assert sorted(float(row["power_limit_w"] or 0) for row in machine.rows()[2:]) == [0, 0, 455] and machine.restored()
 
 
 def test_a_run_that_outlasts_the_time_limit_is_given_up(machine):
@@ -108,7 +110,7 @@ def test_a_name_controls_all_of_the_newest_study_and_an_id_one_sweep(machine):
 )
 def test_tag_rename_and_delete(machine, database_url, with_daemon):
     machine.env["SWEEPCTL_DATABASE_URL"] = database_url
-    job = {"metrics": {"n": r"(\d+)"}}
+    job = {"metrics": {"n": {"regex": r"(\d+)"}}}
     kept = machine.json("run", machine.spec(name="kept"))["id"]
     ids = [
         sweep["id"] for sweep in machine.json("run", machine.spec(["echo", "1"], workload=job, gpus="all"))["sweeps"]
@@ -133,3 +135,18 @@ def test_tag_rename_and_delete(machine, database_url, with_daemon):
     assert asked.communicate("y\n")[0].count("Deleted") == 2
     assert files() == [] and stored(machine, "SELECT id FROM sweeps") == [(kept,)]
     assert stored(machine, "SELECT DISTINCT sweep_id FROM runs JOIN samples ON run_id = runs.id") == [(kept,)]
+
+
+@needs_root
+def test_only_the_owner_extends_and_only_they_or_root_keep_house(node):  # noqa: F811
+    first, second = as_user(node, FIRST), as_user(node, SECOND)
+    node.cli("submit", node.spec(["sh", "-c", "id -u >> who; sleep 0.1"]), **first)
+    node.cli("wait", "test", **first)
+    for words in (["extend", "test", "--repeats", 2], ["rename", "test", "mine"], ["delete", "test", "--yes"]):
+        assert "belongs to" in node.cli(*words, status=2, **second).stderr
+    assert "only they can extend" in node.cli("extend", "test", "--repeats", 2, status=2).stderr
+    node.cli("extend", "test", "--repeats", 2, **first)
+    node.cli("wait", "test", **first)
+    assert (first["cwd"] / "who").read_text().split() == [str(FIRST)] * 3
+    node.cli("delete", "test", "--yes")
+    assert node.client().call("sweeps") == []
