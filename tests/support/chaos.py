@@ -17,13 +17,13 @@ import sqlalchemy as sa
 
 from orchestrator.errors import DeniedError, InputError
 from orchestrator.store.database import Database
+from tests.support.node import RUNNER
 from tests.support.standin import HANG, until
 
 # Each execution leaves a detached child behind.
 WORK = ["sh", "-c", "setsid sleep 600 & sleep 0.15"]
 SWEEP = {"graphics_mhz": "600:1800:300", "power_limit_w": [300, 500]}
 RUNS = 11
-RUNNER = "orchestrator.sweep.runner"
 DRIVER_TIMEOUT_S = 4
 CONFIG = f"driver_timeout = {DRIVER_TIMEOUT_S}\n"
 TIGHTER = ("gpus = [1]", "max_graphics_mhz = 500", "max_power_limit_w = 250")

@@ -9,9 +9,9 @@ import time
 import pytest
 
 from tests.support import standin
+from tests.support.node import BOTH
 from tests.support.standin import IGNORE, NO_PERMISSION, NOT_SUPPORTED, UNKNOWN, until
 
-BOTH = {"graphics_mhz": [900], "power_limit_w": [400]}
 SEEN = {"metrics": {f"seen_{name}": {"json": name, "allow_zero": True} for name in standin.CONTROLS}}
 LOOK = ["sh", "-c", "standin show 0; sleep 0.15"]
 
@@ -181,9 +181,9 @@ def test_an_unsupported_lock_gives_way_to_application_clocks_which_return_to_wha
 
 def test_site_policy_names_the_lock_to_return_to(machine):
     machine.configure("[policy]\nreturn_lock_mhz = [345, 1410]")
-    spec = machine.spec(sweep={"graphics_mhz": [900]})
+    spec = machine.spec(sweep={"graphics_mhz": [900]}, goal={"minimize": "power"})
     assert machine.json("plan", spec)["restore_calls"] == ["nvmlDeviceSetGpuLockedClocks(345, 1410)"]
-    (undo,) = machine.json("run", spec, "--minimize", "power")["best"]["undo"]
+    (undo,) = machine.json("run", spec)["best"]["undo"]
     assert machine.calls()[-1] == "SetGpuLockedClocks 345 1410" and undo.endswith(" -lgc 345,1410")
 
 

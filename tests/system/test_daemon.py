@@ -197,18 +197,26 @@ def test_a_gpu_that_cannot_be_restored_is_quarantined_until_it_can(machine, faul
     assert machine.restored() and not machine.journals()
 
 
-@pytest.mark.parametrize("change", ["driver", "gpu"])
-def test_a_changed_driver_or_gpu_stops_a_resume(machine, change):
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (("set", 0, "driver", 595), "driver 595.0"),
+        (("set", 1, "lost", 1), "GPU is lost"),
+        (("create", 1), "stays on its GPU"),
+    ],
+    ids=["driver", "lost", "removed"],
+)
+def test_a_changed_driver_or_gpu_stops_a_resume(machine, change, reason):
     machine.daemon()
     machine.submit(machine.spec(GATED, gpus=[1], sweep=BOTH))
     until(machine.workloads)
     machine.cli("pause", "test")
-    machine.set(driver=595) if change == "driver" else machine.set(gpu=1, lost=1)
+    machine.tool(*change)
     go(machine)
     machine.cli("resume", "test")
-    machine.reach("failed", reason="driver 595.0" if change == "driver" else "stays on its GPU")
+    machine.reach("failed", reason=reason)
     assert machine.calls(0) == []
-    if change == "driver":
+    if "driver" in change:
         machine.cli("resume", "test", "--accept-changes")
         machine.reach("done")
 

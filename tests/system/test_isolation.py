@@ -23,6 +23,7 @@ PAST_A_LIMIT = {
     "100,000": {"sweep": {"params": {name: {"from": 1, "to": 1000} for name in "abc"}}},
     "limit of 4 MiB": {"workload": {"env": {f"N{n}": "\x01" * 100_000 for n in range(3)}}, "sweep": {"params": {name: {"from": 1e15, "to": 1e15 + 90_000} for name in "ab"}}},
     "limit of 2 MiB": {"workload": {"env": {"TEXT": "x" * (2 << 20)}}},
+    "384 MiB": {"workload": {"metrics": {f"m{n}": {"regex": f"((a{{999}}){{999}}{n})"} for n in range(200)}}},
     "schedule.priority": {"schedule": {"priority": 101}},
 }  # fmt: skip
 
