@@ -1,3 +1,88 @@
 """A standing setting: hold and release."""
 
-COMMANDS = ()
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from orchestrator import units
+from orchestrator.cli import goals, output
+from orchestrator.cli.launch import Gpus
+from orchestrator.cli.output import Json
+from orchestrator.knobs import GRAPHICS_CLOCK, MEMORY_CLOCK, POWER_LIMIT
+
+if TYPE_CHECKING:
+    from orchestrator.scheduler.holds import Holdings
+
+Best = Annotated[str | None, typer.Option(metavar="SWEEP", help="The setting that this sweep recommends.")]
+Clock = Annotated[str | None, typer.Option(metavar="MHZ", help="The graphics clock.")]
+Memory = Annotated[str | None, typer.Option(metavar="MHZ", help="The memory clock.")]
+Cap = Annotated[str | None, typer.Option(metavar="WATTS", help="The power limit, or a share of it like 70%.")]
+For = Annotated[str | None, typer.Option("--for", metavar="TIME", help="Release it after this long, like 8h.")]
+
+
+def _wanted(gpus: str | None) -> list[int | str] | None:
+    return None if gpus is None else [word.strip() for word in gpus.split(",")]
+
+
+def _tell(found: "Holdings", as_json: bool, if_none: str) -> None:
+    for warning in found.warnings:
+        output.warn(warning)
+    output.tell(as_json, found.to_json(), "\n".join(f"{status}." for status in found.holds) or if_none)
+
+
+def show_holds() -> None:
+    """The lines with which `status` ends. A daemon that is too busy to say is no reason for it to fail."""
+    from orchestrator.app import holding
+    from orchestrator.errors import SweepctlError
+
+    try:
+        found = holding.current()
+    except SweepctlError as error:
+        return output.warn(f"The holds cannot be listed. {error}")
+    if found.holds or found.warnings:
+        output.say()
+        _tell(found, as_json=False, if_none="")
+    return None
+
+
+def hold(
+    best: Best = None, clock: Clock = None, memory: Memory = None, cap: Cap = None, duration: For = None,
+    gpus: Gpus = None, minimize: goals.Minimize = None, maximize: goals.Maximize = None,
+    max_slowdown: goals.MaxSlowdown = None, max_power: goals.MaxPower = None, require: goals.Require = None,
+    as_json: Json = False,
+) -> None:  # fmt: skip
+    """Keep GPUs at a setting, across restarts and reboots. Alone, it lists the holds.
+
+    \b
+    sudo sweepctl hold --cap 400
+    sudo sweepctl hold --best train-clocks --max-slowdown 3% --gpus 0,1 --for 8h
+    sweepctl hold
+    """
+    from orchestrator.analysis.goal_changes import GoalChanges
+    from orchestrator.app import holding
+
+    written = {GRAPHICS_CLOCK.name: clock, MEMORY_CLOCK.name: memory, POWER_LIMIT.name: cap}
+    goal = GoalChanges(minimize, maximize, max_slowdown, max_power, require or None)
+    if all(value is None for value in (best, duration, gpus, *written.values())) and not goal.given():
+        return _tell(holding.current(), as_json, "No GPU is held.")
+    duration_s = output.parsed("--for", units.seconds, duration)
+    wishes = holding.wishes_for(written, best, goal, _wanted(gpus), output.warn)
+    return _tell(holding.place(wishes, duration_s), as_json, "No hold was made.")
+
+
+def release(gpus: Gpus = None, as_json: Json = False) -> None:
+    """End the holds on these GPUs, or on all, and put back what was there before.
+
+    \b
+    sudo sweepctl release
+    sudo sweepctl release --gpus 0,1
+    """
+    from orchestrator.app import holding
+    from orchestrator.scheduler.holds import HoldState
+
+    released = holding.release(_wanted(gpus))
+    _tell(released, as_json, "There is no such hold." if gpus else "No GPU is held.")
+    raise typer.Exit(0 if all(status.state == HoldState.RELEASED for status in released.holds) else 1)
+
+
+COMMANDS = (hold, release)

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
+from orchestrator.gpu import standing
 from orchestrator.gpu.device import Controls, Gpu, GpuError, RefusedError, Throttle, UnsupportedError, Value, Writes
 from orchestrator.gpu.journal import Entry, Journal, boot_id, is_token
 from orchestrator.gpu.writes import avoided_by, undo_for, writes_for
-from orchestrator.knobs import APPLICATION_CLOCKS, LOCKS, UNKNOWN, control_named
+from orchestrator.knobs import APPLICATION_CLOCKS, LOCKS, POWER_LIMIT, UNKNOWN, control_named
 from orchestrator.processes import end_marked
 from orchestrator.records import Setting
 
@@ -25,7 +26,7 @@ def _nothing(*_: object) -> None:
     pass
 
 
-def _undo_one(gpu: Gpu, name: str, value: Value | None) -> None:
+def undo_one(gpu: Gpu, name: str, value: Value | None) -> None:
     control = control_named(name)
     wanted = control.default(gpu.info) if value is None else value
     try:
@@ -46,7 +47,7 @@ def _undo_all(gpu: Gpu, entry: Entry, save: Callable[[], None], patience_s: floa
         failures = []
         for name in reversed(list(entry.undo)):
             try:
-                _undo_one(gpu, name, entry.undo[name])
+                undo_one(gpu, name, entry.undo[name])
             except GpuError as error:
                 failures.append(str(error))
             else:
@@ -77,6 +78,9 @@ def recover(gpu: Gpu, journal: Journal, patience_s: float, tick: Callable[[], No
     entry = journal.read()
     if entry is None:
         return False
+    if entry.becomes is not None and entry.becomes == standing.read(journal.uuid).id:
+        journal.remove()
+        return False
     changed = entry.has_changes
 
     def save() -> None:
@@ -101,7 +105,8 @@ class Custody:
     """The right to change one GPU. A simulated GPU has no journal.
 
     Processes marked with `token` are ended if the holder dies; with None, none are. `report` is told, once each,
-    of changes that the holder did not make.
+    of changes that the holder did not make. A hold is what the GPU is found at and returns to, and its cap is the
+    highest that may be set.
     """
 
     def __init__(
@@ -126,11 +131,15 @@ class Custody:
         self._may_write = gpu.info.refusal is None
         self._may_fall_back = mechanism == "auto"
         self._return_lock_mhz = return_lock_mhz
+        self.standing = standing.Standing()
         if journal is not None:
             journal.lock(LOCK_PATIENCE_S)
         try:
             if journal is not None:
                 recover(gpu, journal, RESTORE_PATIENCE_S, tick)
+                self.standing = standing.read(journal.uuid)
+            self.renewed = self._renew_hold()
+            """What the card had lost of its hold, and has been given again."""
             self.found: Controls = gpu.controls()
             self._clock_was_held = self._clock_is_held()
             self._save()
@@ -141,13 +150,16 @@ class Custody:
 
     def apply(self, setting: Setting) -> Writes:
         """Leave the GPU under exactly this setting. Every control is written each time, since settings can revert."""
+        self._check_ceiling(setting)
         writes = writes_for(self.gpu.info, setting, self._avoided)
+        ours = {*writes, *self._entry.undo}
         self._look_for_lock()
         for name in [name for name in self._entry.undo if name not in writes]:
-            _undo_one(self.gpu, name, self._entry.undo[name])
+            undo_one(self.gpu, name, self._entry.undo[name])
             del self._entry.undo[name]
             self._save()
         self._put_back_others()
+        self._renew_hold(leaving=ours)
         for name, value in writes.items():
             try:
                 self._write(name, value)
@@ -174,17 +186,40 @@ class Custody:
                 with contextlib.suppress(GpuError):
                     self._put_back_others()  # a job's teardown comes after the restore
                     self._look_for_lock()
-            if self._journal is not None and not self._entry.undo:
-                self._journal.remove()
+            self.forget_journal()
         finally:
             if self._journal is not None:
                 self._journal.unlock()
+
+    def forget_journal(self) -> None:
+        if self._journal is not None and not self._entry.undo:
+            self._journal.remove()
+
+    def _check_ceiling(self, setting: Setting) -> None:
+        if refusal := standing.ceiling_refusal(self.gpu.info, self.standing.ceiling_w, setting.value(POWER_LIMIT)):
+            raise RefusedError(refusal)
+
+    def _renew_hold(self, leaving: Collection[str] = ()) -> Writes:
+        """Set again what the card has lost of its hold. The standing record covers these writes, so none is undone."""
+        held = {name: value for name, value in self.standing.writes.items() if name not in leaving}
+        if not (held and self._may_write and standing.is_ours(self.gpu.info.uuid)):
+            return {}
+        lost = standing.reverted(self.gpu, held)
+        try:
+            for name, value in lost.items():
+                undo_one(self.gpu, name, value)
+        except GpuError as error:
+            self._tell(f"{self.gpu.info} has lost its hold of {self.standing.setting}, and it cannot be set: {error}")
+            return {}
+        return lost
 
     def _save(self) -> None:
         if self._journal is not None:
             self._journal.write(self._entry)
 
     def _way_back(self, name: str) -> Value | None:
+        if name in self.standing.writes:
+            return self.standing.writes[name]
         value = undo_for(self.gpu.info, [name], self._return_lock_mhz, self.found.values)[name]
         if value is not None and UNKNOWN in value:
             label = control_named(name).label
@@ -232,7 +267,7 @@ class Custody:
         with contextlib.suppress(OSError):  # the write only moves towards what was found
             self._save()
         try:
-            _undo_one(self.gpu, name, self._entry.undo[name])
+            undo_one(self.gpu, name, self._entry.undo[name])
         except RefusedError:
             self._may_write = False
         del self._entry.undo[name]
@@ -245,7 +280,8 @@ class Custody:
 
     def _look_for_lock(self) -> None:
         """A lock cannot be read, but the driver says when some setting holds the clock. That is only reported."""
-        ours = any(control.name in self._entry.undo for control in (*LOCKS, APPLICATION_CLOCKS))
+        written = {*self._entry.undo, *self.standing.writes}
+        ours = any(control.name in written for control in (*LOCKS, APPLICATION_CLOCKS))
         if ours or self._clock_was_held or self._return_lock_mhz is not None or not self._clock_is_held():
             return
         if self.gpu.controls().values.get(APPLICATION_CLOCKS.name) == APPLICATION_CLOCKS.default(self.gpu.info):

@@ -7,8 +7,10 @@ import os
 import re
 import stat
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
 from orchestrator.errors import SweepctlError
 from orchestrator.gpu.device import GpuInfo, Value, Writes
@@ -17,6 +19,7 @@ from orchestrator.gpu.writes import Undo
 from orchestrator.knobs import control_named
 from orchestrator.paths import write_durably
 
+T = TypeVar("T")
 ROOT_JOURNALS = Path("/run/sweepctl-custody")
 _LOCK_RETRY_S = 0.02
 
@@ -43,6 +46,8 @@ class Entry:
     """Every control that can be read, as it was. It is recorded with the holder's first change."""
     pid: int | None = None
     """The holder."""
+    becomes: str | None = None
+    """For the change of a hold, the id of the standing record that ends it. Once that is there, nothing is undone."""
 
     @property
     def current(self) -> bool:
@@ -99,23 +104,32 @@ def journal_folder() -> Path:
     return folder
 
 
+def trusted_folders() -> list[Path]:
+    """Root's folder of journals and then ours, where they are there and nobody else can write them."""
+    folders = []
+    for uid in sorted({0, os.geteuid()}):
+        with contextlib.suppress(OSError):
+            if _only_writable_by(_journal_folder(uid), uid):
+                folders.append(_journal_folder(uid))
+    return folders
+
+
 def journalled_uuids() -> list[str]:
     """The GPUs with a journal of ours or of root's."""
     folders = {journal_folder(), _journal_folder(0)}
     return sorted({path.stem for folder in folders for path in folder.glob("[!.]*.json")})
 
 
-def _file_stem(uuid: str) -> str:
+def file_stem(uuid: str) -> str:
     return re.sub(r"[^\w-]", "_", uuid)
 
 
 def own_values(gpu: GpuInfo) -> Writes:
     """What the controls that a holder has changed will return to, by our journal or root's. It never fails."""
     values: Writes = {}
-    for uid in {os.geteuid(), 0}:
+    for folder in trusted_folders():
         with contextlib.suppress(OSError, DamagedJournalError):
-            folder = _journal_folder(uid)
-            entry = _read(folder / f"{_file_stem(gpu.uuid)}.json") if _only_writable_by(folder, uid) else None
+            entry = _read(folder / f"{file_stem(gpu.uuid)}.json")
             if entry is None or not entry.current:
                 continue
             for name, way_back in entry.undo.items():
@@ -138,8 +152,8 @@ def without_temporary_changes(gpu: GpuInfo, own: Writes) -> GpuInfo:
 class Journal:
     def __init__(self, uuid: str) -> None:
         self.uuid = uuid
-        self.path = journal_folder() / f"{_file_stem(uuid)}.json"
-        self._lock_path = _lock_folder() / f"sweepctl-{_file_stem(uuid)}.lock"
+        self.path = journal_folder() / f"{file_stem(uuid)}.json"
+        self._lock_path = _lock_folder() / f"sweepctl-{file_stem(uuid)}.lock"
         self._lock_fd: int | None = None
 
     def lock(self, patience_s: float = 0.0) -> None:
@@ -165,6 +179,17 @@ class Journal:
         if self._lock_fd is not None:
             os.close(self._lock_fd)
             self._lock_fd = None
+
+    def is_locked(self) -> bool:
+        """It takes the lock for an instant, which is far less than anyone waits for it."""
+        try:
+            fd = os.open(self._lock_path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        except FileNotFoundError:
+            return False
+        try:
+            return not _try_lock(fd)
+        finally:
+            os.close(fd)
 
     def holder(self) -> Holder | None:
         return holder_of(self._lock_path)
@@ -196,34 +221,38 @@ def _try_lock(fd: int) -> bool:
     return True
 
 
-def _value(name: str, numbers: object) -> Value:
+def checked_value(name: str, numbers: object) -> Value:
     control = control_named(name)
     if not isinstance(numbers, list) or len(numbers) != control.arguments or any(type(n) is not int for n in numbers):
         raise ValueError(f"{numbers!r} is no value for the {control.label}")
     return tuple(numbers)
 
 
-def _way_back(name: str, numbers: object) -> Value | None:
+def checked_way_back(name: str, numbers: object) -> Value | None:
     if numbers is None and control_named(name).has_reset:
         return None
-    return _value(name, numbers)
+    return checked_value(name, numbers)
 
 
 def _parse(text: str) -> Entry:
     data = json.loads(text)
     if not isinstance(data["boot_id"], str) or not data["boot_id"]:
         raise ValueError("it names no boot")
-    undo = {name: _way_back(name, value) for name, value in data["undo"].items()}
-    found = {name: _value(name, value) for name, value in data.get("found", {}).items()}
+    undo = {name: checked_way_back(name, value) for name, value in data["undo"].items()}
+    found = {name: checked_value(name, value) for name, value in data.get("found", {}).items()}
     # A bad token ends no process, and is no reason to leave the settings as they are.
     token = data["token"] if is_token(data.get("token")) else None
     pid = data["pid"] if type(data.get("pid")) is int and data["pid"] > 0 else None
-    return Entry(data["boot_id"], token, undo, found, pid)
+    return Entry(data["boot_id"], token, undo, found, pid, data.get("becomes"))
 
 
 def _read(path: Path) -> Entry | None:
+    return read_record(path, _parse)
+
+
+def read_record(path: Path, parse: Callable[[str], T]) -> T | None:
     try:
-        return _parse(path.read_text())
+        return parse(path.read_text())
     except (FileNotFoundError, PermissionError):
         return None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError, IsADirectoryError):

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum, auto
@@ -18,12 +18,15 @@ from orchestrator import boot
 from orchestrator.errors import InputError, SweepctlError
 from orchestrator.gpu.custody import RESTORE_PATIENCE_S as RESTORE_PATIENCE_S
 from orchestrator.gpu.device import Client, GpuError, GpuInfo, matching, select_each
+from orchestrator.gpu.holding import Keeping, KeepReport, keep_here
 from orchestrator.gpu.journal import Journal, journalled_uuids
 from orchestrator.gpu.reach import with_reach
 from orchestrator.gpu.recovery import RestoreReport as RestoreReport
 from orchestrator.gpu.recovery import RestoreState as RestoreState
 from orchestrator.gpu.recovery import restore_here
+from orchestrator.gpu.standing import with_hold
 from orchestrator.paths import Home
+from orchestrator.records import Json, Setting
 
 TIMEOUT_S = 15.0
 START_TIMEOUTS = 4
@@ -129,7 +132,7 @@ def full_survey(
                     raise
                 break
             if kind == _Message.GPU:
-                found.gpus.append(with_reach(Home.find(), GpuInfo.from_json(content["info"])))
+                found.gpus.append(with_hold(with_reach(Home.find(), GpuInfo.from_json(content["info"]))))
                 found.clients[found.gpus[-1].uuid] = None
             elif kind == _Message.CLIENTS and content["clients"] is not None:
                 found.clients[content["uuid"]] = [Client(*client) for client in content["clients"]]
@@ -166,6 +169,23 @@ def restore(
             return RestoreReport.from_json(child.receive(timeout_s + patience_s)[1])
     except (SweepctlError, OSError) as error:
         return RestoreReport(uuid, RestoreState.FAILED, f"{uuid} is NOT restored, and its journal is kept: {error}")
+
+
+def keep(
+    settings: Mapping[str, Setting | None], source: str, return_lock_mhz: Sequence[int] | None, timeout_s: float
+) -> list[KeepReport]:
+    """`holding.keep_here` for each of these UUIDs, side by side. It raises nothing."""
+    wanted = {uuid: None if setting is None else setting.to_json() for uuid, setting in settings.items()}
+    reports: dict[str, KeepReport] = {}
+    try:
+        with _child("keep", settings=wanted, source=source, return_lock_mhz=return_lock_mhz) as child:
+            child.await_start(timeout_s)
+            for _ in wanted:
+                report = KeepReport.from_json(child.receive(timeout_s)[1])
+                reports[report.uuid] = report
+    except (SweepctlError, OSError) as error:
+        reports = {uuid: reports.get(uuid) or KeepReport(uuid, Keeping.FAILED, str(error)) for uuid in wanted}
+    return [reports[uuid] for uuid in wanted]
 
 
 class _Parent:
@@ -216,12 +236,34 @@ def _serve_restore(parent: _Parent, uuid: str, patience_s: float, dead_token: st
     parent.send(_Message.REPORT, restore_here(uuid, patience_s, dead_token).to_json())
 
 
+def _serve_keep(
+    parent: _Parent, settings: dict[str, Json | None], source: str, return_lock_mhz: list[int] | None
+) -> None:
+    from orchestrator.gpu.nvidia import nvml
+
+    nvml.start()
+    parent.send(_Message.STARTED, None)
+
+    def keep_one(uuid: str, setting: Json | None) -> None:
+        try:
+            gpu = nvml.open_gpu(uuid)
+            report = keep_here(gpu, None if setting is None else Setting.of(setting), source, return_lock_mhz)
+        except GpuError as error:
+            report = KeepReport(uuid, Keeping.FAILED, str(error))
+        parent.send(_Message.REPORT, report.to_json())
+
+    with ThreadPoolExecutor(max(1, len(settings))) as pool:
+        list(pool.map(keep_one, settings, settings.values()))
+
+
 def main() -> None:
     parent = _Parent()
     task, arguments = sys.argv[1], json.loads(sys.argv[2])
     try:
         if task == "survey":
             _serve_survey(parent, **arguments)
+        elif task == "keep":
+            _serve_keep(parent, **arguments)
         else:
             _serve_restore(parent, **arguments)
     except (SweepctlError, OSError) as error:

@@ -29,10 +29,13 @@ def writes_for(gpu: GpuInfo, setting: Setting, avoided: Collection[Control] = ()
 def undo_for(
     gpu: GpuInfo, written: Iterable[str], return_lock_mhz: Sequence[int] | None = None, found: Writes | None = None
 ) -> Undo:
-    """What puts these controls back to `found`, by default to how the card was surveyed."""
+    """What puts these controls back to `found`, by default to how the card was surveyed, with its hold."""
     return_lock = None if return_lock_mhz is None else tuple(return_lock_mhz)
-    undo = {}
+    undo: Undo = {}
     for control in map(control_named, written):
+        if control.name in gpu.held:
+            undo[control.name] = tuple(gpu.held[control.name])
+            continue
         value = control.found(gpu) if found is None else found.get(control.name)
         undo[control.name] = control.way_back(gpu, value, return_lock)
     return undo

@@ -10,6 +10,7 @@ from pydantic import Field, StrictBool, StrictInt
 
 from orchestrator.errors import DeniedError
 from orchestrator.gpu.device import GpuInfo
+from orchestrator.gpu.standing import ceiling_refusal
 from orchestrator.knobs import POWER_LIMIT, every_knob
 from orchestrator.records import Setting
 from orchestrator.spec.fields import Celsius, Megahertz, Name, Seconds, Section, Watts
@@ -82,6 +83,9 @@ class Policy(Section):
         for gpu in gpus:
             if self.gpus is not None and str(gpu.index) not in allowed and gpu.uuid.lower() not in allowed:
                 raise DeniedError(f"gpus: site policy does not allow {gpu}. Allowed: {', '.join(allowed) or 'none'}.")
+            highest_w = max(values.get(POWER_LIMIT.name, ()), default=None)
+            if refusal := ceiling_refusal(gpu, gpu.ceiling_w, highest_w):
+                raise DeniedError(refusal)
         for name, some in values.items():
             low, high = getattr(self, f"min_{name}", None), getattr(self, f"max_{name}", None)
             for value in some:
@@ -112,6 +116,7 @@ class Config(Section):
     socket_group: str | None = None
     database_url: str | None = None
     driver_timeout_s: Seconds = Field(30.0, alias="driver_timeout", ge=1)
+    hold_check_period_s: Seconds = Field(30.0, alias="hold_check_period", ge=1)
     requests_per_s: float = Field(100.0, gt=0)
     policy: Policy = Field(default_factory=lambda: Policy.model_validate({}))
     metrics: Metrics = Field(default_factory=Metrics)

@@ -1,0 +1,141 @@
+"""What stands on a GPU, and how custody returns to it, on a simulated card."""
+
+import contextlib
+
+import pytest
+
+from orchestrator.gpu import journal as journals
+from orchestrator.gpu import standing
+from orchestrator.gpu.custody import Custody, recover
+from orchestrator.gpu.device import GpuError, RefusedError
+from orchestrator.gpu.holding import Keeping, keep_here
+from orchestrator.gpu.journal import Journal
+from orchestrator.gpu.writes import undo_for
+from orchestrator.records import Setting
+from tests.unit.gpu.test_custody import RecordingGpu
+
+SOURCE = "/holds"
+HELD = Setting(graphics_mhz=1200, power_limit_w=400)
+FOUND_MW = (650_000,)
+
+
+class Killed(BaseException):
+    pass
+
+
+class Card(RecordingGpu):
+    """It remembers its lock, which no real card tells."""
+
+    lock = None
+
+    def write(self, control, value):
+        super().write(control, value)
+        if control == "graphics_lock":
+            self.lock = value
+
+    @property
+    def now(self):
+        return self.controls().values["power_limit"], self.lock
+
+
+@pytest.fixture
+def gpu():
+    gpu = Card()
+    gpu.meddle("power_limit", FOUND_MW)
+    return gpu
+
+
+def keep(gpu, setting, source=SOURCE):
+    return keep_here(gpu, setting, source, None)
+
+
+def test_a_hold_stays_without_a_journal_and_its_release_returns_to_what_was_first_found(gpu):
+    assert keep(gpu, HELD).state == Keeping.CHANGED
+    assert gpu.now == ((400_000,), (1200, 1200)) and journals.journalled_uuids() == []
+    keep(gpu, Setting(power_limit_w=500))
+    assert gpu.now == ((500_000,), None)
+    keep(gpu, Setting())
+    assert gpu.now == (FOUND_MW, None) and standing.recorded_uuids() == []
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_custody_returns_to_the_hold_and_so_does_a_restore_after_its_death(gpu, dies):
+    keep(gpu, HELD)
+    journal = Journal(gpu.info.uuid)
+    custody = Custody(gpu, journal, None)
+    custody.apply(Setting(graphics_mhz=900, power_limit_w=300))
+    if dies:
+        recover(gpu, journal, 0)
+        journal.unlock()
+    else:
+        custody.apply(Setting())
+        custody.release()
+    assert gpu.now == ((400_000,), (1200, 1200)) and journals.journalled_uuids() == []
+
+
+def test_a_held_cap_is_the_ceiling_and_the_printed_way_back_leads_to_the_hold(gpu):
+    keep(gpu, HELD)
+    custody = Custody(gpu, Journal(gpu.info.uuid), None)
+    with pytest.raises(RefusedError, match="above the 400 W"):
+        custody.apply(Setting(power_limit_w=401))
+    custody.release()
+    described = standing.with_hold(gpu.info)
+    assert described.ceiling_w == 400 and standing.beneath_hold(described).power_limit_w == 650
+    assert undo_for(described, ["graphics_lock"]) == {"graphics_lock": (1200, 1200)}
+
+
+def test_a_hold_is_set_again_only_when_it_was_lost(gpu):
+    keep(gpu, HELD)
+    gpu.calls.clear()
+    assert keep(gpu, HELD).state == Keeping.UNCHANGED and gpu.calls == []
+    gpu.write("power_limit", (700_000,))
+    gpu.write("graphics_lock", None)
+    assert keep(gpu, HELD).state == Keeping.RENEWED and gpu.now == ((400_000,), (1200, 1200))
+
+
+def test_a_gpu_in_custody_or_held_by_another_installation_is_left_alone(gpu):
+    keep(gpu, HELD)
+    assert "another installation" in keep(gpu, Setting(), source="/other").message
+    custody = Custody(gpu, Journal(gpu.info.uuid), None)
+    assert keep(gpu, Setting()).state == Keeping.BUSY
+    custody.release()
+    assert gpu.now == ((400_000,), (1200, 1200))
+
+
+def test_a_change_that_fails_half_way_leaves_the_earlier_hold(gpu, monkeypatch):
+    keep(gpu, HELD)
+    write = gpu.write
+
+    def no_other_lock(control, value):
+        if value == (900, 900):
+            raise GpuError("no")
+        write(control, value)
+
+    monkeypatch.setattr(gpu, "write", no_other_lock)
+    assert keep(gpu, Setting(graphics_mhz=900, power_limit_w=300)).state == Keeping.FAILED
+    assert gpu.now == ((400_000,), (1200, 1200)) and standing.read(gpu.info.uuid).setting == HELD
+
+
+@pytest.mark.parametrize("new", [Setting(graphics_mhz=900), Setting(power_limit_w=300), Setting()])
+@pytest.mark.parametrize("step", range(9))
+def test_after_a_kill_at_any_write_the_card_agrees_with_the_record(gpu, monkeypatch, new, step):
+    keep(gpu, HELD)
+    steps = iter(range(step))
+
+    def until_killed(action):
+        def act(*arguments):
+            if next(steps, None) is None:
+                raise Killed
+            return action(*arguments)
+
+        return act
+
+    with monkeypatch.context() as patch:
+        for owner, name in ((gpu, "write"), (standing, "write"), (Journal, "write"), (Journal, "remove")):
+            patch.setattr(owner, name, until_killed(getattr(owner, name)))
+        with contextlib.suppress(Killed):
+            keep(gpu, new)
+    recover(gpu, Journal(gpu.info.uuid), 0)
+    record = standing.read(gpu.info.uuid)
+    assert record.setting in (HELD, new)
+    assert gpu.now == (record.writes.get("power_limit", FOUND_MW), record.writes.get("graphics_lock"))
