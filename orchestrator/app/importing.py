@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from orchestrator.errors import InputError
 from orchestrator.importing import layout
-from orchestrator.importing.columns import Choice, Column, Mapping, unit_named
+from orchestrator.importing.columns import Choice, Column, parse_mapping, unit_named
 from orchestrator.importing.logs import LogOptions, read_log
 from orchestrator.importing.recorded import Imported
 from orchestrator.importing.series import Summary, summarise
@@ -32,9 +32,9 @@ class Hints:
     def for_logs(self) -> LogOptions:
         if self.period_s is not None and self.period_s <= 0:
             raise InputError("--period must be above 0, like 20ms.")
-        mapping = Mapping.parse(self.columns, layout.ROLES)
+        mapping = parse_mapping(self.columns, layout.ROLES)
         if self.power_column:
-            mapping.choices.setdefault("power_w", []).append(Choice(self.power_column))
+            mapping.setdefault("power_w", []).append(Choice(self.power_column))
         return LogOptions(self.period_s, unit_named(self.power_unit or "") or None, mapping)
 
 
@@ -94,9 +94,9 @@ def import_table(
 ) -> Stored:
     from orchestrator.importing import roles, table
 
-    mapping = Mapping.parse(hints.columns, roles.all_roles())
+    mapping = parse_mapping(hints.columns, roles.all_roles())
     if hints.power_column:
-        mapping.choices.setdefault("power_w", []).append(Choice(hints.power_column, unit_named(hints.power_unit or "")))
+        mapping.setdefault("power_w", []).append(Choice(hints.power_column, unit_named(hints.power_unit or "")))
     imported = table.import_table(path, table.TableOptions(mapping, by, gemm_size), progress)
     return _stored(_open_store(), imported, name, path, progress)
 

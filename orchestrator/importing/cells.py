@@ -10,13 +10,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.importing.columns import Scales, unit_named
+from orchestrator.importing.columns import Column, unit_named
 from orchestrator.units import finite
 
-QUANTITY = re.compile(r"([+-]?(?:\d[\d.,' ]{0,30}|[.,]\d{1,20})(?:[eE][+-]?\d{1,3})?)\s*([A-Za-z%°μ/]{0,8})")
-_MISSING = re.compile(r"-*|#?n/?a|nan|null|none|undefined|\[.{3,30}\]", re.IGNORECASE)
-_GROUPED_BY_POINTS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")
+# A number, its unit, and a remark as in "350 W (stock)".
+QUANTITY = re.compile(
+    r"([+-]?(?:\d[\d.,' ]{0,30}|[.,]\d{1,20})(?:[eE][+-]?\d{1,3})?)\s*([A-Za-z%°μ/]{0,8})(?: ?\([^\d()]{4,20}\))?"
+)
 GROUPED_BY_COMMAS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+_GROUPED_BY_POINTS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")
+_MISSING = re.compile(r"-*|#?n/?a|nan|null|none|undefined|\[.{3,30}\]", re.IGNORECASE)
+_VALUE = re.compile(r"[\['(*+−-]{0,2}[.,]?\d|\w{3} \w{3} +\d")
+LARGEST_VALUE = 1e100
+"""Products of smaller values stay finite."""
+
+
+def is_value(cell: str) -> bool:
+    """Whether a cell starts as a number or a time does."""
+    return bool(_VALUE.match(cell))
 
 
 def is_missing(cell: str) -> bool:
@@ -25,8 +36,8 @@ def is_missing(cell: str) -> bool:
 
 
 def quantity(cell: str, decimal_comma: bool = False) -> tuple[float | None, str]:
-    """A cell's number, and whatever is written after it."""
-    found = QUANTITY.fullmatch(unicodedata.normalize("NFKC", cell).replace("−", "-").lstrip("'"))
+    """A cell's number and its unit."""
+    found = QUANTITY.fullmatch(unicodedata.normalize("NFKC", cell).replace("−", "-").strip("'*"))
     if not found:
         return None, ""
     digits = re.sub(r"[ '](?=\d{3}(?!\d))", "", found[1].strip())
@@ -47,6 +58,14 @@ def to_arrow(indices: np.ndarray) -> pa.Array:
     return pa.Array.from_buffers(pa.int64(), len(indices), [None, pa.py_buffer(indices.astype(np.int64))])
 
 
+def joined(parts: list[pa.Array]) -> pa.Array:
+    """Columns as one, with spaces between their cells. The space, too, is made without pandas."""
+    if len(parts) == 1:
+        return parts[0]
+    space = pa.Array.from_buffers(pa.string(), 1, [None, pa.py_buffer(np.array([0, 1], np.int32)), pa.py_buffer(b" ")])
+    return pc.binary_join_element_wise(*parts, space[0])
+
+
 def distinct(cells: pa.Array) -> tuple[list[str], np.ndarray]:
     """The different texts in the order of their first appearance, and each cell's place among them."""
     encoded = pc.dictionary_encode(cells)
@@ -58,19 +77,19 @@ def each_distinct(cells: pa.Array, convert: Callable[[str], float]) -> np.ndarra
     return np.array([convert(text) for text in texts], dtype=float)[places]
 
 
-def numbers(cells: pa.Array, scales: Scales, unit: str, decimal_comma: bool) -> np.ndarray:
-    """Values in the first of `scales`, with NaN for what is none. `unit` is that of cells that carry no unit."""
-    scale = scales.get(unit, 1.0)
+def numbers(cells: pa.Array, column: Column, decimal_comma: bool) -> np.ndarray:
+    """Values in the unit that we store, with NaN for what is none."""
+    scale = column.scales.get(column.unit, 1.0)
     if not decimal_comma:
         with contextlib.suppress(pa.ArrowInvalid):
-            bare = pc.ascii_rtrim(cells, " W") if unit == "W" else cells
+            bare = pc.ascii_rtrim(cells, " W") if column.unit == "W" else cells
             values = to_numpy(bare.cast(pa.float64()))
-            return np.where(np.abs(values) < 1e100, values, np.nan) * scale
+            return np.where(np.abs(values) < LARGEST_VALUE, values, np.nan) * scale
 
     def convert(cell: str) -> float:
-        value, written = quantity(cell, decimal_comma)
-        if value is None or abs(value) >= 1e100:
+        value, unit = quantity(cell, decimal_comma)
+        if value is None or abs(value) >= LARGEST_VALUE:
             return math.nan
-        return value * (scales.get(written, math.nan) if written and scales else scale)
+        return value * (column.scales.get(unit, math.nan) if unit and column.scales else scale)
 
     return each_distinct(cells, convert)

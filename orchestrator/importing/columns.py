@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
+from typing import NamedTuple
 
 from orchestrator.errors import InputError, suggest
 from orchestrator.records import Json
@@ -19,18 +20,11 @@ SECONDS: Scales = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60, "h": 3
 MEGAHERTZ: Scales = {"MHz": 1, "GHz": 1e3, "kHz": 1e-3, "Hz": 1e-6}
 QUANTITIES = (WATTS, JOULES, SECONDS, MEGAHERTZ)
 
-_SPELLINGS = {unit.lower(): unit for scales in QUANTITIES for unit in scales} | {
-    **{word + s: unit for word, unit in (("watt", "W"), ("milliwatt", "mW"), ("joule", "J")) for s in ("", "s")},
-    **dict.fromkeys(("sec", "secs", "second", "seconds"), "s"),
-    **dict.fromkeys(("msec", "millis", "milliseconds"), "ms"),
-    "microseconds": "us",
-    "nanoseconds": "ns",
-    "minutes": "min",
-    "hours": "h",
-    "pct": "%",
-    "percent": "%",
-    "%": "%",
-}
+_WORDS = {"watt": "W", "mwatt": "mW", "milliwatt": "mW", "joule": "J", "pct": "%", "percent": "%", "%": "%"}
+_WORDS |= {"sec": "s", "second": "s", "msec": "ms", "milli": "ms", "millisecond": "ms", "microsecond": "us"}
+_WORDS |= {"nanosecond": "ns", "minute": "min", "hour": "h"}
+_SPELLINGS = {unit.lower(): unit for scales in QUANTITIES for unit in scales}
+_SPELLINGS |= {word + plural: unit for word, unit in _WORDS.items() for plural in ("", "s")}
 LISTED_COLUMNS = 12
 
 
@@ -69,22 +63,27 @@ class Column:
     name: str
     unit: str = ""
     unit_from: UnitSource | None = None
+    scales: Scales = field(default_factory=dict)
     mapped: bool = False
     """Whether the user chose it."""
 
+    @property
+    def assumed(self) -> bool:
+        return self.unit_from == UnitSource.ASSUMED
+
     def flag(self, unit: str = "") -> str:
-        return column_flag(self.role, self.name, unit)
+        return column_flag(self.role, f"{self.name}:{unit}" if unit else self.name)
 
     def to_json(self) -> Json:
         return {"role": self.role, "column": self.name, "unit": self.unit or None, "unit_from": self.unit_from}
 
     def __str__(self) -> str:
-        doubt = ", assumed" if self.unit_from == UnitSource.ASSUMED else ""
+        doubt = ", assumed" if self.assumed else ""
         return f"{self.role} from {self.name!r}" + (f" ({self.unit}{doubt})" if self.unit else "")
 
 
-def column_flag(role: str, name: str, unit: str = "") -> str:
-    return "`--column " + shlex.quote(f"{role}={name}:{unit}" if unit else f"{role}={name}") + "`"
+def column_flag(role: str, name: str) -> str:
+    return f"`--column {shlex.quote(f'{role}={name}')}`"
 
 
 def listed(names: Iterable[str]) -> str:
@@ -100,57 +99,32 @@ def ask_for(role: str, likely: Sequence[str]) -> str:
     return f"Likely for {role}: {listed(likely)}. Add, for example, {column_flag(role, likely[0])}."
 
 
-def find_column(names: Sequence[str], wanted: str, option: str) -> int:
-    """A column by its name, spelt exactly or loosely, or by its number."""
-    if wanted.strip() in names:
-        return names.index(wanted.strip())
-    if re.fullmatch("[0-9]{1,6}", wanted) and 0 < int(wanted) <= len(names):
-        return int(wanted) - 1
-    words, unit = column_name(wanted)
-    alike = [i for i, name in enumerate(names) if column_name(name)[0] == words and unit in ("", column_name(name)[1])]
-    if len(alike) != 1:
-        raise InputError(
-            f"{option}: {wanted!r} names {len(alike) or 'no'} column{'s' if alike else ''}. "
-            f"Give a number from 1 to {len(names)}, or one of {listed(names)}."
-        )
-    return alike[0]
-
-
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     name: str
     unit: str = ""
 
 
-@dataclass
-class Mapping:
-    """The user's choices for each role. A role with an empty list is to be left unfilled."""
-
-    choices: dict[str, list[Choice]] = field(default_factory=dict)
-
-    @classmethod
-    def parse(cls, texts: Iterable[str], roles: dict[str, Scales]) -> "Mapping":
-        """From ROLE=NAME or ROLE=NAME:UNIT. A role may also carry the unit, as in time_ms=NAME."""
-        mapping = cls()
-        for text in texts:
-            written, equals, name = text.partition("=")
-            if not equals:
-                raise InputError(f"--column: write ROLE=NAME, not {text!r}. Roles: {', '.join(roles)}.")
-            role, unit = _role_named(written.strip(), roles)
-            start, colon, ending = name.rpartition(":")
-            if colon and unit_named(ending) in roles[role]:
-                name, unit = start, unit_named(ending)
-            chosen = mapping.choices.setdefault(role, [])
-            if name:
-                chosen.append(Choice(name, unit))
-        return mapping
+Mapping = dict[str, list[Choice]]
+"""The user's choices for each role. A role with an empty list is to be left unfilled."""
 
 
-def _role_named(written: str, roles: dict[str, Scales]) -> tuple[str, str]:
-    if written in roles:
-        return written, ""
-    words, unit = column_name(written)
-    for role, scales in roles.items():
-        if column_name(role)[0] == words and unit in ("", *scales):
-            return role, unit
-    raise InputError(f"--column: {written!r} is not a role here. {suggest(written, roles)}")
+def parse_mapping(texts: Iterable[str], roles: dict[str, Scales]) -> Mapping:
+    """From ROLE=NAME or ROLE=NAME:UNIT. A role may also carry the unit, as in time_ms=NAME."""
+    mapping: Mapping = {}
+    for text in texts:
+        written, equals, name = (part.strip() for part in text.partition("="))
+        if not equals:
+            raise InputError(f"--column: write ROLE=NAME, not {text!r}. Roles: {', '.join(roles)}.")
+        words, unit = column_name(written)
+        role = next((r for r in roles if column_name(r)[0] == words and unit in ("", *roles[r])), None)
+        if role is None:
+            raise InputError(f"--column: {written!r} is not a role here. {suggest(written, roles)}")
+        if written == role:  # The file's own unit counts, so that time_s=latency_ms is in milliseconds.
+            unit = ""
+        start, colon, ending = name.rpartition(":")
+        if colon and unit_named(ending) in roles[role]:
+            name, unit = start, unit_named(ending)
+        chosen = mapping.setdefault(role, [])
+        if name:
+            chosen.append(Choice(name, unit))
+    return mapping

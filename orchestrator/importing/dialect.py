@@ -5,7 +5,7 @@ import re
 import statistics
 from collections.abc import Callable
 
-from orchestrator.importing.cells import GROUPED_BY_COMMAS, QUANTITY, is_missing
+from orchestrator.importing.cells import GROUPED_BY_COMMAS, QUANTITY, is_missing, is_value
 from orchestrator.importing.columns import unit_named
 
 SPACES = " "
@@ -17,9 +17,8 @@ SAMPLED_ROWS = 7
 _SPACED_CELL = re.compile(
     r'"[^"]*"|(?:GPU(?:-C?I)? \d+(?!\S)|\d+[/.-]\d+[/.-]\d+ \d+:\S+(?: [AP]M)?|\[[^\]]*\]|\S+)'
     r"(?:(?<!\d) (?:\[[^\]\s]*\]|\([^)\s]*\)))?"
-    r"(?:(?<=\d) (?:m?W|%|MHz|MiB)(?!\S))?"
+    r"(?:(?<=\d) (?:m?W|%|MHz|MiB|MB|°C)(?!\S))?"
 )
-_VALUE = re.compile(r"[\['(+−-]?[.,]?\d|\w{3} \w{3} +\d")
 _OTHER_UNITS = re.compile(r"[\[(]?(°?C|[KMG]i?B(/s)?|Idx|Id|YYYYMMDD|HH:MM:SS|unit|units)[\])]?", re.IGNORECASE)
 
 
@@ -32,9 +31,11 @@ def split(line: str, separator: str) -> list[str]:
     return [cell.strip().strip('"') for cell in cells]
 
 
-def is_value(cell: str) -> bool:
-    """Whether a cell starts as a number or a time does."""
-    return bool(_VALUE.match(cell))
+def header_cells(line: str, separator: str, width: int) -> list[str]:
+    cells = split(line, separator)
+    if separator == SPACES and len(cells) > width:
+        cells = re.split(r"\s{2,}", line.strip("# \t"))  # Names such as "Power Draw" hold single spaces.
+    return [cell.lstrip("# ") for cell in cells]
 
 
 def is_units_row(cells: list[str]) -> bool:
@@ -43,17 +44,26 @@ def is_units_row(cells: list[str]) -> bool:
     return len(units) >= max(len(others), 1) and not any(map(is_value, cells))
 
 
+def is_data(cells: list[str]) -> bool:
+    return 2 * sum(map(is_value, cells)) > sum(map(bool, cells))
+
+
 def body_of(lines: list[str]) -> list[str]:
     """A few lines from below any titles, each of them a whole row."""
     later = lines[min(len(lines) // 2, max(len(lines) - SAMPLED_ROWS, 0)) :]
-    spread = later[:: max(len(later) // SAMPLED_ROWS, 1)]
-    rows = [line for line in spread if re.search(r"\d", line) and line.count('"') % 2 == 0] or spread
-    return rows if len(lines) > 2 * SAMPLED_ROWS else rows[min(len(rows) // 2, max(len(rows) - 3, 0)) :]
+    rows = [line for line in later if re.search(r"\d", line) and line.count('"') % 2 == 0] or later
+    if len(lines) <= 2 * SAMPLED_ROWS:
+        return rows[min(len(rows) // 2, max(len(rows) - 3, 0)) :]
+    return rows[:SAMPLED_ROWS]
+
+
+def width_of(rows: list[list[str]]) -> int:
+    return max(statistics.multimode(map(len, rows)))
 
 
 def find_separator(lines: list[str], body: list[str]) -> str:
     for separator in "\t;|,":
-        if sum(separator in line and len(split(line, separator)) > 1 for line in body) < 0.6 * len(body):
+        if sum(separator in line and len(split(line, separator)) > 1 for line in body) <= 0.4 * len(body):
             continue
         if separator != "," or not _commas_are_decimal(lines, body):
             return separator
@@ -73,10 +83,6 @@ def _commas_are_decimal(lines: list[str], body: list[str]) -> bool:
     return padded or len(pairs) < len(lines) or len({len(after) for _, after in pairs}) > 2
 
 
-def width_of(body: list[list[str]]) -> int:
-    return max(statistics.multimode(map(len, body)))
-
-
 def has_decimal_comma(rows: list[list[str]], separator: str) -> bool:
     numbers = [found[1].strip() for cells in rows for cell in cells if (found := QUANTITY.fullmatch(cell))]
     commas = [text for text in numbers if text.rfind(",") > text.rfind(".")]
@@ -89,17 +95,17 @@ def has_decimal_comma(rows: list[list[str]], separator: str) -> bool:
 def find_header(lines: list[str], body: list[list[str]], separator: str, is_known: Callable[[str], bool]) -> int | None:
     """The line with the most names above columns of numbers. Names that the caller knows count extra."""
     width = width_of(body)
-    numeric = {i for i in range(width) if any(is_value(cells[i]) for cells in body if i < len(cells))}
+    numeric = {i for cells in body for i, cell in enumerate(cells[:width]) if is_value(cell)}
     best, best_score, data_rows = None, 0, 0
     for at, line in enumerate(lines[:MOST_TITLE_LINES]):
         cells = header_cells(line, separator, width)
         names = {i for i, cell in enumerate(cells) if not is_value(cell) and not is_missing(cell)}
-        known = sum(is_known(cells[i]) for i in names)
-        if not names & numeric and len(cells) >= width and numeric:
+        if (numeric and len(cells) >= width and not names & numeric) or (best is not None and is_data(cells)):
             data_rows += 1
             if data_rows > 2 and best is not None:
                 break
             continue
+        known = sum(is_known(cells[i]) for i in names)
         fits = len(cells) == width or (separator != SPACES and len(cells) > 1 and known > 0)
         mostly_names = 2 * len(names & numeric) >= len(numeric) or known > 1
         is_title = width == 1 and (len(line.split()) > 2 or line.startswith(("#", "`")))
@@ -109,10 +115,3 @@ def find_header(lines: list[str], body: list[list[str]], separator: str, is_know
         if score > best_score and not (best is not None and is_units_row(cells)):
             best, best_score = at, score
     return best
-
-
-def header_cells(line: str, separator: str, width: int) -> list[str]:
-    cells = split(line, separator)
-    if separator == SPACES and len(cells) > width:
-        cells = re.split(r"\s{2,}", line.strip("# \t"))  # Names such as "Power Draw" hold single spaces.
-    return [cell.lstrip("# ") for cell in cells]

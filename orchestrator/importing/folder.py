@@ -69,12 +69,13 @@ def name_pattern(pattern: str) -> re.Pattern[str]:
         word.lower() if word.lower() in meaningful else _PLACEHOLDERS.get(word.lower(), word) for word in parts[1::2]
     ]
     reserved = (set(roles) - meaningful) & RESERVED_NAMES
-    if not 0 < len(roles) <= 10 or len(set(roles)) < len(roles) or reserved or "" in parts[2:-1:2]:
+    if not 0 < len(roles) <= 10 - pattern.count("*") or len(set(roles)) < len(roles) or reserved or "" in parts[2:-1:2]:
         raise InputError(
             "--pattern needs 1 to 10 different placeholders with text between them, like '{app}-{freq}-{run}'. "
-            "{app}, {arch}, {uuid}, {freq}, {mem}, {cap}, {run} and {n} have a meaning; others become parameters."
+            "{app}, {arch}, {uuid}, {freq}, {mem}, {cap}, {run} and {n} have a meaning; others become parameters. "
+            "* stands for text to ignore."
         )
-    parts[::2] = map(re.escape, parts[::2])
+    parts[::2] = (re.escape(text).replace(r"\*", "[^/]*?") for text in parts[::2])
     parts[1::2] = (f"(?P<{role}>{shapes.get(role, '[^/]+?')})" for role in roles)
     return re.compile("".join(parts) + r"(?:\.(?:csv|tsv|txt|log|out))?(?:\.gz)?", re.IGNORECASE)
 

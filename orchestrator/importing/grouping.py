@@ -8,12 +8,17 @@ from collections.abc import Hashable, Sequence
 from orchestrator.importing.cells import quantity
 from orchestrator.importing.columns import column_name
 
-_WORKLOAD = re.compile(r"(app|application|benchmark|bench|model|network|net|kernel|program|dataset|task)(_?name)?")
+_OF_THE_WORK = re.compile(
+    r"(app|application|benchmark|bench|model|network|net|kernel|program|dataset|task|precision|dtype)(_?name)?"
+    r"|((batch|problem|matrix|input)_?)?size|batch"
+)
 _REPEAT = re.compile(
     r"(run|trial|rep|repeat|repetition|replicate|iter|iteration|seed|round|pass|attempt|epoch|sample|step)"
     r"(_(id|idx|index|no|num|number))?|id|index|date|time_?stamp|(start|end)(ed)?_(time|at)|notes?|comments?"
 )
-_OBSERVED = re.compile(r"(^|_)(temp|temperature|util|utilization|fan|avg|mean|std|peak|samples|throttl\w*|pstate)(_|$)")
+_OBSERVED = re.compile(
+    r"(^|_)(temp|temperature|util|utilization|fan|avg|mean|std|peak|used|mi?b|samples|throttl\w*|pstate)(_|$)"
+)
 FULL_GRID = 0.7
 """A parameter's values come at most settings. Readings that happen to recur fill far less of that grid."""
 
@@ -24,23 +29,20 @@ def label_key(text: str) -> str:
 
 
 def _tells_apart(name: str, cells: Sequence[str], groups: Sequence[Hashable], points: Sequence[Hashable]) -> bool:
-    """Whether a column divides some group's rows into curves: two of its values each come at several points."""
+    """A column that names the work does so if it varies. Another must form curves that share their settings."""
     seen: dict[Hashable, dict[str, set[Hashable]]] = defaultdict(lambda: defaultdict(set))
     for cell, group, point in zip(cells, groups, points, strict=True):
         seen[group][cell].add(point)
-    names_workload = bool(_WORKLOAD.fullmatch(name))
-    is_text = any(cell and quantity(cell)[0] is None for cell in set(cells))
+    if _OF_THE_WORK.fullmatch(name):
+        return any(len(by_value) > 1 for by_value in seen.values())
     filled = possible = curves = 0
     for by_value in seen.values():
-        count = sum(map(len, by_value.values()))
-        all_points = len(set().union(*by_value.values()))
-        shares_points = count > all_points
-        if names_workload and shares_points:
-            return True
-        if len(by_value) > 1 and (shares_points or names_workload):
+        count, all_points = sum(map(len, by_value.values())), len(set().union(*by_value.values()))
+        if count > all_points:
             filled += count
             possible += all_points * len(by_value)
             curves = max(curves, sum(len(at) > 1 for at in by_value.values()))
+    is_text = any(cell and quantity(cell)[0] is None for cell in set(cells))
     return curves > 1 and (is_text or filled >= FULL_GRID * possible)
 
 
@@ -50,16 +52,16 @@ def dividing_columns(
     """The fewest of these named columns that leave only true repeats at each point of each group."""
     names = {i: column_name(name)[0] for i, (name, _) in candidates.items()}
     usable = [i for i, name in names.items() if not _REPEAT.fullmatch(name) and not _OBSERVED.search(name)]
-    usable.sort(key=lambda i: not _WORKLOAD.fullmatch(names[i]))
+    usable.sort(key=lambda i: not _OF_THE_WORK.fullmatch(names[i]))
     found: list[int] = []
     # A column may form a full grid only within the groups that a later one makes.
     for index in usable * 2:
         has_repeats = len(set(zip(groups, points, strict=True))) < len(points)
-        if not has_repeats and not _WORKLOAD.fullmatch(names[index]):
+        if not has_repeats and not _OF_THE_WORK.fullmatch(names[index]):
             break
         keys = {cell: label_key(cell) for cell in set(candidates[index][1])}
         cells = [keys[cell] for cell in candidates[index][1]]
-        if index not in found and _tells_apart(names[index], cells, groups, points):
+        if _tells_apart(names[index], cells, groups, points):
             found.append(index)
             groups = list(zip(groups, cells, strict=True))
     return sorted(found)

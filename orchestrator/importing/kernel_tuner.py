@@ -18,7 +18,7 @@ FAILED_MS = 1e19
 
 
 def is_cache(text: str) -> bool:
-    return text.lstrip().startswith("{") and '"tune_params' in text
+    return '"tune_params":' in text or '"tune_params_keys":' in text
 
 
 def _document(path: Path, text: str) -> Json:

@@ -1,11 +1,10 @@
 """Which columns of a power log hold what."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 
 from orchestrator.errors import InputError
-from orchestrator.importing.cells import quantity
 from orchestrator.importing.columns import (
     JOULES,
     SECONDS,
@@ -19,17 +18,18 @@ from orchestrator.importing.columns import (
     listed,
 )
 from orchestrator.importing.delimited import Delimited
-from orchestrator.importing.formats import OTHER, SMI_ADVICE, Format
-from orchestrator.importing.not_a_trace import rows_are_runs
+from orchestrator.importing.formats import OTHER, SMI_ADVICE, SMI_QUERY, Format
 from orchestrator.importing.timeline import SINCE_1970_S
-from orchestrator.importing.timestamps import days_since_1970, is_timestamp
+from orchestrator.importing.timestamps import days_since_1970
 
-ROLES: dict[str, Scales] = {"power_w": WATTS, "time_s": SECONDS, "date": {}, "energy_j": JOULES, "gpu": {}}
+ROLES: dict[str, Scales] = {"power_w": WATTS, "date": {}, "time_s": SECONDS, "energy_j": JOULES, "gpu": {}}
+Places = dict[str, list[int]]
+"""The columns for each role."""
 
 # Patterns for names as `column_name` spells them, the best first.
-_ONE_OF_SEVERAL = r"((gpu|power|pwr|draw|device)_)+\d+(_power|_pwr|_draw|_usage)*"
+_NUMBERED = r"(gpu|device)_\d+"
 _POWER = (
-    r"(?=.*(power|pwr))" + _ONE_OF_SEVERAL,
+    rf"{_NUMBERED}_(power|pwr)(_draw|_usage)?|(gpu_)?(power|pwr)(_draw)?(_gpu)?_\d+",
     r"gpu_(power|pwr)(_draw|_usage)?",
     *("power_draw", "power_draw_instant", "power_draw_average", "power", "pwr", "power_instant", "power_usage"),
     *("power_average", "dcgm_fi_dev_power_usage", "board_power"),
@@ -42,28 +42,24 @@ _GPU = (
     *("gpu_index", "gpu_id", "gpu_idx", "index", "gpu", "entity", "idx", "uuid", "gpu_uuid", r"(pci|gpu)_bus(_id)?"),
     *("serial", r"device(_id|_index)?", "card", "series"),
 )
-_HOST = (r"host(_?name)?|node(_?name)?",)
 _ENERGY = ("totec", r"(gpu_)?(total_)?energy(_consumption)?")
+_KNOWN = re.compile("|".join((*_POWER, *_TIME, *_GPU, *_ENERGY, _NUMBERED)))
 _NOT_A_DRAW = re.compile(r"lim|cap|cpu|tdp|(^|_)(max|min|ram|per|perf|idle)(_|$)|flop|eff|state|management")
 
 
 @dataclass
 class Layout:
-    power: dict[str, Column] = field(default_factory=dict)
-    """Columns by GPU. The one label is empty when there is one column."""
-    time: Column | None = None
-    date: Column | None = None
-    energy: Column | None = None
-    gpu: list[Column] = field(default_factory=list)
+    power: list[Column]
+    """Several columns are several GPUs."""
+    date: Column | None
+    time: Column | None
+    energy: Column | None
+    gpu: list[Column]
     """The columns that together say which GPU a row is of."""
-    warnings: list[str] = field(default_factory=list)
 
     @property
     def columns(self) -> list[Column]:
-        return [column for column in (*self.power.values(), self.date, self.time, self.energy, *self.gpu) if column]
-
-
-_KNOWN = re.compile("|".join((*_POWER, *_TIME, *_GPU, *_ENERGY, _ONE_OF_SEVERAL)))
+        return [column for column in (*self.power, self.date, self.time, self.energy, *self.gpu) if column]
 
 
 def is_known(cell: str) -> bool:
@@ -71,226 +67,136 @@ def is_known(cell: str) -> bool:
     return bool(_KNOWN.fullmatch(words)) or unit in WATTS
 
 
-def _matching(table: Delimited, patterns: tuple[str, ...], among: list[int]) -> list[int]:
-    """The columns that match the first pattern that any does."""
-    names = {i: column_name(table.names[i])[0] for i in among}
-    for pattern in map(re.compile, patterns):
-        if found := [i for i, name in names.items() if pattern.fullmatch(name)]:
-            return found
-    return []
+def _likely_power(table: Delimited) -> list[int]:
+    """The likeliest first: those that name a GPU, or without a header, those with decimals."""
+    found = {}
+    for i, name in enumerate(table.names):
+        words, unit = column_name(name)[0], table.stated_unit(i)
+        looks_so = re.search("pow|pwr|watt|draw", words) if table.header else table.has_numbers(i)
+        if (unit in WATTS or (looks_so and not unit)) and not _NOT_A_DRAW.search(words):
+            found[i] = "gpu" in words if table.header else "." in "".join(table.examples(i))
+    return sorted(found, key=lambda i: not found[i])
 
 
-def _has_numbers(table: Delimited, index: int) -> bool:
-    return any(quantity(cell, table.decimal_comma)[0] is not None for cell in table.examples(index))
+def _power_by_name(table: Delimited, known: Format, warnings: list[str]) -> list[int]:
+    def in_watts(i: int) -> bool:
+        return table.stated_unit(i) in WATTS
+
+    def may_be_watts(i: int) -> bool:
+        return table.stated_unit(i) in ("", *WATTS)
+
+    if known.one_row_a_sample:  # A GPU's column is empty in another's rows.
+        found = table.named(known.power, may_be_watts if known.units else in_watts)
+    else:  # Some cards give [N/A] for power.draw and a value for power.draw.instant.
+        found = table.named((*known.power, *_POWER), lambda i: may_be_watts(i) and table.has_numbers(i))
+    if found := found or table.named(_POWER, may_be_watts) or table.named([f"{_NUMBERED}|gpu"], in_watts):
+        return found
+    only = list(filter(in_watts, _likely_power(table)))
+    found = table.named([_NUMBERED], may_be_watts) or (only if len(only) == 1 and known is OTHER else [])
+    if found:
+        warnings.append(f"{listed(table.names[i] for i in found)}: taken as GPU power. If that is wrong, see --column.")
+    return found
 
 
-def has_stamps(table: Delimited, index: int) -> bool:
-    return any(map(is_timestamp, table.examples(index)))
+def _by_name(table: Delimited, known: Format, warnings: list[str]) -> Places:
+    def names_gpus(i: int) -> bool:
+        """Not so for a column "gpu" that holds the load, or an "index" that numbers the rows."""
+        name, unit = column_name(table.names[i])
+        if unit or known is not OTHER or name not in ("gpu", "index", "idx"):
+            return not unit
+        return all(n in range(16) for n in table.numbers_in(row[i] for row in table.sample(64) if i < len(row)))
 
-
-def _power_columns(table: Delimited, known: Format, warnings: list[str]) -> list[int]:
-    everything = list(range(len(table.names)))
-    named = [i for i in everything if re.search(r"pow|pwr|watt|ppt|draw|gpu|dev", table.names[i].lower())]
-    named = [i for i in named if table.stated_unit(i) in ("", *WATTS)]
-    # Some cards give [N/A] for power.draw and a value for power.draw.instant.
-    for among in ([i for i in named if _has_numbers(table, i)], named):
-        found = _matching(table, known.power, named if known.name == "wandb" else among)
-        if found := found or _matching(table, _POWER, among):
-            return found
-    in_watts = [i for i in everything if table.stated_unit(i) in WATTS]
-    in_watts = [i for i in in_watts if not _NOT_A_DRAW.search(column_name(table.names[i])[0])]
-    if known.name == "Grafana":
-        return in_watts
-    if known.power:
-        return []
-    if found := _matching(table, (r"gpu(_\d+)?",), in_watts) or _matching(table, (_ONE_OF_SEVERAL,), named):
-        in_watts = found
-    elif len(in_watts) != 1:
-        return []
-    if any(not table.stated_unit(i) or not re.match("gpu|$", column_name(table.names[i])[0]) for i in in_watts):
-        warnings.append(
-            f"{listed(table.names[i] for i in in_watts)}: taken as GPU power. If that is wrong, see --column."
-        )
-    return in_watts
-
-
-def _from_header(table: Delimited, known: Format, mapping: Mapping) -> Layout:
-    layout, everything = Layout(), list(range(len(table.names)))
-    if "power_w" not in mapping.choices:
-        layout.power = _labelled(
-            [table.column("power_w", i, WATTS) for i in _power_columns(table, known, layout.warnings)]
-        )
-    times = _matching(table, (*_TIME, "runtime") if known.name == "wandb" else _TIME, everything)
-    times = times or [i for i in everything[:3] if column_name(table.names[i]) in (("", "s"), ("", "ms"), ("", "us"))]
-    if not times or not (has_stamps(table, times[0]) or _has_numbers(table, times[0])):
-        times = [i for i in everything if has_stamps(table, i)] or times
-    if not times and (quantity(table.names[0])[0] or 0) > SINCE_1970_S[0]:
+    times = table.named((*_TIME, "runtime") if known.name == "wandb" else _TIME)
+    times = times or table.named([""], lambda i: i < 3 and table.stated_unit(i) in SECONDS)
+    if not times or not (table.has_stamps(times[0]) or table.has_numbers(times[0])):
+        times = table.named([".*"], table.has_stamps) or times
+    if not times and next(table.numbers_in(table.names[:1]), 0) > SINCE_1970_S[0]:
         times = [0]  # A script put the time before every line, the header too.
-    if times:
-        layout.time = table.column("time_s", times[0], SECONDS)
-    if (
-        (dates := _matching(table, ("date",), everything))
-        and dates[:1] != times[:1]
-        and not has_stamps(table, dates[0])
-    ):
-        layout.date = table.column("date", dates[0], {})
-    if energies := _matching(table, _ENERGY, everything):
-        layout.energy = table.column("energy_j", energies[0], JOULES)
-    if len(layout.power) <= 1:
-        labels = _matching(table, _GPU, [i for i in everything if _could_name_gpus(table, i)])
-        layout.gpu = [table.column("gpu", i, {}) for i in _matching(table, _HOST, everything)[:1] + labels[:1]]
-    return layout
+    # Two models that take turns are two cards.
+    models = table.named(["name"], lambda i: known is SMI_QUERY and len(set(table.examples(i)[1:])) > 1)
+    gpus = table.named(_GPU, names_gpus) or models
+    return {
+        "power_w": _power_by_name(table, known, warnings),
+        "date": table.named(["date"], lambda i: not table.has_stamps(i))[:1],
+        "time_s": times[:1],
+        "energy_j": table.named(_ENERGY)[:1],
+        "gpu": table.named([r"(host|node)(_?name)?"])[:1] + gpus[:1],
+    }
 
 
-def _could_name_gpus(table: Delimited, index: int) -> bool:
-    """Not so for a column "gpu" that holds the load, or an "index" that numbers the rows."""
-    name, unit = column_name(table.names[index])
-    if unit or name not in ("gpu", "index", "idx"):
-        return not unit
-    labels = [cells[index] for cells in table.sample(64) if index < len(cells)]
-    if not labels or not all(quantity(label)[0] is not None for label in labels):
-        return True
-    if any(not re.fullmatch(r"[0-5]?[0-9](\.0)?|6[0-3]", label) for label in labels):
-        return False
-    different = len(set(labels))
-    counts_rows = different == len(labels) > 16
-    looks_like_load = name == "gpu" and max(map(float, labels)) >= 16 and 4 * different > len(labels)
-    return not counts_rows and not looks_like_load
-
-
-def _labelled(columns: list[Column]) -> dict[str, Column]:
-    """By the GPU's number where the names hold one, else by name, else by position."""
-    if len(columns) == 1:
-        return {"": columns[0]}
-    numbers = [re.findall(r"(?:gpu|device|power|pwr)\D{0,9}?(\d+)", column.name.lower()) for column in columns]
-    for labels in ([found[-1] for found in numbers if found], [column.name for column in columns]):
-        if len(set(labels)) == len(columns) and not all(column.name.isdigit() for column in columns):
-            return dict(zip(labels, columns, strict=True))
-    return {str(position): column for position, column in enumerate(columns)}
-
-
-def _from_values(table: Delimited, mapping: Mapping) -> Layout:
+def _by_values(table: Delimited, warnings: list[str]) -> Places:
     """Without a header, only what the values make plain."""
-    layout, texts = Layout(), list(zip(*table.sample(), strict=True))
-    values = [[v for cell in cells if (v := quantity(cell, table.decimal_comma)[0]) is not None] for cells in texts]
+    texts = list(zip(*table.sample(), strict=True))
+    values = [list(table.numbers_in(cells)) for cells in texts]
     filled = [i for i, cells in enumerate(texts) if any(cells)]
 
     def rises(i: int) -> bool:
         return len(values[i]) > 1 and all(a < b for a, b in pairwise(values[i]))
 
-    def cycles(i: int) -> bool:
+    def names_gpus(i: int) -> bool:
         count = len(set(values[i]))
-        return 1 < count <= len(values[i]) / 2 and all(v == (values[i][0] + n) % count for n, v in enumerate(values[i]))
+        cycles = all(value == (values[i][0] + n) % count for n, value in enumerate(values[i]))
+        return (cycles and 1 < count <= len(values[i]) / 2) or texts[i][0].startswith("GPU-")
 
     # The nvml-power sampler writes seconds, nanoseconds, elapsed ms and watts.
     if len(filled) == 4 and all(values[:4]) and all(v.is_integer() for v in values[0] + values[1]) and rises(2):
-        time = Column("time_s", 2, "3", "ms", UnitSource.FORMAT)
-        return Layout({"": Column("power_w", 3, "4", "W", UnitSource.FORMAT)}, time)
-    stamped = [i for i in filled if has_stamps(table, i)]
-    since_1970 = bool(filled and values[0] and values[0][0] > 1e9)
-    if stamped or (len(filled) > 1 and (rises(0) or since_1970)):
-        layout.time = table.column("time_s", stamped[0] if stamped else 0, SECONDS)
-    if stamped and stamped[0] and days_since_1970(texts[stamped[0] - 1][0]):
-        layout.date = table.column("date", stamped[0] - 1, {})
-    uuids = [i for i in filled if texts[i][0].startswith("GPU-")]
-    layout.gpu = [table.column("gpu", i, {}) for i in filled if cycles(i) or i in uuids][:1]
-    rest = [i for i in filled if values[i] and i not in [column.index for column in layout.columns]]
+        table.names[2:4] = "3 [ms]", "4 [W]"
+        return {"time_s": [2], "power_w": [3]}
+    times = stamped = list(filter(table.has_stamps, filled))[:1]
+    if not stamped and len(filled) > 1 and (rises(0) or min(values[0], default=0) > SINCE_1970_S[0]):
+        times = [0]
+    dates = [i - 1 for i in stamped if i > 0 and days_since_1970(texts[i - 1][0])]
+    gpus = list(filter(names_gpus, filled))[:1]
+    taken = times + dates + gpus
+    rest = [i for i in filled if values[i] and i not in taken]
     marked = [i for i in rest if table.stated_unit(i) in WATTS]
-    bare = [i for i in rest if not table.stated_unit(i)]
+    power = bare = [i for i in rest if not table.stated_unit(i)]
     fractional = [i for i in bare if any(re.search(r"\d[.,]\d", cell) for cell in texts[i])]
-    only_watts = len(bare) + len(layout.columns) == len(filled) and all(min(values[i]) > 3 for i in bare)
-    if only_watts and len(fractional) in (0, len(bare)) and (len(bare) == 1 or not stamped):
-        found = bare
-    else:
-        found = marked or fractional
-        found = [i for i in found if len(set(values[i])) > 1] or found  # A power limit stands still.
-        if len(found) > 1 and "power_w" not in mapping.choices:
-            raise InputError(
-                f"{table.path} has no header, and columns {', '.join(str(i + 1) for i in found)} could each be the "
-                f"power. Name one, as in `--column power_w={found[0] + 1}`."
-            )
-    if found and "power_w" not in mapping.choices:
-        layout.power = _labelled([table.column("power_w", i, WATTS) for i in found])
-        if not marked and len(rest) > 1:
-            which = ", ".join(str(i + 1) for i in found)
-            layout.warnings.append(f"There is no header, and GPU power is taken from column {which}. See --column.")
+    alike = len(bare + taken) == len(filled) and len(fractional) in (0, len(bare))
+    if not alike or any(min(values[i]) <= 3 for i in bare) or (stamped and len(bare) > 1):
+        power = marked or fractional
+        power = [i for i in power if len(set(values[i])) > 1] or power  # A power limit stands still.
+        power = power if len(power) == 1 else []
+    if power and not marked and len(rest) > 1:
+        which = ", ".join(str(i + 1) for i in power)
+        warnings.append(f"There is no header, and GPU power is taken from column {which}. See --column.")
+    return {"power_w": power, "date": dates, "time_s": times, "gpu": gpus}
+
+
+def find_layout(table: Delimited, known: Format, mapping: Mapping, warnings: list[str]) -> Layout:
+    doubts = [] if "power_w" in mapping else warnings
+    places = _by_name(table, known, doubts) if table.header else _by_values(table, doubts)
+    mapped = table.mapped(mapping, repeatable=("power_w", "gpu"))
+    if len(mapped.get("power_w", places["power_w"])) > 1:  # One counter or label cannot belong to each of them.
+        places |= {"energy_j": [], "gpu": []}
+    taken = {column.index for columns in mapped.values() for column in columns}
+    found = {role: [table.column(role, i) for i in places.get(role, ()) if i not in taken] for role in ROLES} | mapped
+    date, time, energy = (next(iter(found[role]), None) for role in ("date", "time_s", "energy_j"))
+    if time and table.has_stamps(time.index):
+        time.unit, time.unit_from = "", None
+    elif time and not table.has_numbers(time.index):
+        warnings.append(f"{time.name!r} holds no times that can be read, but {listed(table.examples(time.index)[:1])}.")
+        time = None
+    layout = Layout(found["power_w"], date if time and not time.unit else None, time, energy, found["gpu"])
+    for column in layout.columns:
+        if column.assumed and (implied := [unit for unit in known.units if unit in column.scales]):
+            column.unit, column.unit_from = implied[0], UnitSource.FORMAT
     return layout
 
 
-def _apply(mapping: Mapping, table: Delimited, layout: Layout) -> None:
-    for role, choices in mapping.choices.items():
-        columns = [table.chosen(role, choice, ROLES[role]) for choice in choices]
-        if role == "power_w":
-            layout.power = _labelled(columns)
-        elif role == "gpu":
-            layout.gpu = columns
-        elif len(columns) > 1:
-            raise InputError(f"--column: {role} is given twice. Keep one.")
-        elif role == "time_s":
-            layout.time = next(iter(columns), None)
-        elif role == "date":
-            layout.date = next(iter(columns), None)
-        else:
-            layout.energy = next(iter(columns), None)
-    powers = [column.index for column in layout.power.values()]
-    layout.gpu = [column for column in layout.gpu if column.index not in powers]
-    if layout.time and layout.time.index in powers:
-        layout.time = None
-    if len(powers) > 1 and "energy_j" not in mapping.choices:
-        layout.energy = None  # One counter cannot belong to each of them.
-
-
-def find_layout(table: Delimited, known: Format, mapping: Mapping, has_period: bool) -> Layout:
-    layout = _from_header(table, known, mapping) if table.header else _from_values(table, mapping)
-    _apply(mapping, table, layout)
-    _settle_units(table, known, layout)
-    said_to_be_samples = has_period or "time_s" in mapping.choices
-    if known is OTHER and table.header and not said_to_be_samples and rows_are_runs(table, layout.time, layout.gpu):
-        raise InputError(
-            f"The rows of {table.path} look like whole runs, not like samples of one trace. Store them with "
-            "`sweepctl import`. If they are samples, name their time with `--column time_s=NAME`, or give --period."
-        )
+def require_power(table: Delimited, known: Format, layout: Layout) -> None:
     if not layout.power:
-        raise _no_power(table, known)
-    if table.header and table.sample(1) and "power_w" not in mapping.choices:
-        named = max(i + 1 for i, name in enumerate(table.header) if name)
-        if named > table.width or any(any(cells[len(table.names) :]) for cells in table.sample(3)):
-            raise InputError(
-                f"{table.path}: the header has {named} names and the rows have {table.width} cells, so they cannot be "
-                "matched. Mend the header, or give the power's place in the rows, as in `--column power_w=2`."
-            )
-    return layout
-
-
-def _settle_units(table: Delimited, known: Format, layout: Layout) -> None:
-    """Fill in the units that the format implies. Dates and times of day have none."""
-    implied = [(column, known.power_unit) for column in layout.power.values()]
-    for column, unit in [*implied, (layout.energy, known.energy_unit), (layout.time, known.time_unit)]:
-        if column and unit and column.unit_from == UnitSource.ASSUMED:
-            column.unit, column.unit_from = unit, UnitSource.FORMAT
-    if layout.time and has_stamps(table, layout.time.index):
-        layout.time.unit, layout.time.unit_from = "", None
-        return
-    layout.date = None
-    if layout.time and not _has_numbers(table, layout.time.index):
-        example = next(iter(table.examples(layout.time.index)), "")
-        layout.warnings.append(f"{layout.time.name!r} holds no times that can be read, but {example[:40]!r}.")
-        layout.time = None
-
-
-def _no_power(table: Delimited, known: Format) -> InputError:
-    likely = [name for i, name in enumerate(table.names) if _is_likely_power(table, i)]
-    likely.sort(key=lambda name: "gpu" not in name.lower())
-    sentences = [f"{table.path} has no power column that is plainly the GPU's."]
-    if table.header and not likely:
-        sentences.append(f"Its columns are {listed(table.names)}.")
-    sentences.append(ask_for("power_w", likely))
-    if not likely and (known is OTHER or known.name.startswith("nvidia")):
-        sentences.append(SMI_ADVICE)
-    return InputError(" ".join(sentences))
-
-
-def _is_likely_power(table: Delimited, index: int) -> bool:
-    name, unit = column_name(table.names[index])[0], table.stated_unit(index)
-    looks_so = unit in WATTS or (not unit and bool(re.search("pow|pwr|watt|draw", name)))
-    return looks_so and not _NOT_A_DRAW.search(name)
+        likely = [table.names[i] for i in _likely_power(table)]
+        sentences = [f"{table.path} has no power column that is plainly the GPU's.", ask_for("power_w", likely)]
+        if not likely or not table.header:
+            sentences.insert(1, table.overview())
+        if not likely and known is OTHER:
+            sentences.append(SMI_ADVICE)
+        raise InputError(" ".join(sentences))
+    named = max((i + 1 for i, name in enumerate(table.header) if name), default=0)
+    too_wide = any(any(row[len(table.header) :]) for row in table.first_rows if table.header)
+    if table.first_rows and (named > table.width or too_wide) and not layout.power[0].mapped:
+        raise InputError(
+            f"{table.path}: the header has {named} names and the rows have {table.width} cells: "
+            f"{listed(table.first_rows[0])}. Mend the header, or give the power's number with `--column power_w=N`."
+        )

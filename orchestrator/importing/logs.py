@@ -7,15 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from orchestrator.errors import InputError
-from orchestrator.importing import timeline
+from orchestrator.importing import formats, timeline
 from orchestrator.importing.columns import JOULES, SECONDS, WATTS, Column, Mapping, UnitSource
 from orchestrator.importing.delimited import Delimited
-from orchestrator.importing.formats import Format, recognise
-from orchestrator.importing.layout import Layout, find_layout, is_known
-from orchestrator.importing.readings import LeftOut, Readings, collect
-from orchestrator.importing.series import Series, summarise
+from orchestrator.importing.formats import Format
+from orchestrator.importing.layout import ROLES, Layout, find_layout, is_known, require_power
+from orchestrator.importing.not_a_trace import rows_are_runs
+from orchestrator.importing.readings import Readings, collect
+from orchestrator.importing.rows import LeftOut
+from orchestrator.importing.series import Series
 from orchestrator.importing.source import Progress, no_progress, text_blocks
-from orchestrator.records import Json
 
 PLAUSIBLE_W = (1, 2500)
 """From an idle laptop GPU to a module with its CPU."""
@@ -28,7 +29,7 @@ class LogOptions:
     period_s: float | None = None
     """The time between samples. It overrides timestamps."""
     power_unit: str | None = None
-    mapping: Mapping = field(default_factory=Mapping)
+    mapping: Mapping = field(default_factory=dict)
 
 
 @dataclass
@@ -42,44 +43,46 @@ class Log:
 def read_log(path: Path, options: LogOptions | None = None, progress: Progress = no_progress) -> Log:
     options = options or LogOptions()
     blocks = text_blocks(path, progress)
-    first = next(blocks, "")
-    known = recognise(path, first)
-    blocks = itertools.chain([first], blocks)
-    table = Delimited(path, known.to_csv(blocks) if known.to_csv else blocks, is_known)
-    layout = find_layout(table, known, options.mapping, has_period=options.period_s is not None)
+    first = top = next(blocks, "")
+    formats.refuse_unread(path, top)
+    if formats.REPORT_MARK in top:
+        blocks = formats.report_as_csv(itertools.chain([top], blocks))
+        first = next(blocks)
+    table = Delimited(path, first, ROLES, is_known)
+    known = formats.recognise(top, table)
+    left_out, warnings = LeftOut(), list[str]()
+    layout = find_layout(table, known, options.mapping, warnings)
+    said_to_be_samples = options.period_s or "time_s" in options.mapping
+    if known is formats.OTHER and not said_to_be_samples and rows_are_runs(table, layout.time, layout.gpu):
+        raise InputError(
+            f"The rows of {path} look like whole runs, not like samples of one trace. Store them with "
+            "`sweepctl import`. If they are samples, name their time with `--column time_s=NAME`, or give --period."
+        )
+    require_power(table, known, layout)
     if options.power_unit:
-        for column in layout.power.values():
+        for column in layout.power:
             column.unit, column.unit_from = options.power_unit, UnitSource.GIVEN
 
-    left_out, warnings = LeftOut(), layout.warnings
-    found = [one for one in collect(table, layout, left_out) if (one.power_w > 0).any()]
+    found = collect(table, itertools.chain([first], blocks), layout, left_out)
     warnings += left_out.warnings()
     if not found:
         causes = " ".join(left_out.warnings()) or "Does this GPU report power?"
         raise InputError(f"{path} has a power column but no power reading in it. {causes}")
-    _settle_power_unit(path, found, layout, warnings)
-    if layout.time and layout.time.unit:
-        _settle_time_unit(found, layout.time, options, warnings)
-    if options.mapping.choices.get("gpu") != []:
+    _settle_power_unit(path, found, layout.power, warnings)
+    if layout.time and layout.time.unit_from in (UnitSource.ASSUMED, UnitSource.FORMAT) and not options.period_s:
+        _settle_time_unit(found, layout.time, warnings)
+    if options.mapping.get("gpu") != [] and len(layout.power) == 1 and not known.one_row_a_sample:
         found = [one for together in found for one in _separate_gpus(together, known, layout, warnings)]
     series = [one for readings in found if (one := _series(readings, layout, options, warnings))]
     series.sort(key=lambda one: (len(one.gpu), one.gpu))
     return Log(known.name, layout.columns, series, list(dict.fromkeys(warnings)))
 
 
-def describe(series: Series) -> Json:
-    """One GPU as `analyze --json` gives it."""
-    return summarise(series).to_json()
-
-
-def _settle_power_unit(path: Path, found: list[Readings], layout: Layout, warnings: list[str]) -> None:
-    columns = list(layout.power.values())
+def _settle_power_unit(path: Path, found: list[Readings], columns: list[Column], warnings: list[str]) -> None:
     usual_w = max(timeline.typical(one.power_w[one.power_w > 0]) for one in found)
     lowest_w, highest_w = PLAUSIBLE_W
-    if columns[0].unit_from == UnitSource.ASSUMED and highest_w < usual_w <= 1000 * highest_w:
-        warnings.append(
-            f"The power has no unit, and {usual_w:g} is too much for watts: read as milliwatts (see --unit)."
-        )
+    if columns[0].assumed and highest_w < usual_w <= 1000 * highest_w:
+        warnings.append(f"The power has no unit, and at {usual_w:g} it is read as milliwatts (see --unit).")
         for column in columns:
             column.unit, column.unit_from = "mW", UnitSource.VALUES
         for one in found:
@@ -94,44 +97,34 @@ def _settle_power_unit(path: Path, found: list[Readings], layout: Layout, warnin
     ceiling_w = max(highest_w, 4 * usual_w)
     for one in found:
         if (absurd := one.power_w > ceiling_w).any():
-            warnings.append(
-                f"GPU {one.gpu}: rows left out because their power is over {ceiling_w:g} W: {absurd.sum()}."
-            )
+            warnings.append(f"GPU {one.gpu}: rows left out as their power is over {ceiling_w:g} W: {absurd.sum()}.")
             one.power_w[absurd] = np.nan
 
 
-def _settle_time_unit(found: list[Readings], time: Column, options: LogOptions, warnings: list[str]) -> None:
+def _settle_time_unit(found: list[Readings], time: Column, warnings: list[str]) -> None:
     """Numbers whose unit the file does not state are seconds, unless their size says otherwise."""
-    t = max((one.t_s for one in found if one.t_s is not None), key=len)
-    if time.unit_from not in (UnitSource.ASSUMED, UnitSource.FORMAT):
-        return
-    steps = np.abs(np.diff(t[: timeline.EXAMINED_SAMPLES]))
+    times = [one.t_s for one in found if one.t_s is not None]
+    head = max(times, key=len)[: timeline.EXAMINED_SAMPLES]
+    steps = np.abs(np.diff(head))
     step = timeline.typical(steps[steps > 0]) if steps.any() else 1.0
     earliest_s, latest_s = timeline.SINCE_1970_S
-    units = [unit for unit in ("s", "ms", "us", "ns") if earliest_s < t[0] * SECONDS[unit] < latest_s]
+    units = [unit for unit in ("s", "ms", "us", "ns") if earliest_s < head[0] * SECONDS[unit] < latest_s]
     if units and 1e-5 < step * SECONDS[units[0]] <= 3600:
         time.unit, time.unit_from = units[0], UnitSource.VALUES
-        for one in found:
-            if one.t_s is not None:
-                one.t_s *= SECONDS[time.unit]
-    elif time.unit_from == UnitSource.FORMAT or options.period_s:
-        return
-    elif not 2e-4 < step < 100:
+        for t_s in times:
+            t_s *= SECONDS[time.unit]
+    elif time.assumed and not 2e-4 < step < 100:
         # A spreadsheet's times count days.
-        likely = "ms" if step > 1 else "d"
-        warnings.append(
-            f"The time has no unit, and steps of {step:g} are hardly seconds. Add one: {time.flag(likely)}."
-        )
+        unit = next((unit for unit in ("d", "ms", "us") if step * SECONDS[unit] < 20), "ns")
+        warnings.append(f"The time has no unit, and steps of {step:g} are hardly seconds. Add one: {time.flag(unit)}.")
         for one in found:
             one.t_s = None
-    elif step >= 10:
+    elif time.assumed and step >= 10:
         warnings.append(f"The time has no unit and is read as seconds. If it is not, add {time.flag('ms')}.")
 
 
 def _separate_gpus(together: Readings, known: Format, layout: Layout, warnings: list[str]) -> list[Readings]:
     """Rows that no column tells apart can still be those of several GPUs, which are logged in turn."""
-    if known.one_row_a_sample or len(layout.power) > 1:
-        return [together]
     t_s = together.t_s
     by_time = None if t_s is None else timeline.turns_by_time(t_s)
     if layout.gpu and not by_time:
@@ -201,14 +194,13 @@ def _add_counter(series: Series, counter: np.ndarray, column: Column, warnings: 
     sampled_j, counted_j = series.sampled_j, series.counted_j or 0.0
     if column.unit_from in (UnitSource.ASSUMED, UnitSource.VALUES):
         fitting = [unit for unit, size in JOULES.items() if sampled_j and 0.7 < counted_j * size / sampled_j < 1.4]
-        if not fitting:
+        if fitting:
+            column.unit, column.unit_from = fitting[0], UnitSource.VALUES
+            counter *= JOULES[column.unit]
+        else:
             warnings.append(f"The energy counter has no unit, so it is not used. Give one, as in {column.flag('mJ')}.")
             series.counter_j = None
-            return
-        column.unit, column.unit_from = fitting[0], UnitSource.VALUES
-        counter *= JOULES[column.unit]
-        counted_j *= JOULES[column.unit]
-    if sampled_j and abs(counted_j / sampled_j - 1) > COUNTER_TOLERANCE:
+    elif sampled_j and abs(counted_j / sampled_j - 1) > COUNTER_TOLERANCE:
         warnings.append(
             f"GPU {series.gpu}: the counter gives {counted_j:.0f} J and the power {sampled_j:.0f} J. "
             "Are the period and the units right?"

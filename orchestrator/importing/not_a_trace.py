@@ -1,11 +1,8 @@
 """Telling a table of runs from a trace. Both have times and watts."""
 
-import re
-
 import numpy as np
 
-from orchestrator.importing.cells import quantity
-from orchestrator.importing.columns import Column, column_name
+from orchestrator.importing.columns import Column
 from orchestrator.importing.delimited import Delimited
 from orchestrator.importing.timeline import SINCE_1970_S, evenly_spaced
 
@@ -15,15 +12,16 @@ _OF_A_RUN = "score|^trial|^workload|^benchmark|^app|^kernel"
 
 
 def rows_are_runs(table: Delimited, time: Column | None, gpu: list[Column]) -> bool:
+    sample = table.sample()
+
     def named(pattern: str) -> list[int]:
-        return [i for i, name in enumerate(table.names) if re.search(pattern, column_name(name)[0])]
+        return table.named([f".*({pattern}).*"])
 
     def values(index: int) -> np.ndarray:
         """A column's first numbers, for the first GPU alone."""
-        rows = [cells for cells in table.sample() if len(cells) > max([index, *(column.index for column in gpu)])]
-        own = [cells for cells in rows if all(cells[column.index] == rows[0][column.index] for column in gpu)]
-        found = (quantity(cells[index], table.decimal_comma)[0] for cells in own)
-        return np.array([value for value in found if value is not None])
+        rows = [row for row in sample if len(row) > max([index, *(column.index for column in gpu)])]
+        own = [row for row in rows if all(row[column.index] == rows[0][column.index] for column in gpu)]
+        return np.array(list(table.numbers_in(row[index] for row in own)))
 
     def mostly_changes(index: int) -> bool:
         return len(values(index)) > 1 and bool(np.mean(np.diff(values(index)) != 0) > 0.7)

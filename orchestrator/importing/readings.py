@@ -1,22 +1,24 @@
-"""A log's rows as numbers for each GPU, with an account of the rows that were left out."""
+"""A log's rows as numbers for each GPU."""
 
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow.compute as pc
 
 from orchestrator.errors import InputError
-from orchestrator.importing.cells import distinct, numbers, to_numpy
-from orchestrator.importing.columns import JOULES, SECONDS, WATTS
-from orchestrator.importing.delimited import Delimited, Rows, joined
+from orchestrator.importing.cells import distinct, is_value, joined, numbers, to_numpy
+from orchestrator.importing.columns import Column
+from orchestrator.importing.delimited import Delimited
 from orchestrator.importing.layout import Layout
+from orchestrator.importing.rows import LeftOut, Rows, read_rows
 from orchestrator.importing.timestamps import Timestamps
 
 MOST_GPUS = 256
+_GPU_NUMBER = re.compile(r"(?i)(?:gpu |card)?(\d{1,9})(?:\.0)?")
 
 
 @dataclass
@@ -33,92 +35,89 @@ class Readings:
         return Readings(gpu or self.gpu, self.power_w[rows], t_s, energy_j)
 
 
-class LeftOut:
-    """How many rows were left out for each cause, and where the first was."""
-
-    def __init__(self) -> None:
-        self._causes: dict[str, tuple[int, str]] = {}
-
-    def add(self, cause: str, lines: Sequence[int] | np.ndarray, example: str | None = None) -> None:
-        if len(lines):
-            first = f"line {lines[0]}" if example is None else f"line {lines[0]} ({example[:40]!r})"
-            count, first = self._causes.get(cause, (0, first))
-            self._causes[cause] = (count + len(lines), first)
-
-    def warnings(self) -> list[str]:
-        return [
-            f"Rows left out because {cause}: {count}, the first on {first}."
-            for cause, (count, first) in self._causes.items()
-        ]
+def _column_labels(columns: list[Column]) -> list[str]:
+    """The GPUs' numbers where the names hold them, else the names, else their positions."""
+    numbered = [re.findall(r"(?:gpu|device|power|pwr)\D{0,9}?(\d+)", column.name.lower()) for column in columns]
+    for labels in ([found[-1] for found in numbered if found], [c.name for c in columns if not c.name.isdigit()]):
+        if len(set(labels)) == len(columns):
+            return labels
+    return [str(position) for position in range(len(columns))]
 
 
-class _Collector:
-    def __init__(self, table: Delimited, layout: Layout, left_out: LeftOut) -> None:
-        self._table, self._layout, self._left_out = table, layout, left_out
-        self.stamps = Timestamps()
-        # Unlike a list of arrays, these grow without a second copy at the end.
-        self.found: dict[str, tuple[array, ...]] = defaultdict(lambda: (array("d"), array("d"), array("d")))
+def _without_cut_line(table: Delimited, blocks: Iterable[str], left_out: LeftOut) -> Iterator[str]:
+    """A logger that was killed leaves a last line that lacks cells, or the ending that the first rows have."""
 
-    def _times(self, rows: Rows) -> np.ndarray | None:
-        time, date = self._layout.time, self._layout.date
-        if time is None:
-            return None
-        if time.unit:
-            return numbers(rows.cells[time.index], SECONDS, time.unit, self._table.decimal_comma)
-        return self.stamps.seconds(joined([rows.cells[column.index] for column in (date, time) if column]))
+    def ending(cell: str) -> str:
+        return re.sub(r"\d", "0", cell.lstrip("0123456789"))
 
-    def _report(self, cause: str, rows: Rows, faulty: np.ndarray, index: int) -> None:
-        if faulty.any():
-            self._left_out.add(cause, rows.lines[faulty], rows.cells[index][int(faulty.argmax())].as_py())
+    usual = {ending(cell) for cell in table.examples(table.width - 1)[:-1] if is_value(cell)}
+    lines = 0
+    for block in blocks:
+        lines += block.count("\n")
+        if not block.endswith("\n") and any(map(is_value, cells := table.split(block.rpartition("\n")[2]))):
+            end = ending(cells[-1])
+            shorter = len(table.first_rows) > 3 and len(usual) == 1 and end not in usual and min(usual).startswith(end)
+            if len(cells) < table.width or shorter:
+                left_out.add("the file ends in mid-row", [lines + 1])
+                block = block.rpartition("\n")[0]
+        yield block
 
-    def _by_gpu(self, rows: Rows, kept: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-        if not self._layout.gpu:
-            yield "", kept
-            return
-        labels, places = distinct(joined([rows.cells[column.index] for column in self._layout.gpu]))
-        if len(labels) > 2 * MOST_GPUS or len(self.found) > MOST_GPUS:
-            raise InputError(
-                f"{self._table.path} names over {MOST_GPUS} GPUs. If {self._layout.gpu[-1].name!r} does not say which "
-                "GPU a row is of, add `--column gpu=NAME`, or `--column gpu=` for none."
-            )
-        for place, label in enumerate(labels):
-            number = re.fullmatch(r"(?i)(?:gpu |card)?(\d+)(?:\.0)?", label)
-            yield number[1] if number else label, kept & (places == place)
 
-    def add(self, rows: Rows) -> None:
-        layout, comma = self._layout, self._table.decimal_comma
-        t_s, energy_j = self._times(rows), None
-        if layout.energy:
-            energy_j = numbers(rows.cells[layout.energy.index], JOULES, layout.energy.unit, comma)
+def _row_labels(table: Delimited, layout: Layout, rows: Rows, left_out: LeftOut) -> Iterator[tuple[str, np.ndarray]]:
+    """Each GPU that the rows name, and which rows do."""
+    if not layout.gpu:
+        yield "", np.ones(len(rows.lines), bool)
+        return
+    labels, places = distinct(joined([rows.cells[column.index] for column in layout.gpu]))
+    if len(labels) > MOST_GPUS:
+        raise InputError(
+            f"{table.path} names over {MOST_GPUS} GPUs. If {layout.gpu[-1].name!r} does not say which "
+            "GPU a row is of, add `--column gpu=NAME`, or `--column gpu=` for none."
+        )
+    examples = table.examples(layout.gpu[0].index)
+    numbered = len(layout.gpu) == 1 and 2 * sum(map(str.isdigit, examples)) > len(examples)
+    for place, label in enumerate(labels):
+        if number := _GPU_NUMBER.fullmatch(label):
+            yield str(int(number[1])), places == place
+        elif numbered:
+            left_out.add("they hold no GPU's number", rows.lines[places == place], label)
+        else:
+            yield label, places == place
+
+
+def collect(table: Delimited, blocks: Iterable[str], layout: Layout, left_out: LeftOut) -> list[Readings]:
+    def read(rows: Rows, column: Column) -> np.ndarray:
+        if column.unit:
+            return numbers(rows.cells[column.index], column, table.decimal_comma)
+        return stamps.seconds(joined([rows.cells[part.index] for part in (layout.date, column) if part]))
+
+    def report(cause: str, rows: Rows, faulty: np.ndarray, column: Column | None) -> None:
+        if column and faulty.any():
+            left_out.add(cause, rows.lines[faulty], rows.cells[column.index][int(faulty.argmax())].as_py())
+
+    # Unlike a list of arrays, these grow without a second copy at the end.
+    stores: dict[str, tuple[array[float], ...]] = defaultdict(lambda: (array("d"), array("d"), array("d")))
+    stamps, own_labels = Timestamps(), _column_labels(layout.power) if len(layout.power) > 1 else [""]
+    wanted = [column.index for column in layout.columns]
+    for rows in read_rows(table, _without_cut_line(table, blocks, left_out), wanted, left_out):
+        t_s, energy_j = (read(rows, column) if column else None for column in (layout.time, layout.energy))
         timed = np.ones(len(rows.lines), bool) if t_s is None else ~np.isnan(t_s)
-        for own_label, column in layout.power.items():
-            power_w = numbers(rows.cells[column.index], WATTS, column.unit, comma)
-            missing = np.isnan(power_w)
+        for own_label, column in zip(own_labels, layout.power, strict=True):
+            power_w, kept = read(rows, column), timed
             if own_label:  # Where each GPU has its column, an empty cell is another GPU's sample.
-                missing &= to_numpy(pc.binary_length(rows.cells[column.index])) > 0
-            self._report("they hold no power reading", rows, missing & timed, column.index)
-            self._report("their power is not above 0", rows, (power_w <= 0) & timed, column.index)
-            if layout.time:
-                self._report("their time cannot be read", rows, (power_w > 0) & ~timed, layout.time.index)
-            for label, chosen in self._by_gpu(rows, timed & ~np.isnan(power_w) if own_label else timed):
-                if chosen.any():
-                    stores = self.found[" ".join(filter(None, (label, own_label))) or "0"]
-                    for store, values in zip(stores, (power_w, t_s, energy_j), strict=True):
-                        if values is not None:
-                            store.frombytes(values[chosen].tobytes())
-
-
-def collect(table: Delimited, layout: Layout, left_out: LeftOut) -> list[Readings]:
-    collector = _Collector(table, layout, left_out)
-    for rows in table.rows([column.index for column in layout.columns], may_be_cut=True):
-        collector.add(rows)
-    for cause, lines in table.left_out.items():
-        left_out.add(cause, lines)
+                kept = timed & (to_numpy(pc.binary_length(rows.cells[column.index])) > 0)
+            report("they hold no power reading", rows, np.isnan(power_w) & kept, column)
+            report("their power is not above 0", rows, (power_w <= 0) & kept, column)
+            report("their time cannot be read", rows, (power_w > 0) & ~timed, layout.time)
+            for label, chosen in _row_labels(table, layout, rows, left_out):
+                gpu = f"{label} {own_label}".strip() or "0"
+                for store, values in zip(stores[gpu], (power_w, t_s, energy_j), strict=True):
+                    if values is not None:
+                        store.frombytes(values[chosen & kept].tobytes())
     found = []
-    for gpu, (powers, times, energies) in collector.found.items():
+    for gpu, (powers, times, energies) in stores.items():
         t_s = np.frombuffer(times) if times else None
-        if t_s is not None and collector.stamps.wraps_after_s:
-            period_s = collector.stamps.wraps_after_s
-            t_s[1:] += period_s * np.cumsum(np.diff(t_s) < -period_s / 2)
+        if t_s is not None and stamps.wraps_after_s:
+            t_s[1:] += stamps.wraps_after_s * np.cumsum(np.diff(t_s) < -stamps.wraps_after_s / 2)
         found.append(Readings(gpu, np.frombuffer(powers), t_s, np.frombuffer(energies) if energies else None))
-    return found
+    return [one for one in found if (one.power_w > 0).any()]

@@ -1,10 +1,9 @@
 """Which columns of a sweep table hold what."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from orchestrator.errors import InputError
-from orchestrator.importing.cells import quantity
 from orchestrator.importing.columns import (
     JOULES,
     MEGAHERTZ,
@@ -17,59 +16,47 @@ from orchestrator.importing.columns import (
     UnitSource,
     ask_for,
     column_name,
-    listed,
 )
 from orchestrator.importing.delimited import Delimited
-from orchestrator.importing.timestamps import is_timestamp
+from orchestrator.importing.timeline import SINCE_1970_S
 from orchestrator.knobs import GRAPHICS_CLOCK, MEMORY_CLOCK, POWER_LIMIT, every_knob
 from orchestrator.records import RESERVED_NAMES
 
-MEASURES: dict[str, Scales] = {
-    "time_s": SECONDS,
-    "power_w": WATTS,
-    "energy_j": JOULES,
-    "rate": {},
-    "achieved_mhz": MEGAHERTZ,
-    "uncertainty_j": JOULES,
-    "active_time_s": SECONDS,
-    "active_energy_j": JOULES,
-}
+MEASURES: dict[str, Scales] = {"time_s": SECONDS, "power_w": WATTS, "energy_j": JOULES, "rate": {}}
+MEASURES |= {"achieved_mhz": MEGAHERTZ, "uncertainty_j": JOULES, "active_time_s": SECONDS, "active_energy_j": JOULES}
 LABELS = ("workload", "gpu", "gpu_uuid", "repeat", "verdict", "flags", "status", "simulated")
 
-_SET = "(target|set|applied|requested|locked)"
+ASKED_FOR = ("(target|set|requested|locked)", "applied")
+"""Words that mark a clock as a setting and not as a reading."""
 _CLOCK = "(clock|clk|freq|frequency)"
 _GRAPHICS = f"((gpu|core|sm|graphics|gr)_)*(app_)?{_CLOCK}"
 _MEMORY = f"(memory|mem)(_app)?_{_CLOCK}"
 _MEAN = "(mean|average|avg)"
 # Patterns for names as `column_name` spells them, the best first. A column named like its role comes before them all.
 _NAMES = {
-    GRAPHICS_CLOCK.name: (f"{_SET}_{_GRAPHICS}|{_GRAPHICS}_{_SET}", f"graphics|{_GRAPHICS}"),
-    MEMORY_CLOCK.name: (f"{_SET}_{_MEMORY}|{_MEMORY}_{_SET}", _MEMORY, "memory"),
+    GRAPHICS_CLOCK.name: (*(f"{w}_{_GRAPHICS}|{_GRAPHICS}_{w}" for w in ASKED_FOR), f"graphics|{_GRAPHICS}"),
+    MEMORY_CLOCK.name: (*(f"{w}_{_MEMORY}|{_MEMORY}_{w}" for w in ASKED_FOR), _MEMORY, "memory"),
     POWER_LIMIT.name: ("(gpu_)?power_?(limit|cap)|cap|limit",),
     "time_s": ("time|run_?time|duration", f"({_MEAN}|exec|execution|elapsed|wall)_time|time_{_MEAN}|elapsed"),
     "power_w": (f"({_MEAN}_)?power", f"(({_MEAN}|gpu)_)*(power|pwr)(_draw|_usage)?(_{_MEAN})?"),
     "energy_j": ("energy", f"(({_MEAN}|gpu)_)+energy|energy_{_MEAN}", "total_energy"),
-    "achieved_mhz": ("achieved",),
-    "uncertainty_j": ("uncertainty",),
     "workload": ("app", "sweep"),
     "gpu": ("gpu_name|gpu_model",),
+    "gpu_uuid": ("uuid",),
 }
 _LIKELY = {
     GRAPHICS_CLOCK.name: "^(?!.*mem).*(clock|clk|freq|mhz|core)",
     MEMORY_CLOCK.name: "mem.*(clock|clk|freq|mhz|f$)",
     POWER_LIMIT.name: r"limit|cap|tdp|tgp|^pl(?![a-z])",
     "time_s": "^(?!.*(stamp|/s|per.s)).*(time|latency|duration|elapsed|sec|_m?s$)",
-    "rate": r"score|throughput|per.s|/s|fps|tps|tok.*s|flops|rate|speed|perf|bandwidth",
+    "rate": r"^(?!.*(joule|watt|/[jw]\b)).*(score|throughput|per.s|/s|[ft]ps|tok.*s|flops|rate|speed|perf|bandwidth)",
     "power_w": r"^(?!.*(limit|cap|per.w|/watt)).*(pow|pwr|watt|draw|[_(\[]w\b)",
-    "energy_j": r"energy|joule|[_(\[]k?(j|wh)\b",
+    "energy_j": r"^(?!.*(per.|/)j).*(energy|joule|[_(\[]k?(j|wh)\b)",
 }
 
 
 def all_roles() -> dict[str, Scales]:
-    knobs = {
-        knob.name: next((scales for scales in QUANTITIES if next(iter(scales)) == knob.unit), {})
-        for knob in every_knob()
-    }
+    knobs = {k.name: next((scales for scales in QUANTITIES if scales.get(k.unit) == 1), {}) for k in every_knob()}
     return knobs | MEASURES | {label: {} for label in LABELS}
 
 
@@ -80,12 +67,12 @@ def is_known(cell: str) -> bool:
 
 @dataclass
 class Roles:
-    columns: dict[str, Column] = field(default_factory=dict)
-    repeats: list[Column] = field(default_factory=list)
-    params: list[int] = field(default_factory=list)
-    others: list[int] = field(default_factory=list)
+    columns: dict[str, Column]
+    repeats: list[Column]
+    params: list[int]
+    others: list[int]
     """Metrics, and whatever may tell workloads apart."""
-    exported: bool = False
+    exported: bool
 
     @property
     def knobs(self) -> list[Column]:
@@ -95,88 +82,79 @@ class Roles:
 def likely(table: Delimited, role: str, among: list[int]) -> list[str]:
     """Columns of numbers whose names suggest a role. What was asked for comes before what was observed."""
     pattern = _LIKELY.get(role, re.escape(column_name(role)[0]))
-    numeric = [
-        i for i in among if any(quantity(cell, table.decimal_comma)[0] is not None for cell in table.examples(i))
-    ]
-    names = [table.names[i] for i in numeric if re.search(pattern, table.names[i].lower())]
+    names = [table.names[i] for i in among if re.search(pattern, table.names[i].lower()) and table.has_numbers(i)]
     return sorted(names, key=lambda name: bool(re.search("std|min|max|peak|idle|cpu|actual|observed", name.lower())))
 
 
-def _holds_moments(table: Delimited, index: int) -> bool:
-    return any(is_timestamp(cell) or (quantity(cell)[0] or 0) > 1e9 for cell in table.examples(index))
+def _by_name(table: Delimited, role: str, scales: Scales, free: list[int]) -> list[int]:
+    def fits(i: int) -> bool:
+        if table.names[i].lower() == "uuid":  # It could also be a run's.
+            return i in free and all(cell.startswith("GPU-") for cell in table.examples(i))
+        return i in free and (role in LABELS or table.stated_unit(i) in ("", *scales))
+
+    def is_duration(i: int) -> bool:
+        """A "time" beside a "duration" can be when the run began."""
+        return fits(i) and 0 < max(table.numbers_in(table.examples(i)), default=0) < SINCE_1970_S[0]
+
+    words, unit = column_name(role)
+    own = [] if role == "rate" else table.named([words], lambda i: fits(i) and column_name(table.names[i])[1] == unit)
+    patterns = _NAMES.get(role, ())
+    if role == "time_s" and (found := list(filter(is_duration, own)) or table.named(patterns, is_duration)):
+        return found
+    return own or table.named(patterns, fits)
 
 
-def _by_name(table: Delimited, role: str, scales: Scales, free: list[int]) -> int | None:
-    fitting = [i for i in free if table.stated_unit(i) in ("", *scales) or role in LABELS]
-    tiers = [[i for i in fitting if column_name(table.names[i]) == column_name(role) and role != "rate"]]
-    tiers += [[i for i in fitting if re.fullmatch(p, column_name(table.names[i])[0])] for p in _NAMES.get(role, ())]
-    if role == "time_s":  # A "time" beside a "duration" is when the run began.
-        tiers = [[i for i in tier if not _holds_moments(table, i)] for tier in tiers] + tiers
-    found = next(filter(None, tiers), [])
-    if len(found) > 1:
-        names = [table.names[i] for i in found]
-        raise InputError(f"{table.path} has more than one column for {role}. {ask_for(role, names)}")
-    return found[0] if found else None
+def _in_export(table: Delimited, role: str, free: list[int]) -> list[int]:
+    """An export's own columns have exact names, and all others are the user's."""
+    name = "sweep" if role == "workload" else role
+    return [i for i in free if table.names[i] == name and (name in RESERVED_NAMES or name not in (*LABELS, "rate"))][:1]
 
 
 def find_roles(table: Delimited, mapping: Mapping) -> Roles:
-    roles, known = Roles(exported={"sweep", "repeat", "verdict"} <= set(table.names)), all_roles()
-    for role, choices in mapping.choices.items():
-        columns = [table.chosen(role, choice, known[role]) for choice in choices]
-        if role == "repeat":
-            roles.repeats = columns
-        elif len(columns) > 1:
-            raise InputError(f"--column: {role} is given twice. Keep one.")
-        elif columns:
-            roles.columns[role] = columns[0]
-    taken = {column.index for column in (*roles.columns.values(), *roles.repeats)}
+    exported = {"sweep", "repeat", "verdict"} <= set(table.names)
+    mapped = table.mapped(mapping, repeatable=("repeat",))
+    taken = {column.index for chosen in mapped.values() for column in chosen}
     free = [i for i in range(len(table.names)) if i not in taken]
+    repeats = mapped.pop("repeat", [])
+    columns = {role: chosen[0] for role, chosen in mapped.items() if chosen}
     # With a rate, a run's time and energy say only how long it was left running.
-    settled = {*mapping.choices, *(("time_s", "energy_j") if "rate" in roles.columns else ())}
-    for role, scales in known.items():
-        if role in settled or not table.header:
+    settled = {*mapping, *(("time_s", "energy_j") if "rate" in columns else ())}
+    problems = []
+    for role, scales in all_roles().items():
+        found = _in_export(table, role, free) if exported else _by_name(table, role, scales, free)
+        if role in settled or not found:
             continue
-        if roles.exported:  # Its own columns have exact names, and all others are the user's.
-            name = "sweep" if role == "workload" else role
-            own = name in RESERVED_NAMES or name not in (*LABELS, "rate")
-            index = table.names.index(name) if own and name in table.names else None
-        else:
-            index = _by_name(table, role, scales, free)
-        if index is not None and index in free:
-            roles.columns[role] = table.column(role, index, scales)
-            free.remove(index)
+        if len(found) > 1:
+            problems.append(f"It has more than one column for {role}. {ask_for(role, [table.names[i] for i in found])}")
+        columns[role] = table.column(role, found[0])
+        free.remove(found[0])
+        if exported and columns[role].assumed:
+            columns[role].unit_from = UnitSource.FORMAT
     free = [i for i in free if table.names[i] not in RESERVED_NAMES and not table.names[i].startswith("Unnamed")]
-    free = [i for i in free if not table.header or table.header[i]]
-    if roles.exported:
-        roles.params = [i for i in free if i < table.names.index("repeat")]
+    free = [i for i in free if not table.header or any(table.header[i : i + 1])]
+    if exported:
+        params = [i for i in free if i < table.names.index("repeat")]
     else:
-        roles.params = [i for i in free if table.names[i].lower() in ("n", "gemm_size")]
-    roles.others = [i for i in free if i not in roles.params]
-    _require(table, roles)
+        params = [i for i in free if table.names[i].lower() in ("n", "gemm_size")]
+    roles = Roles(columns, repeats, params, [i for i in free if i not in params], exported)
+    if problems := problems + _lacking(table, roles):
+        raise InputError("\n".join([f"{table.path} cannot be read as a sweep table. {table.overview()}", *problems]))
     return roles
 
 
-def _require(table: Delimited, roles: Roles) -> None:
-    """Refuse a table that lacks a setting or a cost, saying how to name them."""
-    have, problems = set(roles.columns), []
-
-    def ask(*options: str) -> str:
-        found = {role: names for role in options if (names := likely(table, role, roles.others))}
-        asked = [ask_for(role, names) for role, names in found.items()]
-        return " ".join(asked) or ask_for(options[0], [])
-
-    if not roles.knobs:
-        knobs = [knob.name for knob in every_knob()]
-        problems.append(f"It lacks a setting ({', '.join(knobs)}). {ask(*knobs)}")
-    if not have & {"power_w", "energy_j"}:
-        problems.append(f"It lacks power_w or energy_j. {ask('power_w', 'energy_j')}")
-    if not have & {"time_s", "rate", "energy_j"}:
-        problems.append(f"It lacks time_s, or a rate: work per second, such as a score. {ask('time_s', 'rate')}")
-    if {"rate", "time_s"} <= have:
+def _lacking(table: Delimited, roles: Roles) -> list[str]:
+    """A table needs a setting and a cost. For each that it lacks, how to name it."""
+    knobs = [knob.name for knob in every_knob()]
+    needs = (
+        (f"a setting ({', '.join(knobs)})", knobs),
+        ("power_w or energy_j", ["power_w", "energy_j"]),
+        ("time_s, or a rate: work per second, such as a score", ["time_s", "rate", "energy_j"]),
+    )
+    problems = []
+    for need, options in needs:
+        if not set(options) & set(roles.columns):
+            asked = [ask_for(role, names) for role in options if (names := likely(table, role, roles.others))]
+            problems.append(f"It lacks {need}. {' '.join(asked) or ask_for(options[0], [])}")
+    if {"rate", "time_s"} <= set(roles.columns):
         problems.append("A rate takes the place of time_s. Map only one of them.")
-    if problems:
-        columns = f"Its columns are {listed(table.names)}." if table.header else "Its columns go by their numbers."
-        raise InputError("\n".join([f"{table.path} cannot be read as a sweep table. {columns}", *problems]))
-    for column in roles.columns.values():
-        if roles.exported and column.unit_from == UnitSource.ASSUMED:
-            column.unit_from = UnitSource.FORMAT
+    return problems

@@ -2,25 +2,22 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
 from orchestrator.errors import InputError, suggest
 from orchestrator.flags import Verdict
-from orchestrator.importing import kernel_tuner, plausible
-from orchestrator.importing.cells import is_missing, numbers, quantity
-from orchestrator.importing.columns import Column, Mapping, find_column, listed
-from orchestrator.importing.delimited import Delimited, Rows
-from orchestrator.importing.dialect import is_value
-from orchestrator.importing.formats import recognise
+from orchestrator.importing import formats, kernel_tuner, plausible
+from orchestrator.importing.cells import is_missing, is_value, numbers, quantity
+from orchestrator.importing.columns import Column, Mapping, listed
+from orchestrator.importing.delimited import Delimited
 from orchestrator.importing.grouping import dividing_columns, label_key
-from orchestrator.importing.readings import LeftOut
 from orchestrator.importing.recorded import Imported, Recorded, complete, scalar
-from orchestrator.importing.roles import LABELS, Roles, all_roles, find_roles, is_known, likely
+from orchestrator.importing.roles import LABELS, all_roles, find_roles, is_known, likely
+from orchestrator.importing.rows import LeftOut, Rows, concatenated, read_rows
 from orchestrator.importing.source import Progress, no_progress, text_blocks
 from orchestrator.importing.timestamps import is_timestamp
 from orchestrator.knobs import GRAPHICS_CLOCK
@@ -37,7 +34,7 @@ _FAILURES = ("failed", "fail", "failure", "error", "oom", "timeout", "crashed")
 
 @dataclass(frozen=True)
 class TableOptions:
-    mapping: Mapping = field(default_factory=Mapping)
+    mapping: Mapping = field(default_factory=dict)
     by: Sequence[str] = ()
     """Columns that tell workloads apart."""
     gemm_size: int | None = None
@@ -52,19 +49,21 @@ def import_table(path: Path, options: TableOptions, progress: Progress = no_prog
     first = next(blocks, "")
     blocks = itertools.chain([first], blocks)
     if kernel_tuner.is_cache(first):
-        if options.by or options.mapping.choices:
+        if options.by or options.mapping:
             raise InputError(f"{path} is a Kernel Tuner cache, which names its own columns. Drop --column and --by.")
         imported = kernel_tuner.read_cache(path, "".join(blocks))
     else:
-        known = recognise(path, first.partition("\n")[0] if first.startswith("sweep,") else first)
+        # An export can hold any text that a job printed.
+        formats.refuse_unread(path, "" if first.startswith("sweep,") else first)
+        table = Delimited(path, first, all_roles(), is_known)
         try:
-            imported = _Reader(Delimited(path, blocks, is_known), options).read()
+            imported = _Reader(table, blocks, options).read()
         except InputError as error:
-            if known.signature and not options.mapping.choices:
-                raise InputError(
-                    f"{error}\nIt looks like a log of {known.name}: use `sweepctl analyze`, or import a folder of logs."
-                ) from None
-            raise
+            known = formats.recognise(first, table)
+            if known is formats.OTHER or options.mapping:
+                raise
+            remedy = "use `sweepctl analyze`, or import a folder of logs"
+            raise InputError(f"{error}\nIt looks like a log of {known.name}: {remedy}.") from None
     for recorded in imported.sweeps:
         complete(recorded, options.gemm_size)
     if unusable := sum(run.energy_j is None for recorded in imported.sweeps for run in recorded.runs):
@@ -73,12 +72,11 @@ def import_table(path: Path, options: TableOptions, progress: Progress = no_prog
 
 
 class _Reader:
-    def __init__(self, table: Delimited, options: TableOptions) -> None:
-        self._table = table
-        self._roles: Roles = find_roles(table, options.mapping)
-        self._by = [find_column(table.names, name, "--by") for name in options.by]
+    def __init__(self, table: Delimited, blocks: Iterable[str], options: TableOptions) -> None:
+        self._table, self._roles = table, find_roles(table, options.mapping)
+        self._by = [table.find(name, "--by") for name in options.by]
         self._warnings: list[str] = []
-        self._rows = self._rows_of_runs()
+        self._rows = self._rows_of_runs(blocks)
         self._texts: dict[int, list[str]] = {i: cells.to_pylist() for i, cells in self._rows.cells.items()}
 
     def read(self) -> Imported:
@@ -94,27 +92,21 @@ class _Reader:
         columns = [*roles.columns.values(), *roles.repeats, *(Column("by", i, self._table.names[i]) for i in self._by)]
         return Imported("sweepctl export" if roles.exported else "table", columns, sweeps, self._warnings)
 
-    def _rows_of_runs(self) -> Rows:
+    def _rows_of_runs(self, blocks: Iterable[str]) -> Rows:
         """All rows but remarks, totals and failures."""
-        table, parts = self._table, list[Rows]()
-        for part in table.rows(range(len(table.names))):
+        table, parts, left_out = self._table, list[Rows](), LeftOut()
+        for part in read_rows(table, blocks, range(len(table.names)), left_out):
             parts.append(part)
             if sum(len(one.lines) for one in parts) > MOST_ROWS:
                 raise InputError(f"{table.path} is over the limit of {MOST_ROWS:,} rows. Split it by workload.")
-        if table.left_out:
-            cause, lines = next(iter(table.left_out.items()))
-            raise InputError(
-                f"{table.path} has rows that cannot be read, from line {lines[0]}: {cause}. Mend them, and quote cells "
-                "that hold the separator."
-            )
-        if any(any(cells[len(table.names) :]) for cells in table.sample()):
+        if unreadable := left_out.warnings():
+            raise InputError(f"{table.path}: {unreadable[0]} Mend them, and quote cells that hold the separator.")
+        if table.header and any(any(cells[len(table.header) :]) for cells in table.sample()):
             raise InputError(f"{table.path} has rows with more cells than the header. Mend the header.")
         if not parts:
             raise InputError(f"{table.path} has a header and no rows.")
-        columns = {i: pa.concat_arrays([part.cells[i] for part in parts]) for i in parts[0].cells}
-        rows = Rows(np.concatenate([part.lines for part in parts]), columns)
-        status, left_out, kept = self._roles.columns.get("status"), LeftOut(), []
-        for at, cells in enumerate(zip(*(column.to_pylist() for column in columns.values()), strict=True)):
+        rows, status, kept = concatenated(parts), self._roles.columns.get("status"), []
+        for at, cells in enumerate(zip(*(column.to_pylist() for column in rows.cells.values()), strict=True)):
             first = next(filter(None, cells))
             if status and cells[status.index].lower() in _FAILURES:
                 left_out.add("their status says that they failed", [rows.lines[at]])
@@ -130,7 +122,7 @@ class _Reader:
     def _numbers(self, column: Column) -> np.ndarray:
         """A role's values, with NaN where there is none. Anything else that is no number is refused."""
         table, is_knob = self._table, column in self._roles.knobs
-        values = numbers(self._rows.cells[column.index], all_roles()[column.role], column.unit, table.decimal_comma)
+        values = numbers(self._rows.cells[column.index], column, table.decimal_comma)
         if column.role in plausible.RANGES:
             values[(values == 0) | (values == -1)] = -np.inf
         elif not is_knob:
@@ -140,7 +132,7 @@ class _Reader:
         for at in np.flatnonzero(~unset & ~((np.abs(values) < LARGEST_VALUE) & (signed | (values > 0)))):
             cell = self._texts[column.index][at]
             if not is_missing(cell) and not (is_knob and cell.lower() in _NOT_SET):
-                remedy = "Mend or empty it."
+                remedy = f"Write a positive number of {column.unit or 'units'}, or empty the cell."
                 if is_timestamp(cell):
                     remedy = "If the rows are samples, use `sweepctl analyze`. Durations must be numbers."
                 raise InputError(
@@ -169,26 +161,22 @@ class _Reader:
         table, roles = self._table, self._roles
         known = {role: _with_none(column) for role, column in values.items()}
         metrics = {
-            table.names[i]: _with_none(numbers(self._rows.cells[i], {}, "", table.decimal_comma)) for i in roles.others
+            table.names[i]: _with_none(numbers(self._rows.cells[i], table.column("", i), table.decimal_comma))
+            for i in roles.others
         }
         if rate := roles.columns.get("rate"):
             metrics |= {rate.name: known["rate"], "units_per_s": known["rate"]}
             known["time_s"] = _with_none(1 / values["rate"])
             if "power_w" in values and "energy_j" not in values:
                 metrics["energy_per_unit_j"] = _with_none(values["power_w"] / values["rate"])
-        nothing = [None] * len(self._rows.lines)
         flags, verdicts, knobs, runs = self._labels("flags"), self._labels("verdict"), roles.knobs, []
         for at, line in enumerate(self._rows.lines.tolist()):
+            row = {role: column[at] for role, column in known.items() if column[at] is not None}
             run = Run(energy_source="imported", executions=1, id=line)
-            run.setting = Setting.of({knob.role: _as_set(knob, known[knob.role][at]) for knob in knobs})
-            run.time_s = known.get("time_s", nothing)[at]
-            run.power_w = known.get("power_w", nothing)[at]
-            run.energy_j = known.get("energy_j", nothing)[at]
-            run.achieved_mhz = known.get("achieved_mhz", nothing)[at]
-            run.uncertainty_j = known.get("uncertainty_j", nothing)[at]
-            for role in ("active_time_s", "active_energy_j"):
-                if known.get(role, nothing)[at] is not None:
-                    run.details[role] = known[role][at]
+            run.setting = Setting.of({knob.role: _as_set(knob, row.get(knob.role)) for knob in knobs})
+            run.time_s, run.power_w, run.energy_j = row.get("time_s"), row.get("power_w"), row.get("energy_j")
+            run.achieved_mhz, run.uncertainty_j = row.get("achieved_mhz"), row.get("uncertainty_j")
+            run.details = {role: row[role] for role in ("active_time_s", "active_energy_j") if role in row}
             run.params = {table.names[i]: scalar(self._texts[i][at]) for i in roles.params if self._texts[i][at]}
             run.metrics = {name: column[at] for name, column in metrics.items() if column[at] is not None}
             run.flags = list(filter(None, flags[at].split(";")))

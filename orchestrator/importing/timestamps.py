@@ -17,26 +17,17 @@ _STAMP = re.compile(
     r"(?:[.,:](?P<part>\d+))?\s?(?P<half>[AP]M)? ?(?:[A-Z]{1,5})?(?P<offset>[+-]\d\d:?\d\d)?(?P<year> \d{4})?\]?",
     re.IGNORECASE,
 )
-_DATE_FORMS = [
-    "%Y %m %d",
-    "%Y%m%d",
-    "%d %m %Y",
-    "%m %d %Y",
-    "%a %b %d %Y",
-    "%a %d %b %Y",
-    "%d %b %Y",
-    "%b %d %Y",
-    "%B %d %Y",
-    "%d %B %Y",
-    "%d %m %y",
-    "%m %d %y",
-    "%y %m %d",
-    "%d %b %y",
-]
+_FILE_NAME_STAMP = re.compile(r"^(\d{4}-?\d\d-?\d\d)[_T -](\d\d)[_-]?(\d\d)[_-]?(\d\d)(?!\d)")
+_DATE_FORMS = ["%Y %m %d", "%Y%m%d", "%d %m %Y", "%m %d %Y", "%a %b %d %Y", "%a %d %b %Y", "%d %b %Y", "%b %d %Y"]
+_DATE_FORMS += ["%B %d %Y", "%d %B %Y", "%d %m %y", "%m %d %y", "%y %m %d", "%d %b %y"]
+
+
+def _parts(cell: str) -> re.Match[str] | None:
+    return _STAMP.fullmatch(cell if ":" in cell else _FILE_NAME_STAMP.sub(r"\1 \2:\3:\4", cell))
 
 
 def is_timestamp(cell: str) -> bool:
-    return ":" in cell and bool(_STAMP.fullmatch(cell))
+    return _parts(cell) is not None
 
 
 def days_since_1970(text: str) -> list[int]:
@@ -74,7 +65,7 @@ class Timestamps:
         return each_distinct(cells, self._one)
 
     def _one(self, cell: str) -> float:
-        found = _STAMP.fullmatch(cell)
+        found = _parts(cell)
         if not found:
             return math.nan
         hour, minute, second = (int(found[part] or 0) for part in ("hour", "minute", "second"))

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from orchestrator import units
 from orchestrator.daemon.api import Submission
 from orchestrator.errors import InputError
-from orchestrator.importing.logs import describe, read_log
+from orchestrator.importing.logs import read_log
+from orchestrator.importing.series import summarise
 from orchestrator.importing.table import read_table
 from orchestrator.spec import model
 from orchestrator.spec.load import validate
@@ -177,7 +178,7 @@ def test_logs_and_tables(tmp_path_factory, header, body):
     path = tmp_path_factory.getbasetemp() / "fuzz.csv"
     path.write_text(header + body)
     with contextlib.suppress(InputError):
-        assert json.dumps([describe(series) for series in read_log(path).series], allow_nan=False)
+        assert json.dumps([summarise(series).to_json() for series in read_log(path).series], allow_nan=False)
     with contextlib.suppress(InputError):
         assert json.dumps([vars(run) for sweep in read_table(path) for run in sweep.runs], allow_nan=False)
 

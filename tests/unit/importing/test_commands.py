@@ -51,3 +51,11 @@ def test_a_folder_of_logs_becomes_a_sweep_with_gflops_and_samples(tmp_path):
     assert {("Reading", 1), ("Storing", 1)} <= set(told)
     with pytest.raises(InputError, match="names no column"):
         import_folder(logs, pattern, Hints(["power_w=x"]))
+
+
+def test_a_star_in_a_pattern_is_no_parameter(tmp_path):
+    (tmp_path / "logs/gemm").mkdir(parents=True)
+    for name in ("clk900_r1_0930_power.csv", "clk900_r2_0931_power.csv"):
+        (tmp_path / "logs/gemm" / name).write_text("time,power\n0,100\n1,100\n")
+    import_folder(tmp_path / "logs", "{app}/clk{freq}_r{run}_*", Hints())
+    assert [(run["graphics_mhz"], run["repeat"]) for run in load("gemm").runs] == [(900, 0), (900, 1)]

@@ -73,7 +73,7 @@ def test_without_timestamps_only_what_can_be_known(tmp_path):
     [
         ("timestamp, power.limit [W], temperature.gpu\n10:00:00, 300, 40\n10:00:01, 300, 41\n", "no power column"),
         ("timestamp, power.draw [W]\n10:00:00, [N/A]\n", "no power reading"),
-        ("10:00:00, 50.5, 60.5\n10:00:01, 51.5, 62.5\n", "could each be the power"),
+        ("10:00:00, 50.5, 60.5\n10:00:01, 51.5, 62.5\n", "Likely for power_w: '2', '3'.*--column power_w=2"),
         ("\n\n", "empty"),
     ],
 )
@@ -127,7 +127,6 @@ USUAL = (11, 10, 1440)
         ("gpuz-board-power.txt", [USUAL], "^$"),
         ("amd-smi-metric.csv", [USUAL, (11, 10, 2440)], "^$"),
         ("smi-q-power.log", [(4, 3, 460)], "^$"),
-        ("smi-default-loop.log", [(4, 3, 460)], "^$"),
     ],
 )
 @pytest.mark.parametrize("block", [700, source.BLOCK_CHARACTERS])
@@ -141,6 +140,7 @@ def test_known_formats(monkeypatch, name, expected, warning, block):
 @pytest.mark.parametrize(
     ("path", "message"),
     [
+        ("smi-default-loop.log", "is nvidia-smi's screen output"),
         ("tegrastats.log", "is a tegrastats log"),
         ("codecarbon-emissions.csv", "whole runs"),
         ("table-not-a-log.csv", "sweepctl import"),
@@ -189,6 +189,14 @@ KINDS = {
     "dmon with the time of day": ("#Time  gpu  pwr  gtemp\n#HH:MM:SS  Idx  W  C\n" + rows(" 09:00:0{s}  0  100  -"), ONE),
     "a report with other power domains": (rows(REPORT), {"00000000:01:00.0": 200}),
     "only the instant power is supported": ("timestamp, power.draw [W], power.draw.instant [W]\n" + rows("2030/03/04 09:00:0{s}.1, [N/A], 100 W"), ONE),
+    "milliwatts spelt out, beside a load": ("Time,GPU0_POWER (mWatts),GPU0_USAGE\n" + rows("{epoch}000,100000,50"), ONE),
+    "grafana with a total": ('"Time","GPU 0","GPU 1","Total"\n' + rows("2030-03-04 09:00:0{s},100 W,50 W,150 W"), TWO),
+    "grafana from nvidia-smi's exporter": ('"Time","nvidia_smi_power_draw_watts{uuid=""ab""}"\n' + rows("{epoch}000,100"), ONE),
+    "amd-smi saved by a spreadsheet": ("Socket Power;GPU;Timestamp\n" + rows("100,0;0;{epoch}"), ONE),
+    "cards told apart by name": ("timestamp, name, power.draw [W]\n" + rows("09:00:0{s}, A, 100 W\n09:00:0{s}, B, 50 W"), {"A": 200, "B": 100}),
+    "times as in file names": ("timestamp,power\n" + rows("20300304_09000{s},100"), ONE),
+    "a cell that is no GPU's number": ("time,gpu,power\n0,n/a,70\n" + rows("{s},0,100"), ONE),
+    "a counter whose unit the power shows": ("time_s,power_w,energy\n0,100,5000\n1,100,104000\n2,100,203000\n", {"0": 198}),
     "two hosts": ("timestamp,host,index,power.draw\n" + rows("{epoch},a,0,100\n{epoch},b,0,50"), {"a 0": 200, "b 0": 100}),
     "a column gpu that holds the load": ("time,gpu,power\n0,97,100\n1,98,100\n2,97,100\n", ONE),
     "the GPU's power beside the node's": ("time,power,gpu_power_w\n" + rows("{s},900,100"), ONE),
@@ -209,6 +217,11 @@ KINDS = {
 def test_kinds_of_real_logs(tmp_path, kind):
     text, expected = KINDS[kind]
     assert expected == energies(described(tmp_path, text)[0])
+
+
+def test_dates_between_the_rows_are_no_samples(tmp_path):
+    text = rows("Mon Mar  4 09:00:0{s} UTC 2030\ndevice,Average Graphics Package Power (W)\ncard0,100.0\n", 9)
+    assert [(gpu["samples"], gpu["mean_power_w"]) for gpu in described(tmp_path, text)[0]] == [(9, 100)]
 
 
 def test_gpus_in_turn_keep_their_places_when_a_reading_is_missing(tmp_path):
@@ -244,6 +257,7 @@ def test_each_dropped_row_has_its_true_cause(tmp_path):
     ("text", "message"),
     [
         ("time,power,temp\n" + rows("{s},100,40", 9) + "time,temp,power\n9,40,100\n", "line 11: a header with other"),
+        ("time,power\n" + rows("{s},100", 9) + "time,temp,power\n" + rows("{s},40,100", 20), "line 11: a header with"),
         ("time,power\n" + rows("{s},0,100"), "2 names and the rows have 3"),
         ('time,note,power\n0,a,100\n1,"b,100\n' + rows("2{s},c,100", 20), "line 3: a quotation mark"),
         ("time,power_w\n" + rows("{s},100000"), "not one GPU's power"),

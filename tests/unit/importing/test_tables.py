@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.importing.columns import Mapping
+from orchestrator.importing.columns import parse_mapping
 from orchestrator.importing.roles import all_roles
 from orchestrator.importing.table import TableOptions, import_table, one_sweep, read_table
 
@@ -14,7 +14,7 @@ CASES = Path(__file__).parent / "cases/tables"
 
 
 def imported(path, *columns, by=()):
-    return import_table(path, TableOptions(Mapping.parse(columns, all_roles()), by))
+    return import_table(path, TableOptions(parse_mapping(columns, all_roles()), by))
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def test_a_refusal_gives_the_flag_to_add(name, message):
         ("clock,time,power\n1.2,2,100\n", "graphics_mhz=clock:GHz"),
         ("clock,time,power\n900,2,100000\n", "power_w=power:mW"),
         ("clock,time,power\n900,two,100\n900,2,100\n", "line 2: 'two'"),
-        ("clock,time,power\n900,2,100\n900,2,100\n900,2,100,5\n", "line 4: they have more cells"),
+        ("clock,time,power\n900,2,100\n900,2,100\n900,2,100,5\n", "more cells.* line 4"),
         ("clock,time,runtime,power\n900,2,3,100\n", "more than one column for time_s"),
         ("cap,time,power\n" + "".join(f"{cap},{t},99\n" for cap in (100, 200) for t in range(5)), "samples"),
         ("cap,duration,power,tokens_per_s\n100,60.0,99,20\n200,60.1,180,30\n", "rate=tokens_per_s"),
@@ -117,8 +117,37 @@ def test_parameters_divide_rows_and_repeats_do_not(table):
     assert sizes(pooled) == {"t": 8} and "--by" in pooled.warnings[0]
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("precision,cap,time_s,power_w\nfp16,100,1.2,95\nfp16,150,1.1,120\nfp32,200,2,150\n", {"fp16": 2, "fp32": 1}),
+        ("cap,mem_mb,time_s,power_w\n100,900,3,99\n100,901,3,99\n200,900,2,190\n200,901,2,190\n", {"t": 4}),
+        ("cap,time_s,power_w\n" + "".join(f"{c},{1000 / c + i / 100},99\n" for c in (100, 200) for i in range(4)), {"t": 8}),
+        ("clock_target_mhz,clock_applied_mhz,time_s,power_w\n900,900,3,99\n1400,1395,2,190\n", {"t": 2}),
+    ],
+)  # fmt: skip
+def test_kinds_of_real_tables(table, text, expected):
+    assert sizes(table(text)) == expected
+
+
+def test_a_table_from_a_readme(table):
+    text = "|Power Limit|tok/s|Power|\n|---|---|---|\n| 350W (stock) | 80 | 320W |\n| **250W** | **75** | **240W** |\n"
+    assert least(table(text, "rate=tok/s")) == {"t": ("250 W", 3.2)}
+
+
+def test_percentages_are_not_watts(table):
+    with pytest.raises(InputError, match="is in %, and power_limit_w needs W"):
+        table("limit_pct,time_s,power_w\n60,12,150\n100,10,250\n", "power_limit_w=limit_pct")
+
+
+def test_runs_of_a_fixed_duration_draw_a_warning(table):
+    found = table("clock,total_ms,power_w\n900,5000.1,100\n1400,5001.2,200\n", "time_s=total_ms")
+    assert "fixed time" in found.warnings[0]
+
+
 def test_a_clock_that_follows_the_cap_is_not_a_setting(table):
-    text = "power_limit,sm_clock,time_s,power_w\n100,900,3,99\n100,915,3,99\n200,1400,2,190\n200,1410,2,190\n"
+    text = "power_limit,sm_clock,mem_clock,time_s,power_w\n"
+    text += "100,900,877,3,99\n100,915,877,3,99\n200,1400,877,2,190\n200,1410,877,2,190\n"
     runs = table(text).sweeps[0].runs
     assert [(str(run.setting), run.repeat, run.achieved_mhz) for run in runs[:2]] == [
         ("100 W", 0, 900),
