@@ -215,7 +215,7 @@ def _judge_restore(before: GpuInfo) -> Finding:
 def verify_control(wanted: int | str | None = None) -> Verification:
     """This CHANGES the GPU for some seconds. It refuses one that is, or may be, in use."""
     if wanted is None:  # the first of those that `run` would take
-        wanted = with_usable_gpus(Spec(), probe.survey).gpus[0]
+        wanted = with_usable_gpus(Spec.model_validate({}), probe.survey).gpus[0]
     policy = load_config(Home.find().config).policy
     survey = probe.full_survey(wanted=[wanted], with_clients=True)
     (gpu,) = survey.chosen([wanted])
