@@ -45,12 +45,12 @@ class Profile:
 
 
 def _timeline(workload: str, params: Params, gpu: GpuInfo, path: Path) -> Timeline:
-    write_timeline(workload, params, gpu.uuid, path.absolute())
+    write_timeline(workload, params, gpu, path.absolute())
     return Timeline(path, len(json.loads(path.read_text())["traceEvents"]))
 
 
 def _counters(workload: str, params: Params, gpu: GpuInfo) -> StoredCounters:
-    counters = read_counters(workload, params, gpu.uuid)
+    counters = read_counters(workload, params, gpu)
     run = Run(
         baseline=True,
         params=params,

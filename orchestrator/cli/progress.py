@@ -1,10 +1,9 @@
 """A sweep's progress as text: one line, or a row of a live table."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from orchestrator.cli import output
-from orchestrator.records import Json, State, without_output
+from orchestrator.records import Json, State
 from orchestrator.status import Status
 from orchestrator.units import duration_text
 
@@ -45,7 +44,7 @@ def note(status: Status) -> str:
 
 
 def progress_line(status: Status) -> str:
-    line = f"{title(status)} ({status.id}): {status.state}, {runs_text(status)} runs"
+    line = f"{title(status)} ({status.id}): {status.state}, {runs_text(status)} runs on {status.card}"
     if left := time_left(status):
         line += f", {left} left"
     if remark := note(status):
@@ -69,13 +68,3 @@ def tell_study(statuses: Sequence[Status], as_json: bool) -> None:
 
 def sparkline(values: Sequence[float]) -> str:
     return "".join("▁▂▃▄▅▆▇█"[min(7, int(8 * value / max(values)))] for value in values)
-
-
-def progress_grid(statuses: Sequence[Status]) -> Any:
-    rows = []
-    for status in statuses:
-        watts = status.power_w
-        power = f"{sparkline(watts[-16:])} {watts[-1]:.0f} W" if watts else ""
-        now = "; ".join(filter(None, (status.point, without_output(note(status)))))
-        rows.append([title(status), status.state, runs_text(status), time_left(status), power, now])
-    return output.grid(["sweep", "state", "runs", "left", "power", "now"], rows)

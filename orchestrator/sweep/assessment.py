@@ -147,7 +147,7 @@ class Assessor:
             run.details["gpus"] = details
 
     def _active_windows(self, run: Run, measured: Measured) -> list[Window]:
-        """From the GPU's first work to its last, within the windows. None if an execution did no work."""
+        """From the GPU's first work to its last, within the windows. Empty if an execution did no work."""
         if self._workload.window == "active" or not measured.lifetimes:  # the windows are under load throughout
             return [] if Flag.GPU_IDLE in run.flags else measured.windows
         spans = [span for lifetime in measured.lifetimes if (span := self._meter.active_window(*lifetime))]

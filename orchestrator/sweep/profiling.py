@@ -11,6 +11,8 @@ from typing import TypedDict
 
 from orchestrator import boot
 from orchestrator.errors import InputError, SweepctlError
+from orchestrator.gpu.backend import backend_for
+from orchestrator.gpu.device import GpuInfo
 from orchestrator.records import Params
 from orchestrator.units import finite
 
@@ -37,11 +39,10 @@ class Counters(TypedDict):
     kernels: dict[str, dict[str, float | None]]
 
 
-def _run(argv: list[str], uuid: str) -> str:
+def _run(argv: list[str], gpu: GpuInfo) -> str:
+    env = os.environ | backend_for().job_environment([gpu], "uuid", os.environ)
     try:
-        done = subprocess.run(
-            argv, env=os.environ | {"CUDA_VISIBLE_DEVICES": uuid}, capture_output=True, text=True, timeout=TIMEOUT_S
-        )
+        done = subprocess.run(argv, env=env, capture_output=True, text=True, timeout=TIMEOUT_S)
     except subprocess.TimeoutExpired:
         raise SweepctlError("Profiling took over half an hour. Choose a smaller size or fewer iterations.") from None
     if "ERR_NVGPUCTRPERM" in done.stdout + done.stderr:
@@ -58,8 +59,8 @@ def _once(name: str, params: Params, *more: str) -> list[str]:
     return boot.command("workloads.inspect_once", name, json.dumps(params), *more)
 
 
-def write_timeline(name: str, params: Params, uuid: str, path: Path) -> None:
-    _run(_once(name, params, str(path)), uuid)
+def write_timeline(name: str, params: Params, gpu: GpuInfo, path: Path) -> None:
+    _run(_once(name, params, str(path)), gpu)
 
 
 def _with_rates(totals: dict[str, float]) -> dict[str, float | None]:
@@ -86,12 +87,12 @@ def parse_counters(text: str) -> Counters:
     return Counters(total=_with_rates(total), kernels={name: _with_rates(sums) for name, sums in kernels.items()})
 
 
-def read_counters(name: str, params: Params, uuid: str) -> Counters:
+def read_counters(name: str, params: Params, gpu: GpuInfo) -> Counters:
     ncu = shutil.which("ncu") or shutil.which("ncu", path="/usr/local/cuda/bin")
     if not ncu:
         raise InputError("Counters need Nsight Compute's `ncu` on PATH. It comes with the CUDA toolkit.")
     # Unless told not to, ncu locks the GPU's clocks, and nothing would journal that.
     options = ["--clock-control", "none", "--profile-from-start", "off", "--csv", "--print-units", "base"]
     return parse_counters(
-        _run(["env", "LC_ALL=C", ncu, *options, "--metrics", ",".join(COUNTERS), *_once(name, params)], uuid)
+        _run(["env", "LC_ALL=C", ncu, *options, "--metrics", ",".join(COUNTERS), *_once(name, params)], gpu)
     )

@@ -48,3 +48,9 @@ def test_only_a_continuous_job_is_said_to_be_killed():
 def test_work_from_the_counters_is_not_called_a_step():
     spec = spec_of(progress={"counters": True})
     assert spec.workload.progress.unit == "unit of GPU work" and validate(Spec, spec.to_json()) == spec
+
+
+@pytest.mark.parametrize("sweep", [{"memory_mhz": "all"}, {"params": {"batch": [1, 2]}}])
+def test_nor_is_it_compared_where_the_counters_change_their_meaning(sweep):
+    with pytest.raises(InputError, match="cannot be swept with progress"):
+        validate(Spec, {"workload": {"command": "job", "progress": {"counters": True}}, "sweep": sweep})
