@@ -17,7 +17,7 @@ from orchestrator.spec import cron, nights
 CLOSING_MARGIN_S = 2.0
 """A runner stops this long before its time is up, so that the GPU is back by then."""
 NEARLY_ALL = 0.9
-"""The share of its longest window that a sweep must have had, for that window to count as whole."""
+"""The share of a window that a sweep must have had, for that window to count as whole."""
 
 
 class Wait(NamedTuple):
@@ -31,6 +31,8 @@ class Slot(NamedTuple):
     deadline: float | None
     whole_window: bool = False
     """No later window will be much longer."""
+    from_opening: bool = False
+    """It is nearly all of this window, although another may be longer."""
 
 
 def set_times(ticket: Ticket, now: float, fired: bool = False) -> None:
@@ -82,7 +84,8 @@ def slot_for(ticket: Ticket, now: float) -> Wait | Slot:
     if last_moment and last_moment < closes - CLOSING_MARGIN_S:
         return Slot(last_moment)
     longest_s = max(end - start for start, end in stretches)
-    return Slot(closes - CLOSING_MARGIN_S, closes - now + CLOSING_MARGIN_S >= NEARLY_ALL * longest_s)
+    left_s = closes - now + CLOSING_MARGIN_S
+    return Slot(closes - CLOSING_MARGIN_S, left_s >= NEARLY_ALL * longest_s, left_s >= NEARLY_ALL * (closes - opens))
 
 
 class Alarms:

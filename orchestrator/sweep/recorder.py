@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -13,18 +14,22 @@ from orchestrator.store.database import RejectedError
 from orchestrator.store.store import Store
 from orchestrator.sweep.channel import Channel
 from orchestrator.sweep.measurer import Result, run_name
-from orchestrator.sweep.messages import (
-    Beat,
-    Stalled,
-)
+from orchestrator.sweep.messages import Beat, Stalled
 
 RETRY_S = 1.0
+MOST_KEPT_OUTPUT_BYTES = 2 << 30
+"""For each sweep. Its output shares a disk with everyone's results."""
+OUTPUT_NOT_KEPT = (
+    "The job's output is no longer kept, so `extract` cannot read it again: it has reached the limit of 2 GiB, or half "
+    "of the room on the disk. Measuring goes on. Print less, or lower workload.output_limit_mb."
+)
 
 
 class Recorder:
     def __init__(self, store: Store, home: Home, sweep_id: str, channel: Channel) -> None:
         self._store, self._home, self._sweep_id, self._channel = store, home, sweep_id, channel
         self._unsaved = home.private("spool") / f"{sweep_id}.unsaved"
+        self._kept_bytes: int | None = None
 
     def recover(self) -> None:
         """Save the run that an earlier runner had to leave on disk."""
@@ -44,7 +49,14 @@ class Recorder:
         path = self._home.output(self._sweep_id, run_name(result.run))
         with contextlib.suppress(OSError):  # only `extract` needs it, and says so if it is missing
             path.parent.mkdir(exist_ok=True)
-            path.write_text(json.dumps([asdict(output) for output in result.outputs]))
+            if self._kept_bytes is None:
+                self._kept_bytes = sum(earlier.stat().st_size for earlier in path.parent.iterdir())
+            text = json.dumps([asdict(output) for output in result.outputs])
+            room_bytes = self._kept_bytes + shutil.disk_usage(path.parent).free
+            if self._kept_bytes + len(text) > min(MOST_KEPT_OUTPUT_BYTES, room_bytes / 2):
+                self._channel.caution(OUTPUT_NOT_KEPT)
+            else:
+                self._kept_bytes += path.write_text(text)
 
     def _leave_on_disk(self, result: Result) -> None:
         with contextlib.suppress(OSError):

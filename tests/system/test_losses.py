@@ -36,6 +36,20 @@ def test_a_deleted_database_comes_back_with_every_run(machine, command):
     assert len(machine.rows()) == executions(machine) == 4
 
 
+def test_a_daemon_that_finds_its_database_gone_says_so_and_measures_again(machine):
+    daemon = machine.daemon()
+    machine.submit(machine.spec(SECOND_WAITS, sweep=BOTH))
+    until(lambda: executions(machine) == 2)
+    daemon.terminate()
+    daemon.wait()
+    for path in machine.home.glob("sweepctl.db*"):
+        path.unlink()
+    go(machine)
+    machine.daemon()
+    assert machine.reach("done")["runs_done"] == 2 and executions(machine) == 4
+    assert "had lost 1 unfinished" in machine.client().call("ping")["problems"][0]
+
+
 def test_files_that_are_cut_short_are_named_and_stop_nothing_else(machine):
     daemon = machine.daemon()
     torn = machine.submit(machine.spec(name="torn", schedule=LATER))

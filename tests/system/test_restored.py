@@ -29,6 +29,20 @@ def test_a_lock_that_is_held_when_the_runner_dies_means_quarantine_until_it_is_l
     assert machine.restored() and not machine.journals() and "NOT restored" not in machine.status()["reason"]
 
 
+def test_a_dead_runner_s_damaged_journal_means_quarantine_until_it_is_deleted(machine):
+    machine.daemon()
+    machine.submit(machine.spec(GATED, sweep=BOTH))
+    machine.wait_until_changed()
+    (journal,) = machine.journals()
+    journal.write_text(journal.read_text()[:30])
+    machine.kill(machine.processes(RUNNER))
+    machine.reach("failed", reason=str(journal))
+    assert str(journal) in "".join(machine.client().call("ping")["quarantine"].values()) and not machine.workloads()
+    machine.set(**machine.found)
+    journal.unlink()
+    machine.reach("done", machine.submit(machine.spec(name="next")))
+
+
 def test_ctrl_z_puts_the_gpu_back_and_fg_goes_on(machine):
     run = machine.start("run", machine.spec(GATED, sweep=BOTH))
     machine.wait_until_changed()

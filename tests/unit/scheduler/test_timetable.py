@@ -24,7 +24,7 @@ def scheduled(new_ticket):
     ("now", "expected"),
     [
         ("04 12:00", Wait(at("04 22:00"), "its window opens at Mon 2027-01-04 22:00 UTC")),
-        ("04 22:00", Slot(at("05 06:59:58"), whole_window=True)),
+        ("04 22:00", Slot(at("05 06:59:58"), whole_window=True, from_opening=True)),
         ("05 03:00", Slot(at("05 06:59:58"), whole_window=False)),
         ("05 06:59:59", Wait(at("05 07:00"), "its window is closing")),
         ("09 07:00", Wait(at("11 22:00"), "its window opens at Mon 2027-01-11 22:00 UTC")),
@@ -37,6 +37,7 @@ def test_a_slot_ends_in_time_to_put_the_gpu_back(scheduled, now, expected):
 def test_a_night_is_not_a_whole_window_when_the_weekend_is_longer(scheduled):
     ticket = scheduled(window=["22:00-07:00", "weekends"])
     assert [slot_for(ticket, at(now)).whole_window for now in ("04 22:00", "08 22:00")] == [False, True]
+    assert [slot_for(ticket, at(now)).from_opening for now in ("04 22:00", "05 03:00")] == [True, False]
 
 
 def test_stop_by_counts_from_the_start_and_cuts_a_window_short(scheduled):
