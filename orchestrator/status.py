@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import socket
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -90,6 +91,11 @@ class Status:
     def card(self) -> str:
         number = f"GPU {self.card_number}" if self.card_number else ""
         return " ".join(filter(None, (number, self.model))) or "an unnamed GPU"
+
+    @property
+    def elsewhere(self) -> bool:
+        """Whether it belongs to another node that shares the database."""
+        return self.host not in (None, socket.gethostname())
 
     def check_deletable(self) -> None:
         if self.state not in ENDED or self.recurs_at:

@@ -62,7 +62,7 @@ def _await_stop(found: Found, on_delay: Callable[[list[Status]], None]) -> list[
     while True:
         statuses = [found.source.study(status.id)[0] for status in found.statuses]
         waited_s = time.monotonic() - began_s
-        pending = [status for status in statuses if status.state in ACTIVE and not status.unresponsive]
+        pending = [one for one in statuses if one.state in ACTIVE and not one.unresponsive and not one.elsewhere]
         if not pending or waited_s > STOP_PATIENCE_S:
             return statuses
         if waited_s > QUIET_S and not told:

@@ -12,10 +12,8 @@ from orchestrator.status import Status
 
 def _moment(text: str, days_after_a_date: int) -> float:
     try:
-        return time.time() - units.seconds(text)
-    except ValueError:
-        pass
-    try:
+        if "-" not in text and text.strip()[-1:].isalpha():  # a bare 2026 is no number of seconds
+            return time.time() - units.seconds(text)
         moment = datetime.fromisoformat(text.strip())
         is_a_date = len(text.strip()) <= len(date.min.isoformat())
         return (moment + timedelta(days=days_after_a_date if is_a_date else 0)).timestamp()

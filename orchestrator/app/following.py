@@ -1,5 +1,6 @@
 """Listing sweeps, and following them to their end."""
 
+import contextlib
 import functools
 import math
 import time
@@ -7,10 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from orchestrator.app.filtering import NO_FILTER, Filter
-from orchestrator.errors import UnavailableError
+from orchestrator.errors import InputError, UnavailableError
 from orchestrator.paths import Home
 from orchestrator.records import ACTIVE, ENDED, State
-from orchestrator.results.sources import Found, Remote, find_study, sources
+from orchestrator.results.sources import Remote, Source, find_study, sources
 from orchestrator.status import Status
 
 T = TypeVar("T")
@@ -58,30 +59,42 @@ def ids_of(reference: str) -> list[str]:
     return [status.id for status in find_study(reference).statuses]
 
 
-def _find(sweep_id: str) -> Found:
-    return patiently(lambda: find_study(sweep_id))
+class Followed:
+    """The study that a reference meant at first, whatever it comes to mean. Sweeps of other nodes may yet join it."""
+
+    def __init__(self, reference: str) -> None:
+        self._reference = reference
+        self._ids = ids_of(reference)
+
+    def _look(self) -> list[tuple[Source, Status]]:
+        seen: dict[str, tuple[Source, Status]] = {}
+        with contextlib.suppress(InputError):  # it may have been renamed
+            source, statuses = find_study(self._reference)
+            if any(status.id in self._ids for status in statuses):
+                seen = {status.id: (source, status) for status in statuses}
+        self._ids = list(dict.fromkeys([*self._ids, *seen]))
+        for sweep_id in set(self._ids) - seen.keys():
+            source, (status,) = find_study(sweep_id)
+            seen[sweep_id] = (source, status)
+        return [seen[sweep_id] for sweep_id in self._ids]
+
+    def statuses(self) -> list[Status]:
+        return [status for _, status in patiently(self._look)]
+
+    def wait(self, timeout_s: float | None) -> bool:
+        """Block until every sweep has ended, or is paused for good. False if the time ran out first."""
+        deadline_s = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
+        while not all(_has_stopped(*sweep) for sweep in patiently(self._look)):
+            if time.monotonic() > deadline_s:
+                return False
+            time.sleep(POLL_S * math.sqrt(len(self._ids)))  # a large study costs more to ask about
+        return True
 
 
-def current(ids: list[str]) -> list[Status]:
-    return [_find(sweep_id).statuses[0] for sweep_id in ids]
-
-
-def _has_stopped(sweep_id: str) -> bool:
-    source, (status,) = _find(sweep_id)
+def _has_stopped(source: Source, status: Status) -> bool:
     # Only a daemon can carry a paused sweep on while we wait.
     stranded = status.state == State.PAUSED and (status.overdue or not isinstance(source, Remote))
     return status.state in ENDED or stranded
-
-
-def wait(ids: list[str], timeout_s: float | None) -> bool:
-    """Block until every sweep has ended, or is paused for good. False if the time ran out first."""
-    deadline_s = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
-    for sweep_id in ids:
-        while not _has_stopped(sweep_id):
-            if time.monotonic() > deadline_s:
-                return False
-            time.sleep(POLL_S)
-    return True
 
 
 def log_chunks(ids: list[str], follow: bool) -> Iterator[tuple[str, str]]:

@@ -90,10 +90,16 @@ def run_spec(
     """With a `key`, the sweeps that an earlier call with that key began are resumed."""
     home, caller, observer = Home.find(), Identity.of_caller(), observer or Observer()
     site, simulate = Site(home.config), admission.canonical(simulate)
-    survey = functools.cache(lambda: probe.survey(site.config.driver_timeout_s))
+    full_survey = functools.cache(lambda: probe.full_survey(site.config.driver_timeout_s))
+
+    def survey() -> list[GpuInfo]:
+        return full_survey().gpus
+
     if not simulate:
         check_programs(spec)
         spec = with_usable_gpus(spec, survey)
+        for warning in admission.left_out(full_survey()) if spec.all_gpus else ():
+            observer.warn(warning)
     study = admission.preflight(spec, simulate, survey, site.config, for_daemon=False)
     for warning in study.warnings:
         observer.warn(warning)

@@ -26,7 +26,7 @@ def _places(statuses: Sequence[Status]) -> list[str]:
 
 
 def print_list(statuses: Sequence[Status]) -> None:
-    columns = {
+    columns: dict[str, list[str | None]] = {
         "id": [status.id for status in statuses],
         "name": [title(status) for status in statuses],
         "state": [status.state for status in statuses],

@@ -7,7 +7,7 @@ from orchestrator.cli import output
 from orchestrator.cli.launch import AcceptChanges
 from orchestrator.cli.output import Json, SweepName
 from orchestrator.cli.progress import progress_line, tell_study
-from orchestrator.records import State
+from orchestrator.records import ENDED, State
 from orchestrator.status import Status
 
 
@@ -19,6 +19,9 @@ def _say_delay(statuses: list[Status]) -> None:
 def _stop(reference: str, state: State, as_json: bool) -> None:
     statuses = control.stop(reference, state, _say_delay)
     tell_study(statuses, as_json)
+    for status in statuses:
+        if status.elsewhere and status.state not in (state, *ENDED):
+            output.warn(f"{status.label} is on {status.host}, and goes on. Give the same command there.")
     stopped = all(status.state in (state, *control.FINAL) and not status.quarantined for status in statuses)
     raise typer.Exit(0 if stopped else 1)
 

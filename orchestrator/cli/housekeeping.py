@@ -1,7 +1,6 @@
 """Changing stored sweeps: extend, tag, rename and delete."""
 
 import os
-import socket
 import sys
 from typing import Annotated
 
@@ -126,7 +125,7 @@ def delete(
 
     deleted = housekeeping.delete(sweep, lambda statuses: yes or _ask(statuses))
     for status in deleted:
-        if status.origin == Origin.MEASURED and status.host not in (None, socket.gethostname()):
+        if status.origin == Origin.MEASURED and status.elsewhere:
             output.warn(f"The log and output of {status.id} stay on {status.host}, in its logs folder.")
     text = "\n".join(f"Deleted {status.label}." for status in deleted) or "Nothing is deleted."
     output.tell(as_json, {"deleted": [status.id for status in deleted]}, text)

@@ -77,9 +77,9 @@ def wait(
     sweepctl wait train-clocks --timeout 8h && sweepctl report train-clocks
     """
     timeout_s = output.parsed("--timeout", units.seconds, timeout)
-    ids = following.ids_of(sweep)
-    ended = following.wait(ids, timeout_s)
-    statuses = following.current(ids)
+    study = following.Followed(sweep)
+    ended = study.wait(timeout_s)
+    statuses = study.statuses()
     if not ended:
         raise SweepctlError(f"Gave up waiting after {timeout}. " + "\n".join(map(progress_line, statuses)))
     tell_study(statuses, as_json)
@@ -92,10 +92,10 @@ def watch(sweep: MaybeSweep = None, as_json: Json = False) -> None:
     \b
     sweepctl watch train-clocks
     """
-    ids = following.ids_of(sweep) if sweep else None
+    study = following.Followed(sweep) if sweep else None
 
     def current() -> list[Status]:
-        return following.current(ids) if ids else following.patiently(lambda: following.listing(False).statuses)
+        return study.statuses() if study else following.patiently(lambda: following.listing(False).statuses)
 
     if as_json:
         output.emit([one.to_json() for one in current()])

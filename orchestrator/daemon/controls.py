@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from aiohttp import web
 
@@ -13,6 +14,8 @@ from orchestrator.daemon.requests import Context, Submission, Text, body_of, pee
 from orchestrator.daemon.surveys import Surveys
 from orchestrator.daemon.views import Views
 from orchestrator.errors import DeniedError, InputError, UnavailableError
+from orchestrator.gpu import probe
+from orchestrator.gpu.device import GpuInfo
 from orchestrator.processes import Identity
 from orchestrator.records import Json, State
 from orchestrator.scheduler import admission, extending
@@ -40,6 +43,7 @@ class Controls:
         self._supervisor, self._queue = supervisor, supervisor.queue
         self._views, self._surveys, self._simulate = views, surveys, simulate
         self._planner = Planner()
+        self._surveying_all = ThreadPoolExecutor(2, thread_name_prefix="survey-all")
         self._bodies: defaultdict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(BODIES_AT_ONCE))
         self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         """Each user has one submission with the planner at a time, so users take turns."""
@@ -70,12 +74,23 @@ class Controls:
         async with self._bodies[peer.uid]:
             return await self._submit(peer, await body_of(request, Submission))
 
+    async def _present(self, wanted: Spec) -> tuple[list[GpuInfo], list[str]]:
+        """The GPUs that a spec names, and warnings of any that "all" misses."""
+        if self._simulate:
+            return [], []
+        if not wanted.all_gpus:
+            return await self._surveys.of(tuple(wanted.gpus)), []
+        timeout_s = self._supervisor.site.config.driver_timeout_s
+        survey = await asyncio.wrap_future(self._surveying_all.submit(probe.full_survey, timeout_s))
+        return survey.gpus, admission.left_out(survey)
+
     async def _submit(self, peer: Peer, submission: Submission) -> Json:
         identity, config = submission.identity(peer), self._supervisor.site.config
         wanted = validate(Spec, {"gpus": submission.spec.get("gpus", [0])})
-        present = [] if self._simulate else await self._surveys.of(None if wanted.all_gpus else tuple(wanted.gpus))
+        present, left_out = await self._present(wanted)
         async with self._turns[identity.uid]:
             study = await self._planner.plan(submission.spec, self._simulate, present, config)
+            study.warnings += left_out
             drafted = admission.make_tickets(
                 study, identity, self._queue.spool, False, submission.key, submission.study
             )

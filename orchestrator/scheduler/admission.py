@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass, replace
 from orchestrator import __version__
 from orchestrator.errors import DeniedError, InputError
 from orchestrator.gpu.device import GpuInfo, select, select_each
+from orchestrator.gpu.probe import Survey
 from orchestrator.gpu.simulated import cards
 from orchestrator.processes import Identity
 from orchestrator.records import Json, Origin, new_id
@@ -49,19 +50,42 @@ def gpus_of(simulate: str | None, survey: Callable[[], list[GpuInfo]]) -> tuple[
     return [replay.info], replay
 
 
+def _allowed(present: list[GpuInfo], policy: Policy) -> tuple[list[GpuInfo], list[str]]:
+    """The GPUs that "all" means, and a warning for each other one. If none is allowed, the gate will say so."""
+    allowed, warnings = [], []
+    for gpu in present:
+        try:
+            policy.check_values([gpu], {})
+            allowed.append(gpu)
+        except DeniedError:
+            warnings.append(f'gpus: "all" leaves out {gpu}, which site policy does not allow.')
+    return (allowed, warnings) if allowed else (present, [])
+
+
+def left_out(survey: Survey) -> list[str]:
+    """Warnings of the GPUs that "all" misses because they do not answer."""
+    return [f'gpus: "all" leaves out GPU {asked}. {why}' for asked, why in survey.problems.items()]
+
+
 def plans_for(
     spec: Spec, simulate: str | None, survey: Callable[[], list[GpuInfo]], policy: Policy | None = None
 ) -> list[Plan]:
     """One plan for each GPU, or one for all of them together."""
     check_size(spec)
     present, replay = gpus_of(simulate, survey)
-    gpus = present if spec.all_gpus else select_each(present, spec.gpus)
+    gpus, warnings = (
+        _allowed(present, policy or Policy.model_validate({}))
+        if spec.all_gpus
+        else (select_each(present, spec.gpus), [])
+    )
     if not gpus:
         raise InputError("gpus: no GPU answers here. See `sweepctl doctor`.")
     groups = [gpus] if spec.together else [[gpu] for gpu in gpus]
     if replay:
         return [make_plan(spec, group, replay.settings) for group in groups]
-    return [make_plan(with_knob_to_search(spec, group, policy), group) for group in groups]
+    plans = [make_plan(with_knob_to_search(spec, group, policy), group) for group in groups]
+    plans[0].warnings += warnings
+    return plans
 
 
 def check(plan: Plan, config: Config, for_daemon: bool) -> None:
@@ -102,7 +126,7 @@ def preflight(
 ) -> Study:
     if spec.schedule.cron and not for_daemon:
         raise InputError("schedule.cron needs the daemon. Use `sweepctl submit`.")
-    plans = plans_for(spec, simulate, survey, config.policy)
+    plans = plans_for(spec, simulate, survey, config.policy if for_daemon or simulate is None else None)
     for plan in plans:
         check(plan, config, for_daemon)
     shared = spec.to_json()  # one copy for all the cards, unless a knob was chosen for each

@@ -141,7 +141,7 @@ class Spec(Section):
     workload: Workload | None = None
     protocol: Protocol = Field(default_factory=lambda: Protocol.model_validate({}))
     goal: Goal = Field(default_factory=lambda: Goal.model_validate({}))
-    search: Search = Field(default_factory=Search)
+    search: Search = Field(default_factory=lambda: Search.model_validate({}))
     sensors: Annotated[dict[Name, ExtraSensor], Field(max_length=8)] = {}
     schedule: Schedule = Field(default_factory=Schedule)
 

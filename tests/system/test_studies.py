@@ -15,6 +15,7 @@ from tests.support.node import FIRST, SECOND, as_user
 from tests.support.standin import until
 from tests.system.test_users import node  # noqa: F401
 
+GPU_IS_LOST = 15
 CLOCK = {"graphics_mhz": [900]}
 
 
@@ -150,3 +151,15 @@ def test_only_the_owner_extends_and_only_they_or_root_keep_house(node):  # noqa:
     assert (first["cwd"] / "who").read_text().split() == [str(FIRST)] * 3
     node.cli("delete", "test", "--yes")
     assert node.client().call("sweeps") == []
+
+
+@pytest.mark.parametrize("command", ["run", "submit"])
+def test_all_names_the_cards_that_it_leaves_out(machine, command):
+    machine.tool("create", 3)
+    machine.fault("*", GPU_IS_LOST, gpu=2)
+    machine.configure("[policy]\ngpus = [1, 2]\n")
+    if command == "submit":
+        machine.daemon()
+    done = machine.cli(command, machine.spec(gpus="all"), "--json")
+    assert [sweep["gpu_indices"] for sweep in json.loads(done.stdout)["sweeps"]] == [[1]]
+    assert "leaves out GPU 0" in done.stderr and "leaves out GPU 2" in done.stderr

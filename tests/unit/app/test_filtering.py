@@ -38,7 +38,7 @@ def test_each_filter(part, passing, failing):
 
 def test_a_time_may_be_an_age_and_nothing_else():
     assert start_of("1d") - start_of("7d") == pytest.approx(6 * 86400, abs=60)
-    for text in ("yesterday", "2026-13-01", "9999-12-31"):
+    for text in ("yesterday", "2026", "2026-13-01", "9999-12-31"):
         with pytest.raises(ValueError, match="is no time"):
             end_of(text)
 
