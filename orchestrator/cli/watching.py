@@ -8,7 +8,7 @@ import typer
 
 from orchestrator import units
 from orchestrator.app import filtering, following
-from orchestrator.cli import board, output
+from orchestrator.cli import board, holding, output
 from orchestrator.cli.output import Json, SweepName
 from orchestrator.cli.progress import progress_line, tell_study
 from orchestrator.errors import NotFoundError, SweepctlError
@@ -56,7 +56,8 @@ def status(
     statuses, more = following.listing(everything or as_json, wanted)
     if as_json:
         output.emit([one.to_json() for one in statuses])
-    elif statuses:
+        return
+    if statuses:
         board.print_list(statuses)
         if more:
             output.say("… and more; --all lists them.")
@@ -64,6 +65,8 @@ def status(
         output.say(f"{NONE_YET}{Home.find().sudo_hint}")
     else:
         output.say("No sweep passes these filters.")
+    if wanted == filtering.NO_FILTER:
+        holding.show_holds()
 
 
 def wait(
