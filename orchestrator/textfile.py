@@ -4,7 +4,7 @@ import io
 import re
 from typing import IO
 
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def as_text(stream: IO[bytes], head: bytes) -> IO[str]:
@@ -12,7 +12,9 @@ def as_text(stream: IO[bytes], head: bytes) -> IO[str]:
     import chardet
 
     found = chardet.detect(head, include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False)
-    return io.TextIOWrapper(stream, found["encoding"] or "utf-8", errors="replace")
+    # ASCII is found soonest, and what follows such a start is most likely UTF-8.
+    encoding = "utf-8" if found["encoding"] in (None, "ascii") else found["encoding"]
+    return io.TextIOWrapper(stream, encoding, errors="replace")
 
 
 def decode(raw: bytes) -> str:

@@ -11,7 +11,7 @@ from orchestrator.textfile import as_text, without_colours
 
 LARGEST_BYTES = 2 << 30
 BLOCK_CHARACTERS = 1 << 20
-HEAD_BYTES = 1 << 13
+HEAD_BYTES = 1 << 14
 MOST_LINES_IN_A_CELL = 10
 _BINARY = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"SQLite format")
 
@@ -27,8 +27,10 @@ def text_blocks(path: Path, progress: Progress = no_progress) -> Iterator[str]:
     """The file may be gzipped. What terminals, crashes and joined files leave behind is removed."""
     try:
         size, characters = path.stat().st_size, 0
-        with path.open("rb") as file:
-            stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        with path.open("rb", HEAD_BYTES) as file:
+            stream: Any = file
+            if stream.peek(2).startswith(b"\x1f\x8b"):
+                stream = gzip.GzipFile(fileobj=file)
             head = stream.peek(HEAD_BYTES)
             if head.startswith(_BINARY):
                 raise InputError(f"{path} is a spreadsheet, an archive or a database. Save it as CSV.")
