@@ -98,6 +98,8 @@ def import_table(
     if hints.power_column:
         mapping.setdefault("power_w", []).append(Choice(hints.power_column, unit_named(hints.power_unit or "")))
     imported = table.import_table(path, table.TableOptions(mapping, by, gemm_size), progress)
+    if hints.period_s or (hints.power_unit and not hints.power_column):
+        imported.warnings.append("--period and --unit are for logs. For a table, write `--column power_w=NAME:mW`.")
     return _stored(_open_store(), imported, name, path, progress)
 
 

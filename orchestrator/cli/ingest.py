@@ -81,7 +81,8 @@ def _print_reading(reading: "Reading") -> None:
 
 
 def _print_sweeps(sweeps: list[Sweep]) -> None:
-    output.table("", ["id", "name", "runs"], [[sweep.id, sweep.name, sweep.runs_done] for sweep in sweeps])
+    rows = [[sweep.id, sweep.name, sweep.runs_done, sweep.gpu_uuid or sweep.gpu_name] for sweep in sweeps]
+    output.table("", ["id", "name", "runs", "GPU"], rows)
 
 
 def _print_bursts(gpu: "Summary") -> None:

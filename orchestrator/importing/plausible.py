@@ -68,11 +68,12 @@ def check_values(path: Path, roles: Roles, values: Values, warnings: list[str]) 
     if power := columns.get("power_w"):
         limits = ONE_GPU_W if power.assumed else ONE_NODE_W
         problems.append(_out_of_range(power, values["power_w"], limits))
-    if "time_s" in columns and _are_samples(roles, values):
+    if (time := columns.get("time_s")) and _are_samples(roles, values):
+        unit = "ns" if (_usual(values["time_s"]) or 0) > LONGEST_RUN_S else time.unit
         problems.append(
-            f"{columns['time_s'].name!r} holds timestamps, not durations, so the rows are samples and not runs. Use "
+            f"{time.name!r} holds timestamps, not durations, so the rows are samples and not runs. Use "
             "`sweepctl analyze`, or write one log for each setting and import their folder. If they are durations, "
-            f"add {columns['time_s'].flag('s')} with their unit."
+            f"give their unit, as in {time.flag(unit)}."
         )
     if not any(problems):
         problems.append(_disagreement(roles, values, warnings))

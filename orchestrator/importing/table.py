@@ -89,7 +89,7 @@ class _Reader:
         sweeps = self._grouped(self._runs(values))
         if not roles.exported:
             plausible.check_runs(path, roles, sweeps, likely(self._table, "rate", roles.others), self._warnings)
-        columns = [*roles.columns.values(), *roles.repeats, *(Column("by", i, self._table.names[i]) for i in self._by)]
+        columns = [*roles.columns.values(), *roles.repeats, *(self._table.column("workload", i) for i in self._by)]
         return Imported("sweepctl export" if roles.exported else "table", columns, sweeps, self._warnings)
 
     def _rows_of_runs(self, blocks: Iterable[str]) -> Rows:
