@@ -1,13 +1,18 @@
 """`import` and `analyze`, from the command line to the database."""
 
 import re
+import shlex
 
 import pytest
+from typer.testing import CliRunner
 
 from orchestrator.app.importing import Hints, import_folder, import_table
+from orchestrator.cli import build_app
 from orchestrator.errors import InputError
 from orchestrator.results.derived import own_store
 from orchestrator.results.loaded import load
+from tests.conftest import REPOSITORY
+from tests.support.manual import blocks
 from tests.unit.importing.test_tables import CASES
 
 
@@ -59,3 +64,12 @@ def test_a_star_in_a_pattern_is_no_parameter(tmp_path):
         (tmp_path / "logs/gemm" / name).write_text("time,power\n0,100\n1,100\n")
     import_folder(tmp_path / "logs", "{app}/clk{freq}_r{run}_*", Hints())
     assert [(run["graphics_mhz"], run["repeat"]) for run in load("gemm").runs] == [(900, 0), (900, 1)]
+
+
+def test_the_manual_s_example_of_mapping(tmp_path, monkeypatch):
+    page = REPOSITORY / "docs/logs.md"
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "results.csv").write_text(*blocks(page, "csv"))
+    for line in blocks(page, "sh")[0].splitlines():
+        assert CliRunner().invoke(build_app(), shlex.split(line)[1:]).exit_code == 0
+    assert [load(name).best()["setting"]["power_limit_w"] for name in ("resnet", "bert")] == [150, 250]
