@@ -72,4 +72,5 @@ def test_the_manual_s_example_of_mapping(tmp_path, monkeypatch):
     (tmp_path / "results.csv").write_text(*blocks(page, "csv"))
     for line in blocks(page, "sh")[0].splitlines():
         assert CliRunner().invoke(build_app(), shlex.split(line)[1:]).exit_code == 0
-    assert [load(name).best()["setting"]["power_limit_w"] for name in ("resnet", "bert")] == [150, 250]
+    savings = [load(name).best()["energy_saving_pct"] for name in ("resnet", "bert")]
+    assert savings == pytest.approx([100 * (1 - 125 / 783 / 0.21), 100 * (1 - 148 / 120 / (240 / 170))])
