@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from orchestrator.app.findings import Finding, Level
+from orchestrator.app.hold_findings import hold_findings
 from orchestrator.app.residents import occupancy
 from orchestrator.daemon.client import Client
 from orchestrator.errors import SweepctlError
@@ -164,7 +165,7 @@ def _daemon(home: Home) -> Iterator[Finding]:
 def examine(verify: bool = False, gpu: int | str | None = None, record: Path | None = None) -> Checkup:
     """With `verify`, the GPU is CHANGED for some seconds, and a conformance record is written."""
     home = Home.find()
-    findings = [*_driver(home), _cupy(), *_database(home), *_daemon(home)]
+    findings = [*_driver(home), _cupy(), *_database(home), *_daemon(home), *hold_findings(home)]
     if verify:
         from orchestrator.app.verifying import verify_control
 

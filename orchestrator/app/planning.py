@@ -105,8 +105,9 @@ def preview(spec: Spec, simulate: str | None = None) -> list[Preview]:
 
     if not simulate:
         spec = with_usable_gpus(spec, present)
+    if not simulate and not spec.all_gpus:
         survey.chosen(spec.gpus)  # a GPU that does not answer is named as such
-    plans = admission.plans_for(spec, simulate, present)
+    plans = admission.plans_for(spec, simulate, present, None if simulate else config.policy)
     if not simulate:
         for plan in plans:
             config.policy.check(plan.gpus, plan.settings)

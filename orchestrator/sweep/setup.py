@@ -12,6 +12,7 @@ from orchestrator.gpu.custody import Custody, RestoreError
 from orchestrator.gpu.device import Gpu, GpuLostError, RefusedError
 from orchestrator.gpu.journal import Journal
 from orchestrator.gpu.simulated.backend import SimulatedBackend
+from orchestrator.gpu.standing import with_hold
 from orchestrator.meter.meter import Meter
 from orchestrator.records import Run
 from orchestrator.spec.plan import Plan
@@ -74,6 +75,15 @@ def _open_as_planned(backend: Backend, plan: Plan, sweep_id: str) -> Sequence[Gp
         if plan.spec.changes_settings and now.refusal:
             raise RefusedError(f"{now}: {now.refusal}.")
     return gpus
+
+
+def _warn_of_moved_baselines(plan: Plan, gpus: Sequence[Gpu], channel: Channel) -> None:
+    for planned, gpu in zip(plan.gpus, gpus, strict=True):
+        if with_hold(gpu.info).held != planned.held:
+            channel.caution(
+                f"A hold on {gpu.info} was made, changed or released since this sweep was submitted, so its baseline "
+                "has moved. Runs from before and after may not compare."
+            )
 
 
 def _claims(workload: Workload, order: Order, policy: Policy) -> Claims:
@@ -157,6 +167,7 @@ def real_measurer(
             )
             stack.callback(custody.release)
             custodies.append(custody)
+        _warn_of_moved_baselines(plan, gpus, channel)
 
         neighbours = Neighbours(gpus, _claims(workload, order, policy))
         other_gpus = OtherGpus(backend.open, {gpu.info.uuid for gpu in gpus}) if workload.command else None

@@ -206,3 +206,8 @@ print(json.dumps([polled, [power_w for _, power_w in gpu.drain()]]))
     polled, buffered = machine.python(read)
     assert None in polled and set(polled) <= {None, 600}
     assert len(buffered) < 120 and max(buffered) == 600
+
+
+def test_a_plan_for_all_gpus_has_a_sweep_for_each(machine):
+    spec = machine.spec(sweep={"graphics_mhz": [900]}, gpus="all")
+    assert len(machine.json("plan", spec)["other_sweeps"]) == 1

@@ -274,3 +274,14 @@ def test_without_counters_such_a_job_is_told_to_print(machine, card, complaint):
     spec = machine.spec(["standin", "work", "0", "600"], workload=SILENT, protocol={"retries": 0})
     stderr = machine.cli("run", spec, status=1).stderr
     assert complaint in stderr and "progress.regex" in stderr
+
+
+def test_a_hold_made_while_a_sweep_is_paused_draws_a_warning(machine):
+    running = machine.start("run", machine.spec(["sh", "-c", "test -e resumed || sleep 600; sleep 0.15"], sweep=CLOCK))
+    until(machine.workloads)
+    running.terminate()
+    assert "baseline has moved" not in machine.finish(running, status=1).stderr
+    (machine.root / "resumed").touch()
+    machine.cli("hold", "--cap", 400, "--gpus", 0)
+    assert "its baseline has moved" in machine.cli("resume", "test").stderr
+    assert any(check["topic"] == "hold" and "400 W" in check["message"] for check in machine.json("doctor")["checks"])
