@@ -5,7 +5,7 @@ import os
 import time
 from datetime import UTC, datetime
 
-from orchestrator.daemon.client import Client
+from orchestrator.daemon.client import TIMEOUT_S, Client
 
 BOTH = {"graphics_mhz": [900], "power_limit_w": [400]}
 GATED = ["sh", "-c", "until test -e go; do sleep 0.05; done; sleep 0.1"]
@@ -52,7 +52,7 @@ class User(Client):
             os.setegid(0)
 
     def connect(self):
-        return self._connect(30)
+        return self._connect(TIMEOUT_S)
 
     def body(self, spec):
         return {"spec": json.loads(spec.read_text()), "cwd": str(self.folder), "env": self._env}
