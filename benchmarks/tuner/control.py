@@ -1,7 +1,8 @@
 """The tuner on one-hour jobs whose truth is known, beside Zeus's procedure and a fixed cap of 70%.
 
 `kept` is the share of jobs that ended no more than half a point past the limit, and `worst` the most by which any
-passed it. `of best` is the mean saving over that of the best fixed setting within the limit, found with hindsight.
+passed it. `of best` is the mean saving over that of the best fixed setting within the limit, found with hindsight,
+and `least` the lowest such share of any job that had 2% or more to save.
 `covered` is how often the 95% intervals of the slowdown and of the saving held the truth.
 The recorded jobs need the public table under SWEEPCTL_DATA.
 """
@@ -22,6 +23,7 @@ from orchestrator.spec.model import Goal
 from tests.support.paced import at_fixed, best_fixed_pct
 
 GRACE_PCT = 0.5
+WORTHWHILE_PCT = 2.0
 FIXED_CAP = 0.7
 CAP_STEPS = 50
 GOOD_SIGNALS = (Signal.WORK, Signal.DRAM)
@@ -80,6 +82,7 @@ def _covered(trials, which):
 def row(label, trials, limit_pct, method="sweepctl"):
     slowdowns, savings = zip(*(one.results[method] for one in trials), strict=True)
     best_pct = fmean(one.best_pct for one in trials)
+    shares = [100 * one.results[method][1] / one.best_pct for one in trials if one.best_pct >= WORTHWHILE_PCT]
     return {
         "jobs": label,
         "n": len(trials),
@@ -88,6 +91,7 @@ def row(label, trials, limit_pct, method="sweepctl"):
         "slower %": f"{fmean(slowdowns):.1f}",
         "saved %": f"{fmean(savings):.1f}",
         "of best %": f"{100 * fmean(savings) / best_pct:.0f}" if best_pct else "-",
+        "least %": f"{min(shares):.0f}" if shares else "-",
         "covered %": f"{_covered(trials, 0)} / {_covered(trials, 1)}" if method == "sweepctl" else "",
     }
 

@@ -1,7 +1,8 @@
 """Phase detection on the H100 recording under SWEEPCTL_DATA, at its own 0.2 s and as coarsely as `tune` reads.
 
 A change is one from a job or phase to another, or to idle and back. A job warms up before its first
-logged step, so after a gap the truth is the first moment from which the card stays busy.
+logged step, so after a gap the truth is the first moment from which the card stays busy. A gap of under 3 s
+between two jobs is not counted as idle. Any other change that is reported is false, a pause on the host included.
 """
 
 import csv
@@ -14,6 +15,8 @@ from orchestrator.search.tuner.records import Counters, Observation, Options
 
 WITHIN_S = 3.0
 BUSY_PCT = 10.0
+SAME_WORK = {"gemm-random": "gemm", "gemm-zeros": "gemm"}
+"""One kernel on different data, which moves only the clock that the card's limit allows."""
 
 
 def read(name):
@@ -42,10 +45,12 @@ def true_changes(rows):
         steps = list(group)
         start_s = float(steps[0]["start_s"])
         if start_s > end_s + 1:
-            if changes:
-                changes.append((end_s, "idle"))
             start_s = max(row["t_s"] for row in rows if row["t_s"] <= start_s and row["graphics_pct"] < BUSY_PCT)
-        changes.append((start_s, job.removeprefix("phases:")))
+            if changes and start_s - end_s >= WITHIN_S:
+                changes.append((end_s, "idle"))
+        work = SAME_WORK.get(job, job.removeprefix("phases:"))
+        if not changes or work != changes[-1][1]:
+            changes.append((start_s, work))
         end_s = float(steps[-1]["end_s"])
     return changes
 

@@ -15,9 +15,15 @@ class Estimate(NamedTuple):
     variance: float = 0.0
     systematic: float = 0.0
     """A standard error that repeats from one comparison to the next, and so does not average out."""
+    believed: float = 0.0
+    """That of time which no comparison measured. The prior may be wrong about every phase alike, so it adds up too."""
 
     def plus(self, other: "Estimate") -> "Estimate":
-        return Estimate(self.value + other.value, self.variance + other.variance, self.systematic + other.systematic)
+        return Estimate(*(own + more for own, more in zip(self, other, strict=True)))
+
+    def times(self, factor: float) -> "Estimate":
+        value, variance, systematic, believed = self
+        return Estimate(value * factor, variance * factor**2, systematic * factor, believed * factor)
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ class Entry:
         freedom = GUESSED_FREEDOM + (self.squared_s**2 / self.fourth_s if self.fourth_s else 0.0)
         # The first two terms of t's expansion in 1/freedom, which save importing SciPy.
         widening = 1 + (Z_95**2 + 1) / (4 * freedom) + (5 * Z_95**4 + 16 * Z_95**2 + 3) / (96 * freedom**2)
-        return math.hypot(widening * math.sqrt(estimate.variance), estimate.systematic)
+        return math.hypot(widening * math.sqrt(estimate.variance), estimate.systematic, estimate.believed)
 
 
 class Figure(NamedTuple):

@@ -16,15 +16,14 @@ BEND_LENGTH = 0.15
 """Real curves leave the family: their slopes may differ by BEND, and stay alike over BEND_LENGTH of depth."""
 ROUGHNESS = 0.003
 """How far one level may lie off any smooth curve."""
-FORGET_S = 36_000.0
-"""Over this long in a phase, as much doubt returns as the prior had."""
 LEAST_NOISE = 0.0005
 FIRST_NOISE = 0.02
 """Assumed of a comparison whose slices hold one reading each, until there are more."""
 GUESS_WEIGHT = 2.0
 """How many residuals the slices' own guess at the noise is worth."""
-NOISE_MEMORY = 0.96
-"""The share of its weight that a residual keeps at each comparison."""
+NOISE_MEMORY = 0.95
+GUESS_MEMORY = 0.8
+"""The share of its weight that a residual, and a guess, keeps at each comparison."""
 SURPRISE = 2.5
 """Two errors running of this many deviations, in one direction, mean that the curve has changed."""
 
@@ -78,10 +77,11 @@ class Curve:
         self._guesses = self._guess_sum = 0.0
         self._residuals = self._residual_sum = 0.0
         self._last_error = 0.0
+        self._slice_s: float | None = None
 
     @property
     def deviation(self) -> np.ndarray:
-        return np.sqrt(np.maximum(self.covariance.diagonal(), 0))  # type: ignore[no-any-return]
+        return np.sqrt(np.maximum(self.covariance.diagonal(), 0))
 
     @property
     def noise_variance(self) -> float:
@@ -95,45 +95,54 @@ class Curve:
         self.mean += gain * (value - self.mean[level])
         self.covariance -= np.outer(gain, column)
 
-    def age(self, time_s: float) -> None:
-        self.covariance += min(1.0, time_s / FORGET_S) * self._prior.covariance
+    def forget(self, share: float) -> None:
+        """Take back this share of the prior's doubt."""
+        self.covariance += share * self._prior.covariance
 
-    def learn(self, level: int, value: float, measured: Contrast) -> Residual:
+    def learn(self, level: int, value: float, measured: Contrast, slice_s: float) -> Residual:
+        # Longer slices are less noisy, so what was learnt of shorter ones is scaled to them.
+        scale, self._slice_s = (self._slice_s or slice_s) / slice_s, slice_s
+        self._residual_sum *= scale
         if not self._guesses:
             self._guesses = 1.0
             self._guess_sum = FIRST_NOISE**2 if measured.scatter_variance is None else measured.scatter_variance
-        self._guesses = NOISE_MEMORY * self._guesses + 1
-        self._guess_sum = NOISE_MEMORY * self._guess_sum + measured.flank_variance
+        self._guesses = GUESS_MEMORY * self._guesses + 1
+        self._guess_sum = GUESS_MEMORY * scale * self._guess_sum + measured.flank_variance
 
         noise, miss = self.noise_variance, value - float(self.mean[level])
         error = miss / float(self.covariance[level, level] + noise) ** 0.5
         if min(abs(error), abs(self._last_error)) > SURPRISE and error * self._last_error > 0:
-            self.covariance += self._prior.covariance
+            self.forget(1.0)
         self._last_error = error
 
         doubt = float(self.covariance[level, level])
         share = noise / (noise + doubt)
         self._residuals = NOISE_MEMORY * self._residuals + share
         self._residual_sum = NOISE_MEMORY * self._residual_sum + (share * miss) ** 2
-        self.tell(level, value, self.noise_variance)
+        self.tell(level, value, noise)
         return Residual(share * miss, share * doubt, miss / noise**0.5)
 
 
 class Belief:
     def __init__(self, values: list[float], reference: float, is_clock: bool, server: bool) -> None:
         """`reference` is the clock, or the power, at the baseline. Levels above it change nothing."""
+        self.reference = reference
         self.depths = np.maximum(0, np.log(reference / np.array(values)))
         time, power = priors(is_clock, server)
         self.time, self.power = Curve(time.at(self.depths)), Curve(power.at(self.depths))
-        self._server = server
+        self.server = server
 
     @property
     def log_energy(self) -> np.ndarray:
-        return self.power.mean if self._server else self.power.mean + self.time.mean
+        return self.power.mean if self.server else self.power.mean + self.time.mean
+
+    def forget(self, share: float) -> None:
+        self.time.forget(share)
+        self.power.forget(share)
 
     def variances(self, amounts: dict[int, float]) -> tuple[float, float]:
         """Of the sums over levels of these amounts times log time, and times log energy."""
         weights = np.zeros(len(self.depths))
         weights[list(amounts)] = list(amounts.values())
         time, power = (max(0.0, float(weights @ curve.covariance @ weights)) for curve in (self.time, self.power))
-        return time, power if self._server else time + power
+        return time, power if self.server else time + power

@@ -18,7 +18,7 @@ LEAST_CAUTION = 0.3
 """The estimate stays CAUTION errors below the limit plus GRACE, and LEAST_CAUTION errors below the limit itself."""
 SPEND_OVER = 0.15
 """Time in hand, or owed, is spread over this share of the job so far. Steady settings save more than swings."""
-LONGEST_STEP = 0.15
+LONGEST_STEP = 0.2
 """How much deeper than any level measured the next may be."""
 OPTIMISM = 0.5
 """Deviations of benefit credited to a level that is little known, so that it gets tried."""
@@ -27,6 +27,8 @@ LEAST_GAIN = 0.003
 PRICES = np.concatenate([[0], np.geomspace(0.05, 50, 40)])
 """Of time in terms of the objective. Phases share the limit best when all pay the same."""
 BASELINE_SHARE = (0.02, 1 / 3)
+PLENTY = 0.1
+"""With this share of the limit still unspent, a margin costs nothing, and the baseline's share is halved."""
 LONGEST_HOLD = 0.5
 """As a share of the time that the phase has run, so that a young belief is soon tested again."""
 
@@ -76,10 +78,13 @@ def _fair_loss(own: Demand, others: Sequence[Demand], aim: Aim, target: float) -
     return float(allowed_s - others_s[affordable[0] if len(affordable) else -1]) / own.time_s
 
 
-def _hold_s(belief: Belief, limit: float, job_s: float, phase_s: float, slice_s: float) -> float:
+def _hold_s(belief: Belief, limit: float, job_s: float, phase_s: float, slice_s: float, in_hand_s: float) -> float:
     """A baseline share b forgoes b of the saving, and leaves a margin that falls as √b. This balances the two."""
     noise = belief.time.noise_variance * slice_s / (max(limit, GRACE) ** 2 * job_s)
-    share = min(max(noise ** (1 / 3), BASELINE_SHARE[0]), BASELINE_SHARE[1])
+    share = noise ** (1 / 3)
+    if in_hand_s > PLENTY * limit * job_s:
+        share /= 2
+    share = min(max(share, BASELINE_SHARE[0]), BASELINE_SHARE[1])
     return float(min(slice_s / share - 3 * slice_s, LONGEST_HOLD * phase_s))
 
 
@@ -88,7 +93,7 @@ def plan(own: Demand, others: Sequence[Demand], aim: Aim, in_hand_s: float, slic
     if own.belief is None:
         return None
     job_s = own.time_s + sum(other.time_s for other in others)
-    hold_s = _hold_s(own.belief, aim.limit, job_s, own.time_s, slice_s)
+    hold_s = _hold_s(own.belief, aim.limit, job_s, own.time_s, slice_s, in_hand_s)
     cycle_s = hold_s + 3 * slice_s
     earning = aim.limit / (1 + aim.limit)
     target = earning + in_hand_s / max(cycle_s, SPEND_OVER * job_s)

@@ -54,6 +54,7 @@ class Tuner:
         self._last: Placed | None = None
         self._setting_since_s = -math.inf
         self._busy_pct = Mean(REST_S)
+        self._stopped = False
 
     def observe(self, seen: Observation) -> Decision:
         if not seen.duration_s > 0:
@@ -64,13 +65,19 @@ class Tuner:
             self._energy_j = (self._energy_j or 0.0) + seen.energy_j
         for placed in self._detector.place(seen):
             self._take(placed)
-        if failure := self._guards.check(seen, self._decision.setting, self._ladder):
+        if not self._stopped and (failure := self._guards.check(seen, self._decision.setting, self._ladder)):
             self._ladder, note = failure
             self._notes[note] = None
             for number in list(self._learners):
                 self._retire(number)
-        self._decision = self._decide(seen)
+        self._decision = self._watch() if self._stopped else self._decide(seen)
         return self._decision
+
+    def stop_setting(self) -> None:
+        """The GPU has gone back for good. Only watch from now on, and keep the account and the memory."""
+        self._stopped = True
+        for learner in self._learners.values():
+            learner.close()
 
     def _take(self, placed: Placed) -> None:
         seen, number, typical = placed
@@ -119,6 +126,14 @@ class Tuner:
         self._retired += learner.entry()
         self._retired_comparisons += learner.comparisons
 
+    def _watch(self) -> Decision:
+        number = self._detector.current
+        if not number:
+            return Decision(Setting(), State.WATCHING if number is None else State.IDLE, "only watching", number)
+        learner = self._learner(number)
+        learner.signal = learner.traits.signal()
+        return Decision(Setting(), State.WATCHING, "only watching", number, learner.signal)
+
     def _decide(self, seen: Observation) -> Decision:
         number, baseline = self._detector.current, self._ladder.baseline
         if number is None:
@@ -127,10 +142,7 @@ class Tuner:
             return Decision(baseline, State.IDLE, "the GPU is idle", IDLE)
         learner = self._learner(number)
         if objection := self._objection(seen, learner):
-            if self._ladder.level(seen.setting) == BASELINE:
-                learner.close()
-            else:
-                learner.back_off()
+            learner.back_off()
             learner.rest_s = REST_S
             return Decision(baseline, State.BASELINE, objection, number, learner.signal)
         if learner.ready:
@@ -139,7 +151,7 @@ class Tuner:
 
     def _objection(self, seen: Observation, learner: Learner) -> str | None:
         if self._requirements.rules:
-            self._requirements.update(seen, self._guards.power_w.value)
+            self._requirements.update(seen)
             if unmet := self._requirements.unmet:
                 self._notes[f"The GPU was at the baseline whenever {unmet} was not known to hold."] = None
                 return f"{unmet} is not known to hold"
@@ -156,10 +168,10 @@ class Tuner:
             return
         from orchestrator.search.tuner import budget
 
-        if learner.belief is None:
-            learner.believe()
-            if memories.recall(self._remembered, self._detector.phases[number].mark, self._ladder, learner):
-                self._notes["It started from an earlier tuning; the figures are this job's own."] = None
+        mark = self._detector.phases[number].mark
+        fresh = learner.renew_belief() and not learner.comparisons
+        if fresh and memories.recall(self._remembered, mark, self._ladder, learner):
+            self._notes["It started from an earlier tuning; the figures are this job's own."] = None
         demands = {
             key: budget.Demand(
                 other.time_s, other.belief, min(other.deepest_allowed, other.deepest_measured + budget.LONGEST_STEP)
@@ -235,6 +247,8 @@ class Tuner:
                 f"The power ceiling comes first, so the baseline is {self._ladder.baseline}. "
                 "What the ceiling itself costs and saves is not in these figures."
             )
+        if self._guards.ceiling_broken:
+            notes.append("At times nothing that could be set kept the power ceiling.")
         if self._options.server and signal:
             notes.append(f"Clients set the pace, so the slowdown is that of {TRUST[signal].label}.")
         return notes

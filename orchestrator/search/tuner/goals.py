@@ -4,8 +4,11 @@ from typing import NamedTuple
 
 from orchestrator.errors import InputError
 from orchestrator.search.tuner.records import Observation, Options
+from orchestrator.search.tuner.traits import Mean
 from orchestrator.spec.rules import Rule
 
+JUDGED_OVER_S = 5.0
+"""One observation's power and pace are too rough to hold a rule to."""
 LOWERED = {
     "energy": (1, 0),
     "energy_per_unit_j": (1, 0),
@@ -44,15 +47,25 @@ class Requirements:
 
     def __init__(self, options: Options) -> None:
         self.rules = [Rule(text) for text in options.goal.require]
+        self._gpus = options.gpus
         self._values: dict[str, float] = {}
+        self._power_w, self._units_per_s = Mean(JUDGED_OVER_S), Mean(JUDGED_OVER_S)
 
     @property
     def unmet(self) -> str | None:
         """A rule that does not hold, or that cannot be judged yet."""
         return next((rule.text for rule in self.rules if not rule.holds(self._values)), None)
 
-    def update(self, seen: Observation, power_w: float | None) -> None:
-        """`power_w` is a mean over a few seconds, because one observation's is too rough to judge."""
-        card = {"power_w": power_w, "achieved_mhz": seen.achieved_mhz, "utilization_pct": seen.gpu_util_pct}
-        self._values.update({name: value for name, value in card.items() if value is not None})
+    def update(self, seen: Observation) -> None:
+        for mean, amount in ((self._power_w, seen.energy_j), (self._units_per_s, seen.work)):
+            mean.add(None if amount is None else amount / seen.duration_s, seen.duration_s)
+        power_w, units_per_s = self._power_w.value, self._units_per_s.value
+        own = {
+            "power_w": power_w and power_w / self._gpus,
+            "units_per_s": units_per_s,
+            "energy_per_unit_j": power_w / units_per_s if power_w and units_per_s else None,
+            "achieved_mhz": seen.achieved_mhz,
+            "utilization_pct": seen.gpu_util_pct,
+        }
+        self._values.update({name: value for name, value in own.items() if value is not None})
         self._values.update(seen.metrics or {})

@@ -36,6 +36,7 @@ class Ladder:
         self.ceiling_cap_w = None
         if ceiling_w is not None and options.caps_w and ceiling_w < max(options.caps_w):
             self.ceiling_cap_w = max((cap for cap in options.caps_w if cap <= ceiling_w), default=min(options.caps_w))
+        self.highest_cap_w = self.ceiling_cap_w or max(options.caps_w, default=None)
         self.baseline = Setting(highest_mhz, None, self.ceiling_cap_w)
         self.is_clock = bool(options.clocks_mhz)
         self.settle_s = CLOCK_SETTLE_S if self.is_clock else CAP_SETTLE_S

@@ -1,11 +1,12 @@
 """One phase under tuning: what it has been through, what is believed of it, and its part of the account."""
 
 import math
-from collections import Counter, defaultdict
-from typing import TYPE_CHECKING, NamedTuple
+from collections import Counter
+from typing import TYPE_CHECKING
 
-from orchestrator.search.tuner.account import Entry, Estimate
-from orchestrator.search.tuner.cycle import Cycle
+from orchestrator.search.tuner.account import Entry
+from orchestrator.search.tuner.cycle import Cycle, Leeway
+from orchestrator.search.tuner.effects import Effects, measured
 from orchestrator.search.tuner.ladder import BASELINE, Ladder
 from orchestrator.search.tuner.records import Observation, Options, PhaseSummary, Signal
 from orchestrator.search.tuner.signals import systematic_error
@@ -30,17 +31,16 @@ RECOVERY_S = 3000.0
 """A broken requirement limits the depth to BACK_OFF of what broke it. The limit then rises by 1/RECOVERY_S a second."""
 BURSTIEST = 0.5
 """A cap binds on the draw while the card is busy, which is taken to be at most the mean over this."""
-
-
-class _Measured(NamedTuple):
-    """What one comparison says of each second and each joule at its level."""
-
-    lost: Estimate
-    saved: Estimate
-
-
-def _scaled(estimate: Estimate, amount: float) -> Estimate:
-    return Estimate(estimate.value * amount, estimate.variance * amount**2, estimate.systematic * amount)
+LEAST_CHANGE = 0.08
+"""A hold ends when pace or power moves by this share and by ALARM deviations."""
+FORGET_S = 36_000.0
+FORGET_AT_CHANGE = 0.3
+"""All the prior's doubt returns over FORGET_S in a phase, and this share of it when a hold shows a change."""
+CLOCK_MOVED = 0.05
+POWER_MOVED = 0.15
+"""When the baseline has moved by this share, every level means something else, and the belief starts again."""
+SHORT_STEP_S = 1.0
+"""Counted work can be timed around a stall only if it is reported this often."""
 
 
 class Learner:
@@ -56,12 +56,8 @@ class Learner:
         self.comparisons = 0
         self.deepest_measured = 0.0
         self.deepest_allowed = math.inf
-        self._measured: _Measured | None = None
-        self._closed = Entry()
+        self._effects = Effects(ladder, options.server)
         self._seconds_at: Counter[int] = Counter()
-        self._unmatched_s: dict[int, float] = defaultdict(float)
-        self._unmatched_j: dict[int, float] = defaultdict(float)
-        """What passed at each level outside any comparison, such as just after a change of phase."""
         self._scatter = Mean()
 
     @property
@@ -93,18 +89,29 @@ class Learner:
             return self.slice_s + self.settle_s
         return (math.ceil(self.slice_s / gap_s) + 1) * gap_s + self.settle_s
 
-    def believe(self) -> "Belief":
-        """Begin from the prior. NumPy is loaded only here, so that a job which is merely watched never pays for it."""
+    def _reference(self) -> float:
+        """The clock, or the power, below which a level begins to act."""
+        top = self._ladder.values[0]
+        if self._ladder.is_clock:
+            return self.traits.mean("achieved_mhz") or top
+        busy = min(max(BURSTIEST, (self.traits.mean("busy_pct") or 100) / 100), 1.0)
+        power_w = (self.traits.mean("power_w") or math.inf) / self._options.gpus
+        return min(self._ladder.highest_cap_w or top, power_w / busy)
+
+    def renew_belief(self) -> bool:
+        """Begin from the prior, if there is no belief or the baseline has moved. True if it did."""
+        # NumPy is loaded only here, so that a job which is merely watched never pays for it.
         from orchestrator.search.tuner.belief import Belief
 
-        top = self._ladder.values[0]
-        reference = self.traits.mean("achieved_mhz")
-        if not self._ladder.is_clock:
-            busy = max(BURSTIEST, (self.traits.mean("busy_pct") or 100) / 100)
-            highest_w = self._ladder.ceiling_cap_w or top
-            reference = min(highest_w, (self.traits.mean("power_w") or math.inf) / self._options.gpus / busy)
-        self.belief = Belief(self._ladder.values, reference or top, self._ladder.is_clock, self._options.server)
-        return self.belief
+        reference = self._reference()
+        if self.belief:
+            moved = CLOCK_MOVED if self._ladder.is_clock else POWER_MOVED
+            if abs(math.log(reference / self.belief.reference)) <= moved:
+                return False
+            self._effects.settle(self.belief)
+        self.belief = Belief(self._ladder.values, reference, self._ladder.is_clock, self._options.server)
+        self.deepest_measured = 0.0
+        return True
 
     def begin(self, level: int, hold_s: float, signal: Signal) -> None:
         variation = 0.75 + 0.5 * (self.comparisons * GOLDEN % 1)
@@ -122,12 +129,13 @@ class Learner:
         self.time_s += duration_s
         self.rest_s -= duration_s
         self.deepest_allowed += duration_s / RECOVERY_S
+        share = self.traits.working_share(seen)
+        if self.signal is Signal.WORK and (self.traits.work.usual_gap_s or math.inf) > SHORT_STEP_S:
+            share = 1.0
         if cycle and level == cycle.level:
-            cycle.time_s += duration_s
-            cycle.energy_j += seen.energy_j or 0.0
+            cycle.spent.add(seen, share)
         elif level is not None and level != BASELINE:
-            self._unmatched_s[level] += duration_s
-            self._unmatched_j[level] += seen.energy_j or 0.0
+            self._effects.unmatched[level].add(seen, share)
         if not typical:
             return
         settled_s = since_s + self.settle_s
@@ -135,9 +143,9 @@ class Learner:
         if level == BASELINE and seen.start_s >= settled_s:
             self.traits.add_baseline(seen)
         if cycle:
-            if cycle.add(seen, level, settled_s):
+            if cycle.add(seen, level, settled_s, stall=share < 1):
                 self._compare(cycle)
-            if cycle.finished or cycle.stalled:
+            if cycle.finished:
                 self.close()
 
     def back_off(self) -> None:
@@ -149,95 +157,41 @@ class Learner:
     def close(self) -> None:
         if (cycle := self.cycle) is None:
             return
-        if self._measured:
-            self._closed += self._entry_of(cycle, self._measured)
-        else:
-            self._unmatched_s[cycle.level] += cycle.time_s
-            self._unmatched_j[cycle.level] += cycle.energy_j
-        self._seconds_at[cycle.level] += round(cycle.time_s)
+        self._effects.close(cycle, self.belief)
+        self._seconds_at[cycle.level] += round(cycle.spent.time_s)
         if self.belief:
-            self.belief.time.age(cycle.time_s)
-            self.belief.power.age(cycle.time_s)
-        self.cycle = self._measured = None
+            self.belief.forget(FORGET_AT_CHANGE if cycle.changed else cycle.spent.time_s / FORGET_S)
+        self.cycle = None
 
     def _compare(self, cycle: Cycle) -> None:
         pace = contrast(*(part.pace for part in cycle.slices))
         power = contrast(*(part.power for part in cycle.slices))
         if pace is None or self.belief is None:
             return
-        belief, level = self.belief, cycle.level
+        belief, level, slice_s = self.belief, cycle.level, cycle.slice_s
         self.comparisons += 1
         self.deepest_measured = max(self.deepest_measured, float(belief.depths[level]))
         if pace.scatter_variance is not None:
             self._scatter.add(pace.scatter_variance * cycle.slices[1].measured_s, SLICE_S[0])
-        log_time = -pace.log_ratio
-        noise = belief.time.learn(level, log_time, pace)
-        if noise.surprise > ALARM:
+        slowed = belief.time.learn(level, -pace.log_ratio, pace, slice_s)
+        drawn = belief.power.learn(level, power.log_ratio, power, slice_s) if power else None
+        systematic = systematic_error(cycle.signal, float(belief.depths[level]), self.traits.reading(cycle.signal))
+        self._effects.measured = measured(belief, level, slowed, drawn, systematic)
+        if slowed.surprise > ALARM:
             cycle.hold_s = 0.0
-
-        # Each ratio is expanded about the belief, since the exponential of a noisy log is too large on average.
-        believed = float(belief.time.mean[level])
-        kept = math.exp(-believed)
-        systematic = self._systematic(cycle.signal, level)
-        lost = Estimate(log_time - believed, noise.mean**2 + noise.variance, systematic)
-        lost = _scaled(lost, kept).plus(Estimate(1 - kept))
-        saved = Estimate()
-        if power is not None:
-            drawn = belief.power.learn(level, power.log_ratio, power)
-            believed = float(belief.log_energy[level])
-            saved = Estimate(believed - power.log_ratio, drawn.mean**2 + drawn.variance)
-            if not self._options.server:
-                variance = (drawn.mean + noise.mean) ** 2 + drawn.variance + noise.variance
-                saved = Estimate(saved.value - log_time, variance, systematic)
-            saved = _scaled(saved, math.exp(-believed)).plus(Estimate(math.expm1(-believed)))
-        self._measured = _Measured(lost, saved)
-
-    def _depth(self, level: int) -> float:
-        if self.belief:
-            return float(self.belief.depths[level])
-        return math.log(self._ladder.values[0] / self._ladder.values[level])
-
-    def _systematic(self, signal: Signal, level: int) -> float:
-        return systematic_error(signal, self._depth(level), self.traits.mean("memory_util_pct") or 100.0)
-
-    def _most_lost(self, level: int) -> float:
-        """Work slows by no more than the clock does. A cap has no such bound, and nor has a queue."""
-        if self._ladder.is_clock and not self._options.server:
-            return -math.expm1(-self._depth(level))
-        return 1.0
-
-    def _entry_of(self, cycle: Cycle, measured: _Measured) -> Entry:
-        lost, saved = _scaled(measured.lost, cycle.time_s), _scaled(measured.saved, cycle.energy_j)
-        return Entry(lost, saved, cycle.time_s * self._most_lost(cycle.level), cycle.time_s**2, cycle.time_s**4)
-
-    def _believed_entry(self, seconds: dict[int, float], joules: dict[int, float]) -> Entry:
-        most_s = sum(time_s * self._most_lost(level) for level, time_s in seconds.items())
-        if self.belief is None:
-            # Nothing is known: the loss is anywhere up to the depth, and no saving is claimed.
-            half_s = sum(time_s * self._depth(level) for level, time_s in seconds.items()) / 2
-            half_j = sum(energy_j * self._depth(level) for level, energy_j in joules.items()) / 2
-            return Entry(Estimate(half_s, half_s**2 / 3), Estimate(0.0, half_j**2), most_s)
-        log_time, log_energy = self.belief.time.mean, self.belief.log_energy
-        lost_s = sum(-time_s * math.expm1(-log_time[level]) for level, time_s in seconds.items())
-        saved_j = sum(energy_j * math.expm1(-log_energy[level]) for level, energy_j in joules.items())
-        lost = Estimate(lost_s, self.belief.variances(seconds)[0])
-        return Entry(lost, Estimate(saved_j, self.belief.variances(joules)[1]), most_s)
+        if not self._options.server:
+            noises = (curve.noise_variance**0.5 for curve in (belief.time, belief.power))
+            cycle.leeway = Leeway(*(max(LEAST_CHANGE, ALARM * noise) for noise in noises))
 
     def entry(self) -> Entry:
-        entry, seconds, joules = self._closed, self._unmatched_s.copy(), self._unmatched_j.copy()
-        if self.cycle and self._measured:
-            entry += self._entry_of(self.cycle, self._measured)
-        elif self.cycle:
-            seconds[self.cycle.level] += self.cycle.time_s
-            joules[self.cycle.level] += self.cycle.energy_j
-        return entry + self._believed_entry(seconds, joules) if seconds else entry
+        return self._effects.entry(self.cycle, self.belief)
 
     @property
     def usual_level(self) -> int:
         """The median of the time that it was tuned. The baseline, if that was not most of its time."""
         seconds = self._seconds_at.copy()
-        if self.cycle and self._measured:
-            seconds[self.cycle.level] += round(self.cycle.time_s)
+        if self.cycle and self.cycle.compared:
+            seconds[self.cycle.level] += round(self.cycle.spent.time_s)
         passed_s = 0
         for level in sorted(seconds):
             passed_s += seconds[level]

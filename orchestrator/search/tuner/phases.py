@@ -13,7 +13,7 @@ from orchestrator.search.tuner.records import Observation
 
 IDLE = 0
 IDLE_BELOW_PCT = 0.5
-IDLE_AFTER_S = 2.0
+IDLE_AFTER_S = 1.8
 """A shorter pause is part of the phase around it."""
 RECOGNISE_S = 0.7
 DISCOVER_S = 1.4

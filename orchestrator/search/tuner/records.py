@@ -21,7 +21,7 @@ class Options:
     """The graphics clocks that may be asked for. They are tuned if there are any."""
     caps_w: Sequence[float] = ()
     """The power limits that may be asked for. They are tuned if there is no clock, or the clock does not take."""
-    goal: Goal = field(default_factory=Goal)
+    goal: Goal = field(default_factory=Goal.model_construct)
     """Without `max_slowdown` the limit is DEFAULT_SLOWDOWN_PCT. `max_power` is for each GPU."""
     gpus: int = 1
     server: bool = False

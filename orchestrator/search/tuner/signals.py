@@ -7,6 +7,8 @@ from orchestrator.search.tuner.records import Counters, Observation, Signal
 
 LEAST_DRAM_PCT = 2.0
 """Below this, traffic that is not the job's own, and the counter's resolution, are a large part of the reading."""
+BACKGROUND_DRAM_PCT = 0.05
+"""Traffic that does not follow the job's pace, and so hides a part of any slowdown."""
 LEAST_ACTIVITY_PCT = 2.0
 MEMORY_UTIL_PCT = (5.0, 95.0)
 """Memory utilisation comes in whole percents and stops at 100, so it follows nothing outside this range."""
@@ -28,9 +30,9 @@ class Trust(NamedTuple):
 TRUST = {
     Signal.WORK: Trust("the job's own count of work", 0.0),
     Signal.LATENCY: Trust("the server's latency", 0.0),
-    Signal.DRAM: Trust("DRAM traffic", 0.01),
+    Signal.DRAM: Trust("DRAM traffic", 0.005),
     Signal.BUSY_TIME: Trust("busy time for each unit of work", 0.02),
-    Signal.ACTIVITY: Trust("SM activity × clock", 0.1),
+    Signal.ACTIVITY: Trust("SM activity × clock", 0.2),
     Signal.MEMORY_UTIL: Trust("memory utilisation", 0.25),
 }
 
@@ -60,6 +62,8 @@ def counter_pace(signal: Signal, seen: Observation) -> float | None:
 def systematic_error(signal: Signal, depth: float, reading: float) -> float:
     """The standard error of a slowdown, as a share. `depth` is the log of the baseline's clock over the setting's."""
     error = TRUST[signal].error_per_depth * depth
+    if signal is Signal.DRAM:
+        return math.hypot(error, depth * BACKGROUND_DRAM_PCT / reading)
     if signal is Signal.MEMORY_UTIL:
         # Rounding can hide a slowdown, but none greater than the clock can cause.
         return math.hypot(error, min(depth, ROUNDING_ERROR_PCT / reading))

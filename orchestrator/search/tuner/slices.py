@@ -77,7 +77,8 @@ class Slice:
     def add(self, seen: Observation, settled_s: float) -> None:
         """`settled_s` is when the setting had taken full effect."""
         settled = seen.start_s >= settled_s
-        if settled and seen.energy_j is not None:
+        timed = self._signal is not Signal.WORK or self._reported_s is not None
+        if settled and timed and seen.energy_j is not None:
             self.power.add(seen.energy_j, seen.duration_s)
         if self._signal is Signal.WORK:
             if seen.work and (at_s := report_time_s(seen)) >= settled_s:

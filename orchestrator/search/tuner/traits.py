@@ -7,6 +7,11 @@ from orchestrator.search.tuner.signals import SATURATED_PCT, counter_signal
 from orchestrator.search.tuner.slices import report_time_s
 
 MEMORY_S = 30.0
+REFERENCE_MEMORY_S = 6.0
+"""The baseline's clock and power are followed more closely: a card's own limit moves them with the data."""
+STALL_BELOW = 0.8
+RARE_STALLS = 0.25
+"""An observation less busy than STALL_BELOW of the usual is a stall, if no more than RARE_STALLS of them are."""
 FREQUENT_S = 5.0
 """Work that is reported less often makes comparisons slow, so DRAM traffic is preferred to it."""
 OVERDUE = 4.0
@@ -58,7 +63,9 @@ class Traits:
     def __init__(self, server: bool) -> None:
         self._server = server
         self._means: dict[str, Mean] = defaultdict(Mean)
+        self._means.update(achieved_mhz=Mean(REFERENCE_MEMORY_S), power_w=Mean(REFERENCE_MEMORY_S))
         self.baseline_s = 0.0
+        self._dips = Mean(2 * MEMORY_S)
         self.work = Reports()
         self.latencies = Reports()
 
@@ -68,6 +75,19 @@ class Traits:
     def interrupt(self) -> None:
         self.work.interrupt()
         self.latencies.interrupt()
+
+    def working_share(self, seen: Observation) -> float:
+        """1, or how much of the usual work a stall held. One such in a short slice would swamp the comparison."""
+        usual_pct, busy_pct = self.mean("busy_pct"), seen.busy_pct
+        if self._server or not usual_pct or busy_pct is None:
+            return 1.0
+        dip = busy_pct < STALL_BELOW * usual_pct
+        self._dips.add(float(dip), seen.duration_s)
+        return busy_pct / usual_pct if dip and (self._dips.value or 0.0) <= RARE_STALLS else 1.0
+
+    def reading(self, signal: Signal) -> float:
+        """Of the signal at the baseline, where its error depends on that."""
+        return self.mean("dram_pct" if signal is Signal.DRAM else "memory_util_pct") or 100.0
 
     def add_reports(self, seen: Observation) -> None:
         self.work.add(seen, bool(seen.work))
