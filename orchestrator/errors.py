@@ -28,6 +28,10 @@ class UnavailableError(SweepctlError):
     """The database or the daemon does not answer now, and may later."""
 
 
+class LeaseEndedError(SweepctlError):
+    """The lease is over, so nothing more can be set."""
+
+
 class SweepctlWarning(UserWarning):
     """Something that the caller should know, although the work goes on."""
 

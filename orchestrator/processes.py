@@ -120,6 +120,11 @@ def alive(process: psutil.Process) -> bool:
         return False
 
 
+def this_process() -> tuple[int, float]:
+    """What `is_running` takes."""
+    return os.getpid(), psutil.Process().create_time()
+
+
 def is_running(pid: int, started_at: float) -> bool:
     """A PID can be used again, so the start time must agree too."""
     try:

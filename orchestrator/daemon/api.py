@@ -9,17 +9,18 @@ from aiohttp import web
 
 from orchestrator import __version__
 from orchestrator.daemon.controls import Controls
+from orchestrator.daemon.leases import LeaseRoutes
 from orchestrator.daemon.peers import RateLimit
 from orchestrator.daemon.requests import LARGEST_REQUEST_BYTES, peer_of
 from orchestrator.daemon.surveys import Surveys
 from orchestrator.daemon.views import Views
-from orchestrator.errors import DeniedError, InputError, NotFoundError, SweepctlError
+from orchestrator.errors import DeniedError, InputError, LeaseEndedError, NotFoundError, SweepctlError
 from orchestrator.records import Json
 from orchestrator.scheduler.supervisor import Supervisor
 from orchestrator.store.database import RejectedError
 
 Handler = Callable[[web.Request], Awaitable[Any]]
-STATUSES = {NotFoundError: 404, DeniedError: 403, InputError: 400, RejectedError: 400, SweepctlError: 503}
+STATUSES = {NotFoundError: 404, LeaseEndedError: 410, DeniedError: 403, InputError: 400, RejectedError: 400, SweepctlError: 503}
 log = logging.getLogger("sweepctl")
 
 
@@ -56,11 +57,13 @@ def application(supervisor: Supervisor, simulate: str | None) -> web.Application
             "simulate": simulate,
             "quarantine": supervisor.quarantine.reasons,
             "database_problem": supervisor.queue.database_problem,
-            "problems": [*supervisor.queue.incidents, *filter(None, [supervisor.site.problem])],
+            "problems": [*supervisor.queue.incidents, *filter(None, [supervisor.site.problem, supervisor.queue.lease_problem])],
         }
 
     views = Views(supervisor)
-    controls = Controls(supervisor, views, Surveys(supervisor.site), simulate)
+    surveys = Surveys(supervisor.site)
+    controls = Controls(supervisor, views, surveys, simulate)
+    leases = LeaseRoutes(supervisor, surveys)
     sweep = "/v1/sweeps/{ref:[^/]+}"
     routes: list[tuple[str, str, Handler]] = [
         ("GET", "/v1/ping", ping),
@@ -74,6 +77,12 @@ def application(supervisor: Supervisor, simulate: str | None) -> web.Application
         ("GET", sweep + "/outputs/{name}", views.output),
         *controls.routes(sweep),
         ("GET", "/v1/runs/{run}/samples", views.samples),
+        ("GET", "/v1/leases", leases.listing),
+        ("POST", "/v1/leases", leases.open),
+        ("GET", "/v1/leases/{id}", leases.one),
+        ("POST", "/v1/leases/{id}/setting", leases.apply),
+        ("POST", "/v1/leases/{id}/account", leases.account),
+        ("POST", "/v1/leases/{id}/release", leases.release),
     ]
     app = web.Application(middlewares=[guard], client_max_size=LARGEST_REQUEST_BYTES)
     app.add_routes(web.route(*route) for route in routes)

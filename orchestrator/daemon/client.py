@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from orchestrator.errors import DeniedError, InputError, NotFoundError, UnavailableError
+from orchestrator.errors import DeniedError, InputError, LeaseEndedError, NotFoundError, UnavailableError
 from orchestrator.paths import Home
 
-ERRORS = {400: InputError, 403: DeniedError, 404: NotFoundError, 413: InputError}
+ERRORS = {400: InputError, 403: DeniedError, 404: NotFoundError, 410: LeaseEndedError, 413: InputError}
 TIMEOUT_S = 60.0
 
 
@@ -76,6 +76,22 @@ class Client:
                 return response.status, json.loads(response.read())
             except (OSError, ValueError, http.client.HTTPException) as error:
                 raise UnavailableError(f"The daemon on {self.path} did not answer: {error}") from None
+
+    def stream(self, name: str, body: Any) -> tuple[socket.socket, http.client.HTTPResponse]:
+        """POST /v1/NAME, for an answer that comes line by line for as long as the socket is open."""
+        connection = http.client.HTTPConnection("sweepctl")
+        try:
+            connection.sock = channel = self._connect(TIMEOUT_S)
+            connection.request("POST", f"/v1/{name}", json.dumps(body))
+            response = connection.getresponse()
+            if response.status == 200:
+                channel.settimeout(None)
+                return channel, response
+            refusal = ERRORS.get(response.status, UnavailableError)(json.loads(response.read())["error"])
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            refusal = UnavailableError(f"The daemon on {self.path} did not answer: {error}")
+        connection.close()
+        raise refusal
 
     def call(self, *parts: object, body: Any = None, timeout_s: float = TIMEOUT_S, **query: int | str) -> Any:
         """GET, or with a body POST, /v1/PART/PART/…"""

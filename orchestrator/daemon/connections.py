@@ -36,6 +36,12 @@ class Connections:
         self._open[user].pop(transport, None)
 
 
+def keep_open(transport: asyncio.BaseTransport | None) -> None:
+    """Take a connection out of the count, because something else bounds its kind and silence is no sign of neglect."""
+    if transport is not None and isinstance(counted := transport.get_protocol(), _Counted):
+        counted.leave_count()
+
+
 class _Counted(asyncio.Protocol):
     def __init__(self, inner: asyncio.Protocol, connections: Connections) -> None:
         self._inner, self._connections = inner, connections
@@ -45,6 +51,9 @@ class _Counted(asyncio.Protocol):
         self._transport = transport
         self._user = self._connections.opened(transport)
         self._inner.connection_made(transport)
+
+    def leave_count(self) -> None:
+        self._connections.closed(self._user, self._transport)
 
     def data_received(self, data: bytes) -> None:
         self._connections.used(self._user, self._transport)

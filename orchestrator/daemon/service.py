@@ -108,6 +108,7 @@ async def serve(home: Home, site: Site, simulate: str | None) -> int:
                 supervisor.quarantine.add(uuid, "a journal is being restored")
         await _open_database(queue)
         await queue.adopt_spool(lambda ticket: bool(ticket.simulate) or not simulate)
+        supervisor.leases.book.adopt_orphans()
         serving = asyncio.create_task(supervisor.serve())
         if config.metrics.enabled:
             from orchestrator.daemon.metrics import serve_metrics

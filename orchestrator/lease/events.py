@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 
 from orchestrator.errors import DeniedError, InputError, SweepctlError, UnavailableError
+from orchestrator.errors import LeaseEndedError as LeaseEndedError
 from orchestrator.lease.records import Grant
 from orchestrator.records import Json
 
@@ -23,10 +24,6 @@ class Cause(StrEnum):
     INVALID = auto()
     FAILED = auto()
     """The driver, the holder or the daemon did."""
-
-
-class LeaseEndedError(SweepctlError):
-    """The lease is over, so nothing more can be set."""
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,12 @@ from typing import Any, TypeVar
 
 from orchestrator.errors import SweepctlError, UnavailableError
 from orchestrator.records import ENDED, State, without_output
+from orchestrator.scheduler.lease_book import Book
 from orchestrator.scheduler.spool import DamagedError, Spool
 from orchestrator.scheduler.tickets import Ticket
 from orchestrator.status import Status
 from orchestrator.store.database import RejectedError
+from orchestrator.store.leases import put_lease
 from orchestrator.store.maintenance import Guard
 from orchestrator.store.store import Store
 from orchestrator.sweep.messages import Activity
@@ -49,6 +51,7 @@ class Queue:
         self.tickets: dict[str, Ticket] = {}
         self.live: dict[str, Live] = {}
         self.database_problem: str | None = None
+        self.lease_problem: str | None = None
         self.incidents: deque[str] = deque(maxlen=20)
         """What went wrong with the files that keep sweeps, for `ping` and `doctor` to report."""
         self._behind: dict[str, bool] = {}
@@ -160,6 +163,16 @@ class Queue:
                 self.database_problem = str(error)
             else:
                 self.database_problem = None
+
+    async def flush_leases(self, book: Book) -> None:
+        if not book.pages:
+            return
+        try:
+            await self.write(book.copy_to, lambda lease: put_lease(self.store.database, lease))
+        except (SweepctlError, OSError) as error:
+            self.lease_problem = f"The records of {len(book.pages)} leases are kept on this node for now. {error}"
+        else:
+            self.lease_problem = None
 
     async def _mirror(self, ticket: Ticket) -> None:
         lasting = self._behind.pop(ticket.id)

@@ -20,12 +20,15 @@ from orchestrator.records import ACTIVE, ENDED, State
 from orchestrator.scheduler import gate, timetable, transitions
 from orchestrator.scheduler.backoff import Backoff
 from orchestrator.scheduler.hook import run_hook
+from orchestrator.scheduler.lease_book import Book
+from orchestrator.scheduler.leases import Claim, Leases
 from orchestrator.scheduler.quarantine import Quarantine
 from orchestrator.scheduler.queue import Live, Queue
 from orchestrator.scheduler.recurrence import recur
 from orchestrator.scheduler.runner_process import Ending, RunnerProcess
 from orchestrator.scheduler.site import Site
 from orchestrator.scheduler.spool import DAEMON_AWAY, interrupted
+from orchestrator.scheduler.tenancy import Lending, Tenancy
 from orchestrator.scheduler.tickets import OVERDUE, Change, Ticket
 from orchestrator.scheduler.timetable import Slot, Wait
 from orchestrator.scheduler.transitions import Rest, Situation
@@ -54,6 +57,7 @@ class Supervisor:
         self.home, self.site, self.queue = home, site, queue
         self._database_url, self._simulated_only = database_url, simulated_only
         self.quarantine = Quarantine(site, self._correct_reasons)
+        self.leases = Leases(Lending(home, site, Book(home), self.quarantine, simulated_only), self.wake)
         self.refused: set[str] = set()
         self._backoff = Backoff()
         self._alarms = timetable.Alarms()
@@ -79,23 +83,28 @@ class Supervisor:
         self._alarms.every(LOOK_AROUND_S, self._look_around)
         for uuid in {uuid for ticket in self.queue.tickets.values() for uuid in ticket.unrestored}:
             self._correct_reasons(uuid)  # it may have been put back while no supervisor ran
-        while not self._closing or self._runners:
+        while not self._closing or self._runners or self.leases.tenancies:
             self._wake.clear()
             began_s = time.monotonic()
             if not self._closing:
                 self._cycle(time.time())
-            self._in_background("flush", self.queue.flush())
+            self._in_background("flush", self._flush())
             # A cycle looks at every ticket. With a long queue and many wake-ups, it gets a tenth of the time.
             await asyncio.sleep(min(0.5, 9 * (time.monotonic() - began_s)))
             await self._wake.wait()
         self._alarms.stop()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.queue.flush(), 5)
+            await asyncio.wait_for(self._flush(), 5)
             self.queue.close()
+
+    async def _flush(self) -> None:
+        await self.queue.flush()
+        await self.queue.flush_leases(self.leases.book)
 
     def shut_down(self) -> None:
         """Stop every runner. The daemon's sweeps go on at its next start; a foreground one is paused."""
         self._closing = True
+        self.leases.shut_down()
         for ticket in list(self.queue.tickets.values()):
             if ticket.state in ACTIVE and ticket.foreground:
                 self.stop(ticket, State.PAUSED, interrupted(ticket.id))
@@ -163,7 +172,8 @@ class Supervisor:
             elif policy_changed and ticket.id in self._runners:
                 with self._contained(ticket):
                     self._pass_gate(ticket)
-        self._in_background("flush", self.queue.flush())
+        self.leases.look_around()
+        self._in_background("flush", self._flush())
 
     def _pass_gate(self, ticket: Ticket) -> bool:
         try:
@@ -174,18 +184,31 @@ class Supervisor:
             return False
         return True
 
+    def _claim_of(self, ticket: Ticket) -> Claim:
+        only_trying = self._backoff.troubled([ticket.id, *ticket.uuids]) and ticket.state != State.RUNNING
+        return Claim(f"{ticket.owner}'s sweep {ticket.label}", brief=only_trying or bool(ticket.wanted))
+
     def _cycle(self, now: float) -> None:
+        """Sweeps and leases stand in one queue, where a lease has the default priority."""
         policy = self.site.config.policy
-        tickets = sorted(
-            self.queue.tickets.values(),
-            key=lambda ticket: (-policy.priority_for(ticket.identity.uid, ticket.timing.priority), ticket.created_at),
-        )
-        taken = {gpu.uuid for runner in self._runners.values() for gpu in runner.order.gpus}
-        for ticket in tickets:
-            with self._contained(ticket):
-                if ticket.state in ACTIVE and ticket.id not in self._runners:
-                    self._consider(ticket, now, taken)
-                self._arrange_follow_up(ticket)
+
+        def place(entry: Ticket | Tenancy) -> tuple[int, float]:
+            if isinstance(entry, Tenancy):
+                return 0, entry.record.created_at
+            return -policy.priority_for(entry.identity.uid, entry.timing.priority), entry.created_at
+
+        taken = self.leases.claims()
+        for ticket in (self.queue.tickets[sweep_id] for sweep_id in self._runners):
+            taken |= dict.fromkeys(ticket.uuids, self._claim_of(ticket))
+        entries: list[Ticket | Tenancy] = [*self.queue.tickets.values(), *self.leases.waiting()]
+        for entry in sorted(entries, key=place):
+            if isinstance(entry, Tenancy):
+                self.leases.consider(entry, now, taken)
+                continue
+            with self._contained(entry):
+                if entry.state in ACTIVE and entry.id not in self._runners:
+                    self._consider(entry, now, taken)
+                self._arrange_follow_up(entry)
 
     def _arrange_follow_up(self, ticket: Ticket) -> None:
         if ticket.hook_due:
@@ -199,7 +222,7 @@ class Supervisor:
     def _wake_at(self, when: float) -> None:
         self._alarms.at(when, f"wake {when}", self.wake)
 
-    def _consider(self, ticket: Ticket, now: float, taken: set[str]) -> None:
+    def _consider(self, ticket: Ticket, now: float, taken: dict[str, Claim]) -> None:
         """Start a ticket, or say why it does not start yet."""
         if ticket.wanted:  # the supervisor that was asked has died since
             self._settle(ticket, *ticket.wanted)
@@ -221,12 +244,13 @@ class Supervisor:
         elif pause := self._backoff.in_force([ticket.id, *ticket.uuids], now):
             self._wake_at(pause.until)
             self.queue.change(ticket, State.WAITING, pause.reason)
-        elif not taken.isdisjoint(ticket.uuids):
+        elif not taken.keys().isdisjoint(ticket.uuids):
             self.queue.change(ticket, State.QUEUED)
-            taken.update(ticket.uuids)  # so that a sweep on several GPUs gets its turn
+            for uuid in ticket.uuids:  # so that a sweep on several GPUs gets its turn
+                taken.setdefault(uuid, self._claim_of(ticket))
         elif self._pass_gate(ticket):
             self._start(ticket, slot)
-            taken.update(ticket.uuids)
+            taken |= dict.fromkeys(ticket.uuids, self._claim_of(ticket))
 
     def _start(self, ticket: Ticket, slot: Slot) -> None:
         ticket.provenance = ticket.provenance | {"return_lock_mhz": self.site.config.policy.return_lock_mhz}

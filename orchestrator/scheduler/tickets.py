@@ -20,6 +20,7 @@ class Kind(StrEnum):
     """What an entry does with its GPUs once it has them."""
 
     SWEEP = auto()
+    LEASE = auto()
 
 
 class Change(NamedTuple):

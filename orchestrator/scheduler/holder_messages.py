@@ -1,0 +1,45 @@
+"""What passes between a lender and the holder that it starts, one line of JSON each.
+
+The lender writes an `Order`, and after it any number of settings. The end of its pipe means "give the GPUs back".
+"""
+
+import json
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+
+class Word(StrEnum):
+    """What a holder says."""
+
+    OPENED = auto()
+    """With the GPUs' descriptions. It has no custody yet."""
+    APPLIED = auto()
+    """With each GPU's writes."""
+    DECLINED = auto()
+    """With the reason why a setting was refused. The one before it is in force."""
+    NOTICE = auto()
+    BEAT = auto()
+    """With the GPUs' power."""
+    ENDED = auto()
+    """With the cause and the reason, once it has tried to put the GPUs back."""
+
+
+@dataclass(frozen=True)
+class Order:
+    gpus: list[str]
+    home: str
+    mechanism: str
+    return_lock_mhz: list[int] | None
+    uid: int
+    """The borrower."""
+    pid: int | None
+    """The borrower's process, if it can be seen from here. The lease ends with it."""
+    privileged: bool
+    attach: list[int | str]
+    ignore: list[str]
+    duration_s: float | None
+    """Counted from the first setting. The holder keeps it too, since its lender may be stopped."""
+
+
+def encode(value: object) -> bytes:
+    return json.dumps(value).encode() + b"\n"

@@ -1,0 +1,211 @@
+"""One lease's life, from the request to the moment at which its GPUs are back."""
+
+import asyncio
+import logging
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator import processes
+from orchestrator.errors import DeniedError, InputError, SweepctlError
+from orchestrator.gpu.device import GpuInfo
+from orchestrator.lease.events import Cause, Ended, Event, Granted, LeaseEndedError, Notice, Waiting
+from orchestrator.lease.records import Applied, Asked, Grant, LeaseRecord, Terms, new_lease_id
+from orchestrator.paths import Home
+from orchestrator.records import Setting, State
+from orchestrator.scheduler import lease_terms
+from orchestrator.scheduler.holder_messages import Order, Word
+from orchestrator.scheduler.holder_process import HolderProcess
+from orchestrator.scheduler.lease_book import Book, Page
+from orchestrator.scheduler.lease_terms import Borrower
+from orchestrator.scheduler.quarantine import Quarantine
+from orchestrator.scheduler.site import Site
+from orchestrator.scheduler.tickets import Kind, Tie
+from orchestrator.units import duration_text
+from orchestrator.users import user_name
+
+log = logging.getLogger("sweepctl")
+
+
+@dataclass(frozen=True)
+class Lending:
+    """What all the leases of one lender share."""
+
+    home: Home
+    site: Site
+    book: Book
+    quarantine: Quarantine
+    simulated_only: bool = False
+
+
+class Tenancy:
+    kind = Kind.LEASE
+
+    def __init__(self, terms: Terms, borrower: Borrower, lending: Lending, tell: Callable[[Event], None]) -> None:
+        self.terms, self.borrower, self._lending, self._tell = terms, borrower, lending, tell
+        self.record = LeaseRecord(
+            id=new_lease_id(),
+            name=terms.name,
+            kind=terms.kind,
+            state=State.WAITING,
+            owner=user_name(borrower.uid),
+            host=socket.gethostname(),
+            gpu_uuid=",".join(terms.gpus),
+            created_at=time.time(),
+        )
+        self.power_w: float | None = None
+        self.holder: HolderProcess | None = None
+        """Set while the GPUs are this lease's, or are being taken or given back."""
+        self.ending: Ended | None = None
+        """Why it has been asked to end."""
+        self._page = Page(self.record, borrower.uid, borrower.process, Tie(*processes.this_process()))
+        self._gpus: list[GpuInfo] = []
+        self._granted_s: float | None = None
+        self._answer: asyncio.Future[tuple[Word, Any]] | None = None
+        self._one_at_a_time = asyncio.Lock()
+
+    @property
+    def granted(self) -> bool:
+        return self._granted_s is not None
+
+    @property
+    def label(self) -> str:
+        return f"{self.record.owner}'s lease {self.record.name} ({self.record.id})"
+
+    def wait(self, reason: str) -> None:
+        if reason != self.record.reason:
+            self.record.reason = reason
+            self._tell(Waiting(self.record.id, reason))
+
+    def end(self, cause: Cause, reason: str) -> None:
+        """The first reason stands. It is over only once `finish` has been called."""
+        self.ending = self.ending or Ended(cause, reason)
+        if self.holder:
+            self.holder.dismiss()
+
+    def admitted(self, asked: Asked, gpus: list[GpuInfo]) -> Setting:
+        setting = lease_terms.setting_for(asked, gpus, self.terms.mechanism)
+        self._admit(setting, gpus)
+        return setting
+
+    def _admit(self, setting: Setting, gpus: list[GpuInfo]) -> None:
+        config = self._lending.site.config
+        lease_terms.check_borrower(self.terms, self.borrower, config.policy)
+        lease_terms.admit(setting, gpus, self.borrower, config, self._lending.simulated_only)
+
+    def end_if_against_policy(self) -> None:
+        if self._granted_s is None:
+            return
+        limit_s = self._lending.site.config.policy.max_lease_time_s
+        if limit_s is not None and time.monotonic() - self._granted_s >= limit_s:
+            self.end(Cause.EXPIRED, f"Site policy allows a lease {duration_text(limit_s)} (max_lease_time).")
+        try:
+            self._admit(self.record.setting, self._gpus)
+        except InputError as refusal:
+            self.end(Cause.DENIED, f"Site policy has changed. {refusal}")
+
+    def begin(self) -> None:
+        """Reserve the GPUs for `attend`."""
+        config, borrower = self._lending.site.config, self.borrower
+        order = Order(
+            gpus=list(self.terms.gpus),
+            home=str(self._lending.home.root),
+            mechanism=self.terms.mechanism,
+            return_lock_mhz=config.policy.return_lock_mhz,
+            uid=borrower.uid,
+            pid=None if borrower.process is None else borrower.process.pid,
+            privileged=borrower.privileged,
+            attach=list(self.terms.attach),
+            ignore=config.policy.ignore_processes,
+            duration_s=lease_terms.duration_allowed_s(self.terms, config.policy),
+        )
+        self.holder = HolderProcess(order, config.driver_timeout_s)
+
+    def _grant(self, writes: Any) -> None:
+        config, record = self._lending.site.config, self.record
+        self._granted_s = time.monotonic()
+        record.state, record.reason, record.granted_at = State.RUNNING, None, time.time()
+        record.gpu_name, record.driver = " + ".join(gpu.name for gpu in self._gpus), self._gpus[0].driver
+        duration_s = lease_terms.duration_allowed_s(self.terms, config.policy)
+        grant = Grant(
+            id=record.id,
+            gpus=self._gpus,
+            choices=lease_terms.choices(self._gpus, self.borrower, config, self.terms.mechanism),
+            applied=Applied.from_json({"setting": record.setting.to_json(), "writes": writes}),
+            ends_at=None if duration_s is None else record.granted_at + duration_s,
+        )
+        log.info("%s holds %s at %s", self.label, record.gpu_uuid, record.setting)
+        self._lending.book.enter(self._page)
+        self._tell(Granted(grant))
+
+    async def _follow(self, holder: HolderProcess) -> Ended:
+        await holder.start()
+        while True:
+            word, content = await holder.hear()
+            match word:
+                case Word.OPENED:
+                    self._gpus = [GpuInfo.from_json(gpu) for gpu in content]
+                    if [gpu.uuid for gpu in self._gpus] != list(self.terms.gpus):
+                        raise InputError("gpus: name each GPU once, by its whole UUID. `sweepctl gpus` lists them.")
+                    self.record.setting = self.admitted(self.terms.setting, self._gpus)
+                    holder.apply(self.record.setting)
+                case Word.APPLIED if not self.granted:
+                    self._grant(content)
+                case Word.APPLIED | Word.DECLINED if self._answer and not self._answer.done():
+                    self._answer.set_result((word, content))
+                case Word.NOTICE:
+                    self._tell(Notice(content))
+                case Word.BEAT:
+                    self.power_w = content
+                case Word.ENDED:
+                    return Ended(Cause(content[0]), content[1])
+
+    async def attend(self) -> Ended:
+        """Take the GPUs and keep them. It raises nothing, and returns once each is back or in quarantine."""
+        assert self.holder
+        try:
+            ended = await self._follow(self.holder)
+        except InputError as refusal:
+            ended = Ended(Cause.DENIED if isinstance(refusal, DeniedError) else Cause.INVALID, str(refusal))
+        except Exception as error:
+            log.exception("%s could not be followed", self.record.id)
+            ended = Ended(Cause.FAILED, f"Its holder could not be followed: {error!r}")
+        ended = self.ending or ended
+        if self.granted:
+            self.ending = ended
+        if self._answer and not self._answer.done():
+            self._answer.set_result((Word.ENDED, ended.reason))
+        left_changed = await self.holder.finish()
+        self.holder = self.power_w = None
+        for uuid, why in left_changed.items():
+            log.error("%s is quarantined: %s", uuid, why)
+            self._lending.quarantine.add(uuid, why)
+        if left_changed:
+            return Ended(ended.cause, " ".join([ended.reason, *left_changed.values()]).strip(), restored=False)
+        return ended
+
+    def finish(self, ended: Ended) -> None:
+        self.ending = ended
+        if self.granted:
+            record = self.record
+            record.state = State.DONE if ended.cause == Cause.RELEASED and ended.restored else State.FAILED
+            record.reason, record.ended_at = ended.reason or None, time.time()
+            log.info("%s has ended (%s). %s", self.label, ended.cause, ended.reason)
+            self._lending.book.enter(self._page)
+        self._tell(ended)
+
+    async def apply(self, asked: Asked) -> Applied:
+        async with self._one_at_a_time:
+            if self.ending or self.holder is None or not self.granted:
+                raise LeaseEndedError(self.ending.reason if self.ending else "The lease has not been granted yet.")
+            setting = self.admitted(asked, self._gpus)
+            self._answer = asyncio.get_running_loop().create_future()
+            self.holder.apply(setting)
+            word, content = await self._answer
+            if word != Word.APPLIED:
+                refusal: type[SweepctlError] = InputError if word == Word.DECLINED else LeaseEndedError
+                raise refusal(content)
+            self.record.setting = setting
+            return Applied.from_json({"setting": setting.to_json(), "writes": content})
