@@ -1,14 +1,15 @@
-"""sweepctl's Python interface: `measure` a region of code, `run` a sweep, or `load` a sweep's results."""
+"""sweepctl's Python interface: `measure` some code, `run` a sweep, `load` its results, or `hold` a setting."""
 
 import importlib
 from typing import Any
 
 __version__ = "0.1.0"
-__all__ = ["load", "measure", "run"]
+__all__ = ["hold", "load", "measure", "run"]
 
 _HOMES = {
     "measure": "orchestrator.meter.regions",
     "load": "orchestrator.results.loaded",
+    "hold": "orchestrator.app.executing",
     "run": "orchestrator.app.running",
 }
 

@@ -75,6 +75,13 @@ def number_text(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
+def energy_text(energy_j: float) -> str:
+    for unit, joules in (("kWh", 3.6e6), ("kJ", 1e3)):
+        if abs(energy_j) >= joules:
+            return f"{number_text(energy_j / joules)} {unit}"
+    return f"{number_text(energy_j)} J"
+
+
 def cell_text(value: object) -> str:
     if value is None:
         return "-"

@@ -1,3 +1,178 @@
-"""Running a job under a setting: exec and savings."""
+"""Putting an answer to work: exec and savings."""
 
-COMMANDS = ()
+import contextlib
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from orchestrator import units
+from orchestrator.cli import goals, output
+from orchestrator.cli.holding import Best, Cap, Clock, For, Memory
+from orchestrator.cli.output import Json
+from orchestrator.errors import InputError
+
+if TYPE_CHECKING:
+    from orchestrator.app.metered_lease import Outcome
+    from orchestrator.app.savings import Savings
+    from orchestrator.lease.records import LeaseRecord
+    from orchestrator.lease.totals import Total
+
+JobGpus = Annotated[
+    str | None,
+    typer.Option(
+        "--gpus", metavar="N,…", help="Indices or UUIDs; the job then sees only these. By default all visible."
+    ),
+]
+Wait = Annotated[bool, typer.Option("--wait", help="Queue for a busy GPU, instead of being refused.")]
+Summary = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the figures here as JSON.")]
+Attach = Annotated[
+    list[str] | None, typer.Option(metavar="NAME|PID", help="Another user's GPU process that is this job's.")
+]
+LEASE_COLUMNS = ("lease", "name", "kind", "state", "user", "GPU", "setting", "W", "for", "note")
+UUID_SHOWN = len("GPU-") + 8
+
+
+def tell_beside_job(text: str) -> None:
+    """The job's streams are its own, and may have been closed."""
+    with contextlib.suppress(OSError, ValueError):
+        output.warn(text, "sweepctl")
+
+
+def _outcome_text(outcome: "Outcome") -> str:
+    took = f"{outcome.time_s:.2f} s" if outcome.time_s < 60 else units.duration_text(outcome.time_s)
+    if outcome.energy_j is not None:
+        text = f"{units.energy_text(outcome.energy_j)} in {took}, {outcome.power_w:.0f} W"
+    elif outcome.energy_at_least_j is not None:
+        text = f"at least {units.energy_text(outcome.energy_at_least_j)} in {took}"
+    else:
+        text = f"energy unknown, {took}"
+    text += ", with nothing set" if outcome.setting.untouched else f", at {outcome.setting}"
+    if outcome.ended_early is not None:
+        text += f" for the first {units.duration_text(outcome.held_s)} only"
+    if outcome.saved_j is not None:
+        text += f". Estimated saving: {units.energy_text(outcome.saved_j)}"
+        if outcome.saved_ci_j is not None:
+            text += f" ({' to '.join(map(units.energy_text, outcome.saved_ci_j))})"
+        text += f", going by {outcome.best}"
+    return f"{text}."
+
+
+def exec_(
+    command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND", show_default=False)] = None,
+    best: Best = None, clock: Clock = None, memory: Memory = None, cap: Cap = None, gpus: JobGpus = None,
+    wait: Wait = False, duration: For = None, summary: Summary = None, attach: Attach = None,
+    name: Annotated[str | None, typer.Option(help="What `status` and `savings` call it.")] = None,
+    minimize: goals.Minimize = None, maximize: goals.Maximize = None, max_slowdown: goals.MaxSlowdown = None,
+    max_power: goals.MaxPower = None, require: goals.Require = None,
+) -> None:  # fmt: skip
+    """Run a command once under a setting or a sweep's answer, and put the GPU back.
+
+    \b
+    sweepctl exec --best train-clocks -- python train.py
+    sweepctl exec --clock 1200 --cap 70% --gpus 1 --summary energy.json -- ./solver
+    """
+    from orchestrator.analysis.goal_changes import GoalChanges
+    from orchestrator.app import executing, leasing
+    from orchestrator.app.choosing import Wish
+
+    leasing.check_writable("--summary", summary)
+    goal = GoalChanges(minimize, maximize, max_slowdown, max_power, require or None)
+    request = executing.Request(
+        Wish(executing.knobs_asked(clock, memory, cap), best, goal),
+        gpus=None if gpus is None else gpus.split(","),
+        name=name,
+        wait=wait,
+        duration_s=output.parsed("--for", units.seconds, duration),
+        attach=[int(word) if word.isdecimal() else word for word in attach or ()],
+    )
+    executed = executing.execute(command or [], request, tell_beside_job)
+    tell_beside_job(_outcome_text(executed.outcome))
+    if summary is not None:
+        try:
+            with output.replacing(summary) as file:
+                print(json.dumps(executed.to_json()), file=file)
+        except InputError as error:
+            tell_beside_job(str(error))
+    executed.exit.mirror()
+
+
+def lease_row(lease: "LeaseRecord", now: float) -> list[object]:
+    """Its cells under LEASE_COLUMNS."""
+    account = lease.account
+    note = lease.reason
+    if note is None and account.saved_j is not None:
+        note = f"saved about {units.energy_text(account.saved_j)}"
+    return [
+        *(lease.id, lease.name, lease.kind, lease.state, lease.owner),
+        ",".join(uuid[:UUID_SHOWN] for uuid in lease.uuids),
+        None if lease.granted_at is None else str(lease.setting),
+        None if account.power_w is None else round(account.power_w),
+        units.duration_text((lease.ended_at or now) - (lease.granted_at or lease.created_at)),
+        note or "",
+    ]
+
+
+def _saved_text(total: "Total") -> str | None:
+    if not total.estimated:
+        return None
+    text = units.number_text(total.saved_kwh)
+    if total.saved_ci_kwh is not None:
+        text += f" ({' to '.join(map(units.number_text, total.saved_ci_kwh))})"
+    return text
+
+
+def _worth_text(found: "Savings", energy_kwh: float) -> str:
+    cost, co2_kg = found.cost(energy_kwh), found.co2_kg(energy_kwh)
+    text = "" if cost is None else f", worth {cost:,.2f}"
+    return text if co2_kg is None else f"{text}, {units.number_text(co2_kg)} kg of CO2"
+
+
+def _print_savings(found: "Savings") -> None:
+    from orchestrator.app.savings import largest_first
+
+    totals, overall = found.totals, found.totals.overall
+    used = f"{units.number_text(overall.energy_kwh)} kWh{_worth_text(found, overall.energy_kwh)}"
+    output.say(f"Measured: {overall.leases} lease{'' if overall.leases == 1 else 's'} used {used}.")
+    if overall.estimated:
+        saved = f"{_saved_text(overall)} kWh{_worth_text(found, overall.saved_kwh)}"
+        output.say(f"Estimated: {overall.estimated} of them saved {saved}.")
+    if overall.estimated < overall.leases:
+        output.say(f"No saving is claimed for {overall.leases - overall.estimated}: no sweep or tuning backs one.")
+    if overall.unmetered:
+        output.say(f"The energy of {overall.unmetered} is unknown.")
+    for title, group in (("user", totals.by_user), ("GPU", totals.by_gpu), ("name", totals.by_name)):
+        rows = [
+            [key, total.leases, total.hours, None if total.unmetered == total.leases else total.energy_kwh]
+            + [_saved_text(total)]
+            for key, total in largest_first(group)
+        ]
+        output.table(f"By {title}", [title, "leases", "hours", "measured kWh", "estimated saving kWh"], rows)
+
+
+def savings(
+    since: Annotated[str | None, typer.Option(metavar="30d|DATE", help="By default, all that is on record.")] = None,
+    price: Annotated[float | None, typer.Option(metavar="N", help="The price of a kWh.")] = None,
+    co2: Annotated[float | None, typer.Option("--co2", metavar="GRAMS", help="Grams of CO2 for each kWh.")] = None,
+    user: Annotated[str | None, typer.Option(metavar="NAME", help="Only this user's leases.")] = None,
+    name: Annotated[str | None, typer.Option(help="Only the leases of this name.")] = None,
+    as_json: Json = False,
+) -> None:
+    """What leases used and saved, by user, GPU and name.
+
+    \b
+    sweepctl savings --since 30d --price 0.25 --co2 300
+    """
+    from orchestrator.app import savings as app
+
+    found = app.savings(since, price, co2, user, name)
+    if as_json:
+        output.emit(found.to_json())
+    elif found.totals.overall.leases:
+        _print_savings(found)
+    else:
+        output.say("No lease is on record for that. `sweepctl exec --best` and `sweepctl tune` make them.")
+
+
+COMMANDS = (exec_, savings)

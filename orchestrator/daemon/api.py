@@ -8,6 +8,7 @@ from typing import Any
 from aiohttp import web
 
 from orchestrator import __version__
+from orchestrator.daemon.bulk import Bulk
 from orchestrator.daemon.controls import Controls
 from orchestrator.daemon.leases import LeaseRoutes
 from orchestrator.daemon.peers import RateLimit
@@ -20,7 +21,14 @@ from orchestrator.scheduler.supervisor import Supervisor
 from orchestrator.store.database import RejectedError
 
 Handler = Callable[[web.Request], Awaitable[Any]]
-STATUSES = {NotFoundError: 404, LeaseEndedError: 410, DeniedError: 403, InputError: 400, RejectedError: 400, SweepctlError: 503}
+STATUSES = {
+    NotFoundError: 404,
+    LeaseEndedError: 410,
+    DeniedError: 403,
+    InputError: 400,
+    RejectedError: 400,
+    SweepctlError: 503,
+}
 log = logging.getLogger("sweepctl")
 
 
@@ -57,12 +65,16 @@ def application(supervisor: Supervisor, simulate: str | None) -> web.Application
             "simulate": simulate,
             "quarantine": supervisor.quarantine.reasons,
             "database_problem": supervisor.queue.database_problem,
-            "problems": [*supervisor.queue.incidents, *filter(None, [supervisor.site.problem, supervisor.queue.lease_problem])],
+            "problems": [
+                *supervisor.queue.incidents,
+                *filter(None, [supervisor.site.problem, supervisor.queue.lease_problem]),
+            ],
         }
 
     views = Views(supervisor)
     surveys = Surveys(supervisor.site)
     controls = Controls(supervisor, views, surveys, simulate)
+    bulk = Bulk(supervisor)
     leases = LeaseRoutes(supervisor, surveys)
     sweep = "/v1/sweeps/{ref:[^/]+}"
     routes: list[tuple[str, str, Handler]] = [
@@ -77,6 +89,8 @@ def application(supervisor: Supervisor, simulate: str | None) -> web.Application
         ("GET", sweep + "/outputs/{name}", views.output),
         *controls.routes(sweep),
         ("GET", "/v1/runs/{run}/samples", views.samples),
+        ("POST", "/v1/records", bulk.records),
+        ("POST", "/v1/runs", bulk.runs),
         ("GET", "/v1/leases", leases.listing),
         ("POST", "/v1/leases", leases.open),
         ("GET", "/v1/leases/{id}", leases.one),

@@ -37,14 +37,13 @@ class DaemonLender:
                     yield event
                 if isinstance(event, Ended):
                     return
+        yield Ended(Cause.FAILED, DAEMON_GONE, restored=False)
         yield self._after_the_daemon()
 
     def _after_the_daemon(self) -> Ended:
         """Its holder puts the GPUs back. If that has died too, root can do so from here, and others must wait."""
         from orchestrator.gpu import probe
 
-        if self._id is None:
-            return Ended(Cause.FAILED, DAEMON_GONE)
         reports = [probe.restore(uuid, patience_s=0.0) for uuid in self._uuids]
         if all(report.clean for report in reports):
             return Ended(Cause.FAILED, DAEMON_GONE)

@@ -68,7 +68,9 @@ class TermsBody(SettingBody):
     for_uid: Id | None = None
 
     def terms(self) -> Terms:
-        return Terms(self.name, self.kind, self.gpus, self.asked, self.wait, self.duration_s, self.attach, self.mechanism)
+        return Terms(
+            self.name, self.kind, self.gpus, self.asked, self.wait, self.duration_s, self.attach, self.mechanism
+        )
 
     def borrower(self, peer: Peer) -> Borrower:
         if self.for_uid not in (None, peer.uid) and peer.uid != 0:

@@ -19,7 +19,7 @@ class Lender(Protocol):
     """The other end of one lease."""
 
     def events(self) -> Iterator[Event]:
-        """They end with an `Ended`, whatever happens to the lender."""
+        """They end with an `Ended`, whatever happens to the lender. A second one may correct `restored`."""
 
     def apply(self, lease_id: str, setting: Asked) -> Applied: ...
 
@@ -69,8 +69,8 @@ class Lease:
             if isinstance(event, Notice):
                 self._tell(event.text)
             elif isinstance(event, Ended):
-                self.ended = event
-                if not self._releasing:
+                is_news, self.ended = self.ended is None, event
+                if is_news and not self._releasing:
                     self._tell(f"The lease has ended, and the job runs on. {event.reason}")
                 elif not event.restored:
                     self._tell(event.reason)

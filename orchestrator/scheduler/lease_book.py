@@ -87,7 +87,7 @@ class Book:
             log.warning("%s: cannot write its record: %s", page.record.id, error.strerror)
 
     def copy_to(self, put: Callable[[LeaseRecord], None]) -> None:
-        """Bring the database up to date, and drop the pages that it has for good. Another thread may enter meanwhile."""
+        """Bring the database up to date, and drop the pages that it has for good. It may run on another thread."""
         for page in list(self.pages.values()):
             closed = page.closed
             if closed or not page.copied:

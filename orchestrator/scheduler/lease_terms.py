@@ -50,7 +50,9 @@ def check_borrower(terms: Terms, borrower: Borrower, policy: Policy) -> None:
 
 
 def duration_allowed_s(terms: Terms, policy: Policy) -> float | None:
-    return min((limit_s for limit_s in (terms.duration_s, policy.max_lease_time_s) if limit_s is not None), default=None)
+    return min(
+        (limit_s for limit_s in (terms.duration_s, policy.max_lease_time_s) if limit_s is not None), default=None
+    )
 
 
 def setting_for(asked: Asked, gpus: Sequence[GpuInfo], mechanism: str) -> Setting:

@@ -140,5 +140,7 @@ class Leases:
         """All that the database may lack, with each running lease's power as its holder last read it."""
         records = {lease_id: page.record for lease_id, page in list(self.book.pages.items())}
         for lease_id, tenancy in self.tenancies.items():
-            records[lease_id] = replace(tenancy.record, account=replace(tenancy.record.account, power_w=tenancy.power_w))
+            records[lease_id] = replace(
+                tenancy.record, account=replace(tenancy.record.account, power_w=tenancy.power_w)
+            )
         return list(records.values())

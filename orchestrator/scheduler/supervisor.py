@@ -319,9 +319,10 @@ class Supervisor:
             log.error("%s is quarantined: %s", uuid, why)
             self.quarantine.add(uuid, why, runner.order.token)
         with self._contained(ticket):
-            if ending.outcome == Outcome.CLOSED and slot.whole_window and not live.took_s:
-                ticket.wasted_windows += 1
+            if ending.outcome == Outcome.CLOSED and slot.from_opening and not live.took_s:
                 self._warn(ticket, f"{transitions.WASTED_WINDOW}.")
+                if slot.whole_window:
+                    ticket.wasted_windows += 1
             self._move_on(ticket, ending)
         self.wake()
 

@@ -1,0 +1,54 @@
+"""From the flags of `exec` to the one setting that a job's GPUs are given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from orchestrator.analysis.goal_changes import GoalChanges
+from orchestrator.errors import InputError
+from orchestrator.gpu.device import GpuInfo
+from orchestrator.lease.records import Asked, asked_for
+from orchestrator.lease.saving import Expectation
+
+
+@dataclass(frozen=True)
+class Wish:
+    knobs: Asked = field(default_factory=dict)
+    best: str | None = None
+    goal: GoalChanges = GoalChanges()
+
+    def check(self) -> None:
+        if self.best is not None and self.knobs:
+            raise InputError("Give either --best, or --clock, --memory and --cap.")
+        if self.best is None and (flags := self.goal.flags()):
+            raise InputError(f"{flags[0]} changes the goal of --best. Add --best SWEEP, or use `sweepctl tune`.")
+
+
+@dataclass(frozen=True)
+class Choice:
+    setting: Asked
+    expected: Expectation | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+def choose(wish: Wish, gpus: Sequence[GpuInfo]) -> Choice:
+    if wish.best is None:
+        return Choice(wish.knobs)
+    return _from_study(wish.best, wish.goal, gpus)
+
+
+def _from_study(reference: str, goal: GoalChanges, gpus: Sequence[GpuInfo]) -> Choice:
+    from orchestrator.app.best_settings import best_for
+    from orchestrator.app.recommending import recommended_for
+
+    warnings: list[str] = []
+    answer = best_for(reference, goal, gpus, warnings.append)[0]
+    if len(gpus) > 1:  # a job's GPUs move together, so they get the study's answer and not each its own
+        [answer] = recommended_for(reference, goal, [",".join(gpu.uuid for gpu in gpus)])
+    sweep, saving = answer.sweep, answer.effect.saving
+    if answer.setting.untouched:
+        warnings.append(f"Nothing in {sweep.name} beats the GPU as it is, so the job runs unchanged.")
+        return Choice({}, None, warnings)
+    measured_gpus = len((sweep.gpu_uuid or "").split(","))
+    power_w = None if answer.power_w is None else answer.power_w * len(gpus) / measured_gpus
+    expected = Expectation(sweep.id, sweep.name, power_w, saving.pct, saving.interval_pct)
+    return Choice(asked_for(answer.setting), expected, warnings)

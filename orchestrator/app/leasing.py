@@ -1,0 +1,124 @@
+"""Getting a lease, from the daemon or on local custody, and finding the records of past ones."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from orchestrator.app import allocation
+from orchestrator.daemon.client import Client
+from orchestrator.errors import DeniedError, InputError, NotFoundError
+from orchestrator.gpu.backend import backend_for
+from orchestrator.gpu.device import GpuInfo
+from orchestrator.gpu.nvidia import rights
+from orchestrator.lease.borrowed import Lease
+from orchestrator.lease.records import LONGEST_NAME, LeaseRecord, Terms
+from orchestrator.lease.selection import Selection
+from orchestrator.paths import Home
+from orchestrator.users import caller_uid
+
+_INTERPRETER = re.compile(r"python[\d.]*|node|julia|Rscript|(ba|da)?sh|torchrun|env")
+_SCRIPT = re.compile(r"[\w./+-]+")
+
+
+def name_of(command: Sequence[str]) -> str:
+    """The program, or the script or module that it interprets. No other argument, since any may be a secret."""
+    name = os.path.basename(command[0])
+    if _INTERPRETER.fullmatch(name) and "-c" not in command[1:3]:
+        scripts = (word for word in command[1:] if _SCRIPT.fullmatch(word) and word[0] != "-" and not word.isdigit())
+        name = os.path.basename(next(scripts, name))
+    return name.encode(errors="replace").decode()[:LONGEST_NAME] or "job"
+
+
+def check_writable(option: str, path: Path | None) -> None:
+    """Before the job starts, and not days later."""
+    if path is None:
+        return
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InputError(f"{option}: {path} cannot be written. Name a file in a folder of yours that exists.")
+
+
+def chosen_gpus(wanted: Sequence[int | str] | None) -> list[GpuInfo]:
+    """The wanted GPUs, or with None those that the caller can see."""
+    present = backend_for().survey()
+    return allocation.usable(present, None if wanted is None else list(wanted))
+
+
+def open_lease(terms: Terms, tell: Callable[[str], None]) -> Lease:
+    """Wait for the grant, or raise the refusal. Under sudo the lease is that of the user who called it."""
+    if not 0 < len(terms.name) <= LONGEST_NAME:
+        raise InputError(f"--name: give 1 to {LONGEST_NAME} characters.")
+    if terms.duration_s is not None and terms.duration_s <= 0:
+        raise InputError("--for: give a time above 0, such as 8h.")
+    for uuid in terms.gpus:
+        if reason := rights.forbidden(uuid):  # it holds although a daemon would do the setting
+            raise DeniedError(f"{uuid} cannot be changed: {reason.partition('. ')[0]}.")
+    if terms.for_uid is None and caller_uid() != os.geteuid():
+        terms = replace(terms, for_uid=caller_uid())
+    home = Home.find()
+    if client := Client.find(home):
+        from orchestrator.daemon.lease_client import DaemonLender
+
+        return Lease(DaemonLender(client, terms), tell)
+    if any(os.path.exists(path) and not os.access(path, os.W_OK) for path in home.sockets()):
+        Client.require(home)  # it says how to get access
+    from orchestrator.scheduler.local_lender import LocalLender
+
+    return Lease(LocalLender(home, terms), tell)
+
+
+def _from_daemon(client: Client, selection: Selection) -> list[LeaseRecord]:
+    with contextlib.suppress(NotFoundError):  # no such lease, or a daemon of release 0.1
+        if selection.id is not None:
+            return [LeaseRecord.from_json(client.call("leases", selection.id))]
+        query = {name: value for name, value in vars(selection).items() if value is not None}
+        return [LeaseRecord.from_json(lease) for lease in client.call("leases", **query)]
+    return []
+
+
+def _on_own_pages(home: Home) -> list[LeaseRecord]:
+    if not os.access(home.root / "leases", os.R_OK):
+        return []
+    from orchestrator.scheduler.lease_book import Book
+
+    return [page.record for page in Book(home).read_all()]
+
+
+def recorded_leases(selection: Selection) -> list[LeaseRecord]:
+    """The daemon's, and those in the caller's own home. Newest first."""
+    from orchestrator.results.sources import Local
+
+    home = Home.find()
+    client, local = Client.find(home), Local(home)
+    pages = _on_own_pages(home)  # read first, since a page may move to the database at any moment
+    stored = []
+    if local.exists and (client is None or client.path != home.socket):
+        from orchestrator.store.leases import read_leases
+
+        stored = read_leases(local.store.database, selection)
+    return selection.among([*stored, *pages, *(_from_daemon(client, selection) if client else ())])
+
+
+def active_leases() -> list[LeaseRecord]:
+    """Those on this node that are in force or waiting. No database is opened."""
+    home = Home.find()
+    leases = _on_own_pages(home)
+    if client := Client.find(home):
+        with contextlib.suppress(NotFoundError):
+            leases += map(LeaseRecord.from_json, client.call("leases", active=1, timeout_s=5))
+    return [lease for lease in Selection().among(leases) if lease.ended_at is None]
+
+
+def cancel_lease(lease_id: str) -> None:
+    """Put a lease's GPUs back from outside. Its job runs on."""
+    Client.require(Home.find()).call("leases", lease_id, "release", body={})
+
+
+def record_lease(lease: LeaseRecord) -> None:
+    """Store a record that no lender has kept, such as a simulated tuning's."""
+    from orchestrator.results.sources import Local
+    from orchestrator.store.leases import put_lease
+
+    put_lease(Local(Home.find()).store.database, lease)

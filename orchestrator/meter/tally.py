@@ -1,0 +1,136 @@
+"""The energy of a job that may run for weeks: running sums, in a process of their own.
+
+A driver that hangs or crashes so costs the figures, and never the job's exit status or its signals.
+"""
+
+import contextlib
+import json
+import os
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+
+from orchestrator import boot
+from orchestrator.errors import SweepctlError
+from orchestrator.gpu.backend import backend_for
+from orchestrator.gpu.device import Gpu, GpuError
+from orchestrator.meter.sensor import highest_plausible_w
+
+COUNTER_PERIOD_S = 10.0
+"""A reading of the counter costs 3 to 4 ms. It is read between questions only so that a driver reload loses little."""
+POWER_PERIOD_S = 0.1
+LONGEST_POWER_GAP_S = 2.0
+"""Power is not integrated across a longer silence."""
+REFRESH_S = 0.1
+"""The counter moves in steps this far apart, so over a short time it may seem to show too high a power."""
+
+
+@dataclass
+class Sum:
+    """One GPU's energy, and how much of the time that covers."""
+
+    energy_j: float = 0.0
+    metered_s: float = 0.0
+    from_counter: bool = True
+
+    def since(self, earlier: "Sum") -> "Sum":
+        return replace(self, energy_j=self.energy_j - earlier.energy_j, metered_s=self.metered_s - earlier.metered_s)
+
+
+class Accumulator:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._highest_w = gpu, highest_plausible_w(gpu.info)
+        self.sum = Sum(from_counter=gpu.energy_j() is not None)
+        self.period_s = COUNTER_PERIOD_S if self.sum.from_counter else POWER_PERIOD_S
+        self._last: tuple[float, float] | None = None
+        """The time of the last good reading, and its joules or watts."""
+
+    def _step_j(self, value: float, last_value: float, elapsed_s: float) -> float | None:
+        if not self.sum.from_counter:
+            return (value + last_value) / 2 * elapsed_s if elapsed_s <= LONGEST_POWER_GAP_S else None
+        step_j = value - last_value
+        return step_j if 0 <= step_j <= self._highest_w * (elapsed_s + REFRESH_S) else None
+
+    def _reading(self) -> float | None:
+        try:
+            if self.sum.from_counter:
+                return self._gpu.energy_j()
+            power_w = self._gpu.state().power_w
+        except GpuError:
+            return None
+        return power_w if power_w is not None and power_w <= self._highest_w else None
+
+    def read(self, now_s: float) -> None:
+        if (value := self._reading()) is None:
+            return
+        if self._last is not None:
+            last_s, last_value = self._last
+            if (step_j := self._step_j(value, last_value, now_s - last_s)) is not None:
+                self.sum.energy_j += step_j
+                self.sum.metered_s += now_s - last_s
+        self._last = now_s, value
+
+
+class Tally:
+    """The parent's end. It starts the process without waiting for it."""
+
+    def __init__(self, uuids: Sequence[str]) -> None:
+        self._process = subprocess.Popen(
+            boot.command(__name__, *uuids),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            cwd="/",
+            start_new_session=True,
+        )
+        self._asked = 0
+        self._unread = b""
+
+    def read(self, patience_s: float) -> list[Sum] | None:
+        """Each GPU's sums as of now, or None if they do not come in time."""
+        assert self._process.stdin and self._process.stdout
+        deadline_s = time.monotonic() + patience_s
+        self._asked += 1
+        with contextlib.suppress(OSError):
+            if select.select([], [self._process.stdin], [], 0)[1]:
+                self._process.stdin.write(b"%d\n" % self._asked)
+        while select.select([self._process.stdout], [], [], max(0.0, deadline_s - time.monotonic()))[0]:
+            if not (data := self._process.stdout.read(1 << 16)):
+                break
+            *lines, self._unread = (self._unread + data).split(b"\n")
+            for number, sums in map(json.loads, lines):
+                if number == self._asked:
+                    return [Sum(**one) for one in sums]
+        return None
+
+    def close(self) -> None:
+        assert self._process.stdin and self._process.stdout
+        self._process.kill()
+        self._process.stdin.close()
+        self._process.stdout.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # a process stuck in the driver may never go
+            self._process.wait(REFRESH_S)
+
+
+def _serve(accumulators: Sequence[Accumulator], answers: int) -> None:
+    period_s = min(accumulator.period_s for accumulator in accumulators)
+    while True:
+        questions = os.read(0, 1 << 16).split() if select.select([0], [], [], period_s)[0] else None
+        if questions == []:
+            return
+        for accumulator in accumulators:
+            accumulator.read(time.monotonic())
+        if questions:
+            sums = [asdict(accumulator.sum) for accumulator in accumulators]
+            os.write(answers, json.dumps([int(questions[-1]), sums]).encode() + b"\n")
+
+
+def main() -> None:
+    answers = os.dup(1)
+    os.dup2(2, 1)  # whatever the library prints must not pass for an answer
+    with contextlib.suppress(SweepctlError, BrokenPipeError):
+        _serve([Accumulator(gpu) for gpu in backend_for().open(sys.argv[1:])], answers)

@@ -1,0 +1,227 @@
+"""`exec` and `orchestrator.hold` on the stand-in: the job cannot tell, and the GPU comes back."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.support.standin import CRASH, HANG, until
+
+SHOW = ("standin", "show", "0")
+WAITING = ("sh", "-c", "touch started; until test -e go; do sleep 0.05; done; exit 7")
+
+
+@pytest.fixture(params=["local", "daemon"])
+def lender(request, machine):
+    if request.param == "daemon":
+        machine.daemon()
+    return machine
+
+
+def start_job(machine, *flags, command=WAITING, **options):
+    process = machine.start("exec", "--gpus", 0, "--summary", "summary.json", *flags, "--", *command, **options)
+    until(lambda: (machine.root / "started").exists() or process.poll() is not None, what="the job's start")
+    assert process.poll() is None, process.communicate()
+    return process
+
+
+def end_job(machine, process):
+    (machine.root / "go").touch()
+    stderr = machine.finish(process, status=7).stderr
+    return json.loads((machine.root / "summary.json").read_text()), stderr
+
+
+def test_the_job_runs_under_the_setting_and_is_accounted(lender):
+    done = lender.cli("exec", "--gpus", 0, "--clock", "0.905GHz", "--cap", "50%", "--summary", "s.json", "--", *SHOW)
+    seen, summary = json.loads(done.stdout), json.loads((lender.root / "s.json").read_text())
+    assert (seen["lock_mhz"], seen["limit_mw"]) == (900, 325_000)
+    assert summary["setting"] == {"graphics_mhz": 900, "memory_mhz": None, "power_limit_w": 325}
+    assert summary["exit_status"] == 0 and summary["restored"] and summary["saved_j"] is None
+    assert "at 900 MHz, 325 W" in done.stderr
+    assert lender.restored() and not lender.journals() and not lender.calls(gpu=1)
+    totals = lender.json("savings")
+    assert (totals["leases"], totals["estimated"], totals["by_name"][0]["name"]) == (1, 0, "standin")
+    assert totals["energy_kwh"] == pytest.approx(summary["energy_j"] / 3.6e6)
+
+
+def test_with_no_setting_it_only_meters_and_needs_no_rights(machine):
+    read_only = {"SWEEPCTL_READ_ONLY": "1"}
+    machine.cli("exec", "--gpus", 0, "--summary", "s.json", "--", "sleep", 2, env=read_only)
+    summary = json.loads((machine.root / "s.json").read_text())
+    idle_w = machine.json("measure", "--gpu", 0, "--", "sleep", 0.5)["power_w"]
+    assert summary["energy_j"] == pytest.approx(idle_w * summary["time_s"], rel=0.15)
+    assert summary["lease"] is None and not machine.calls()
+
+
+@pytest.mark.parametrize(
+    ("words", "env", "cause"),
+    [
+        (["--clock", "900"], {"SWEEPCTL_READ_ONLY": "1"}, "SWEEPCTL_READ_ONLY"),
+        (["--clock", "9000"], {}, "outside"),
+        (["--clock", "900,1200"], {}, "one setting"),
+        (["--cap", "lots"], {}, "a power"),
+        (["--best", "nothing"], {}, "no sweep"),
+        (["--cap", "300", "--summary", "missing/s.json"], {}, "cannot be written"),
+    ],
+)
+def test_a_refusal_exits_2_before_the_job_starts(lender, words, env, cause):
+    assert cause in lender.cli("exec", *words, "--", "touch", "ran", status=2, env=env).stderr
+    assert not (lender.root / "ran").exists() and not lender.calls()
+
+
+def test_streams_descriptors_and_status_are_the_jobs(machine):
+    reading, writing = os.pipe()
+    script = f"cat; echo own >&2; echo extra >/dev/fd/{writing}; echo $CUDA_VISIBLE_DEVICES; exit 42"
+    words = ("exec", "--gpus", 1, "--cap", 300, "--", "sh", "-c", script)
+    process = machine.start(*words, stdin=subprocess.PIPE, pass_fds=[writing])
+    stdout, stderr = process.communicate("fed\n")
+    os.close(writing)
+    with open(reading) as extra:
+        assert (process.returncode, stdout, extra.read()) == (42, "fed\n1\n", "extra\n")
+    assert stderr.startswith("own\nsweepctl: ")
+
+
+COUNTING = """
+import os, signal, time
+heard = []
+signal.signal(signal.SIGINT, lambda *_: heard.append(1))
+open("started", "w").close()
+while not heard:
+    time.sleep(0.01)
+time.sleep(1)
+print(len(heard), flush=True)
+os.kill(os.getpid(), signal.SIGTERM)
+"""
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_reaches_the_job_once_and_its_death_is_mirrored(machine, send):
+    process = start_job(machine, "--clock", 900, command=(sys.executable, "-c", COUNTING), process_group=0)
+    send(process.pid, signal.SIGINT)
+    assert machine.finish(process, status=-signal.SIGTERM).stdout == "1\n"
+    assert json.loads((machine.root / "summary.json").read_text())["exit_status"] == 128 + signal.SIGTERM
+    assert machine.restored()
+
+
+def test_a_stop_is_mirrored_and_the_lease_outlasts_it(machine):
+    process = start_job(machine, "--clock", 900, process_group=0)
+    process.send_signal(signal.SIGTSTP)
+    assert os.WSTOPSIG(os.waitpid(process.pid, os.WUNTRACED)[1]) == signal.SIGTSTP
+    process.send_signal(signal.SIGCONT)
+    assert end_job(machine, process)[0]["ended_early"] is None
+
+
+@pytest.mark.parametrize("victims", [["holder"], ["cli daemon"], ["cli daemon", "holder"], ["tally"]])
+def test_the_job_outlives_any_of_our_processes(machine, victims):
+    machine.daemon()
+    process = start_job(machine, "--clock", 900, "--cap", 300)
+    machine.kill([one for victim in victims for one in machine.processes(victim)])
+    if victims != ["tally"]:
+        until(lambda: machine.restored() and not machine.journals())
+    summary, stderr = end_job(machine, process)
+    assert ("the job runs on" in stderr, summary["energy_j"] is None) == (victims != ["tally"], victims == ["tally"])
+    assert machine.restored()
+
+
+def test_a_killed_borrower_loses_the_lease_and_not_the_job(lender):
+    process = start_job(lender, "--clock", 900)
+    process.kill()
+    until(lambda: lender.restored() and not lender.journals())
+    assert lender.processes("until test -e go")
+    until(lambda: lender.json("savings")["unmetered"] == 1)
+
+
+@pytest.mark.parametrize("action", [HANG, CRASH])
+def test_a_failing_driver_costs_the_lease_and_not_the_job(machine, action):
+    machine.configure('driver_timeout = "2s"')
+    process = start_job(machine, "--clock", 900)
+    machine.fault("GetComputeRunningProcesses_v3", action, times=1)
+    until(lambda: machine.restored() and not machine.journals())
+    assert end_job(machine, process)[0]["ended_early"]
+
+
+def test_a_setting_that_reverts_is_set_again(machine):
+    process = start_job(machine, "--clock", 900, "--cap", 300)
+    machine.set(limit_mw=700_000, lock_mhz=0)
+    until(lambda: (machine.controls()["limit_mw"], machine.controls()["lock_mhz"]) == (300_000, 900))
+    end_job(machine, process)
+    assert machine.restored()
+
+
+def test_it_ends_at_its_deadline_or_when_policy_tightens(lender):
+    lender.configure("[policy]\nmin_graphics_mhz = 600")
+    process = start_job(lender, "--clock", 900)
+    lender.configure("[policy]\nmin_graphics_mhz = 1200")
+    until(lender.restored)
+    assert "policy has changed" in end_job(lender, process)[0]["ended_early"]
+    lender.configure('[policy]\nmax_lease_time = "1s"')
+    stdout = lender.cli("exec", "--gpus", 0, "--cap", 300, "--", "sh", "-c", "sleep 2.5; standin show 0").stdout
+    assert json.loads(stdout)["limit_mw"] == lender.found["limit_mw"]
+
+
+def test_leases_and_sweeps_share_one_queue(machine):
+    machine.daemon()
+    first = start_job(machine, "--clock", 900, "--name", "first")
+    assert "lease first" in machine.cli("exec", "--gpus", 0, "--cap", 300, "--", "true", status=2).stderr
+    sweep = machine.submit(machine.spec(sweep={"graphics_mhz": [1200]}))
+    status = ("sh", "-c", f"sweepctl status {sweep} --json")
+    second = machine.start("exec", "--gpus", 0, "--cap", 300, "--wait", "--", *status)
+    until(lambda: len(machine.client().call("leases", active=1)) == 2)
+    assert machine.status()["state"] == "queued" and machine.controls()["lock_mhz"] == 900
+    end_job(machine, first)
+    done = machine.finish(second)
+    assert json.loads(done.stdout)["state"] == "done" and "waiting" in done.stderr and machine.restored()
+
+
+def test_best_applies_a_sweeps_answer_and_estimates_the_saving(machine):
+    work = ("standin", "work", "0", "0.6")
+    goal = {"max_slowdown": "100%"}
+    machine.cli("run", machine.spec(work, sweep={"graphics_mhz": [1200]}, repeats=3, goal=goal))
+    answer = machine.json("best", "test")
+    machine.cli("exec", "--gpus", 0, "--best", "test", "--summary", "s.json", "--", *work[:-1], 2)
+    summary = json.loads((machine.root / "s.json").read_text())
+    share = answer["energy_saving_pct"] / 100
+    assert summary["setting"]["graphics_mhz"] == 1200
+    assert summary["saved_j"] == pytest.approx(summary["energy_j"] * share / (1 - share))
+    idle = machine.cli("exec", "--gpus", 0, "--best", "test", "--", "sleep", 1)
+    assert "no saving is claimed" in idle.stderr
+    assert "runs unchanged" in machine.cli("exec", "--best", "test", "--max-slowdown", "1%", "--", "true").stderr
+    totals = machine.json("savings", "--price", 2, "--co2", 500)
+    assert (totals["leases"], totals["estimated"]) == (2, 1)
+    assert totals["saved_cost"] == pytest.approx(2 * summary["saved_j"] / 3.6e6)
+    machine.become("a100", gpu=1)
+    assert "does not carry over" in machine.cli("exec", "--gpus", 1, "--best", "test", "--", "true", status=2).stderr
+    machine.cli("run", "--simulate", "h100", "--builtin", "gemm", "--caps", "400", "--name", "model")
+    assert "simulated" in machine.cli("exec", "--gpus", 0, "--best", "model", "--", "true", status=2).stderr
+
+
+def test_hold_in_python_restores_after_an_exception(lender):
+    code = """
+import json, subprocess, time, orchestrator
+try:
+    with orchestrator.hold(clock=900, cap="300W", gpus=0) as held:
+        seen = json.loads(subprocess.check_output(["standin", "show", "0"]))
+        time.sleep(0.5)
+        raise KeyError
+except KeyError:
+    print(json.dumps([seen["lock_mhz"], seen["limit_mw"], held.energy_j > 0, held.restored]))
+"""
+    assert lender.python(code) == [900, 300_000, True, True]
+    assert lender.restored() and not lender.journals()
+
+
+def test_the_account_waits_for_a_database_that_is_away(machine):
+    machine.configure(f'database_url = "postgresql://nobody@/none?host={machine.root}"')
+    daemon = machine.daemon()
+    machine.cli("exec", "--gpus", 0, "--clock", 900, "--", "sleep", 0.3)
+    daemon.terminate()
+    daemon.wait()
+    machine.configure("socket_group = '0'")
+    machine.daemon()
+    until(lambda: not list((machine.home / "leases").iterdir()))
+    [lease] = machine.client().call("leases", since=time.time() - 600)
+    assert lease["final"] and lease["energy_j"] > 0 and lease["state"] == "done"
