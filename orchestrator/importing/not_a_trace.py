@@ -27,11 +27,12 @@ def rows_are_runs(table: Delimited, time: Column | None, gpu: list[Column]) -> b
         return len(values(index)) > 1 and bool(np.mean(np.diff(values(index)) != 0) > 0.7)
 
     if time is None:
-        return bool(named(_DURATION) or (named(_SETTING) and named(_OF_A_RUN)))
+        return bool(named(_DURATION) or named(_OF_A_RUN))
     times = values(time.index) if time.unit else np.empty(0)
     if len(times) < 2 or times[0] > SINCE_1970_S[0]:
         # Runs have a date too. But their durations rise and fall, where a trace's could only be the time elapsed.
         return bool(named("energy|mean|avg|average")) and any((np.diff(values(i)) < 0).any() for i in named(_DURATION))
+    # A trace's times rise, or are shuffled ticks; and its setting does not change with every row.
     steps = np.diff(times)
     unordered = np.mean(steps < 0) > 0.2 and (steps > 0).any()
     if unordered and (named(_OF_A_RUN) or not evenly_spaced(np.diff(np.unique(times)), tolerance=0.1)):

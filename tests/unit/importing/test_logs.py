@@ -263,6 +263,7 @@ def test_each_dropped_row_has_its_true_cause(tmp_path):
         ("time,power_w\n" + rows("{s},100000"), "not one GPU's power"),
         ("time,n1_watts,n2_watts\n" + rows("{s},900,800"), "--column power_w=n1_watts"),
         ("timestamp,duration,gpu_power,energy\n10:00:00,9,100,900\n11:00:00,5,100,500\n", "whole runs"),
+        ("Benchmark,Size_MB,Avg_Power_W\nld,1,30.5\nst,1,70.5\n", "whole runs"),
         ("# gpu   pid  type    sm\n 0 12 C 99\n", "pmon"),
     ],
 )
