@@ -179,7 +179,7 @@ def submit(
 
 def init(
     path: Annotated[Path, typer.Argument(help="The file to write; - for standard output.")] = Path("sweep.toml"),
-    gpu: Annotated[str, typer.Option(metavar="N", help="The GPU whose ranges it uses.")] = "0",
+    gpu: Annotated[str | None, typer.Option(metavar="N", help="The GPU to sweep, if not your first.")] = None,
     schema: Annotated[bool, typer.Option("--schema", help="Print the JSON Schema of specs, for editors.")] = False,
     simulate: Simulate = None,
     as_json: Json = False,
@@ -190,6 +190,7 @@ def init(
     sweepctl init
     sweepctl init --schema > spec.schema.json
     """
+    from orchestrator.app.allocation import usable
     from orchestrator.gpu import probe
     from orchestrator.gpu.device import select
     from orchestrator.scheduler.admission import canonical, gpus_of
@@ -197,7 +198,9 @@ def init(
 
     if schema:
         return output.emit(json_schema())
-    text = starter(select(gpus_of(canonical(simulate), probe.survey)[0], gpu))
+    present, _ = gpus_of(canonical(simulate), probe.survey)
+    card = select(present, gpu or 0) if gpu or simulate else usable(present, None)[0]
+    text = starter(card, chosen=gpu is not None)
     if str(path) == "-":
         if as_json:
             return output.emit({"spec": text})

@@ -79,6 +79,9 @@ class Planner:
             if self._connection.poll(WALL_LIMIT_S):
                 answer: T | SweepctlError = self._connection.recv()
                 return answer
+            self._child.kill()
+            self._child.wait()
+            return UnavailableError(f"Planning took over {WALL_LIMIT_S:g} s. The node may be overloaded; try again.")
         except (OSError, EOFError):
             pass  # how it died says why
         self._child.kill()

@@ -13,6 +13,8 @@ from orchestrator.errors import suggest
 from orchestrator.records import RESERVED_NAMES, Scalar
 
 MOST_POINTS = 100_000
+LONGEST_COMMAND = 128 << 10
+"""Of one that is written as a single string, whose splitting takes quadratic time."""
 
 
 class Section(BaseModel):
@@ -81,6 +83,8 @@ SweepName = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00
 
 def _argv(value: Any) -> Any:
     if isinstance(value, str):
+        if len(value) > LONGEST_COMMAND:
+            raise ValueError("the command is over the limit of 128 KiB; put it in a script")
         value = shlex.split(value)
         if operators := {"|", "&&", "||", ";", ">", ">>", "<", "2>&1"} & set(value):
             raise ValueError(f'no shell runs this, so {min(operators)!r} would be an argument; use ["sh", "-c", "…"]')

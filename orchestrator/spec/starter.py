@@ -36,14 +36,18 @@ def _axis_line(knob: Knob, gpu: GpuInfo) -> str:
     return f"{knob.name} = {axis}  # {comment}"
 
 
-def starter(gpu: GpuInfo) -> str:
-    """It sweeps the card's most useful knob, and shows the others as comments."""
+def starter(gpu: GpuInfo, chosen: bool = False) -> str:
+    """It sweeps the card's most useful knob, and shows the others as comments.
+
+    It names the card only if that was `chosen`, so that otherwise Slurm or CUDA_VISIBLE_DEVICES decides.
+    """
+    gpus = f"gpus = [{gpu.index}]" if chosen else f'# gpus = [{gpu.index}]  # or "all"'
     knobs = [knob for knob in dict.fromkeys([GRAPHICS_CLOCK, POWER_LIMIT, *every_knob()]) if can_sweep(knob, [gpu])]
     axes = "\n# ".join(_axis_line(knob, gpu) for knob in knobs) or "# This card has no clock or limit to set."
     return f"""\
 # A sweep for {gpu}. `sweepctl plan` checks it and changes nothing.
 name = "my-sweep"
-gpus = [{gpu.index}]
+{gpus}
 repeats = 3
 
 [sweep]

@@ -59,7 +59,7 @@ def test_installed_outside_the_checkout_it_runs_a_sweep(machine, tmp_path, sourc
         "deploy/sweepctl.service",
         "include/sweepctl.h",
         "py.typed",
-        "report/style.css",
+        "report/templates/style.css",
         "../workloads/common.cuh",
     )
     assert (

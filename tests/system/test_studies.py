@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import time
+import tomllib
 from collections import Counter
 
 import pytest
@@ -163,3 +164,9 @@ def test_all_names_the_cards_that_it_leaves_out(machine, command):
     done = machine.cli(command, machine.spec(gpus="all"), "--json")
     assert [sweep["gpu_indices"] for sweep in json.loads(done.stdout)["sweeps"]] == [[1]]
     assert "leaves out GPU 0" in done.stderr and "leaves out GPU 2" in done.stderr
+
+
+def test_a_starter_spec_leaves_the_card_to_the_environment_unless_one_is_named(machine):
+    visible = machine.cli("init", "-", env={"CUDA_VISIBLE_DEVICES": "1"}).stdout
+    assert "for GPU 1" in visible and "gpus" not in tomllib.loads(visible)
+    assert tomllib.loads(machine.cli("init", "-", "--gpu", 1).stdout)["gpus"] == [1]

@@ -145,3 +145,8 @@ def test_the_published_schema_is_current():
 @pytest.mark.parametrize("model", cards.CARDS)
 def test_the_starter_spec_plans(model):
     assert plan_of(model, **parse_document(starter(cards.survey(model)[0]), "starter")).adaptive
+
+
+def test_a_command_too_long_to_split_quickly_is_refused():
+    with pytest.raises(InputError, match="over the limit of 128 KiB"):
+        plan_of(workload={"command": "x" * 1_500_000})
