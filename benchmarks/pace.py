@@ -8,7 +8,6 @@ while the tuner is stopped and continued in turn. --keep FOLDER saves the readin
 import argparse
 import contextlib
 import csv
-
 import json
 import os
 import signal
@@ -20,7 +19,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-WARM_UP_S = 4.0
+WARM_UP_S = 3.0
 WINDOW_S = 5.0
 PAUSE_SHARES = (0.0, 0.1, 0.25, 0.03, 0.18, 0.0)
 """For one window each, the pause after a step as a share of that step's time."""
@@ -39,7 +38,7 @@ def training():
 
     model = GPT2LMHeadModel(GPT2Config()).cuda()
     optimiser = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    tokens = torch.randint(0, 50_000, (16, 1024)).cuda()
+    tokens = torch.randint(0, 50_000, (8, 1024)).cuda()
     while True:
         with torch.autocast("cuda", torch.bfloat16):
             loss = model(input_ids=tokens, labels=tokens).loss
@@ -126,6 +125,10 @@ class Trial:
     def load(self):
         self.ready = "ready\n" in self._job.stdout
 
+    def _trace(self):
+        path = self._files["trace"]
+        return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+
     def _alternate(self, from_s):
         slices = []
         for number in range(int(self._cost_s / SLICE_S) // len(WATCHED) * len(WATCHED)):
@@ -141,6 +144,8 @@ class Trial:
 
         if self._attached:
             self._tuner = subprocess.Popen(self._tune("--pid", str(self._job.pid)), env=self._env)
+        while self._tuner.poll() is None and not self._trace():
+            time.sleep(0.1)
         tuner = psutil.Process(self._tuner.pid)
         print(go_s := time.monotonic(), file=self._job.stdin, flush=True)
         sleep_until(begin_s := go_s + WARM_UP_S)
@@ -158,7 +163,7 @@ class Trial:
             "memory_mb": memory_mb,
             "slices": slices,
             "steps": json.loads(self._files["steps"].read_text()),
-            "trace": list(csv.DictReader(self._files["trace"].read_text().splitlines())),
+            "trace": self._trace(),
             "summary": json.loads(self._files["summary"].read_text()),
         }
 
@@ -293,7 +298,7 @@ def main():
             machine.become("h100")
             judge(measure(["standin", "standin"], options.keep, options.cost, machine.env))
     else:
-        judge(measure(["training", "normalising", "decoding"], options.keep, options.cost, dict(os.environ)))
+        judge(measure(["training", "decoding", "normalising"], options.keep, options.cost, dict(os.environ)))
 
 
 if __name__ == "__main__":

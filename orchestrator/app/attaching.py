@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import signal
 import time
 from collections.abc import Sequence
@@ -9,13 +10,13 @@ from typing import Self
 
 import psutil
 
+from orchestrator.clock import Clock
 from orchestrator.errors import InputError
 from orchestrator.gpu.device import Gpu
 from orchestrator.processes import alive
 from orchestrator.users import caller_uid
 
 LARGEST_PID = 1 << 22
-LOOK_PERIOD_S = 0.25
 LEAVING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -59,19 +60,14 @@ class RunningJob:
         """From now on Ctrl-C ends the waiting, as does the passing of this time."""
         if duration_s is not None:
             self._leave_at_s = time.monotonic() + duration_s
+        self._signals_fd, waking_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(waking_fd, warn_on_full_buffer=False)
         for number in LEAVING:
             if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, self._leave)
+                signal.signal(number, lambda *_: None)
         return self
-
-    def _leave(self, *_: object) -> None:
-        self._leave_at_s = -math.inf
 
     def wait(self, timeout_s: float) -> bool:
         """True once the job has ended, or we are to leave it."""
-        deadline_s = time.monotonic() + timeout_s
-        while alive(self._process) and time.monotonic() < self._leave_at_s:
-            if time.monotonic() >= deadline_s:
-                return False
-            time.sleep(LOOK_PERIOD_S)
-        return True
+        signalled = Clock().wait(min(timeout_s, self._leave_at_s - time.monotonic()), [self._signals_fd])
+        return bool(signalled) or time.monotonic() >= self._leave_at_s or not alive(self._process)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from orchestrator.analysis.goal_changes import GoalChanges
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, NotFoundError
 from orchestrator.gpu.device import GpuInfo
 from orchestrator.lease.records import Asked, asked_for
 from orchestrator.lease.saving import Expectation
@@ -33,7 +33,30 @@ class Choice:
 def choose(wish: Wish, gpus: Sequence[GpuInfo]) -> Choice:
     if wish.best is None:
         return Choice(wish.knobs)
-    return _from_study(wish.best, wish.goal, gpus)
+    try:
+        return _from_study(wish.best, wish.goal, gpus)
+    except NotFoundError:
+        if choice := _from_tuning(wish.best, wish.goal, gpus):
+            return choice
+        raise
+
+
+def _from_tuning(reference: str, goal: GoalChanges, gpus: Sequence[GpuInfo]) -> Choice | None:
+    from orchestrator.app.best_settings import check_applies
+    from orchestrator.app.tunings import find_tuning
+
+    if (stored := find_tuning(reference)) is None:
+        return None
+    stored.check_unchanged(goal)
+    warnings: list[str] = []
+    for gpu in gpus:
+        check_applies(stored.lease, gpu, warnings.append)
+    warnings = [*dict.fromkeys(warnings), *stored.caveats()]
+    setting = stored.recommended().setting
+    if setting.untouched:
+        warnings.append(f"Nothing that {stored.lease.name} tried beat the GPU as it is, so the job runs unchanged.")
+        return Choice({}, None, warnings)
+    return Choice(asked_for(setting), stored.expectation(len(gpus)), warnings)
 
 
 def _from_study(reference: str, goal: GoalChanges, gpus: Sequence[GpuInfo]) -> Choice:

@@ -1,3 +1,106 @@
 """Tuning a job as it runs."""
 
-COMMANDS = ()
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from orchestrator import units
+from orchestrator.cli import output
+from orchestrator.cli.goals import Maximize, MaxPower, Minimize, Require
+from orchestrator.cli.holding import For
+from orchestrator.cli.leasing import Attach, JobGpus, Summary, Wait, tell_beside_job
+from orchestrator.errors import InputError
+
+if TYPE_CHECKING:
+    from orchestrator.app.tunings import Stored
+
+
+def _write(path: Path, text: str) -> None:
+    """The job has run, so no failure here may replace its exit status."""
+    try:
+        with output.replacing(path) as file:
+            print(text, file=file)
+    except InputError as error:
+        tell_beside_job(str(error))
+
+
+def _conclude(stored: "Stored", summary: Path | None, report: Path | None) -> None:
+    from orchestrator.app.tunings import report_page
+    from orchestrator.report.tuning_text import closing_lines
+
+    tell_beside_job("\n".join(closing_lines(stored.lease, stored.tuning)))
+    if summary is not None:
+        _write(summary, json.dumps(stored.to_json()))
+    if report is not None:
+        _write(report, report_page(stored))
+
+
+def tune(
+    command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND", show_default=False)] = None,
+    pid: Annotated[int | None, typer.Option("--pid", metavar="PID", help="Tune a job that already runs.")] = None,
+    max_slowdown: Annotated[str | None, typer.Option(metavar="5%", help="The limit for the whole job; 5%.")] = None,
+    minimize: Minimize = None, maximize: Maximize = None, max_power: MaxPower = None, require: Require = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Set nothing; show signal, pace and phases.")] = False,
+    simulate: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A modelled job on an h100, a100, v100 or p100.")
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="The next job of this name starts from this tuning.")
+    ] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Do not start from an earlier tuning.")] = False,
+    progress: Annotated[
+        str | None, typer.Option(metavar="REGEX", help="Its group is the job's running total of work.")
+    ] = None,
+    log: Annotated[Path | None, typer.Option(metavar="FILE", help="Look for --progress here, not in output.")] = None,
+    metrics: Annotated[str | None, typer.Option(metavar="PORT|URL", help="A Prometheus page on loopback.")] = None,
+    work: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The counter there, or measure()'s count, that is the work.")
+    ] = None,
+    latency: Annotated[str | None, typer.Option(metavar="NAME", help="Bound this histogram or gauge there.")] = None,
+    server: Annotated[
+        bool | None, typer.Option("--server/--no-server", help="Clients set the pace. Assumed with --metrics.")
+    ] = None,
+    gpus: JobGpus = None, wait: Wait = False, duration: For = None, attach: Attach = None, summary: Summary = None,
+    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the HTML report here.")] = None,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write every observation here as CSV.")] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Say every 5 s what the tuner sees.")] = False,
+) -> None:  # fmt: skip
+    """Save energy on a running job, within a limit on its slowdown.
+
+    \b
+    sweepctl tune --max-slowdown 5% -- python train.py
+    sweepctl tune --dry-run --pid 4242
+    sweepctl tune --metrics 8000 -- vllm serve MODEL
+    sweepctl tune --simulate h100 --report tuning.html
+    """
+    from orchestrator.analysis.goal_changes import GoalChanges
+    from orchestrator.app import leasing, tuning
+    from orchestrator.tuning.sources.choice import PaceOptions
+
+    leasing.check_writable("--summary", summary)
+    leasing.check_writable("--report", report)
+    request = tuning.Request(
+        command=command or (),
+        pid=pid,
+        simulate=simulate,
+        name=name,
+        gpus=None if gpus is None else gpus.split(","),
+        goal=GoalChanges(minimize, maximize, max_slowdown, max_power, require or None),
+        pace=PaceOptions(progress, log, metrics, work, latency, server),
+        dry_run=dry_run,
+        fresh=fresh,
+        wait=wait,
+        duration_s=output.parsed("--for", units.seconds, duration),
+        attach=[int(word) if word.isdecimal() else word for word in attach or ()],
+        trace=trace,
+        verbose=verbose,
+    )
+    finished = tuning.tune(request, tell_beside_job)
+    _conclude(finished.stored, summary, report)
+    if finished.exit:
+        finished.exit.mirror()
+
+
+COMMANDS = (tune,)

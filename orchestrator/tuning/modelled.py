@@ -53,6 +53,15 @@ class ModelledGpu(SimulatedGpu):
     """A simulated GPU whose activity follows the phase that it runs."""
 
     phase = LOADING
+    top_step_s = math.inf
+    """How long a step of the phase takes at the top clocks."""
+
+    def begin(self, phase: Phase) -> None:
+        self.phase = phase
+        if phase.step is not None:
+            top_mhz = (self.card.graphics_mhz[-1], self.card.memory_mhz[0])
+            self.top_step_s = self.card.operate(phase.step, *top_mhz, limit_w=math.inf).time_s
+        self.run(phase.step)
 
     def activity(self) -> Activity:
         step, time_s = self.phase.step, self.operating.time_s
@@ -67,20 +76,10 @@ class ModelledGpu(SimulatedGpu):
             dram_pct=FULL_TRAFFIC_PCT * step.memory_s / time_s,
         )
 
-    @property
-    def top_step_s(self) -> float:
-        if self.phase.step is None:
-            return math.inf
-        return self.card.operate(self.phase.step, self.card.graphics_mhz[-1], self.card.memory_mhz[0], math.inf).time_s
-
     def state(self) -> State:
-        activity = self.activity()
-        return (
-            super()
-            .state()
-            ._replace(
-                utilization_pct=round(activity.graphics_pct or 0), memory_utilization_pct=round(activity.dram_pct or 0)
-            )
+        state, activity = super().state(), self.activity()
+        return state._replace(
+            utilization_pct=round(activity.graphics_pct or 0), memory_utilization_pct=round(activity.dram_pct or 0)
         )
 
 
@@ -125,13 +124,10 @@ class ModelledJob:
     def _begin_phase(self) -> None:
         self._left_s = self._phases[0].time_s
         for gpu in self.gpus:
-            gpu.phase = self._phases[0]
-            gpu.run(gpu.phase.step)
+            gpu.begin(self._phases[0])
 
     def _pace(self) -> float:
-        if self._phases[0].step is None:
-            return 1.0
-        return min(gpu.top_step_s / gpu.operating.time_s for gpu in self.gpus)
+        return min((gpu.top_step_s / gpu.operating.time_s for gpu in self.gpus if gpu.phase.step), default=1.0)
 
     def _hold(self, time_s: float) -> None:
         self.clock.wait(time_s)

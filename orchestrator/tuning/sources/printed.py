@@ -86,7 +86,9 @@ class LogFollower:
         except FileNotFoundError:
             pass
         except OSError as error:
-            raise InputError(f"--log: cannot read {path}: {error.strerror}. Name the file that the job writes.") from None
+            raise InputError(
+                f"--log: cannot read {path}: {error.strerror}. Name the file that the job writes."
+            ) from None
 
     def _open(self) -> BinaryIO:
         # Reading a pipe or a terminal would take the text away from whoever it is meant for.
