@@ -1,11 +1,14 @@
 """The recommendation as typed records, and its JSON."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum, auto
 
 from orchestrator.analysis.drift import Drift
 from orchestrator.analysis.finite import finite_or_none
 from orchestrator.analysis.goal import goal_text
 from orchestrator.analysis.quantities import Quantities
+from orchestrator.meter.pace.bound import Bottleneck
 from orchestrator.records import Json, Params, Point, Setting, Sweep
 from orchestrator.spec.model import Goal
 from orchestrator.units import cell_text, percent_text, some_of
@@ -17,6 +20,9 @@ class Estimate:
 
     pct: float | None = None
     interval_pct: tuple[float, float] | None = None
+
+    def to_json(self, name: str) -> Json:
+        return {f"{name}_pct": self.pct, f"{name}_ci_pct": self.interval_pct}
 
     def __str__(self) -> str:
         if self.pct is None:
@@ -36,12 +42,7 @@ class Effect:
         return f"energy saving {self.saving}, slowdown {self.slowdown}"
 
     def to_json(self) -> Json:
-        return {
-            "energy_saving_pct": self.saving.pct,
-            "energy_saving_ci_pct": self.saving.interval_pct,
-            "slowdown_pct": self.slowdown.pct,
-            "slowdown_ci_pct": self.slowdown.interval_pct,
-        }
+        return self.saving.to_json("energy_saving") | self.slowdown.to_json("slowdown")
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,14 @@ class LimitCheck:
         return {"limit": self.limit, "values": self.means, "runs": self.runs, "breaches": breaches}
 
 
+class Basis(StrEnum):
+    """What an effect's intervals rest on."""
+
+    REPEATS = auto()
+    CURVE = auto()
+    CARDS = auto()
+
+
 @dataclass(frozen=True)
 class Winner:
     point: Point
@@ -94,6 +103,8 @@ class Winner:
     beats_baseline: bool
     confirmed: bool
     runs: int
+    cards: int
+    basis: Basis
     objective_value: float | None
     objective_change_pct: float | None
     effect: Effect
@@ -101,6 +112,7 @@ class Winner:
     energy_j: float | None
     time_s: float | None
     power_w: float | None
+    baseline_power_w: float | None
     achieved: dict[str, float]
     """What the card ran at, by the name of the knob."""
     limits: list[LimitCheck]
@@ -116,6 +128,7 @@ class Winner:
             "beats_baseline": self.beats_baseline,
             "confirmed": self.confirmed,
             "runs": self.runs,
+            "intervals_from": self.basis,
             "objective_value": self.objective_value,
             "objective_change_pct": self.objective_change_pct,
             **self.effect.to_json(),
@@ -138,15 +151,41 @@ def _point_json(point: Point) -> Json:
 
 
 @dataclass(frozen=True)
-class Answer:
-    winner: Winner | None
-    """None if no point meets the goal's limits."""
-    notes: list[str] = field(default_factory=list)
+class Step:
+    """One choice on the way from the baseline to the winner."""
+
+    max_slowdown_pct: float | None
+    point: Point
+    effect: Effect
 
     def to_json(self) -> Json:
-        if self.winner is None:
-            return {"found": False, **_point_json(Point(Setting(), {})), **Effect().to_json(), "notes": self.notes}
-        return {"found": True, **self.winner.to_json(), "notes": self.notes}
+        return {"max_slowdown_pct": self.max_slowdown_pct, **_point_json(self.point), **self.effect.to_json()}
+
+
+@dataclass(frozen=True)
+class TradeOff:
+    steps: list[Step]
+    knee: Step
+
+
+@dataclass(frozen=True)
+class Answer:
+    winner: Winner | None
+    """None if no point meets the goal's limits, or if the points cannot compete."""
+    notes: list[str] = field(default_factory=list)
+    trade_off: TradeOff | None = None
+    bottleneck: Bottleneck | None = None
+
+    def to_json(self) -> Json:
+        nothing = {**_point_json(Point(Setting(), {})), **Effect().to_json()}
+        return {
+            "found": self.winner is not None,
+            **(self.winner.to_json() if self.winner else nothing),
+            "trade_off": [step.to_json() for step in self.trade_off.steps] if self.trade_off else [],
+            "knee": self.trade_off.knee.to_json() if self.trade_off else None,
+            "bound": self.bottleneck.bound if self.bottleneck else None,
+            "notes": self.notes,
+        }
 
 
 @dataclass(frozen=True)
@@ -156,19 +195,82 @@ class Group:
     params: Params
     answer: Answer
 
+    def to_json(self) -> Json:
+        return {"for": self.params, **self.answer.to_json()}
+
+
+@dataclass(frozen=True)
+class CardAnswer:
+    own: "Recommendation"
+    at_study_setting: Effect | None
+    """What the study's setting does on this card."""
+
+    def to_json(self) -> Json:
+        own, sweep = self.own, self.own.sweep
+        return {
+            "sweep": sweep.id,
+            **{name: getattr(sweep, name) for name in ("host", "gpu_uuid", "gpu_name")},
+            **own.overall.to_json(),
+            "found": own.found,
+            "groups": [group.to_json() for group in own.groups],
+            "at_study_setting": self.at_study_setting.to_json() if self.at_study_setting else None,
+        }
+
+
+def gpus_of(sweeps: Sequence[Sweep]) -> str:
+    models = " and ".join(dict.fromkeys(sweep.gpu_name or "unnamed GPU" for sweep in sweeps))
+    return f"{len(sweeps)} × {models}" if len(sweeps) > 1 else models
+
+
+def title_of(sweeps: Sequence[Sweep]) -> str:
+    """Of a sweep or a study."""
+    return replace(sweeps[-1], gpu_name=gpus_of(sweeps)).title if len(sweeps) > 1 else sweeps[0].title
+
+
+_WINNER_KEYS = (
+    *("measured_setting", "beats_baseline", "confirmed", "runs", "intervals_from", "objective_value"),
+    *("objective_change_pct", "idle_pct", "whole_run", "active_window", "energy_j", "time_s", "power_w", "achieved"),
+)
+_WINNER_LISTS = ("limits", "ties", "apply", "undo")
+
 
 @dataclass(frozen=True)
 class Recommendation:
     sweep: Sweep
+    """Of a study, the last."""
     goal: Goal
     overall: Answer
     one_workload: bool
-    """If not, only the answers of the groups mean anything."""
+    """Whether all points do the same work. If not, there is no overall winner, and the groups have the answers."""
     drift: Drift | None
     groups: list[Group]
+    cards: list[CardAnswer] = field(default_factory=list)
+    """Empty unless it is a study of several."""
+    one_model: bool = True
+    """If not, there is no overall winner, and the cards have the answers."""
+    exec_line: str | None = None
+    """The command that runs a job at the overall winner's setting."""
+
+    @property
+    def found(self) -> bool:
+        if not self.one_model:
+            return any(card.own.found for card in self.cards)
+        return any(
+            answer.winner for answer in (self.overall, *(g.answer for g in self.groups if not self.one_workload))
+        )
+
+    @property
+    def sweeps(self) -> list[Sweep]:
+        return [card.own.sweep for card in self.cards] or [self.sweep]
+
+    @property
+    def title(self) -> str:
+        return title_of(self.sweeps)
 
     def to_json(self) -> Json:
         sweep = self.sweep
+        # Scripts that see `found` read a winner's keys, so they are there, empty, where the answers lie below.
+        blank: Json = dict.fromkeys(_WINNER_KEYS) | {key: [] for key in _WINNER_LISTS} if self.found else {}
         return finite_or_none(
             {
                 "sweep": sweep.id,
@@ -176,10 +278,14 @@ class Recommendation:
                 "simulated": sweep.simulated,
                 "origin": sweep.origin,
                 "goal": goal_text(self.goal),
+                **(blank if self.overall.winner is None else {}),
                 **self.overall.to_json(),
+                "found": self.found,
+                "exec": self.exec_line,
                 "one_workload": self.one_workload,
                 "drift": _drift_json(self.drift) if self.drift else None,
-                "groups": [{"for": group.params, **group.answer.to_json()} for group in self.groups],
+                "groups": [group.to_json() for group in self.groups],
+                "cards": [card.to_json() for card in self.cards],
             }
         )
 

@@ -1,22 +1,38 @@
 """From a sweep's runs to its recommendation."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from orchestrator.analysis import caveats, effects
+from orchestrator.analysis import caveats, effects, usage, work
 from orchestrator.analysis.answer import Answer, Group, Recommendation, Winner
 from orchestrator.analysis.contest import Contest
+from orchestrator.analysis.curve import along_curves
 from orchestrator.analysis.drift import drift
 from orchestrator.analysis.goal import goal_of, limits_of, objective_key
+from orchestrator.analysis.pooled import Pooled
 from orchestrator.analysis.quantities import ENERGY, OURS, POWER, TIME
-from orchestrator.analysis.summary import Summary, change_pct, summarise
+from orchestrator.analysis.sittings import shifts
+from orchestrator.analysis.summary import Places, Summary, change_pct, gather, metric_names, summarise, without_outliers
+from orchestrator.analysis.tally import Tally
+from orchestrator.analysis.tradeoff import trade_off
 from orchestrator.errors import InputError, SweepctlError, suggest
 from orchestrator.gpu.instructions import instructions_for
 from orchestrator.knobs import every_knob
-from orchestrator.records import Params, Point, Run, Setting, Stage, Sweep, params_key
-from orchestrator.spec.builtins import WHICH
+from orchestrator.meter.pace.activity import activity_from_json
+from orchestrator.meter.pace.bound import Bottleneck, bottleneck
+from orchestrator.records import Point, Run, Setting, Stage, Sweep
 from orchestrator.spec.model import OBJECTIVES, Goal
 from orchestrator.spec.rules import Rule
+
+
+@dataclass(frozen=True)
+class Question:
+    goal: Goal
+    per: Sequence[str] = ()
+    """One answer for each value of these parameters. The others compete, unless they are known to change the work."""
+    same_work: bool = False
+    """The user's word that work which is not counted is the same for all parameters."""
+    with_trade_off: bool = True
 
 
 def _found_setting(sweep: Sweep) -> Setting:
@@ -36,14 +52,27 @@ def _ties(everything: Contest, chosen: Summary, recommended: Point) -> list[Poin
     return list({point.key: point for point in points if point.key != recommended.key}.values())
 
 
-def _answer(sweep: Sweep, runs: list[Run], goal: Goal) -> Answer:
-    objective = objective_key(goal)
-    everything = Contest(summarise(runs, objective), goal, _found_setting(sweep))
-    # Confirming runs are a fair test only of the goal that the search pursued.
-    fresh = summarise((run for run in runs if run.stage == Stage.CONFIRM and goal == goal_of(sweep)), objective)
-    confirmed = {summary.baseline for summary in fresh} == {True, False}
-    contest = Contest(fresh, goal, _found_setting(sweep)) if confirmed else everything
-    choice = contest.choose(confirmed)
+def _bottleneck(baseline: Summary | None) -> Bottleneck | None:
+    stored = [run.details["activity"] for run in baseline.runs if run.details.get("activity")] if baseline else []
+    return bottleneck(activity_from_json(stored[-1])) if stored else None
+
+
+def _confirming(sweep: Sweep, summaries: list[Summary], goal: Goal) -> list[Summary]:
+    """The points of the runs that were made after the search had chosen, if they are a fair test of this goal."""
+    if isinstance(summaries[0], Pooled):
+        return []
+    runs = [run for summary in summaries for run in summary.runs + summary.outliers if run.stage == Stage.CONFIRM]
+    fresh = summarise(runs, objective_key(goal)) if runs and goal == goal_of(sweep) else []
+    return fresh if {summary.baseline for summary in fresh} == {True, False} else []
+
+
+def _answer(sweep: Sweep, summaries: list[Summary], question: Question) -> Answer:
+    goal, found = question.goal, _found_setting(sweep)
+    on_curves = summaries if isinstance(summaries[0], Pooled) else along_curves(summaries)
+    everything = Contest(on_curves, goal, found)
+    fresh = _confirming(sweep, summaries, goal)
+    contest = Contest(fresh, goal, found) if fresh else everything
+    choice = contest.choose(confirmed=bool(fresh))
     chosen = choice.winner
     if chosen is None:
         return Answer(None, caveats.on_no_winner(contest) + caveats.on_choice(choice))
@@ -56,78 +85,113 @@ def _answer(sweep: Sweep, runs: list[Run], goal: Goal) -> Answer:
         point=point,
         measured=chosen.point,
         beats_baseline=not chosen.baseline,
-        confirmed=confirmed and len(chosen.runs) > 1,
-        runs=len(chosen.runs),
-        objective_value=chosen.mean_of(objective),
-        objective_change_pct=change_pct(chosen, baseline, objective),
+        confirmed=bool(fresh) and chosen.count > 1,
+        runs=chosen.run_count,
+        cards=chosen.count if isinstance(chosen, Pooled) else 1,
+        basis=effects.basis_of(chosen),
+        objective_value=chosen.mean_of(contest.objective),
+        objective_change_pct=change_pct(chosen, baseline, contest.objective),
         effect=effects.effect(chosen, baseline),
         windows=effects.windows(sweep, chosen, baseline),
         energy_j=chosen.mean_of(ENERGY),
         time_s=chosen.mean_of(TIME),
         power_w=chosen.mean_of(POWER),
+        baseline_power_w=baseline.mean_of(POWER) if baseline else None,
         achieved={knob.name: value for knob, value in chosen.achieved().items()},
-        limits=[effects.check_limit(limit, chosen, all_runs.runs + all_runs.outliers) for limit in limits_of(goal)],
+        limits=effects.check_limits(limits_of(goal), chosen, all_runs),
         ties=_ties(everything, chosen, point),
         apply=instructions.apply,
         undo=instructions.undo,
     )
     notes = [
-        *caveats.on_range(sweep, winner, chosen, everything.summaries),
-        *caveats.on_result(winner, baseline, everything.summaries, goal),
-        *caveats.on_ceilings(winner, chosen, everything.summaries),
+        *caveats.on_range(sweep, winner, chosen, summaries),
+        *caveats.on_result(winner, baseline, summaries, goal),
+        *caveats.on_ceilings(winner, chosen, summaries),
         *caveats.on_runs(chosen, baseline),
         *caveats.on_choice(choice),
         *instructions.caveats,
     ]
-    return Answer(winner, notes)
+    steps = trade_off(everything, all_runs) if question.with_trade_off else None
+    return Answer(winner, notes, steps, _bottleneck(baseline))
 
 
-def _check_names(goal: Goal, per: Sequence[str], summaries: Sequence[Summary]) -> None:
-    objectives = {*OBJECTIVES, *(name for summary in summaries for run in summary.runs for name in run.metrics)}
-    if goal.objective not in objectives:
-        raise InputError(f"This sweep has no metric {goal.objective!r}. {suggest(goal.objective, objectives)}")
-    known = {name for summary in summaries for name in summary.mean if not name.startswith(OURS)}
-    if unknown := {name for rule in goal.require for name in Rule(rule).names} - known:
-        raise InputError(f"This sweep has no metric {min(unknown)!r}. {suggest(min(unknown), known)}")
+def check_names(question: Question, summaries: Sequence[Summary]) -> None:
+    goal = question.goal
+    if goal.objective not in OBJECTIVES and goal.objective not in (metrics := metric_names(summaries)):
+        choices = {*OBJECTIVES, *metrics}
+        raise InputError(f"This sweep has no metric {goal.objective!r}. {suggest(goal.objective, choices)}")
+    if goal.require:
+        known = {name for summary in summaries for run in summary.each for name in run if not name.startswith(OURS)}
+        if unknown := {name for rule in goal.require for name in Rule(rule).names} - known:
+            raise InputError(f"This sweep has no metric {min(unknown)!r}. {suggest(min(unknown), known)}")
     params = {name for summary in summaries for name in summary.point.params}
-    if unknown := set(per) - params:
+    if unknown := set(question.per) - params:
         raise InputError(f"--per: this sweep has no parameter {min(unknown)!r}. {suggest(min(unknown), params)}")
 
 
-def _groups(sweep: Sweep, runs: list[Run], summaries: list[Summary], goal: Goal, per: Sequence[str]) -> list[Group]:
-    if per:
-        names = list(per)
-    elif all(run.baseline for run in runs):
-        names = [WHICH]  # with no settings, the other parameters are all there is to choose
+def answer_points(sweep: Sweep, summaries: list[Summary], question: Question) -> Recommendation:
+    """The best point overall if they all do the same work, and the best of each group. It says nothing of the runs."""
+    known_to_change = work.changing_work(summaries, trusted=True)
+    changing = work.changing_work(summaries, trusted=question.same_work)
+    if question.per:
+        names = list(dict.fromkeys([*question.per, *known_to_change]))
+    elif all(summary.baseline for summary in summaries):
+        names = changing  # with no settings, the other parameters are all there is to choose
     else:
-        names = list(dict.fromkeys(name for run in runs for name in run.params))
+        names = list({name: None for summary in summaries for name in summary.point.params})
+    parts = work.split(summaries, names)
+    groups = []
+    if len(parts) > 1 or question.per:
+        groups = [Group(params, _answer(sweep, some, question)) for params, some in parts]
+    if changing:
+        overall = Answer(None, [caveats.on_different_work(changing, certain=changing == known_to_change)])
+    else:
+        overall = _answer(sweep, summaries, question)
+        if overall.winner and overall.winner.beats_baseline and work.varied_params(summaries):
+            overall.notes.append("Each saving is against the baseline with the same parameters.")
+    return Recommendation(sweep, question.goal, overall, not changing, None, groups)
 
-    def shared(params: Params) -> Params:
-        return {name: params[name] for name in names if name in params}
 
-    members: dict[str, list[Run]] = {params_key(shared(summary.point.params)): [] for summary in summaries}
-    if len(members) == 1 and not per:
-        return []
-    for run in runs:
-        members[params_key(shared(run.params))].append(run)
-    return [Group(shared(some[0].params), _answer(sweep, some, goal)) for some in members.values()]
+def concluded(recommendation: Recommendation, question: Question, reference: str, notes: list[str]) -> Recommendation:
+    """With its `exec` line and these further notes. `reference` is how a command names the sweep or study."""
+    overall, line = recommendation.overall, None
+    if overall.winner and question.same_work:
+        line = usage.exec_line(overall.winner.point.setting)
+    elif overall.winner:
+        line = usage.exec_best_line(overall.winner.point.setting, recommendation.sweep, reference, question.goal)
+    return replace(recommendation, overall=replace(overall, notes=overall.notes + notes), exec_line=line)
 
 
-def recommend(sweep: Sweep, runs: list[Run], goal: Goal | None = None, per: Sequence[str] = ()) -> Recommendation:
-    """The best point overall, and the best for each value of the `per` parameters."""
-    usable = [run for run in runs if run.usable and run.stage != Stage.PROFILE]
-    if not usable:
-        raise SweepctlError(
-            f"{sweep.name} ({sweep.state}) has no valid run to recommend. See `sweepctl show {sweep.id}`."
-        )
-    goal = goal or goal_of(sweep)
-    summaries = summarise(usable)
-    _check_names(goal, per, summaries)
-    overall = _answer(sweep, usable, goal)
-    one_workload = len({run.params.get(WHICH) for run in usable}) == 1
-    if overall.winner and not one_workload:
-        note = "The workloads do different work, so only the best for each means anything."
-        overall = Answer(dataclasses.replace(overall.winner, ties=[]), [note])
+def points_of(runs: Sequence[Run], objective: str = ENERGY, places: Places | None = None) -> list[Summary]:
+    return without_outliers(gather((run for run in runs if run.stage != Stage.PROFILE), places), objective)
+
+
+def answer_sweep(
+    sweep: Sweep, runs: Sequence[Run], summaries: list[Summary], tally: Tally, question: Question
+) -> Recommendation:
     moved = drift(summaries)
-    overall = Answer(overall.winner, overall.notes + caveats.on_sweep(sweep, runs, summaries, moved))
-    return Recommendation(sweep, goal, overall, one_workload, moved, _groups(sweep, usable, summaries, goal, per))
+    notes = [*caveats.on_tally(tally, summaries), *caveats.on_origin(sweep), *caveats.on_sweep(sweep, moved)]
+    notes += [str(shift) for shift in shifts(runs) if shift.significant]
+    return concluded(replace(answer_points(sweep, summaries, question), drift=moved), question, sweep.id, notes)
+
+
+class NothingValidError(SweepctlError):
+    def __init__(self, sweep: Sweep) -> None:
+        super().__init__(f"{sweep.name} ({sweep.state}) has no valid run to recommend. See `sweepctl show {sweep.id}`.")
+
+
+def recommend(
+    sweep: Sweep,
+    runs: Sequence[Run],
+    goal: Goal | None = None,
+    per: Sequence[str] = (),
+    same_work: bool = False,
+    summaries: list[Summary] | None = None,
+) -> Recommendation:
+    """A caller that has the `points_of` these runs for this goal's objective passes them as `summaries`."""
+    question = Question(goal or goal_of(sweep), per, same_work)
+    summaries = summaries or points_of(runs, objective_key(question.goal))
+    if not summaries:
+        raise NothingValidError(sweep)
+    check_names(question, summaries)
+    return answer_sweep(sweep, runs, summaries, Tally.of(runs, summaries), question)

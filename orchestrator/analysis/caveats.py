@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from orchestrator.analysis.answer import Windows, Winner
+from orchestrator.analysis.answer import Basis, Windows, Winner
 from orchestrator.analysis.contest import Choice, Contest
 from orchestrator.analysis.drift import Drift
 from orchestrator.analysis.goal import limits_of
 from orchestrator.analysis.summary import Summary
-from orchestrator.flags import INVALID, SUSPECT, Flag, Verdict
+from orchestrator.analysis.tally import Tally
+from orchestrator.flags import SUSPECT, Flag
 from orchestrator.knobs import Knob, every_knob
-from orchestrator.records import Origin, Run, RunStatus, State, Sweep, params_key
+from orchestrator.records import Origin, State, Sweep
 from orchestrator.spec.model import Goal
 from orchestrator.units import cell_text, some_of
 
@@ -35,6 +36,10 @@ FLAG_CAVEATS = {
         "The job also loaded a GPU outside the sweep in {runs}. That card was neither set nor measured, so the saving "
         "covers part of the job. List every card that it uses in `gpus`, with `together = true`."
     ),
+}
+COUNTER_CAVEATS = {
+    "dram": "memory traffic, which followed the true pace within 2% on an H100",
+    "cycles": "busy cycles, which take waiting for memory as work and can overstate a slowdown, by up to 18%",
 }
 
 
@@ -107,10 +112,13 @@ def on_result(winner: Winner, baseline: Summary | None, summaries: Sequence[Summ
         notes.append("Nothing beats the baseline under this goal: leave the GPU as it is.")
     elif baseline is None:
         notes.append("There is no valid baseline run, so saving and slowdown are unknown.")
+    elif saving_pct is None and winner.basis == Basis.CARDS:
+        notes.append("There is no interval: it takes two or more cards whose results differ.")
     elif saving_pct is None:
         notes.append("Too few repeats for an interval: it takes two or more distinct runs of winner and baseline.")
     elif goal.objective == "energy" and saving_pct[0] < 0 < saving_pct[1]:
-        notes.append("The saving's interval includes zero. More repeats would narrow it.")
+        more = "cards" if winner.basis == Basis.CARDS else "repeats"
+        notes.append(f"The saving's interval includes zero. More {more} would narrow it.")
     if winner.beats_baseline and not winner.confirmed and winner.ties:
         notes.append("The winner was picked and judged on the same runs, which flatters its saving a little.")
     slowdown_pct = winner.effect.slowdown.interval_pct
@@ -156,38 +164,54 @@ def on_runs(chosen: Summary, baseline: Summary | None) -> list[str]:
     compared = {chosen, baseline or chosen}
     if shortfalls := _shortfalls(chosen):
         notes.append(f"The winner's results are for the clock that it achieved: {'; '.join(shortfalls)}.")
-    suspect = [run for summary in compared for run in summary.runs if run.verdict == Verdict.SUSPECT]
-    if doubts := {flag for run in suspect for flag in run.flags if flag in SUSPECT}:
+    if doubts := {flag for summary in compared for flag in summary.flags() if flag in SUSPECT}:
         notes.append(f"Some runs behind this answer are suspect: {', '.join(sorted(doubts))}.")
-    if outliers := sum(len(summary.outliers) for summary in compared):
+    if outliers := sum(summary.outlier_count for summary in compared):
         notes.append(f"Outliers left out of the winner's and the baseline's means, but not the intervals: {outliers}.")
     return notes
 
 
-def _on_flags(runs: Sequence[Run], summaries: Sequence[Summary]) -> list[str]:
-    notes = []
-    usable = [run for run in runs if run.usable]
-    for flag, caveat in FLAG_CAVEATS.items():
-        if flagged := sum(flag in run.flags for run in usable):
-            notes.append(caveat.format(runs=f"{flagged} of {len(usable)} runs ({flag})"))
-    if sharers := list(dict.fromkeys(run.details["shared_with"] for run in usable if "shared_with" in run.details)):
-        notes.append(f"The GPU was shared with {some_of(sharers)}.")
-    if shortfalls := list(dict.fromkeys(text for summary in reversed(summaries) for text in _shortfalls(summary))):
-        notes.append(f"The card ran below the clock asked for ({Flag.CLOCK_BELOW_REQUEST}): {some_of(shortfalls)}.")
+def on_tally(tally: Tally, summaries: Sequence[Summary]) -> list[str]:
+    notes = [
+        caveat.format(runs=f"{tally.flags[flag]} of {tally.usable} runs ({flag})")
+        for flag, caveat in FLAG_CAVEATS.items()
+        if tally.flags[flag]
+    ]
+    if tally.sharers:
+        notes.append(f"The GPU was shared with {some_of(list(tally.sharers))}.")
+    if tally.flags[Flag.CLOCK_BELOW_REQUEST]:
+        shortfalls = list(dict.fromkeys(text for summary in reversed(summaries) for text in _shortfalls(summary)))
+        if shortfalls:
+            notes.append(f"The card ran below the clock asked for ({Flag.CLOCK_BELOW_REQUEST}): {some_of(shortfalls)}.")
+    notes += [
+        f"The job reports no progress, so time and energy per unit are estimated from the card's {text}."
+        for signal, text in COUNTER_CAVEATS.items()
+        if signal in tally.signals
+    ]
+    if tally.invalid:
+        reasons = ", ".join(sorted(tally.invalid_flags))
+        notes.append(f"Invalid runs left out: {tally.invalid}" + (f" ({reasons})." if reasons else "."))
     return notes
 
 
-def on_sweep(sweep: Sweep, runs: Sequence[Run], summaries: Sequence[Summary], drift: Drift | None) -> list[str]:
-    notes = _on_flags(runs, summaries)
-    if sweep.origin in ORIGINS:
-        notes.append(ORIGINS[sweep.origin])
+def on_origin(sweep: Sweep) -> list[str]:
+    return [ORIGINS[sweep.origin]] if sweep.origin in ORIGINS else []
+
+
+def on_sweep(sweep: Sweep, drift: Drift | None) -> list[str]:
+    notes = []
     if sweep.state != State.DONE:
         notes.append(f"The sweep is {sweep.state}, so this rests on part of it.")
-    if invalid := [run for run in runs if run.status == RunStatus.FINISHED and not run.usable]:
-        reasons = ", ".join(sorted({flag for run in invalid for flag in run.flags if flag in INVALID}))
-        notes.append(f"Invalid runs left out: {len(invalid)}" + (f" ({reasons})." if reasons else "."))
     if drift and drift.significant:
         notes.append(f"The baseline's energy drifted by {drift.energy_pct:+.1f}% during the sweep.")
-    if len({params_key(summary.point.params) for summary in summaries}) > 1:
-        notes.append("Parameters can change the amount of work. Each saving is against the baseline of the same ones.")
     return notes
+
+
+def on_different_work(names: Sequence[str], certain: bool) -> str:
+    listed = " and ".join(names)
+    if certain:
+        return f"The amount of work changes with {listed}, so there is a best for each and none overall."
+    return (
+        f"The amount of work may change with {listed}, so there is a best for each and none overall. To let them "
+        "compete, count the work with workload.work or rate, or give --same-work."
+    )

@@ -1,16 +1,24 @@
 """Sweeps side by side."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from orchestrator.analysis.answer import Recommendation
+from orchestrator.analysis import effects
+from orchestrator.analysis.answer import Estimate, Recommendation
+from orchestrator.analysis.finite import finite_or_none
 from orchestrator.analysis.goal import goal_text
-from orchestrator.records import Json, Sweep
+from orchestrator.analysis.intervals import Ratio, mean_ratio, weighted_ratio
+from orchestrator.analysis.pooled import Pooled
+from orchestrator.analysis.quantities import ENERGY, TIME
+from orchestrator.analysis.summary import Summary
+from orchestrator.analysis.work import workload_of
+from orchestrator.errors import InputError
+from orchestrator.records import Json, Point
 
 ANSWER_KEYS = (
     *("setting", "params", "energy_saving_pct", "energy_saving_ci_pct", "slowdown_pct", "slowdown_ci_pct"),
     *("energy_j", "time_s", "power_w", "goal", "found", "beats_baseline", "ties", "notes"),
-    *("idle_pct", "whole_run", "active_window", "limits"),
+    *("idle_pct", "whole_run", "active_window", "limits", "one_workload", "groups"),
 )
 
 
@@ -21,7 +29,7 @@ class Entry:
 
     def to_json(self) -> Json:
         sweep = self.recommendation.sweep
-        answer = self.recommendation.to_json()
+        answer = replace(self.recommendation, cards=[]).to_json() | {"found": self.recommendation.found}
         return {
             "label": self.label,
             "sweep": sweep.id,
@@ -35,38 +43,131 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Change:
+    """More is worse in both."""
+
+    energy: Estimate
+    time: Estimate
+
+    def __str__(self) -> str:
+        return f"energy {self.energy}, time {self.time}"
+
+    def to_json(self) -> Json:
+        return self.energy.to_json("energy_change") | self.time.to_json("time_change")
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One sweep against the first, at the points that both have."""
+
+    label: str
+    points: list[tuple[Point, Change]]
+    overall: Change
+    """The mean over those points."""
+
+    def past(self, threshold_pct: float) -> list[str]:
+        """What got worse by more than this. One point among many counts only if its whole interval did."""
+        found = []
+        for name, overall in (("energy", self.overall.energy), ("time", self.overall.time)):
+            if (overall.pct or 0) > threshold_pct and (overall.interval_pct is None or overall.interval_pct[0] > 0):
+                found.append(f"{self.label}: {name} rose by {overall} on average")
+        for point, change in self.points:
+            for name, one in (("energy", change.energy), ("time", change.time)):
+                if one.interval_pct and one.interval_pct[0] > threshold_pct:
+                    found.append(f"{self.label}: {name} rose by {one} at {point}")
+        return found
+
+    def to_json(self) -> Json:
+        points = [{"setting": at.setting.to_json(), "params": at.params, **one.to_json()} for at, one in self.points]
+        return {"label": self.label, **self.overall.to_json(), "points": points}
+
+
+@dataclass(frozen=True)
 class Comparison:
     entries: list[Entry]
     notes: list[str]
+    differences: list[Difference] = field(default_factory=list)
+    threshold_pct: float | None = None
+
+    @property
+    def regressions(self) -> list[str]:
+        if self.threshold_pct is None:
+            return []
+        return [text for difference in self.differences for text in difference.past(self.threshold_pct)]
 
     def to_json(self) -> Json:
-        return {"sweeps": [entry.to_json() for entry in self.entries], "notes": self.notes}
+        return {
+            "sweeps": [entry.to_json() for entry in self.entries],
+            "changes": finite_or_none([difference.to_json() for difference in self.differences]),
+            "threshold_pct": self.threshold_pct,
+            "regressions": self.regressions,
+            "notes": self.notes,
+        }
 
 
-def _labels(sweeps: Sequence[Sweep]) -> list[str]:
-    """Each sweep's title, with whatever else tells it from the others."""
+def _labels(recommendations: Sequence[Recommendation]) -> list[str]:
+    """Each one's title, with whatever else tells it from the others."""
+    sweeps = [recommendation.sweep for recommendation in recommendations]
     differing = [name for name in ("host", "driver") if len({getattr(sweep, name) for sweep in sweeps}) > 1]
     texts = [
-        ", ".join([s.title, *(f"{name} {getattr(s, name)}" for name in differing if getattr(s, name))]) for s in sweeps
+        ", ".join([one.title, *(f"{name} {value}" for name in differing if (value := getattr(one.sweep, name)))])
+        for one in recommendations
     ]
-    return [
-        f"{text} ({sweep.id})" if texts.count(text) > 1 else text for text, sweep in zip(texts, sweeps, strict=True)
-    ]
+    return [f"{text} ({s.id})" if texts.count(text) > 1 else text for text, s in zip(texts, sweeps, strict=True)]
 
 
-def _work(recommendation: Recommendation) -> object:
-    sweep = recommendation.sweep
-    winner = recommendation.overall.winner
-    return sweep.spec.get("workload") or sweep.name, winner.point.params if winner else {}
+def _mean_change(pairs: Sequence[tuple[Summary, Summary]], name: str) -> Estimate:
+    known = [(after, before) for after, before in pairs if after.mean_of(name) and before.mean_of(name)]
+    ratios = [ratio for after, before in known if (ratio := after.ratio_to(before, name)) and ratio.value > 0]
+    if not ratios:
+        return Estimate()
+    mean = weighted_ratio(ratios, [1.0] * len(ratios))
+    errors = [ratio.error for ratio in ratios if ratio.error]
+    if errors and isinstance(known[0][0], Pooled):
+        # The same cards are behind every point, so more points do not make the mean any surer.
+        mean = Ratio(mean.value, sorted(errors)[len(errors) // 2])
+    elif mean.error is None:  # with no repeats, the points' own scatter is all there is to go on
+        mean = mean_ratio([ratio.value for ratio in ratios])
+    return effects.estimate(mean)
 
 
-def compare(recommendations: Sequence[Recommendation]) -> Comparison:
+def _difference(label: str, after: Sequence[Summary], before: Sequence[Summary]) -> Difference | None:
+    earlier = {summary.point.key: summary for summary in before}
+    pairs = [(summary, earlier[summary.point.key]) for summary in after if summary.point.key in earlier]
+    if not pairs:
+        return None
+    points = [(a.point, Change(effects.change(a, b, ENERGY), effects.change(a, b, TIME))) for a, b in pairs]
+    return Difference(label, points, Change(_mean_change(pairs, ENERGY), _mean_change(pairs, TIME)))
+
+
+def compare(
+    recommendations: Sequence[Recommendation],
+    points: Sequence[Sequence[Summary]] = (),
+    threshold_pct: float | None = None,
+) -> Comparison:
+    """Given each one's `points`, the later ones are also set against the first. A threshold vouches for equal work."""
     sweeps = [recommendation.sweep for recommendation in recommendations]
+    labels = _labels(recommendations)
+    workloads = [workload_of(sweep) for sweep in sweeps]
     notes = []
-    if any(_work(other) != _work(recommendations[0]) for other in recommendations):
+    if len(set(workloads) - {None}) > 1:
         notes.append("The workloads differ, so compare percentages and not joules.")
+    elif None in workloads and len({sweep.name for sweep in sweeps}) > 1:
+        notes.append(
+            "An import does not say what was run. If the workloads differ, compare percentages and not joules."
+        )
     if len({goal_text(recommendation.goal) for recommendation in recommendations}) > 1:
         notes.append("The goals differ. Give one goal for all with --minimize or --max-slowdown.")
     if len({sweep.simulated for sweep in sweeps}) > 1:
         notes.append("Simulated and measured sweeps are mixed here.")
-    return Comparison(list(map(Entry, _labels(sweeps), recommendations)), notes)
+    differences = []
+    for label, workload, after in list(zip(labels, workloads, points, strict=False))[1:]:
+        if threshold_pct is None and workload and workloads[0] and workload != workloads[0]:
+            continue
+        if difference := _difference(label, after, points[0]):
+            differences.append(difference)
+        elif threshold_pct is not None:
+            raise InputError(f"--threshold: {label} has no point in common with {labels[0]}. Sweep the same settings.")
+    if differences and len({sweep.gpu_uuid for sweep in sweeps}) > 1 and not recommendations[0].cards:
+        notes.append("The cards are not the same, so each change includes the difference between them.")
+    return Comparison(list(map(Entry, labels, recommendations)), notes, differences, threshold_pct)

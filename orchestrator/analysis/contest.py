@@ -1,17 +1,18 @@
 """Choosing among measured points under one goal."""
 
+import copy
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from orchestrator.analysis.goal import keeps_limits, objective_key
-from orchestrator.analysis.intervals import TAIL, relative_variance, t_quantile
+from orchestrator.analysis.goal import keeps_slowdown, limits_of, objective_key
+from orchestrator.analysis.intervals import TAIL, t_quantile
 from orchestrator.analysis.luck import lucky_points
 from orchestrator.analysis.quantities import TIME
 from orchestrator.analysis.summary import Summary, baselines, lines
 from orchestrator.knobs import every_knob
-from orchestrator.records import Setting, params_key
+from orchestrator.records import Setting
 from orchestrator.spec.model import Goal
 
 WILD_SPREAD = 0.05
@@ -24,7 +25,7 @@ class Noise:
 
     def __init__(self, summaries: Sequence[Summary], name: str) -> None:
         self._name = name
-        spreads = [(v, len(s.runs) - 1) for s in summaries if (v := relative_variance(s.values(name))) is not None]
+        spreads = [(variance, s.count - 1) for s in summaries if (variance := s.scatter(name)) is not None]
         if spreads:
             # One point whose repeats are wildly apart must not blur every comparison.
             usual = statistics.median_low(variance for variance, _ in spreads)
@@ -43,7 +44,7 @@ class Noise:
         if not self._freedom:  # with no repeats, the meter's own uncertainty is all there is to go on
             errors = [(run.uncertainty_j or 0) / run.energy_j for run in (*a.runs, *b.runs) if run.energy_j]
             return gap > math.hypot(*errors)
-        error = math.sqrt(self._squares / self._freedom * (1 / len(a.runs) + 1 / len(b.runs)))
+        error = math.sqrt(self._squares / self._freedom * (1 / a.weight(self._name) + 1 / b.weight(self._name)))
         return gap > t_quantile(self._freedom, TAIL / comparisons) * error
 
 
@@ -67,17 +68,36 @@ class Contest:
         self.noise = Noise(summaries, self.objective)
         self._sign = -1 if goal.maximize else 1
         self._baselines = baselines(summaries)
-        self.ranked = sorted(filter(self._allowed, summaries), key=self._cost)
+        self._timing = Noise(summaries, TIME)
+        self._lucky = lucky_points(summaries, self.objective, self._sign)
+        self._lucky_in_time = lucky_points(summaries, TIME)
+        rules = [limit.rule for limit in limits_of(goal)]
+        known = [summary for summary in summaries if summary.mean_of(self.objective) is not None]
+        self._keep_the_rules = sorted((s for s in known if all(rule.holds(s.mean) for rule in rules)), key=self._cost)
+        self._allowed = set(self._keep_the_rules)
+        self.ranked = list(filter(self._quick_enough, self._keep_the_rules))
         """The points that keep the goal's limits, best first."""
         self._needed = self._without_idle_knobs(found)
 
     def baseline_of(self, summary: Summary) -> Summary | None:
-        return self._baselines.get(params_key(summary.point.params))
+        return self._baselines.get(summary.place.params_key)
 
-    def _allowed(self, summary: Summary) -> bool:
+    def _quick_enough(self, summary: Summary) -> bool:
         baseline = self.baseline_of(summary)
-        known = summary.mean_of(self.objective) is not None
-        return known and keeps_limits(self.goal, summary.mean, baseline.mean if baseline else {})
+        baseline_s = baseline.mean_of(TIME) if baseline else None
+        return summary is baseline or keeps_slowdown(self.goal, summary.mean_of(TIME), baseline_s)
+
+    def within(self, max_slowdown_pct: float) -> "Contest":
+        """The same contest under this limit."""
+        limited = copy.copy(self)
+        limited.goal = self.goal.model_copy(update={"max_slowdown_pct": max_slowdown_pct})
+        limited.ranked = list(filter(limited._quick_enough, self._keep_the_rules))
+        return limited
+
+    def credible(self) -> list[Summary]:
+        """The ranked points that do not owe their place to luck."""
+        lucky = self._lucky if self.goal.max_slowdown_pct is None else self._lucky | self._lucky_in_time
+        return [summary for summary in self.ranked if summary not in lucky]
 
     def _cost(self, summary: Summary) -> tuple[float, bool]:
         """On equal means, the baseline comes first."""
@@ -92,11 +112,13 @@ class Contest:
             for line in lines(self.summaries, knob):
                 loosest = line[max(line)]
                 for value, summary in line.items():
+                    if not summary.never_bound(knob):
+                        continue
                     rest = needed[summary].with_value(knob, None)
                     # A ceiling raised above the one found may be what lets the job run unhindered.
                     raised = found_value is not None and value > found_value
                     had_effect = self.noise.apart(summary, loosest, len(line))
-                    if summary.never_bound(knob) and not (rest.untouched or raised or had_effect):
+                    if not (rest.untouched or raised or had_effect):
                         needed[summary] = rest
         return needed
 
@@ -105,33 +127,28 @@ class Contest:
 
     def _fastest_and_simplest(self, ties: list[Summary]) -> Summary:
         """Of the points as fast as the fastest, the one with fewest knobs to set, and then the best."""
-        timing = Noise(self.summaries, TIME)
         fastest = min(ties, key=lambda summary: summary.mean_of(TIME) or math.inf)
-        quick = [summary for summary in ties if not timing.apart(summary, fastest)]
+        quick = [summary for summary in ties if not self._timing.apart(summary, fastest)]
         return min(quick, key=lambda summary: (len(self.needed_setting(summary).items()), self._cost(summary)))
+
+    def worth_setting(self, summary: Summary, confirmed: bool = False) -> bool:
+        """Whether it beats its baseline by more than the noise, allowing for the number of points tried."""
+        baseline = self.baseline_of(summary)
+        if baseline is None or baseline is summary or baseline not in self._allowed:
+            return True
+        comparisons = 1 if confirmed else max(1, len(self.ranked) - 1)
+        return self._cost(summary) < self._cost(baseline) and self.noise.apart(summary, baseline, comparisons)
 
     def choose(self, confirmed: bool) -> Choice:
         """`confirmed` says that these runs are fresh ones, made after the search had picked its point."""
-        lucky = lucky_points(self.summaries, self.objective, self._sign)
-        if self.goal.max_slowdown_pct is not None:
-            lucky |= lucky_points(self.summaries, TIME)
-        credible = [summary for summary in self.ranked if summary not in lucky]
+        credible = self.credible()
         if not credible:
             return Choice(None, outliers=self.ranked)
         leader = credible[0]
         outliers = self.ranked[: self.ranked.index(leader)]
-        comparisons = 1 if confirmed else max(1, len(self.ranked) - 1)
-        allowed = set(self.ranked)
-
-        def worth_setting(summary: Summary) -> bool:
-            baseline = self.baseline_of(summary)
-            if baseline is None or baseline is summary or baseline not in allowed:
-                return True
-            return self._cost(summary) < self._cost(baseline) and self.noise.apart(summary, baseline, comparisons)
-
-        if not worth_setting(leader):
+        if not self.worth_setting(leader, confirmed):
             return Choice(self.baseline_of(leader), leader, outliers)
         if leader.baseline:
             return Choice(leader, leader, outliers)
-        ties = [summary for summary in credible if not self.noise.apart(summary, leader) and worth_setting(summary)]
+        ties = [s for s in credible if not self.noise.apart(s, leader) and self.worth_setting(s, confirmed)]
         return Choice(self._fastest_and_simplest(ties), leader, outliers)

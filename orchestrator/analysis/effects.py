@@ -4,58 +4,60 @@ import math
 from collections.abc import Callable, Sequence
 
 from orchestrator.analysis import finite
-from orchestrator.analysis.answer import Breach, Effect, Estimate, LimitCheck, Windows
+from orchestrator.analysis.answer import Basis, Breach, Effect, Estimate, LimitCheck, Windows
+from orchestrator.analysis.curve import Fitted
 from orchestrator.analysis.goal import Limit
-from orchestrator.analysis.intervals import ratio_interval
-from orchestrator.analysis.quantities import ENERGY, TIME, Quantities, counted_by_rate, number, quantities_of
+from orchestrator.analysis.intervals import Ratio
+from orchestrator.analysis.pooled import Pooled
+from orchestrator.analysis.quantities import ENERGY, TIME, Quantities, counted_by_rate
 from orchestrator.analysis.summary import Summary
 from orchestrator.records import Run, Sweep
 
 NOTABLE_IDLE_PCT = 10.0
+IDLE = "@idle"
+WHOLE = ("@whole_energy", "@whole_time")
+ACTIVE = ("@active_energy", "@active_time")
 
 Reading = Callable[[Run], float | None]
 
 
-def _readings(runs: Sequence[Run], read: Reading) -> list[float]:
-    return [value for run in runs if (value := read(run)) is not None and math.isfinite(value)]
-
-
 def mean_reading(summary: Summary, read: Reading) -> float | None:
-    values = _readings(summary.runs, read)
+    values = [value for run in summary.runs if (value := read(run)) is not None and math.isfinite(value)]
     return finite.mean(values) if values else None
 
 
-def _change(summary: Summary, baseline: Summary, read: Reading, sign: int) -> Estimate:
-    """The change in the means, with an interval from all runs, outliers too. `sign` is -1 for a saving."""
-    ours, theirs = mean_reading(summary, read), mean_reading(baseline, read)
-    if ours is None or not theirs:
+def estimate(ratio: Ratio | None, sign: int = 1) -> Estimate:
+    """`sign` is -1 for a saving."""
+    if ratio is None:
         return Estimate()
-
-    def as_pct(ratio: float) -> float:
-        return 100 * (sign * ratio - sign)
-
-    pct = as_pct(ours / theirs)
+    pct, *ends = (100 * (sign * value - sign) for value in (ratio.value, *(ratio.interval or ())))
     if not math.isfinite(pct):
         return Estimate()
-    ratios = ratio_interval(
-        _readings(summary.runs + summary.outliers, read), _readings(baseline.runs + baseline.outliers, read)
-    )
-    if summary is baseline or ratios is None:
-        return Estimate(pct)
-    ends = [pct, *map(as_pct, ratios)]
-    return Estimate(pct, (min(ends), max(ends)) if all(map(math.isfinite, ends)) else None)
+    return Estimate(pct, (min(ends), max(ends)) if ends and finite.all_finite(ends) else None)
 
 
-def _effect(summary: Summary, baseline: Summary | None, energy: Reading, time: Reading) -> Effect:
+def change(summary: Summary, other: Summary, name: str, sign: int = 1) -> Estimate:
+    """The change in the means, with an interval from all runs, outliers too."""
+    ours, theirs = summary.mean_of(name), other.mean_of(name)
+    if ours is None or not theirs:
+        return Estimate()
+    means = estimate(Ratio(ours / theirs, None), sign)
+    interval_pct = None if summary is other else estimate(summary.ratio_to(other, name), sign).interval_pct
+    if means.pct is None or interval_pct is None:
+        return means
+    return Estimate(means.pct, (min(means.pct, *interval_pct), max(means.pct, *interval_pct)))
+
+
+def effect(summary: Summary, baseline: Summary | None, energy: str = ENERGY, time: str = TIME) -> Effect:
     if baseline is None:
         return Effect()
-    return Effect(saving=_change(summary, baseline, energy, -1), slowdown=_change(summary, baseline, time, 1))
+    return Effect(saving=change(summary, baseline, energy, -1), slowdown=change(summary, baseline, time))
 
 
-def effect(summary: Summary, baseline: Summary | None) -> Effect:
-    return _effect(
-        summary, baseline, lambda run: number(quantities_of(run), ENERGY), lambda run: number(quantities_of(run), TIME)
-    )
+def basis_of(summary: Summary) -> Basis:
+    if isinstance(summary, Pooled):
+        return Basis.CARDS
+    return Basis.CURVE if isinstance(summary, Fitted) and summary.fits and not summary.baseline else Basis.REPEATS
 
 
 class PerUnit:
@@ -95,25 +97,61 @@ def _idle_pct(run: Run) -> float | None:
     return 100 * (1 - run.active_time_s / whole_s) if run.active_time_s and whole_s else None
 
 
-def windows(sweep: Sweep, summary: Summary, baseline: Summary | None) -> Windows | None:
-    """None unless enough of the point's runs, or of the baseline's, is idle to make a difference."""
-    idle_pct = max(mean_reading(one, _idle_pct) or 0 for one in (summary, baseline) if one)
-    if idle_pct <= NOTABLE_IDLE_PCT:
-        return None
+def is_often_idle(summary: Summary) -> bool:
+    return (mean_reading(summary, _idle_pct) or 0) > NOTABLE_IDLE_PCT
+
+
+def by_window(sweep: Sweep, summary: Summary) -> Summary:
+    """The same point, with IDLE, WHOLE and ACTIVE as its quantities. A study's points were given theirs."""
+    if isinstance(summary, Pooled):
+        return summary
     per_unit = PerUnit(sweep)
-    return Windows(
-        idle_pct,
-        whole=_effect(summary, baseline, per_unit.whole_energy_j, per_unit.whole_time_s),
-        active=_effect(summary, baseline, per_unit.active_energy_j, per_unit.active_time_s),
-        judged_on_active=counted_by_rate(sweep) or sweep.spec.get("workload", {}).get("window") == "active",
+    readings = (
+        _idle_pct,
+        per_unit.whole_energy_j,
+        per_unit.whole_time_s,
+        per_unit.active_energy_j,
+        per_unit.active_time_s,
     )
 
+    def quantities(run: Run) -> Quantities:
+        return {
+            name: finite.finite_or_none(read(run)) for name, read in zip((IDLE, *WHOLE, *ACTIVE), readings, strict=True)
+        }
 
-def check_limit(limit: Limit, summary: Summary, runs: Sequence[Run]) -> LimitCheck:
-    """`runs` are all of the point's, since a run that breaks a limit is often one that the means leave out."""
+    windowed = Summary(summary.place, summary.baseline, summary.runs, list(map(quantities, summary.runs)))
+    windowed.outlying = list(map(quantities, summary.outliers))
+    return windowed
 
-    def named(quantities: Quantities) -> Quantities:
-        return {name: quantities.get(name) for name in sorted(limit.rule.names)}
 
-    breaches = [Breach(run.id, named(seen)) for run in runs if not limit.rule.holds(seen := quantities_of(run))]
-    return LimitCheck(limit.text, named(summary.mean), len(runs), breaches)
+def windows(sweep: Sweep, summary: Summary, baseline: Summary | None) -> Windows | None:
+    """None unless enough of the point's runs, or of the baseline's, is idle to make a difference."""
+    ours = by_window(sweep, summary)
+    theirs = ours if baseline is summary else baseline and by_window(sweep, baseline)
+    idle_pct = max(one.mean_of(IDLE) or 0 for one in (ours, theirs) if one)
+    if idle_pct <= NOTABLE_IDLE_PCT:
+        return None
+    on_active = counted_by_rate(sweep) or sweep.spec.get("workload", {}).get("window") == "active"
+    whole, active = effect(ours, theirs, *WHOLE), effect(ours, theirs, *ACTIVE)
+    if basis_of(summary) == Basis.CURVE:
+        whole, active = (whole, effect(summary, baseline)) if on_active else (effect(summary, baseline), active)
+    return Windows(idle_pct, whole, active, on_active)
+
+
+def check_limits(limits: Sequence[Limit], summary: Summary, all_runs: Summary) -> list[LimitCheck]:
+    """`all_runs` has every run of the point, since one that breaks a limit is often one that the means leave out."""
+    checks = []
+    for limit in limits:
+        names = sorted(limit.rule.names)
+        if isinstance(all_runs, Pooled):
+            breaches = [breach for check in all_runs.checks if check.limit == limit.text for breach in check.breaches]
+        else:
+            judged = zip(all_runs.runs + all_runs.outliers, all_runs.each + all_runs.outlying, strict=True)
+            breaches = [Breach(run.id, _named(seen, names)) for run, seen in judged if not limit.rule.holds(seen)]
+        runs = all_runs.run_count + all_runs.outlier_count
+        checks.append(LimitCheck(limit.text, _named(summary.mean, names), runs, breaches))
+    return checks
+
+
+def _named(quantities: Quantities, names: Sequence[str]) -> Quantities:
+    return {name: quantities.get(name) for name in names}

@@ -2,10 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from orchestrator.records import Run
+
+_READINGS = operator.attrgetter(*(field.name for field in dataclasses.fields(Run) if field.type == float | None))
 
 
 def mean(values: Sequence[float]) -> float:
@@ -27,6 +30,12 @@ def finite_or_none(value: Any) -> Any:
     return value
 
 
+def all_finite(numbers: Iterable[float | None]) -> bool:
+    return all(map(math.isfinite, filter(None, numbers)))
+
+
 def finite_run(run: Run) -> Run:
     """A stored run in which a reading that overflowed is missing."""
+    if all_finite((*_READINGS(run), *run.metrics.values())):
+        return run
     return Run(**{field.name: finite_or_none(getattr(run, field.name)) for field in dataclasses.fields(run)})

@@ -45,14 +45,16 @@ def rules_hold(goal: Goal, values: Quantities) -> bool:
     return all(Rule(rule).holds(values) for rule in goal.require)
 
 
+def keeps_slowdown(goal: Goal, time_s: float | None, baseline_s: float | None) -> bool:
+    """False too when the limit cannot be shown to hold."""
+    if goal.max_slowdown_pct is None:
+        return True
+    return bool(time_s and baseline_s and time_s <= baseline_s * (1 + goal.max_slowdown_pct / 100 + ROUNDING))
+
+
 def keeps_limits(goal: Goal, values: Quantities, baseline: Quantities) -> bool:
-    """False too when a limit cannot be shown to hold."""
     power_w = number(values, POWER)
     if goal.max_power_w is not None and not (power_w and power_w <= goal.max_power_w):
         return False
-    if goal.max_slowdown_pct is not None and values is not baseline:
-        time_s = number(values, TIME)
-        baseline_s = number(baseline, TIME)
-        if not (time_s and baseline_s and time_s <= baseline_s * (1 + goal.max_slowdown_pct / 100 + ROUNDING)):
-            return False
-    return rules_hold(goal, values)
+    quick_enough = values is baseline or keeps_slowdown(goal, number(values, TIME), number(baseline, TIME))
+    return quick_enough and rules_hold(goal, values)

@@ -1,7 +1,9 @@
 """95% intervals from repeats."""
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from orchestrator.analysis.finite import finite_or_none, mean
 
@@ -13,6 +15,7 @@ WIDEST_LOG = 50
 """Keeps the ends of a hopeless interval finite."""
 
 
+@functools.lru_cache(maxsize=1024)
 def t_quantile(freedom: float, tail: float = TAIL) -> float:
     from scipy.special import stdtrit
 
@@ -24,24 +27,76 @@ def relative_variance(values: Sequence[float]) -> float | None:
     if len(values) < 2 or not (centre := mean(values)):
         return None
     offsets = [value / centre - 1 for value in values]
-    return finite_or_none(sum(offset * offset for offset in offsets) / (len(values) - 1))
+    return finite_or_none(sum([offset * offset for offset in offsets]) / (len(values) - 1))
+
+
+class Error(NamedTuple):
+    """How uncertain an estimate is: its variance as a share of itself, and the degrees of freedom behind that."""
+
+    variance: float
+    freedom: float
+
+    @classmethod
+    def of_mean(cls, values: Sequence[float]) -> "Error | None":
+        variance = relative_variance(values)
+        return None if variance is None else cls(variance / len(values), len(values) - 1)
+
+    def times(self, factor: float) -> "Error":
+        return Error(self.variance * factor * factor, self.freedom)
+
+    @property
+    def half_width(self) -> float:
+        return t_quantile(self.freedom) * math.sqrt(self.variance)
 
 
 def relative_half_width(values: Sequence[float]) -> float | None:
     """Half the interval of the mean, as a share of the mean."""
-    variance = relative_variance(values)
-    return None if variance is None else t_quantile(len(values) - 1) * math.sqrt(variance / len(values))
+    error = Error.of_mean(values)
+    return error.half_width if error else None
+
+
+def combined(errors: Sequence[Error | None]) -> Error | None:
+    """Of a sum of independent errors, by Welch and Satterthwaite. None if any is unknown."""
+    known = [error for error in errors if error is not None]
+    variance = sum(error.variance for error in known)
+    if len(known) < len(errors) or not IDENTICAL <= variance < math.inf:
+        return None
+    return Error(variance, 1 / sum((error.variance / variance) ** 2 / error.freedom for error in known))
+
+
+class Ratio(NamedTuple):
+    value: float
+    error: Error | None
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """Formed on the log scale."""
+        if self.error is None:
+            return None
+        width = min(WIDEST_LOG, self.error.half_width)
+        return self.value * math.exp(-width), self.value * math.exp(width)
+
+
+def ratio_of_means(top: Sequence[float], bottom: Sequence[float]) -> Ratio | None:
+    if not top or not bottom or not (divisor := mean(bottom)):
+        return None
+    return Ratio(mean(top) / divisor, combined([Error.of_mean(top), Error.of_mean(bottom)]))
+
+
+def mean_ratio(ratios: Sequence[float]) -> Ratio:
+    """From ratios that each stand alone, such as one for each card."""
+    return Ratio(mean(ratios), combined([Error.of_mean(ratios)]))
+
+
+def weighted_ratio(ratios: Sequence[Ratio], weights: Sequence[float]) -> Ratio:
+    """The weighted mean of ratios that were measured apart from each other."""
+    parts = [ratio.value * weight for ratio, weight in zip(ratios, weights, strict=True)]
+    total = sum(parts)
+    errors = [ratio.error and ratio.error.times(part / total) for ratio, part in zip(ratios, parts, strict=True)]
+    return Ratio(total / sum(weights), combined(errors))
 
 
 def ratio_interval(top: Sequence[float], bottom: Sequence[float]) -> tuple[float, float] | None:
-    """Welch's interval for mean(top) / mean(bottom), formed on the log scale."""
-    top_variance = relative_variance(top)
-    bottom_variance = relative_variance(bottom)
-    if top_variance is None or bottom_variance is None or top_variance + bottom_variance < IDENTICAL:
-        return None
-    variance = top_variance / len(top) + bottom_variance / len(bottom)
-    top_share = top_variance / len(top) / variance
-    freedom = 1 / (top_share**2 / (len(top) - 1) + (1 - top_share) ** 2 / (len(bottom) - 1))
-    width = min(WIDEST_LOG, t_quantile(freedom) * math.sqrt(variance))
-    ratio = mean(top) / mean(bottom)
-    return ratio * math.exp(-width), ratio * math.exp(width)
+    """Welch's interval for mean(top) / mean(bottom)."""
+    ratio = ratio_of_means(top, bottom)
+    return ratio.interval if ratio else None

@@ -5,7 +5,6 @@ import statistics
 from collections.abc import Sequence
 from itertools import pairwise
 
-from orchestrator.analysis.intervals import relative_variance
 from orchestrator.analysis.summary import FEWEST_TO_OUTVOTE, Summary, lines
 from orchestrator.knobs import every_knob
 
@@ -24,6 +23,8 @@ END_DIP_STEPS = 4
 
 def _dips(line: dict[float, Summary], name: str, sign: int) -> set[Summary]:
     """Points that lie further below each neighbour than the curve could fall over the distance between them."""
+    if all(summary.count >= FEWEST_TO_OUTVOTE for summary in line.values()):
+        return set()
     curve = [(value, summary, mean) for value, summary in line.items() if (mean := summary.mean_of(name)) and mean > 0]
     if len(curve) < SHORTEST_CURVE:
         return set()
@@ -34,10 +35,10 @@ def _dips(line: dict[float, Summary], name: str, sign: int) -> set[Summary]:
     inner_limit = max(SHALLOWEST_DIP, DIP_STEPS * statistics.median(steps))
     found = set()
     for i, (position, summary, _) in enumerate(curve):
-        values = [value for value in summary.values(name) if value > 0]
-        if len(values) >= FEWEST_TO_OUTVOTE:
-            continue
         neighbours = [j for j in (i - 1, i + 1) if 0 <= j < len(curve)]
+        if summary.count >= FEWEST_TO_OUTVOTE or costs[neighbours[0]] - costs[i] <= inner_limit:
+            continue
+        values = [value for value in summary.values(name) if value > 0]
         limit = inner_limit
         if len(neighbours) == 1:
             step_before = steps[1] if i == 0 else steps[-2]
@@ -55,11 +56,7 @@ def _dips(line: dict[float, Summary], name: str, sign: int) -> set[Summary]:
 
 def lucky_points(summaries: Sequence[Summary], name: str, sign: int = 1) -> set[Summary]:
     """Lone dips in a curve, and pairs of repeats that disagree. `sign` is -1 where more is better."""
-    found = {
-        summary
-        for summary in summaries
-        if len(summary.runs) == 2 and (relative_variance(summary.values(name)) or 0) > DISAGREEMENT**2
-    }
+    found = {summary for summary in summaries if summary.count == 2 and (summary.scatter(name) or 0) > DISAGREEMENT**2}
     for knob in every_knob():
         for line in lines(summaries, knob):
             found |= _dips(line, name, sign)

@@ -1,11 +1,12 @@
 """What a run measured, by the names that goals and rules use."""
 
+import math
 from collections.abc import Sequence
 
 from orchestrator.analysis import finite
 from orchestrator.knobs import every_knob
 from orchestrator.records import Run, Sweep
-from orchestrator.spec.model import RUN_FIGURES
+from orchestrator.spec.workload import RUN_READINGS
 
 Quantities = dict[str, float | str | None]
 """Readings, parameters and metrics. Only a parameter can be text."""
@@ -17,6 +18,8 @@ TIME = "@time"
 POWER = "@power"
 EDP = "@edp"
 ED2P = "@ed2p"
+COSTS = (ENERGY, TIME, EDP, ED2P)
+"""What the work costs, as against how the card ran."""
 
 
 def number(quantities: Quantities, name: str) -> float | None:
@@ -41,25 +44,45 @@ def _energy_and_time(run: Run) -> tuple[float | None, float | None]:
     return run.energy_j, run.time_s
 
 
-def quantities_of(run: Run) -> Quantities:
-    readings = [*RUN_FIGURES, *(knob.achieved for knob in every_knob() if knob.achieved)]
-    found: Quantities = {name: getattr(run, name) for name in readings}
-    found |= run.params
+def reading_names() -> list[str]:
+    return list(dict.fromkeys([*RUN_READINGS, *(knob.achieved for knob in every_knob() if knob.achieved)]))
+
+
+def quantities_of(run: Run, readings: Sequence[str] = ()) -> Quantities:
+    """A caller with many runs passes the `reading_names()`."""
+    found = {name: getattr(run, name) for name in readings or reading_names()}
     found |= run.metrics
     if units := _units_done(run):
         found |= {name: value / units for name, value in run.metrics.items() if value and name.endswith("_energy_j")}
     energy_j, time_s = _energy_and_time(run)
-    found |= {ENERGY: energy_j, TIME: time_s, POWER: run.power_w, EDP: None, ED2P: None}
+    found[ENERGY], found[TIME], found[POWER] = energy_j, time_s, run.power_w
+    found[EDP] = found[ED2P] = None
     if energy_j and time_s:
-        found |= {EDP: energy_j * time_s, ED2P: energy_j * time_s * time_s}
-    return finite.finite_or_none(found)
+        found[EDP], found[ED2P] = energy_j * time_s, energy_j * time_s * time_s
+    if not finite.all_finite(found.values()):
+        found = finite.finite_or_none(found)
+    for name, value in run.params.items():
+        if name not in run.metrics:
+            found[name] = value
+    return found
+
+
+def mean_of(runs: Sequence[Quantities], name: str) -> float | None:
+    numbers = values_of(runs, name)
+    return finite.mean(numbers) if numbers else None
+
+
+def values_of(runs: Sequence[Quantities], name: str) -> list[float]:
+    return [value for run in runs if (value := run.get(name)) is not None and not isinstance(value, str)]
 
 
 def mean_quantities(runs: Sequence[Quantities]) -> Quantities:
     means: Quantities = {}
-    for name in dict.fromkeys(name for run in runs for name in run):
-        numbers = [value for run in runs if (value := number(run, name)) is not None]
-        means[name] = finite.mean(numbers) if numbers else runs[0].get(name)
+    for name in {name: None for run in runs for name in run}:
+        try:
+            means[name] = math.fsum([run[name] for run in runs]) / len(runs)  # type: ignore[misc]
+        except (KeyError, TypeError, OverflowError):  # missing from a run, text, or huge
+            means[name] = runs[0].get(name) if (mean := mean_of(runs, name)) is None else mean
     return means
 
 
@@ -69,6 +92,16 @@ def counted_by_rate(sweep: Sweep) -> bool:
 
 
 def unit_of_work(sweep: Sweep) -> str:
+    """Follows "per". Jobs name their work in the plural."""
+    unit = _name_of_work(sweep)
+    if unit.endswith(("ches", "shes", "sses")):
+        return unit.removesuffix("es")
+    if unit.endswith("ies"):
+        return unit.removesuffix("ies") + "y"
+    return unit.removesuffix("s") if len(unit) > 3 and not unit.endswith("ss") else unit
+
+
+def _name_of_work(sweep: Sweep) -> str:
     workload = sweep.spec.get("workload", {})
     if rate := workload.get("rate"):
         unit = rate.removesuffix("_per_second").removesuffix("_per_sec").removesuffix("_per_s")

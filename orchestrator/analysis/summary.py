@@ -4,14 +4,22 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
 
 from orchestrator.analysis import finite
-from orchestrator.analysis.intervals import relative_half_width, relative_variance
-from orchestrator.analysis.quantities import ENERGY, TIME, Quantities, mean_quantities, number, quantities_of
+from orchestrator.analysis.intervals import Error, Ratio, ratio_of_means, relative_variance
+from orchestrator.analysis.quantities import (
+    COSTS,
+    ENERGY,
+    TIME,
+    Quantities,
+    mean_of,
+    mean_quantities,
+    quantities_of,
+    reading_names,
+    values_of,
+)
 from orchestrator.knobs import Knob, every_knob
-from orchestrator.records import Point, Run, Setting, params_key
+from orchestrator.records import Point, Run, params_key
 
 OUTLIER_FLOOR = 0.08
 """A run this close to its point's median is never an outlier."""
@@ -21,44 +29,91 @@ DEVIATIONS_PER_MEDIAN_GAP = 1.48
 FEWEST_TO_OUTVOTE = 3
 
 
-@dataclass(eq=False)
+class Place:
+    """A point, with what it takes to find its baseline and its neighbours."""
+
+    def __init__(self, point: Point) -> None:
+        self.point = point
+        self.params_key = params_key(point.params)
+        values = point.setting.to_json()
+        self.lines = {
+            name: ((self.params_key, *(other for key, other in values.items() if key != name)), value)
+            for name, value in values.items()
+            if value is not None
+        }
+        """For each knob that is set: what the points that differ in it alone have in common, and its value."""
+        self.params_order = [(name, isinstance(value, str), value) for name, value in point.params.items()]
+        self.setting_order = [-math.inf if value is None else value for value in reversed(values.values())]
+
+
 class Summary:
     """One point's usable runs. A repeated row of a replayed table counts once.
 
     Means leave the outliers out. Intervals keep them, because the runs that remain understate the noise.
     """
 
-    point: Point
-    baseline: bool
-    runs: list[Run] = field(default_factory=list)
-    outliers: list[Run] = field(default_factory=list)
+    def __init__(self, place: Place, baseline: bool, runs: list[Run], each: list[Quantities]) -> None:
+        self.place = place
+        self.point = place.point
+        self.baseline = baseline
+        self.runs = runs
+        self.each = each
+        """The quantities of each repeat."""
+        self.outliers: list[Run] = []
+        self.outlying: list[Quantities] = []
+        self._means: dict[str, float | None] = {}
 
-    @cached_property
-    def each(self) -> list[Quantities]:
-        return [quantities_of(run) for run in self.runs]
+    @property
+    def count(self) -> int:
+        return len(self.each)
 
-    @cached_property
+    @property
+    def run_count(self) -> int:
+        return len(self.runs)
+
+    @property
+    def outlier_count(self) -> int:
+        return len(self.outliers)
+
+    def weight(self, name: str) -> float:
+        """How many repeats its mean is worth."""
+        return self.count
+
+    @property
     def mean(self) -> Quantities:
-        return mean_quantities(self.each)
+        return mean_quantities(self.each) | {name: self.mean_of(name) for name in COSTS}
 
     def mean_of(self, name: str) -> float | None:
-        return number(self.mean, name)
+        if name not in self._means:
+            self._means[name] = self._mean_of(name)
+        return self._means[name]
+
+    def _mean_of(self, name: str) -> float | None:
+        return mean_of(self.each, name)
 
     def values(self, name: str) -> list[float]:
-        return [value for run in self.each if (value := number(run, name)) is not None]
+        return values_of(self.each, name)
 
-    def outlying_values(self, name: str) -> list[float]:
-        return [value for run in self.outliers if (value := number(quantities_of(run), name)) is not None]
+    def every_value(self, name: str) -> list[float]:
+        """With the outliers."""
+        return values_of(self.each + self.outlying, name)
+
+    def scatter(self, name: str) -> float | None:
+        """The relative variance of one repeat."""
+        return relative_variance(self.values(name))
+
+    def ratio_to(self, other: "Summary", name: str) -> Ratio | None:
+        return ratio_of_means(self.every_value(name), other.every_value(name))
 
     def half_width(self, name: str) -> float | None:
         """From the mean to the farther end of the interval of all runs."""
-        values = self.values(name) + self.outlying_values(name)
-        share = relative_half_width(values)
+        values = self.every_value(name)
+        error = Error.of_mean(values)
         mean = self.mean_of(name)
-        if share is None or mean is None:
+        if error is None or mean is None:
             return None
         centre = finite.mean(values)
-        return finite.finite_or_none(share * abs(centre) + abs(centre - mean))
+        return finite.finite_or_none(error.half_width * abs(centre) + abs(centre - mean))
 
     def flags(self) -> list[str]:
         return sorted({flag for run in self.runs for flag in run.flags})
@@ -75,61 +130,87 @@ class Summary:
 
 def typical_spread(summaries: Iterable[Summary], name: str) -> float | None:
     """The median coefficient of variation between repeats."""
-    variances = [v for summary in summaries if (v := relative_variance(summary.values(name))) is not None]
+    variances = [variance for summary in summaries if (variance := summary.scatter(name)) is not None]
     return math.sqrt(statistics.median(variances)) if variances else None
 
 
-def _outlying_runs(summaries: list[Summary], name: str) -> set[int]:
+def _outlying_runs(summaries: Sequence[Summary], name: str) -> set[int]:
     """The `id()` of each run that lies far from the median of its own point."""
-    gaps: dict[int, float] = {}
+    judged: list[Run] = []
+    gaps: list[float] = []
     for summary in summaries:
-        values = summary.values(name)
-        if len(values) < max(FEWEST_TO_OUTVOTE, len(summary.runs)):
+        if summary.count < FEWEST_TO_OUTVOTE or len(values := summary.values(name)) < summary.count:
             continue
-        if middle := finite.mean([statistics.median_low(values), statistics.median_high(values)]):
-            gaps |= {id(run): abs(value / middle - 1) for run, value in zip(summary.runs, values, strict=True)}
+        ordered = sorted(values)
+        if middle := ordered[(len(values) - 1) // 2] / 2 + ordered[len(values) // 2] / 2:
+            judged += summary.runs
+            gaps += [abs(value / middle - 1) for value in values]
     if not gaps:
         return set()
-    deviation = DEVIATIONS_PER_MEDIAN_GAP * statistics.median(gaps.values())
-    return {run for run, gap in gaps.items() if gap > max(OUTLIER_FLOOR, OUTLIER_DEVIATIONS * deviation)}
+    farthest = max(OUTLIER_FLOOR, OUTLIER_DEVIATIONS * DEVIATIONS_PER_MEDIAN_GAP * statistics.median(gaps))
+    return {id(run) for run, gap in zip(judged, gaps, strict=True) if gap > farthest}
 
 
 def _set_aside(summary: Summary, outlying: set[int]) -> Summary:
-    ordinary = [run for run in summary.runs if id(run) not in outlying]
-    unusual = [run for run in summary.runs if id(run) in outlying]
-    if 0 < len(unusual) < len(ordinary):
-        return Summary(summary.point, summary.baseline, ordinary, unusual)
-    return summary
+    ordinary = [i for i, run in enumerate(summary.runs) if id(run) not in outlying]
+    unusual = [i for i, run in enumerate(summary.runs) if id(run) in outlying]
+    if not 0 < len(unusual) < len(ordinary):
+        return summary
+    runs, each = summary.runs, summary.each
+    kept = Summary(summary.place, summary.baseline, [runs[i] for i in ordinary], [each[i] for i in ordinary])
+    kept.outliers, kept.outlying = [runs[i] for i in unusual], [each[i] for i in unusual]
+    return kept
 
 
-def _order(summary: Summary) -> tuple[object, ...]:
-    params = [(name, isinstance(value, str), value) for name, value in summary.point.params.items()]
-    values = [summary.point.setting.value(knob) for knob in reversed(every_knob())]
-    return params, not summary.baseline, [-math.inf if value is None else value for value in values]
+def in_order(summary: Summary) -> tuple[object, ...]:
+    """By parameters, then baseline first, then by setting."""
+    return summary.place.params_order, not summary.baseline, summary.place.setting_order
 
 
-def summarise(runs: Iterable[Run], objective: str = ENERGY) -> list[Summary]:
-    """Points in the order of their parameters, then baseline first, then by setting."""
+Places = dict[tuple[object, ...], Place]
+"""The points that have been met, by how their runs spell them. A study's cards share one."""
+
+
+def gather(runs: Iterable[Run], places: Places | None = None) -> list[Summary]:
+    """Each point with all its usable runs."""
+    places = {} if places is None else places
+    readings = reading_names()
     points: dict[str, Summary] = {}
     replayed = set()
     for run in runs:
-        point = run.point
-        row = run.details.get("recorded_row")
-        if run.usable and (row is None or (point.key, row) not in replayed):
-            replayed.add((point.key, row))
-            points.setdefault(point.key, Summary(point, run.baseline)).runs.append(run)
-    summaries = sorted(points.values(), key=_order)
-    outlying = {run for name in {ENERGY, TIME, objective} for run in _outlying_runs(summaries, name)}
-    return [_set_aside(summary, outlying) for summary in summaries]
+        if not run.usable:
+            continue
+        spelling = run.graphics_mhz, run.memory_mhz, run.power_limit_w, repr(run.params), repr(run.details.get("knobs"))
+        if (place := places.get(spelling)) is None:
+            place = places[spelling] = Place(run.point)
+        key = place.point.key
+        if (row := run.details.get("recorded_row")) is not None:
+            if (key, row) in replayed:
+                continue
+            replayed.add((key, row))
+        if (summary := points.get(key)) is None:
+            summary = points[key] = Summary(place, run.baseline, [], [])
+        summary.runs.append(run)
+        summary.each.append(quantities_of(run, readings))
+    return sorted(points.values(), key=in_order)
+
+
+def without_outliers(gathered: list[Summary], objective: str = ENERGY) -> list[Summary]:
+    outlying = {run for name in {ENERGY, TIME, objective} for run in _outlying_runs(gathered, name)}
+    return [_set_aside(summary, outlying) for summary in gathered] if outlying else gathered
+
+
+def summarise(runs: Iterable[Run], objective: str = ENERGY) -> list[Summary]:
+    return without_outliers(gather(runs), objective)
 
 
 def baselines(summaries: Iterable[Summary]) -> dict[str, Summary]:
     """By the key of their parameters."""
-    return {params_key(summary.point.params): summary for summary in summaries if summary.baseline}
+    return {summary.place.params_key: summary for summary in summaries if summary.baseline}
 
 
 def metric_names(summaries: Sequence[Summary]) -> list[str]:
-    return list(dict.fromkeys(name for summary in summaries for run in summary.runs for name in run.metrics))
+    return list({name: None for summary in summaries for run in summary.runs for name in run.metrics})
 
 
 def change_pct(summary: Summary, baseline: Summary | None, name: str) -> float | None:
@@ -147,9 +228,8 @@ def saving_pct(summary: Summary, baseline: Summary | None) -> float | None:
 
 def lines(summaries: Iterable[Summary], knob: Knob) -> list[dict[float, Summary]]:
     """Points that differ in this knob only, by its value in ascending order."""
-    found: dict[tuple[str, Setting], dict[float, Summary]] = defaultdict(dict)
+    found: dict[object, dict[float, Summary]] = defaultdict(dict)
     for summary in summaries:
-        setting = summary.point.setting
-        if (value := setting.value(knob)) is not None:
-            found[params_key(summary.point.params), setting.with_value(knob, None)][value] = summary
+        if on_line := summary.place.lines.get(knob.name):
+            found[on_line[0]][on_line[1]] = summary
     return [{value: line[value] for value in sorted(line)} for line in found.values()]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from orchestrator.analysis.answer import Recommendation
+from orchestrator.app.reading import fleet_in
 from orchestrator.errors import InputError, SweepctlError, suggest
 from orchestrator.report.charts import Chart
 from orchestrator.report.gallery import Gallery
@@ -12,7 +13,7 @@ from orchestrator.results.loaded import Results
 
 def chosen_charts(results: Results, recommendation: Recommendation, names: Sequence[str]) -> list[Chart]:
     """The charts with these names, or with none given, all."""
-    drawn = {chart.name: chart for chart in Gallery(results, recommendation).draw()}
+    drawn = {chart.name: chart for chart in Gallery(results, recommendation, fleet_in(results)).draw()}
     if unknown := set(names) - set(drawn):
         raise InputError(f"--chart: this sweep has no chart {min(unknown)!r}. {suggest(min(unknown), drawn)}")
     if not drawn:

@@ -1,16 +1,22 @@
 """What the commands that read results do: show, export, report and compare."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from orchestrator.analysis.answer import Recommendation
+from orchestrator.analysis.best import NothingValidError
 from orchestrator.analysis.compare import Comparison
+from orchestrator.analysis.fleet import Fleet, fleet_of
+from orchestrator.analysis.projection import Projection, Use, project
+from orchestrator.app.formats import only_winner
 from orchestrator.errors import InputError
 from orchestrator.meter import tracefile
 from orchestrator.records import Json, Run
 from orchestrator.results.loaded import Results
-from orchestrator.results.rows import our_active_columns, run_columns
+from orchestrator.results.rows import our_active_columns, point_rows, run_columns
 
 
 @dataclass
@@ -32,7 +38,8 @@ def export_of(results: Results, what: str, failed_too: bool = False) -> Export:
         names = dict.fromkeys(name for row in rows for name in row)
         ours = our_active_columns(results.sweep, results.attempts)
         return Export([*(name for name in names if name not in ours), *ours] if rows else ["sweep"], rows)
-    return Export(run_columns(results.sweep, results.attempts), results.run_rows(failed_too))
+    rows = results.run_rows(failed_too)
+    return Export(list(rows[0]) if rows else run_columns(results.sweep, results.attempts), rows)
 
 
 def find_run(results: Results, run_id: int) -> Run:
@@ -40,6 +47,28 @@ def find_run(results: Results, run_id: int) -> Run:
         if run.id == run_id:
             return run
     raise InputError(f"--run: this sweep has no run {run_id}. `sweepctl export --all` lists each run_id.")
+
+
+def answer_if_any(results: Results, **goal: Any) -> Recommendation | None:
+    try:
+        return results.recommend(**goal)
+    except NothingValidError:
+        return None
+
+
+def projection_of(recommendation: Recommendation, use: Use) -> Projection:
+    winner = only_winner(recommendation, "A projection")
+    together = len(recommendation.sweep.provenance.get("gpus") or [None])
+    # A year has whole runs in it, loading and all.
+    effect = winner.windows.whole if winner.windows else winner.effect
+    return project(effect, winner.baseline_power_w and winner.baseline_power_w / together, use)
+
+
+def fleet_in(results: Results) -> Fleet | None:
+    """None unless it has cards that can be compared."""
+    with contextlib.suppress(InputError):
+        return fleet_of(results.cards())
+    return None
 
 
 def sweep_json(results: Results, recommendation: Recommendation | None) -> Json:
@@ -50,7 +79,8 @@ def sweep_json(results: Results, recommendation: Recommendation | None) -> Json:
     ]
     return dataclasses.asdict(results.sweep) | {
         "simulated": results.sweep.simulated,
-        "points": results.points,
+        "points": point_rows(results.sweep, results.summaries),
+        "sweeps": [sweep.status() for sweep in results.sweeps],
         "best": recommendation.to_json() if recommendation else None,
         "statistics": statistics,
     }
@@ -59,7 +89,8 @@ def sweep_json(results: Results, recommendation: Recommendation | None) -> Json:
 def report_page(results: Results, recommendation: Recommendation | None) -> str:
     from orchestrator.report import gallery, html
 
-    return html.report_page(results, recommendation, gallery.Gallery(results, recommendation).draw())
+    fleet = fleet_in(results)
+    return html.report_page(results, recommendation, gallery.Gallery(results, recommendation, fleet).draw(), fleet)
 
 
 def comparison_page(comparison: Comparison, results: Sequence[Results]) -> str:

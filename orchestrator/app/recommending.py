@@ -1,5 +1,6 @@
 """From the name of a study and a goal to the setting for each of some cards: what `exec --best` applies."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from orchestrator.analysis.goal import goal_text
 from orchestrator.analysis.goal_changes import GoalChanges
 from orchestrator.errors import InputError
 from orchestrator.records import Setting, Sweep
-from orchestrator.results.loaded import Results
+from orchestrator.results.loaded import results_of
 from orchestrator.results.sources import find_study
 
 
@@ -26,9 +27,14 @@ class Recommended:
 
 def _recommended(recommendation: Recommendation, measured_on_this_card: bool) -> Recommended:
     sweep = recommendation.sweep
+    if not recommendation.one_model:
+        raise InputError(
+            f"{sweep.name} has cards of several models, and this is none of them. Name the sweep of one like it by "
+            f"its id, from `sweepctl best {sweep.name}`."
+        )
     if not recommendation.one_workload:
         raise InputError(
-            f"{sweep.name} has an answer for each of several workloads, and none for all. Take yours from "
+            f"{sweep.name} has an answer for each of several amounts of work, and none for all. Take yours from "
             f"`sweepctl best {sweep.id}`, and give it with --clock, --memory or --cap."
         )
     winner = recommendation.overall.winner
@@ -42,8 +48,11 @@ def _recommended(recommendation: Recommendation, measured_on_this_card: bool) ->
 def recommended_for(reference: str, changes: GoalChanges, gpu_uuids: Sequence[str]) -> list[Recommended]:
     """One for each GPU: its own answer if the study measured it, and otherwise the study's."""
     source, statuses = find_study(reference)
-    own = {status.gpu_uuid: status for status in statuses}
-    return [
-        _recommended(Results(source, own.get(uuid, statuses[-1]).id).recommend(**changes.given()), uuid in own)
-        for uuid in gpu_uuids
-    ]
+    own = {status.gpu_uuid: status for status in statuses if status.runs_done}
+
+    @functools.cache
+    def answer(uuid: str | None) -> Recommended:
+        results = results_of(source, statuses if uuid is None else [own[uuid]])
+        return _recommended(results.recommend(None, False, **changes.given()), uuid is not None)
+
+    return [answer(uuid if uuid in own else None) for uuid in gpu_uuids]

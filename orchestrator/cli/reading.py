@@ -1,4 +1,4 @@
-"""Reading results: best, show, export, report and compare."""
+"""Reading results: show, export, report and compare."""
 
 import contextlib
 import dataclasses
@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orchestrator import records
+from orchestrator import records, units
 from orchestrator.cli import output
+from orchestrator.cli.answers import Per, SameWork, print_points, print_recommendation
+from orchestrator.cli.answers import best as best
 from orchestrator.cli.goals import Maximize, MaxPower, MaxSlowdown, Minimize, Require
 from orchestrator.cli.output import Json, SweepName
 from orchestrator.cli.plotting import format_of
@@ -17,10 +19,8 @@ from orchestrator.cli.plotting import plot as plot
 from orchestrator.errors import InputError
 
 if TYPE_CHECKING:
-    from orchestrator.analysis.answer import Recommendation, Winner
     from orchestrator.results.loaded import Results
 
-Per = Annotated[list[str] | None, typer.Option(metavar="PARAM", help="One answer for each value of this parameter.")]
 EXPORT_FORMATS = ("csv", "json", "markdown", "md", "parquet")
 STATISTICS_SHOWN = 3
 
@@ -29,75 +29,6 @@ def _open(sweep: str) -> "Results":
     from orchestrator.results.loaded import load
 
     return load(sweep)
-
-
-def print_points(results: "Results", most: int | None = None) -> None:
-    from orchestrator.report import tables
-
-    sweep = results.sweep
-    summaries = results.summaries
-    heading = f"{sweep.title} ({sweep.id}): {sweep.state}, {sweep.runs_done} runs"
-    output.say(f"{heading}. {sweep.reason}" if sweep.reason else heading)
-    if most and len(summaries) > most:
-        output.table(*tables.least_energy_points(sweep, summaries, most // 2))
-    else:
-        output.table(*tables.points(sweep, summaries))
-    output.table(*tables.phase_times(summaries))
-    output.table(*tables.excluded(results.attempts, summaries))
-
-
-def _print_winner(winner: "Winner") -> None:
-    from orchestrator.report import wording
-
-    for line in wording.headlines(winner):
-        output.say(f"  {line}")
-    if winner.effect.saving.interval_pct:
-        output.say(f"  Brackets are 95% intervals, from {winner.runs} {'fresh runs' if winner.confirmed else 'runs'}.")
-    for line in winner.apply:
-        output.say(f"  apply: {line}", fold=False)
-    for line in winner.undo:
-        output.say(f"  undo:  {line}", fold=False)
-
-
-def print_recommendation(recommendation: "Recommendation") -> None:
-    from orchestrator.analysis.goal import goal_text
-    from orchestrator.report import tables, wording
-
-    output.table(*tables.groups(recommendation))
-    mark = " [simulated]" if recommendation.sweep.simulated else ""
-    output.say(f"\nBest for {goal_text(recommendation.goal)}{mark}:")
-    winner = recommendation.overall.winner
-    if winner is None:
-        output.say("  no point meets the limits")
-    elif recommendation.one_workload:
-        _print_winner(winner)
-    for note in wording.notes(recommendation.overall):
-        output.say(f"- {note}")
-
-
-def print_answer(results: "Results", answer: records.Json) -> None:
-    """For callers that hold `results.best()`, the answer to the sweep's own goal."""
-    print_recommendation(results.recommend())
-
-
-def best(
-    sweep: SweepName, minimize: Minimize = None, maximize: Maximize = None, max_slowdown: MaxSlowdown = None,
-    max_power: MaxPower = None, require: Require = None, per: Per = None, as_json: Json = False,
-) -> None:  # fmt: skip
-    """Say which setting to use, and what it saves and costs.
-
-    \b
-    sweepctl best train-clocks
-    sweepctl best train-clocks --minimize edp --max-slowdown 10% --per batch
-    """
-    recommendation = _open(sweep).recommend(
-        per, minimize=minimize, maximize=maximize, max_slowdown=max_slowdown, max_power=max_power, require=require
-    )
-    if as_json:
-        output.emit(recommendation.to_json())
-    else:
-        print_recommendation(recommendation)
-    raise typer.Exit(0 if recommendation.overall.winner else 1)
 
 
 def _show_run(results: "Results", run_id: int, as_json: bool) -> None:
@@ -124,10 +55,10 @@ def _show_profile(run: records.Run, as_json: bool) -> None:
 
 
 def _show_sweep(results: "Results", as_json: bool) -> None:
-    from orchestrator.app.reading import sweep_json
+    from orchestrator.app.reading import answer_if_any, sweep_json
     from orchestrator.report import tables
 
-    recommendation = results.recommend() if results.summaries else None
+    recommendation = answer_if_any(results)
     if as_json:
         output.emit(sweep_json(results, recommendation))
         return
@@ -139,7 +70,7 @@ def _show_sweep(results: "Results", as_json: bool) -> None:
     if len(detailed) > STATISTICS_SHOWN and "stats" in detailed[0].details:
         output.say("Any other run's statistics: --run ID")
     if recommendation:
-        print_recommendation(recommendation)
+        print_recommendation(recommendation, most_cards=None)
 
 
 def show(
@@ -202,7 +133,8 @@ def report(
     sweep: SweepName,
     path: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("report.html"),
     minimize: Minimize = None, maximize: Maximize = None, max_slowdown: MaxSlowdown = None,
-    max_power: MaxPower = None, require: Require = None, per: Per = None, as_json: Json = False,
+    max_power: MaxPower = None, require: Require = None, per: Per = None, same_work: SameWork = False,
+    as_json: Json = False,
 ) -> None:  # fmt: skip
     """Write the answer and its charts as one offline HTML file.
 
@@ -210,14 +142,13 @@ def report(
     sweepctl report train-clocks -o report.html
     sweepctl report train-clocks --minimize edp --per batch
     """
-    from orchestrator.app.reading import report_page
+    from orchestrator.app.reading import answer_if_any, report_page
 
     results = _open(sweep)
-    recommendation = None
-    if results.summaries:
-        recommendation = results.recommend(
-            per, minimize=minimize, maximize=maximize, max_slowdown=max_slowdown, max_power=max_power, require=require
-        )
+    recommendation = answer_if_any(
+        results, per=per, same_work=same_work, minimize=minimize, maximize=maximize, max_slowdown=max_slowdown,
+        max_power=max_power, require=require,
+    )  # fmt: skip
     page = report_page(results, recommendation)
     with output.replacing(path) as file:
         file.write(page)
@@ -228,12 +159,17 @@ def report(
 def compare(
     sweeps: Annotated[list[str], typer.Argument(metavar="SWEEP SWEEP...")],
     path: Annotated[Path | None, typer.Option("--output", "-o", help="Also write charts to this HTML file.")] = None,
-    minimize: Minimize = None, maximize: Maximize = None, max_slowdown: MaxSlowdown = None, as_json: Json = False,
+    minimize: Minimize = None, maximize: Maximize = None, max_slowdown: MaxSlowdown = None,
+    threshold: Annotated[
+        str | None, typer.Option(metavar="3%", help="Exit 1 if time or energy rose by more, against the first.")
+    ] = None,
+    as_json: Json = False,
 ) -> None:  # fmt: skip
-    """Set sweeps side by side.
+    """Set sweeps side by side, and give the change at equal settings.
 
     \b
     sweepctl compare p100-clocks v100-clocks -o comparison.html
+    sweepctl compare old-driver new-driver --threshold 3%
     """
     from orchestrator.analysis.compare import compare as side_by_side
     from orchestrator.app.reading import comparison_page
@@ -241,17 +177,22 @@ def compare(
 
     if len(sweeps) < 2:
         raise InputError("Name at least two sweeps to compare.")
+    threshold_pct = output.parsed("--threshold", units.percent, threshold)
     opened = [_open(sweep) for sweep in sweeps]
-    comparison = side_by_side(
-        [results.recommend(minimize=minimize, maximize=maximize, max_slowdown=max_slowdown) for results in opened]
-    )
+    answers = [results.recommend(minimize=minimize, maximize=maximize, max_slowdown=max_slowdown) for results in opened]
+    comparison = side_by_side(answers, [results.summaries for results in opened], threshold_pct)
     if path:
         page = comparison_page(comparison, opened)
         with output.replacing(path) as file:
             file.write(page)
     if as_json:
         output.emit(comparison.to_json())
-        return
-    output.table(*tables.compared(comparison)._replace(title=""))
-    for note in comparison.notes:
-        output.say(f"- {note}")
+    else:
+        output.table(*tables.compared(comparison)._replace(title=""))
+        for difference in comparison.differences:
+            output.table(*tables.changes(difference))
+        for note in comparison.notes:
+            output.say(f"- {note}")
+        for regression in comparison.regressions:
+            output.say(f"Past the threshold: {regression}")
+    raise typer.Exit(1 if comparison.regressions else 0)

@@ -11,7 +11,7 @@ import typer
 
 from orchestrator.analysis.sittings import shifts
 from orchestrator.app.running import Finished, Observer
-from orchestrator.cli import board, output, reading
+from orchestrator.cli import board, output
 from orchestrator.cli.progress import progress_line
 from orchestrator.errors import SweepctlError
 from orchestrator.records import Json, State
@@ -98,8 +98,8 @@ def _answer(finished: Finished, status: Status, as_json: bool) -> Json | None:
         return None
     moved = shifts(results.attempts)
     if not as_json:
-        reading.print_points(results, most=30)
-        reading.print_recommendation(recommendation)
+        answers.print_points(results, most=30)
+        answers.print_recommendation(recommendation)
         for shift in moved:
             if not shift.significant:
                 output.say(f"- {shift}")

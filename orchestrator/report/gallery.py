@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from altair.utils.schemapi import debug_mode
 
-from orchestrator.analysis.answer import Recommendation
+from orchestrator.analysis.answer import Recommendation, title_of
+from orchestrator.analysis.fleet import Fleet
 from orchestrator.analysis.phases import find_bursts
 from orchestrator.analysis.quantities import ENERGY, OURS, POWER, TIME, number, unit_of_work
 from orchestrator.analysis.summary import Summary, baselines, change_pct, metric_names, saving_pct
 from orchestrator.knobs import Knob, every_knob
-from orchestrator.records import Json, Setting, params_key, params_text
+from orchestrator.records import Json, Setting, params_text
 from orchestrator.report import charts
 from orchestrator.report.charts import Chart, Rows
 from orchestrator.results.loaded import Results
@@ -89,7 +90,8 @@ def _measures(results: Results) -> dict[str, str]:
 
 
 class Gallery:
-    def __init__(self, results: Results, recommendation: Recommendation | None) -> None:
+    def __init__(self, results: Results, recommendation: Recommendation | None, fleet: Fleet | None = None) -> None:
+        self._fleet = fleet
         self._results = results
         self._summaries = results.summaries
         self._baselines = baselines(self._summaries)
@@ -104,7 +106,9 @@ class Gallery:
         self.measures = _measures(results)
 
     def _finish(self, name: str, section: str, drawing: Any, title: str, key: str = "") -> Chart:
-        return charts.finish(SHORT_NAMES.get(name, name), section, drawing, title, [self._results.sweep.title, key])
+        return charts.finish(
+            SHORT_NAMES.get(name, name), section, drawing, title, [title_of(self._results.sweeps), key]
+        )
 
     def _row(self, summary: Summary, **fields: Any) -> Json:
         return {"label": str(summary.point), "winner": summary in self._winners, **fields}
@@ -155,7 +159,7 @@ class Gallery:
         """The part of the trade-off that anyone would choose from, without points far slower than the front."""
         rows = []
         for summary in self._summaries:
-            baseline = self._baselines.get(params_key(summary.point.params))
+            baseline = self._baselines.get(summary.place.params_key)
             slowdown = _drawable(change_pct(summary, baseline, TIME))
             saving = _drawable(saving_pct(summary, baseline))
             if slowdown is not None and saving is not None:
@@ -222,7 +226,7 @@ class Gallery:
         shown = (self._winners or self._summaries)[0]
         if self._winners and not shown.baseline:
             yield from self._trace("best", shown)
-        if baseline := self._baselines.get(params_key(shown.point.params)):
+        if baseline := self._baselines.get(shown.place.params_key):
             yield from self._trace("baseline", baseline)
 
     def _drift_text(self) -> str:
@@ -231,7 +235,26 @@ class Gallery:
         text = f"Baseline drift: {self._drift.energy_pct:+z.2f}%"
         return f"{text} ± {self._drift.half_width_pct:.2f}" if self._drift.half_width_pct else text
 
+    def _cards(self) -> Iterator[Chart]:
+        rows = [
+            {
+                "label": card.name,
+                "x": card.time_pct,
+                "y": card.energy_pct,
+                "series": "outlier" if card.outlying else "card",
+            }
+            for card in (self._fleet.cards if self._fleet else ())
+            if card.energy_pct is not None
+        ]
+        if rows:
+            titles = "Time against the median card (%)", "Energy against the median card (%)"
+            drawing = charts.scatter(rows, *titles, ("card", "outlier"))
+            yield self._finish("cards", "Variation and drift", drawing, "How the cards differ", "At the baseline.")
+
     def _variation(self) -> Iterator[Chart]:
+        if len(self._results.sweeps) > 1:
+            yield from self._cards()
+            return
         order = {run.id: place for place, run in enumerate(self._results.attempts, 1)}
         rows = []
         for summary in sorted(self._summaries, key=lambda summary: summary.baseline):

@@ -8,13 +8,14 @@ import jinja2
 import vl_convert
 from markupsafe import Markup
 
-from orchestrator.analysis.answer import Answer, Recommendation
+from orchestrator.analysis.answer import Answer, Recommendation, gpus_of
 from orchestrator.analysis.caveats import ORIGINS
 from orchestrator.analysis.compare import Comparison
+from orchestrator.analysis.fleet import Fleet
 from orchestrator.analysis.goal import goal_text
 from orchestrator.analysis.quantities import ENERGY
 from orchestrator.analysis.summary import typical_spread
-from orchestrator.report import tables, wording
+from orchestrator.report import study_tables, tables, wording
 from orchestrator.report.charts import Chart
 from orchestrator.report.tables import Table
 from orchestrator.results.loaded import Results
@@ -28,7 +29,7 @@ def _vega_library() -> Markup:
     return Markup(vl_convert.javascript_bundle().replace("</script", "<\\/script"))  # type: ignore[call-arg]
 
 
-def _render(template: str, **values: object) -> str:
+def render(template: str, **values: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("orchestrator.report"),
         autoescape=True,
@@ -46,38 +47,57 @@ def _provenance(results: Results) -> Table:
     sweep = results.sweep
     spread = typical_spread(results.summaries, ENERGY)
     facts = {name: getattr(sweep, name) for name in ("id", "origin", "owner", "host", "gpu_uuid", "driver", "seed")}
-    facts["energy sources"] = ", ".join(sorted({run.energy_source or "none" for run in results.attempts if run.usable}))
-    facts["typical run-to-run variation"] = None if spread is None else f"{100 * spread:.2f}%"
+    facts["energy sources"] = ", ".join(sorted(results.tally.energy_sources))
+    facts[f"typical variation between {'cards' if len(results.sweeps) > 1 else 'runs'}"] = (
+        None if spread is None else f"{100 * spread:.2f}%"
+    )
     for name, value in sweep.provenance.items():
         if value and name not in facts:
             facts[name] = json.dumps(value, ensure_ascii=False)
     facts["spec"] = json.dumps(sweep.spec, ensure_ascii=False)
-    return Table("Provenance", ["what", "value"], list(facts.items()))
+    return Table(
+        "Provenance of the last card" if len(results.sweeps) > 1 else "Provenance",
+        ["what", "value"],
+        list(facts.items()),
+    )
 
 
-def report_page(results: Results, recommendation: Recommendation | None, charts: Sequence[Chart]) -> str:
+def report_page(
+    results: Results, recommendation: Recommendation | None, charts: Sequence[Chart], fleet: Fleet | None = None
+) -> str:
     sweep = results.sweep
     summaries = results.summaries
     answer = recommendation.overall if recommendation else Answer(None, ["No run is valid."])
     banner = ORIGINS.get(sweep.origin)
     statistics = [tables.statistics(run) for run in results.baseline_runs()[:MOST_STATISTICS]]
-    return _render(
+    answer_tables = [tables.trade_off(answer)]
+    if recommendation:
+        answer_tables += [tables.groups(recommendation), study_tables.cards(recommendation)]
+    if fleet:
+        answer_tables.append(study_tables.fleet_cards(fleet))
+    return render(
         "report.html",
         title=sweep.name,
-        sweep=sweep,
+        gpus=gpus_of(results.sweeps),
+        runs=sum(one.runs_done for one in results.sweeps),
+        states=", ".join(dict.fromkeys(one.state for one in results.sweeps)),
         created=f"{datetime.fromtimestamp(sweep.created_at, UTC):%Y-%m-%d %H:%M} UTC",
         banner=banner,
         goal=recommendation and goal_text(recommendation.goal),
-        one_workload=recommendation and recommendation.one_workload,
+        found=recommendation and recommendation.found,
+        exec_line=recommendation and recommendation.exec_line,
+        basis=answer.winner and wording.basis(answer.winner),
+        fleet_lines=study_tables.fleet_lines(fleet) if fleet else [],
         winner=answer.winner,
         notes=[note for note in wording.notes(answer) if note != banner],
-        groups=recommendation and tables.groups(recommendation),
+        answer_tables=answer_tables,
         charts=charts,
-        unfolded_tables=[tables.phase_times(summaries), tables.excluded(results.attempts, summaries)],
+        unfolded_tables=[tables.phase_times(summaries), tables.excluded(results.tally)],
         folded_tables=[tables.points(sweep, summaries), tables.per_gpu(summaries), *statistics, _provenance(results)],
     )
 
 
 def comparison_page(comparison: Comparison, charts: Sequence[Chart]) -> str:
-    table = tables.compared(comparison)
-    return _render("comparison.html", title="Comparison", notes=comparison.notes, table=table, charts=charts)
+    shown = [tables.compared(comparison), *map(tables.changes, comparison.differences)]
+    notes = [*comparison.regressions, *comparison.notes]
+    return render("comparison.html", title="Comparison", notes=notes, tables=shown, charts=charts)

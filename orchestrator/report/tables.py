@@ -1,21 +1,24 @@
 """The tables that the terminal and the report both show."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from orchestrator.analysis import finite
 from orchestrator.analysis.answer import Answer, Recommendation, Windows
-from orchestrator.analysis.compare import Comparison
+from orchestrator.analysis.compare import Comparison, Difference
 from orchestrator.analysis.goal import goal_of, limits_of
+from orchestrator.analysis.pooled import Pooled
 from orchestrator.analysis.quantities import ENERGY, POWER, TIME, unit_of_work
 from orchestrator.analysis.summary import Summary, baselines, change_pct, metric_names, saving_pct
-from orchestrator.records import Json, Params, Point, Run, Sweep, params_key, params_text
+from orchestrator.analysis.tally import Tally
+from orchestrator.records import Json, Params, Point, Run, Sweep, params_text
 from orchestrator.units import number_text, percent_text
 
 HIDDEN_METRICS = ("difference", "cpu_time_s", "energy_per_unit_j")
 METRICS_SHOWN = 3
 LONGEST_KERNEL_NAME = 60
+ROUNDING_NOISE = 1e-9
+"""A spread below this share of the mean comes from arithmetic, and is not shown."""
 COUNTER_HEADINGS = {
     "time_s": "time s",
     "dram_gbytes_per_s": "DRAM GB/s",
@@ -37,7 +40,7 @@ class Table(NamedTuple):
 def _with_spread(mean: float | None, spread: float | None) -> str | None:
     if mean is None:
         return None
-    return f"{number_text(mean)} ±{spread:.2g}" if spread else number_text(mean)
+    return f"{number_text(mean)} ±{spread:.2g}" if spread and spread > ROUNDING_NOISE * abs(mean) else number_text(mean)
 
 
 def _milliseconds(time_s: float | None) -> float | None:
@@ -78,11 +81,11 @@ def points(sweep: Sweep, summaries: Sequence[Summary]) -> Table:
     varied = {name for summary in summaries for name, value in summary.point.params.items() if first.get(name) != value}
     rows: list[list[Cell]] = []
     for summary in summaries:
-        baseline = references.get(params_key(summary.point.params))
+        baseline = references.get(summary.place.params_key)
         rows.append(
             [
                 _point_label(summary, varied),
-                len(summary.runs),
+                summary.run_count,
                 summary.mean_of(TIME),
                 _with_spread(summary.mean_of(ENERGY), summary.half_width(ENERGY)),
                 summary.mean_of(POWER),
@@ -93,6 +96,8 @@ def points(sweep: Sweep, summaries: Sequence[Summary]) -> Table:
             ]
         )
     title = f"Points: means per {unit_of_work(sweep)}, ± the 95% interval"
+    if summaries and isinstance(summaries[0], Pooled):
+        title += " across cards"
     return Table(title, ["point", "runs", "time s", "energy J", "power W", "saving", "slowdown", *shown, "flags"], rows)
 
 
@@ -146,26 +151,23 @@ def _mean_of(entries: Sequence[Json], name: str) -> float | None:
 
 def per_gpu(summaries: Sequence[Summary]) -> Table:
     rows = []
-    for summary in summaries:
+    for summary in (summary for summary in summaries if not isinstance(summary, Pooled)):
         for entries in zip(*(run.details.get("gpus", ()) for run in summary.runs), strict=False):
             means = [_mean_of(entries, name) for name in ("energy_j", "power_w", "achieved_mhz")]
             rows.append([str(summary.point), entries[0]["uuid"], *means])
     return Table("Each GPU, per execution", ["point", "GPU", "energy J", "power W", "achieved MHz"], rows)
 
 
-def excluded(runs: Sequence[Run], summaries: Sequence[Summary]) -> Table:
-    counts = Counter((str(run.point), run.error or " ".join(run.flags)) for run in runs if not run.usable)
-    counts.update((str(s.point), "outlier: far from the point's other repeats") for s in summaries for _ in s.outliers)
-    return Table(
-        "Runs left out", ["point", "runs", "reason"], [[point, n, reason] for (point, reason), n in counts.items()]
-    )
+def excluded(tally: Tally) -> Table:
+    rows: list[list[Cell]] = [[point, count, reason] for (point, reason), count in tally.left_out.items()]
+    return Table("Runs left out", ["point", "runs", "reason"], rows)
 
 
 def _answer_row(label: str, answer: Answer, implied: Params) -> list[Cell]:
     """Parameters that the label implies are not repeated."""
     winner = answer.winner
     if winner is None:
-        return [label, "none", "unknown", "unknown", None, None, None, None]
+        return [label, "none", None, None, None, None, None, None]
     point = Point(winner.point.setting, {k: v for k, v in winner.point.params.items() if k not in implied})
     changes = [str(winner.effect.saving), str(winner.effect.slowdown)]
     return [label, str(point), *changes, winner.energy_j, winner.time_s, winner.power_w, len(winner.ties)]
@@ -175,7 +177,7 @@ def _other_window(windows: Windows) -> str:
     return f"whole run: {windows.whole}" if windows.judged_on_active else f"active: {windows.active}"
 
 
-def _answers(title: str, labelled: Sequence[tuple[str, Answer, Params]]) -> Table:
+def answers(title: str, labelled: Sequence[tuple[str, Answer, Params]]) -> Table:
     columns = ["for", "best", "energy saving", "slowdown", "energy J", "time s", "power W", "ties"]
     rows = [_answer_row(*one) for one in labelled]
     windows = [answer.winner.windows if answer.winner else None for _, answer, _ in labelled]
@@ -193,12 +195,37 @@ def _answers(title: str, labelled: Sequence[tuple[str, Answer, Params]]) -> Tabl
 
 def groups(recommendation: Recommendation) -> Table:
     labelled = [(params_text(group.params), group.answer, group.params) for group in recommendation.groups]
-    return _answers("The best for each", labelled)
+    return answers("The best for each", labelled)
+
+
+def trade_off(answer: Answer) -> Table:
+    steps = [*answer.trade_off.steps, answer.trade_off.knee] if answer.trade_off else []
+    rows: list[list[Cell]] = [
+        [
+            "the knee" if step.max_slowdown_pct is None else f"{step.max_slowdown_pct:g}%",
+            *map(str, (step.point, step.effect.saving, step.effect.slowdown)),
+        ]
+        for step in steps
+    ]
+    return Table("What a limit on slowdown buys", ["at most", "setting", "energy saving", "slowdown"], rows)
 
 
 def compared(comparison: Comparison) -> Table:
-    labelled = [(entry.label, entry.recommendation.overall, Params()) for entry in comparison.entries]
-    return _answers("Each sweep's best", labelled)
+    labelled = []
+    for entry in comparison.entries:
+        one = entry.recommendation
+        if one.one_workload or not one.groups:
+            labelled.append((entry.label, one.overall, Params()))
+        else:
+            labelled += [(f"{entry.label}, {params_text(g.params)}", g.answer, g.params) for g in one.groups]
+    return answers("Each sweep's best", labelled)
+
+
+def changes(difference: Difference) -> Table:
+    labelled = [*((str(point), one) for point, one in difference.points), ("mean", difference.overall)]
+    rows: list[list[Cell]] = [[label, str(one.energy), str(one.time)] for label, one in labelled]
+    title = f"{difference.label}, against the first at equal settings, with 95% intervals"
+    return Table(title, ["point", "change in energy", "change in time"], rows)
 
 
 def counters(run: Run) -> Table:

@@ -1,21 +1,30 @@
-"""One sweep's results in memory."""
+"""A sweep's or a study's results."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from orchestrator.analysis.answer import Recommendation
-from orchestrator.analysis.best import recommend
+from orchestrator.analysis.answer import Recommendation, title_of
+from orchestrator.analysis.best import Question, points_of, recommend
 from orchestrator.analysis.finite import finite_run
-from orchestrator.analysis.goal import goal_of
-from orchestrator.analysis.summary import Summary, summarise
-from orchestrator.errors import InputError
+from orchestrator.analysis.goal import goal_of, objective_key
+from orchestrator.analysis.quantities import ENERGY
+from orchestrator.analysis.study import Digest
+from orchestrator.analysis.summary import Summary
+from orchestrator.analysis.tally import Tally
+from orchestrator.errors import InputError, no_such_sweep
 from orchestrator.meter.tracefile import sample_row
 from orchestrator.records import Json, Run, RunStatus, Sweep
 from orchestrator.results import rows
-from orchestrator.results.sources import Source, find_sweep
+from orchestrator.results.sources import Source, find_study
 from orchestrator.spec.load import validate
 from orchestrator.spec.model import Goal
+from orchestrator.status import Status
+from orchestrator.store.packed import MOST_SWEEPS
+
+RUNS_AT_ONCE = 5000
+"""A study is read in batches of about this many runs, so that its memory does not grow with them."""
 
 
 class Results:
@@ -24,18 +33,33 @@ class Results:
     def __init__(self, source: Source, sweep_id: str) -> None:
         self.source = source
         self.sweep: Sweep = source.sweep(sweep_id)
-        self.attempts: list[Run] = [finite_run(run) for run in source.runs(sweep_id)]
+        self.sweeps = [self.sweep]
+        self._runs = [finite_run(run) for run in source.runs(sweep_id)]
+
+    def cards(self) -> Iterator[tuple[Sweep, list[Run]]]:
+        """Each sweep with its runs."""
+        yield self.sweep, self._runs
+
+    @cached_property
+    def attempts(self) -> list[Run]:
+        return [run for _, runs in self.cards() for run in runs]
 
     @cached_property
     def summaries(self) -> list[Summary]:
-        return summarise(self.attempts)
+        return points_of(self.attempts)
+
+    @property
+    def tally(self) -> Tally:
+        return Tally.of(self.attempts, self.summaries)
 
     def baseline_runs(self) -> list[Run]:
         """The last run of each baseline."""
         return [summary.runs[-1] for summary in self.summaries if summary.baseline]
 
     def run_rows(self, failed_too: bool = False) -> list[Json]:
-        every = rows.run_rows(self.sweep, self.attempts)
+        cards = list(self.cards())
+        columns = rows.run_columns(self.sweep, [run for _, runs in cards for run in runs])
+        every = (row for sweep, runs in cards for row in rows.run_rows(sweep, runs, columns))
         return [row for row in every if failed_too or row["status"] == RunStatus.FINISHED]
 
     @property
@@ -47,10 +71,11 @@ class Results:
         return rows.point_rows(self.sweep, self.summaries)
 
     def sample_rows(self, run_id: int | None = None) -> Iterator[Json]:
-        for run in self.attempts:
-            if run.id is not None and run_id in (None, run.id):
-                label = {"run_id": run.id, "simulated": self.sweep.simulated}
-                yield from (label | sample_row(sample) for sample in self.source.samples(run.id))
+        for sweep, runs in self.cards():
+            for run in runs:
+                if run.id is not None and run_id in (None, run.id):
+                    label = {"run_id": run.id, "simulated": sweep.simulated}
+                    yield from (label | sample_row(sample) for sample in self.source.samples(run.id))
 
     def samples(self, run_id: int | None = None) -> list[Json]:
         return list(self.sample_rows(run_id))
@@ -63,8 +88,12 @@ class Results:
             data = {key: value for key, value in data.items() if key not in ("minimize", "maximize")}
         return validate(Goal, {key: value for key, value in (data | changes).items() if value != "none"}, "The goal")
 
-    def recommend(self, per: str | list[str] | None = None, **goal: Any) -> Recommendation:
-        return recommend(self.sweep, self.attempts, self.goal(**goal), [per] if isinstance(per, str) else per or [])
+    def recommend(self, per: str | list[str] | None = None, same_work: bool = False, **goal: Any) -> Recommendation:
+        return self._answer(Question(self.goal(**goal), [per] if isinstance(per, str) else per or [], same_work))
+
+    def _answer(self, question: Question) -> Recommendation:
+        at_hand = self.summaries if objective_key(question.goal) == ENERGY else None
+        return recommend(self.sweep, self.attempts, question.goal, question.per, question.same_work, at_hand)
 
     def best(self, per: str | list[str] | None = None, **goal: Any) -> Json:
         """As `sweepctl best --json`, for example `best(minimize="edp", max_slowdown="5%")`."""
@@ -81,7 +110,73 @@ class Results:
         return f"<Results of {self.sweep.title}: {self.sweep.state}, {self.sweep.runs_done} runs>"
 
 
+class Study(Results):
+    """The sweeps of one submission. `sweep` is the last, and `summaries` are over all the cards."""
+
+    def __init__(self, source: Source, statuses: Sequence[Status]) -> None:
+        self.source = source
+        ids = [status.id for status in statuses]
+        batches = (ids[first : first + MOST_SWEEPS] for first in range(0, len(ids), MOST_SWEEPS))
+        stored = {sweep.id: sweep for batch in batches for sweep in source.records(batch)}
+        # The spool knows a state before the database does.
+        self.sweeps = [replace(stored[s.id], state=s.state, reason=s.reason) for s in statuses if s.id in stored]
+        if not self.sweeps:
+            raise no_such_sweep(ids[-1])
+        self.sweep = self.sweeps[-1]
+        self._digest: Digest | None = None
+
+    def _batches(self) -> Iterator[list[Sweep]]:
+        batch: list[Sweep] = []
+        for sweep in self.sweeps:
+            batch.append(sweep)
+            if len(batch) == MOST_SWEEPS or sum(one.runs_done for one in batch) >= RUNS_AT_ONCE:
+                yield batch
+                batch = []
+        if batch:
+            yield batch
+
+    def cards(self) -> Iterator[tuple[Sweep, list[Run]]]:
+        for batch in self._batches():
+            runs: dict[str, list[Run]] = {sweep.id: [] for sweep in batch}
+            for sweep_id, run in self.source.runs_of(list(runs)):
+                runs[sweep_id].append(finite_run(run))
+            yield from ((sweep, runs.pop(sweep.id)) for sweep in batch)
+
+    def _digested(self) -> Digest:
+        self._digest = self._digest or Digest(self.cards())
+        return self._digest
+
+    @cached_property
+    def summaries(self) -> list[Summary]:
+        return list(self._digested().points)
+
+    @property
+    def tally(self) -> Tally:
+        return self._digested().tally
+
+    @property
+    def points(self) -> list[Json]:
+        """One row for each point of each card."""
+        return [
+            row | {"gpu_uuid": sweep.gpu_uuid}
+            for sweep, runs in self.cards()
+            for row in rows.point_rows(sweep, points_of(runs))
+        ]
+
+    def _answer(self, question: Question) -> Recommendation:
+        digest = Digest(self.cards(), question)
+        self._digest = self._digest or digest
+        return digest.recommendation()
+
+    def __repr__(self) -> str:
+        runs = sum(sweep.runs_done for sweep in self.sweeps)
+        return f"<Results of {title_of(self.sweeps)}: {runs} runs>"
+
+
+def results_of(source: Source, statuses: Sequence[Status]) -> Results:
+    return Study(source, statuses) if len(statuses) > 1 else Results(source, statuses[0].id)
+
+
 def load(sweep: str) -> Results:
-    """The results of a sweep, by its id or as the newest of a name."""
-    source, status = find_sweep(sweep)
-    return Results(source, status.id)
+    """The results of a sweep by its id, or of the newest study of a name."""
+    return results_of(*find_study(sweep))

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from orchestrator.analysis.effects import PerUnit, mean_reading
+from orchestrator.analysis.pooled import Pooled
 from orchestrator.analysis.quantities import ENERGY, POWER, TIME
 from orchestrator.analysis.summary import Summary, baselines, change_pct, metric_names, saving_pct
 from orchestrator.knobs import every_knob
-from orchestrator.records import RUN_COLUMNS, Json, Run, Sweep, params_key
+from orchestrator.records import RUN_COLUMNS, Json, Run, Sweep
 
 ACTIVE_COLUMNS = ("active_time_s", "active_energy_j")
 """These names are not reserved: a parameter or metric that has one keeps its column."""
@@ -36,8 +37,7 @@ def _timestamp(epoch_s: float | None) -> str | None:
     return datetime.fromtimestamp(epoch_s, UTC).isoformat(timespec="milliseconds") if epoch_s else None
 
 
-def run_rows(sweep: Sweep, runs: Sequence[Run]) -> list[Json]:
-    columns = run_columns(sweep, runs)
+def run_rows(sweep: Sweep, runs: Sequence[Run], columns: Sequence[str]) -> list[Json]:
     from_the_run = [*RUN_COLUMNS, *our_active_columns(sweep, runs)]
     rows = []
     for run in runs:
@@ -65,15 +65,15 @@ def point_rows(sweep: Sweep, summaries: Sequence[Summary]) -> list[Json]:
     active_columns = our_active_columns(sweep, [run for summary in summaries for run in summary.runs])
     rows = []
     for summary in summaries:
-        baseline = references.get(params_key(summary.point.params))
+        baseline = references.get(summary.place.params_key)
         row = {
             "sweep": sweep.id,
             "simulated": sweep.simulated,
             **summary.point.setting.to_json(),
             **summary.point.params,
             "baseline": summary.baseline,
-            "runs": len(summary.runs),
-            "outliers": len(summary.outliers),
+            "runs": summary.run_count,
+            "outliers": summary.outlier_count,
             "time_s": summary.mean_of(TIME),
             "time_ci_s": summary.half_width(TIME),
             "energy_j": summary.mean_of(ENERGY),
@@ -86,6 +86,9 @@ def point_rows(sweep: Sweep, summaries: Sequence[Summary]) -> list[Json]:
             "flags": ";".join(summary.flags()),
         }
         row |= {name: summary.mean_of(name) for name in metric_names([summary]) if name not in row}
-        row |= {name: mean_reading(summary, active_readings[name]) for name in active_columns}
+        if isinstance(summary, Pooled):
+            row["cards"] = summary.count
+        else:
+            row |= {name: mean_reading(summary, active_readings[name]) for name in active_columns}
         rows.append(row)
     return rows

@@ -4,8 +4,8 @@ import contextlib
 import os
 import tomllib
 import warnings
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from orchestrator import studies
@@ -14,8 +14,9 @@ from orchestrator.daemon.client import Client
 from orchestrator.daemon.files import LogChunk
 from orchestrator.errors import NotFoundError, SweepctlWarning, UnavailableError
 from orchestrator.paths import Home
-from orchestrator.records import Json, Run, Sample, State, Sweep
+from orchestrator.records import Run, Sample, State, Sweep
 from orchestrator.status import Status
+from orchestrator.store import packed
 from orchestrator.textfile import decode
 from orchestrator.users import caller_name
 
@@ -33,9 +34,22 @@ class Source(Protocol):
 
     def sweep(self, sweep_id: str) -> Sweep: ...
     def runs(self, sweep_id: str) -> Iterator[Run]: ...
+    def records(self, sweep_ids: Sequence[str]) -> list[Sweep]:
+        """Those of up to `packed.MOST_SWEEPS` that exist, as the database has them."""
+
+    def runs_of(self, sweep_ids: Sequence[str]) -> Iterator[tuple[str, Run]]:
+        """The runs of up to `packed.MOST_SWEEPS`, each with its sweep's id."""
+
     def samples(self, run_id: int) -> Iterator[Sample]: ...
     def log(self, sweep_id: str, offset: int) -> LogChunk: ...
     def output(self, sweep_id: str, name: str) -> Any: ...
+
+
+def _pages(page_after: Callable[[int], list[tuple[str, Run]]]) -> Iterator[tuple[str, Run]]:
+    after = 0
+    while page := page_after(after):
+        after = page[-1][1].id or 0
+        yield from page
 
 
 class Remote:
@@ -56,10 +70,27 @@ class Remote:
         return Sweep(**self.client.call("sweeps", sweep_id, "record"))
 
     def runs(self, sweep_id: str) -> Iterator[Run]:
-        after = 0
-        while page := self.client.call("sweeps", sweep_id, "runs", after=after):
-            yield from (Run(**run) for run in page)
-            after = page[-1]["id"]
+        return (run for _, run in self.runs_of([sweep_id]))
+
+    def records(self, sweep_ids: Sequence[str]) -> list[Sweep]:
+        try:
+            return [Sweep(**record) for record in self.client.call("records", body={"sweeps": sweep_ids})]
+        except NotFoundError:  # a daemon of release 0.1
+            return list(map(self.sweep, sweep_ids))
+
+    def _packed_page(self, sweep_ids: Sequence[str], after: int) -> list[tuple[str, Run]]:
+        page = self.client.call("runs", body={"sweeps": sweep_ids, "after": after})
+        return packed.unpack(page["rows"], page["fields"])
+
+    def _plain_page(self, sweep_id: str, after: int) -> list[tuple[str, Run]]:
+        return [(sweep_id, Run(**run)) for run in self.client.call("sweeps", sweep_id, "runs", after=after)]
+
+    def runs_of(self, sweep_ids: Sequence[str]) -> Iterator[tuple[str, Run]]:
+        try:
+            yield from _pages(partial(self._packed_page, sweep_ids))
+        except NotFoundError:  # a daemon of release 0.1
+            for sweep_id in sweep_ids:
+                yield from _pages(partial(self._plain_page, sweep_id))
 
     def samples(self, run_id: int) -> Iterator[Sample]:
         gpu, t_us = -1, 0
@@ -140,7 +171,13 @@ class Local:
         return sweep
 
     def runs(self, sweep_id: str) -> Iterator[Run]:
-        return self.store.runs(sweep_id)
+        return (run for _, run in self.runs_of([sweep_id]))
+
+    def records(self, sweep_ids: Sequence[str]) -> list[Sweep]:
+        return self.store.records(sweep_ids)
+
+    def runs_of(self, sweep_ids: Sequence[str]) -> Iterator[tuple[str, Run]]:
+        return _pages(lambda after: packed.unpack(self.store.packed_runs(sweep_ids, after)))
 
     def samples(self, run_id: int) -> Iterator[Sample]:
         return self.store.samples(run_id)
@@ -188,22 +225,3 @@ def find_study(reference: str, home: Home | None = None) -> Found:
             f"You have no sweep named {reference!r}; this is {newest.owner}'s.", SweepctlWarning, stacklevel=2
         )
     return found
-
-
-def find_sweep(reference: str, home: Home | None = None) -> tuple[Source, Status]:
-    """One sweep. Of a study on several cards it is the last, and a warning names the others."""
-    source, (*others, last) = find_study(reference, home)
-    if others:
-        listed = ", ".join(status.id for status in others[:16])
-        warnings.warn(
-            f"{reference!r} has a sweep for each of {len(others) + 1} GPUs, and this is {last.id}, on "
-            f"{last.gpu_uuid}. Name another by its id: {listed}.",
-            SweepctlWarning,
-            stacklevel=2,
-        )
-    return source, last
-
-
-def locate(reference: str, home: Home | None = None) -> tuple[Source, Json]:
-    source, status = find_sweep(reference, home)
-    return source, status.to_json()

@@ -16,10 +16,6 @@ PackedRun = Sequence[Any]
 """The sweep's id, then RUN_FIELDS as they are stored: JSON_FIELDS as text, and the flags joined by semicolons."""
 
 
-def last_id(page: Sequence[PackedRun]) -> int:
-    return int(page[-1][1 + RUN_FIELDS.index("id")])
-
-
 def unpack(page: Sequence[PackedRun], fields: Sequence[str] = RUN_FIELDS) -> list[tuple[str, Run]]:
     """Each run with its sweep's id. A daemon of another release may send other `fields`."""
     if not page:

@@ -19,6 +19,8 @@ PACKED_PAGE = 5000
 LONGEST_INDEXED_KEY = 2000
 """Postgres refuses an index entry of over 2,704 bytes."""
 BRIEF = [column for column in sweeps.c if column.name not in ("spec", "provenance")]
+LISTED = ("tags", "gpu_indices")
+"""The keys of a sweep's provenance that `status` shows."""
 
 
 def storable_text(text: str) -> str:
@@ -152,13 +154,18 @@ class Store:
         raise no_such_sweep(reference)
 
     def sweeps(self, limit: int | None = None) -> list[Sweep]:
-        """The last `limit` and every unfinished one, newest first, without their specs and provenance."""
-        query = sa.select(*BRIEF).order_by(sweeps.c.created_at.desc())
+        """The last `limit` and every unfinished one, newest first, with no spec and only the LISTED provenance."""
+        query = sa.select(*BRIEF, *(sweeps.c.provenance[key] for key in LISTED)).order_by(sweeps.c.created_at.desc())
         if limit is not None:
             recent = sa.select(sweeps.c.id).order_by(sweeps.c.created_at.desc()).limit(limit)
             query = query.where(sa.or_(sweeps.c.id.in_(recent), sweeps.c.state.not_in([str(state) for state in ENDED])))
         with self.database.reading() as connection:
-            return [Sweep(**row._mapping) for row in connection.execute(query)]
+            rows = connection.execute(query).all()
+        names = [column.name for column in BRIEF]
+        return [
+            Sweep(**dict(zip(names, row, strict=False)), provenance=dict(zip(LISTED, row[len(names) :], strict=True)))
+            for row in rows
+        ]
 
     def records(self, sweep_ids: Sequence[str]) -> list[Sweep]:
         """Those of these sweeps that exist, whole."""

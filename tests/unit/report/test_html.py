@@ -43,7 +43,7 @@ def test_a_sweep_with_no_answer_says_why():
 
 @pytest.mark.parametrize(
     ("workload", "unit"),
-    [({"rate": "tokens_per_s"}, "tokens"), ({"rate": "tps"}, "unit of work"), ({"work": "images"}, "images"), ({}, "execution")],
+    [({"rate": "tokens_per_s"}, "token"), ({"rate": "tps"}, "unit of work"), ({"work": "images"}, "image"), ({"work": "batches"}, "batch"), ({}, "execution")],
 )  # fmt: skip
 def test_the_unit_of_work_is_named(workload, unit):
     assert f"means per {unit}," in report_page(results_of(BASELINE, spec={"workload": workload}), None, [])
