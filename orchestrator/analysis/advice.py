@@ -80,9 +80,7 @@ class Mix:
     def __init__(self, applications: Sequence[Application]) -> None:
         models = sorted({application.sweep.gpu_name for application in applications} - {None}, key=str)
         if len(models) > 1:
-            raise InputError(
-                f"A setting is for one model of card, and these are {models[0]} and {models[1]}. Advise on each."
-            )
+            raise InputError(f"A setting is for one model, and these are {models[0]} and {models[1]}. Advise on each.")
         self.measured = list(dict.fromkeys(s.point.setting for one in applications for s in one.summaries))
         self.curves = [Curve(application, self.measured) for application in applications]
         self._total = sum(curve.weight for curve in self.curves)

@@ -255,9 +255,9 @@ class Recommendation:
     def found(self) -> bool:
         if not self.one_model:
             return any(card.own.found for card in self.cards)
-        return any(
-            answer.winner for answer in (self.overall, *(g.answer for g in self.groups if not self.one_workload))
-        )
+        if not self.one_workload:
+            return any(group.answer.winner for group in self.groups)
+        return self.overall.winner is not None
 
     @property
     def sweeps(self) -> list[Sweep]:

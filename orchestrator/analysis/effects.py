@@ -106,18 +106,12 @@ def by_window(sweep: Sweep, summary: Summary) -> Summary:
     if isinstance(summary, Pooled):
         return summary
     per_unit = PerUnit(sweep)
-    readings = (
-        _idle_pct,
-        per_unit.whole_energy_j,
-        per_unit.whole_time_s,
-        per_unit.active_energy_j,
-        per_unit.active_time_s,
-    )
+    readings: dict[str, Reading] = {IDLE: _idle_pct}
+    readings |= zip(WHOLE, (per_unit.whole_energy_j, per_unit.whole_time_s), strict=True)
+    readings |= zip(ACTIVE, (per_unit.active_energy_j, per_unit.active_time_s), strict=True)
 
     def quantities(run: Run) -> Quantities:
-        return {
-            name: finite.finite_or_none(read(run)) for name, read in zip((IDLE, *WHOLE, *ACTIVE), readings, strict=True)
-        }
+        return {name: finite.finite_or_none(read(run)) for name, read in readings.items()}
 
     windowed = Summary(summary.place, summary.baseline, summary.runs, list(map(quantities, summary.runs)))
     windowed.outlying = list(map(quantities, summary.outliers))

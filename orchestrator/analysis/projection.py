@@ -65,7 +65,9 @@ class Projection:
                 "for each GPU."
             )
         if self.hours_needed > HOURS_A_YEAR:
-            notes.append(f"The same work would take {self.hours_needed:,.0f} hours, which is over a year or more GPUs.")
+            notes.append(
+                f"The same work would take {self.hours_needed:,.0f} hours, more than a year has, so it needs more GPUs."
+            )
         return notes
 
     def to_json(self) -> Json:

@@ -8,6 +8,8 @@ from orchestrator.analysis.summary import Summary
 from orchestrator.flags import INVALID
 from orchestrator.records import Run, RunStatus
 
+OUTLIER = "outlier: far from the point's other repeats"
+
 
 @dataclass
 class Tally:
@@ -36,9 +38,7 @@ class Tally:
                 tally.invalid_flags |= INVALID.intersection(run.flags)
         for summary in summaries:
             if summary.outliers:
-                tally.left_out[str(summary.point), "outlier: far from the point's other repeats"] = len(
-                    summary.outliers
-                )
+                tally.left_out[str(summary.point), OUTLIER] = len(summary.outliers)
         return tally
 
     def _count_usable(self, run: Run) -> None:

@@ -1,5 +1,6 @@
 """Printing points and answers, and `best`."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -22,6 +23,7 @@ CARDS_SHOWN = 16
 MOST_LINES = 4
 """Of nvidia-smi. A study's are longer, and `--format` prints them."""
 LARGEST_AMOUNT = 1e12
+MOST_GPUS = 10_000_000
 
 
 def amount(option: str, text: str) -> float:
@@ -68,7 +70,9 @@ def _print_winner(recommendation: "Recommendation", winner: "Winner") -> None:
         output.say(f"  undo:  {line}", fold=False)
 
 
-def print_recommendation(recommendation: "Recommendation", most_cards: int | None = CARDS_SHOWN) -> None:
+def print_recommendation(
+    recommendation: "Recommendation", most_cards: int | None = CARDS_SHOWN, remarks: Sequence[str] = ()
+) -> None:
     from orchestrator.analysis.goal import goal_text
     from orchestrator.report import study_tables, tables, wording
 
@@ -84,7 +88,7 @@ def print_recommendation(recommendation: "Recommendation", most_cards: int | Non
         _print_winner(recommendation, winner)
     elif not recommendation.found:
         output.say("  no point meets the limits")
-    for note in wording.notes(recommendation.overall):
+    for note in [*wording.notes(recommendation.overall), *remarks]:
         output.say(f"- {note}")
     output.table(*tables.trade_off(recommendation.overall))
 
@@ -110,9 +114,9 @@ def best(
     sweep: SweepName, minimize: Minimize = None, maximize: Maximize = None, max_slowdown: MaxSlowdown = None,
     max_power: MaxPower = None, require: Require = None, per: Per = None, same_work: SameWork = False,
     form: Annotated[
-        str | None, typer.Option("--format", metavar="FORMAT", help="Only the setting: exec, hold, nvidia-smi, slurm or systemd.")
+        str | None, typer.Option("--format", metavar="FORMAT", help="exec, hold, nvidia-smi, slurm or systemd.")
     ] = None,
-    gpus: Annotated[int | None, typer.Option(metavar="N", min=1, max=10**9, help="Project a year of this many GPUs.")] = None,
+    gpus: Annotated[int | None, typer.Option(metavar="N", min=1, max=MOST_GPUS, help="Project a year.")] = None,
     hours: Annotated[str | None, typer.Option(metavar="8760", help="Each GPU's hours on this job in a year.")] = None,
     price: Annotated[str | None, typer.Option(metavar="0.25", help="The price of a kWh.")] = None,
     co2: Annotated[str | None, typer.Option(metavar="300", help="Grams of CO2 for a kWh.")] = None,

@@ -6,7 +6,7 @@ import typer
 
 from orchestrator import units
 from orchestrator.cli import output
-from orchestrator.cli.answers import RestOfNode, amount
+from orchestrator.cli.answers import MOST_GPUS, RestOfNode, amount
 from orchestrator.cli.output import Json
 from orchestrator.errors import InputError
 
@@ -91,10 +91,10 @@ def _weights(texts: list[str] | None) -> dict[str, float]:
 
 def advise(
     sweeps: Sweeps,
-    weight: Annotated[list[str] | None, typer.Option(metavar="NAME=3", help="Its share of the mix; 1 unless given.")] = None,
+    weight: Annotated[list[str] | None, typer.Option(metavar="NAME=3", help="Its share; 1 unless given.")] = None,
     max_slowdown: Annotated[str, typer.Option(metavar="5%", help="The most mean slowdown allowed, or none.")] = "5%",
     budget: Annotated[str | None, typer.Option(metavar="4kW", help="Also plan a node or rack of this power.")] = None,
-    gpus: Annotated[int | None, typer.Option(metavar="N", min=1, max=10**9, help="The most GPUs that it can take.")] = None,
+    gpus: Annotated[int | None, typer.Option(metavar="N", min=1, max=MOST_GPUS, help="The most that it holds.")] = None,
     rest_of_node: RestOfNode = None,
     as_json: Json = False,
 ) -> None:  # fmt: skip

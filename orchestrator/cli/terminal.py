@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import sys
 import time
 from collections.abc import Iterator
@@ -9,12 +10,15 @@ from typing import Any, NamedTuple
 
 import typer
 
+from orchestrator.analysis.answer import Recommendation
 from orchestrator.analysis.sittings import shifts
 from orchestrator.app.running import Finished, Observer
-from orchestrator.cli import board, output
+from orchestrator.cli import answers, board, output
 from orchestrator.cli.progress import progress_line
 from orchestrator.errors import SweepctlError
 from orchestrator.records import Json, State
+from orchestrator.results.loaded import Results, results_of
+from orchestrator.results.sources import Local
 from orchestrator.status import Status
 from orchestrator.users import caller_uid
 
@@ -85,7 +89,15 @@ def watching() -> Iterator[Terminal]:
         yield terminal
 
 
-def _answer(finished: Finished, status: Status, as_json: bool) -> Json | None:
+def _print_results(results: Results, recommendation: Recommendation, remarks: list[str]) -> None:
+    answers.print_points(results, most=30)
+    answers.print_recommendation(recommendation, remarks=remarks)
+    sudo = "" if caller_uid() == os.geteuid() else "sudo "
+    reference = shlex.quote(results.sweep.name) if recommendation.cards else results.sweep.id
+    output.say(f"\nFor pictures: `{sudo}sweepctl report {reference} -o report.html`")
+
+
+def _answer(finished: Finished, status: Status, printed: bool) -> Json | None:
     if status.state != State.DONE:
         why = f": {status.reason}" if status.reason else ""
         output.warn(f"{status.name} ({status.id}) is {status.state}{why}", "")
@@ -97,22 +109,24 @@ def _answer(finished: Finished, status: Status, as_json: bool) -> Json | None:
         output.warn(str(error))
         return None
     moved = shifts(results.attempts)
-    if not as_json:
-        answers.print_points(results, most=30)
-        answers.print_recommendation(recommendation)
-        for shift in moved:
-            if not shift.significant:
-                output.say(f"- {shift}")
-        sudo = "" if caller_uid() == os.geteuid() else "sudo "
-        output.say(f"\nFor pictures: `{sudo}sweepctl report {status.id} -o report.html`")
+    if printed:
+        _print_results(results, recommendation, [str(shift) for shift in moved if not shift.significant])
     return recommendation.to_json() | {"shifts": [shift.to_json() for shift in moved]}
 
 
 def conclude(finished: Finished, as_json: bool) -> None:
     """Print how each sweep ended, and exit accordingly."""
-    ends = [status.to_json() | {"best": _answer(finished, status, as_json)} for status in finished.statuses]
+    several = len(finished.statuses) > 1
+    printed = not (as_json or several)
+    ends = [status.to_json() | {"best": _answer(finished, status, printed)} for status in finished.statuses]
+    whole = None
+    if several and any(end["best"] for end in ends):
+        results = results_of(Local(finished.home), finished.statuses)
+        whole = results.recommend()
+        if not as_json:
+            _print_results(results, whole, [])
     if as_json:
-        output.emit(ends[0] | {"sweeps": ends})
+        output.emit(ends[0] | {"sweeps": ends} | ({"study_best": whole.to_json()} if whole else {}))
     if finished.refused:
         raise typer.Exit(2)
     raise typer.Exit(0 if finished.done else 1)

@@ -102,14 +102,11 @@ def _yearly_row(assuming: str, saved: Yearly, cost: str) -> list[Cell]:
 
 
 def yearly(projection: Projection) -> Table:
-    use = projection.use
-    title = (
-        f"Saved in a year by {use.gpus:,} × {use.hours:,.0f} GPU hours, of {number_text(projection.baseline_kwh)} kWh"
-    )
+    use, before = projection.use, number_text(projection.baseline_kwh)
+    longer = f"{projection.hours_needed - use.hours:+,.0f} hours for each GPU"
     rows = [
-        _yearly_row(
-            "fixed work", projection.fixed_work, f"{projection.hours_needed - use.hours:+,.0f} hours for each GPU"
-        ),
+        _yearly_row("fixed work", projection.fixed_work, longer),
         _yearly_row("fixed hours", projection.fixed_hours, f"{_signed(-projection.work_lost_pct)} work done"),
     ]
+    title = f"Saved in a year, of the {before} kWh of {use.gpus:,} × {use.hours:,.0f} GPU hours"
     return Table(title, ["assuming", "kWh", "money", "kg CO2", "at the cost of"], rows)
