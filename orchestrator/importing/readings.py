@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from orchestrator.errors import InputError
-from orchestrator.importing.cells import distinct, is_value, joined, numbers, to_numpy
+from orchestrator.importing.cells import distinct, joined, numbers, to_numpy
 from orchestrator.importing.columns import Column
 from orchestrator.importing.delimited import Delimited
 from orchestrator.importing.layout import Layout
@@ -42,25 +42,6 @@ def _column_labels(columns: list[Column]) -> list[str]:
         if len(set(labels)) == len(columns):
             return labels
     return [str(position) for position in range(len(columns))]
-
-
-def _without_cut_line(table: Delimited, blocks: Iterable[str], left_out: LeftOut) -> Iterator[str]:
-    """A logger that was killed leaves a last line that lacks cells, or the ending that the first rows have."""
-
-    def ending(cell: str) -> str:
-        return re.sub(r"\d", "0", cell.lstrip("0123456789"))
-
-    usual = {ending(cell) for cell in table.examples(table.width - 1)[:-1] if is_value(cell)}
-    lines = 0
-    for block in blocks:
-        lines += block.count("\n")
-        if not block.endswith("\n") and any(map(is_value, cells := table.split(block.rpartition("\n")[2]))):
-            end = ending(cells[-1])
-            shorter = len(table.first_rows) > 3 and len(usual) == 1 and end not in usual and min(usual).startswith(end)
-            if len(cells) < table.width or shorter:
-                left_out.add("the file ends in mid-row", [lines + 1])
-                block = block.rpartition("\n")[0]
-        yield block
 
 
 def _row_labels(table: Delimited, layout: Layout, rows: Rows, left_out: LeftOut) -> Iterator[tuple[str, np.ndarray]]:
@@ -99,7 +80,7 @@ def collect(table: Delimited, blocks: Iterable[str], layout: Layout, left_out: L
     stores: dict[str, tuple[array[float], ...]] = defaultdict(lambda: (array("d"), array("d"), array("d")))
     stamps, own_labels = Timestamps(), _column_labels(layout.power) if len(layout.power) > 1 else [""]
     wanted = [column.index for column in layout.columns]
-    for rows in read_rows(table, _without_cut_line(table, blocks, left_out), wanted, left_out):
+    for rows in read_rows(table, blocks, wanted, left_out, may_be_cut=True):
         t_s, energy_j = (read(rows, column) if column else None for column in (layout.time, layout.energy))
         timed = np.ones(len(rows.lines), bool) if t_s is None else ~np.isnan(t_s)
         for own_label, column in zip(own_labels, layout.power, strict=True):

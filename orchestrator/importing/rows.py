@@ -54,25 +54,48 @@ class LeftOut:
         return [f"Rows left out because {why}: {n}, the first on {first}." for why, (n, first) in self._causes.items()]
 
 
-def read_rows(table: Delimited, blocks: Iterable[str], wanted: Iterable[int], left_out: LeftOut) -> Iterator[Rows]:
-    """Everything below the header. The blocks are those of the whole file."""
+def read_rows(
+    table: Delimited, blocks: Iterable[str], wanted: Iterable[int], left_out: LeftOut, may_be_cut: bool = False
+) -> Iterator[Rows]:
+    """Everything below the header. `may_be_cut` is for files whose writer can be killed in mid-line."""
     left_out.add("they stand above the header", table.rows_above)
-    columns, line = sorted({0, *wanted}), table.heading_end + 1
+    columns, line, spaced = sorted({0, *wanted}), table.heading_end + 1, table.separator == dialect.SPACES
     for number, block in enumerate(blocks):
         if number == 0:
             block = "".join(block.split("\n", table.heading_end)[table.heading_end :])
-        block = block.removesuffix("\n") + "\n"
+        if not block.endswith("\n"):
+            whole, _, last = block.rpartition("\n")
+            if may_be_cut and _is_cut(table, table.split(last)):
+                left_out.add("the file ends in mid-row", [line + block.count("\n")])
+                block = whole
+            block += "\n"
         for heading in table.heading:
-            block = f"\n{block}".replace(f"\n{heading}\n", "\n\n")[1:]
-        count = block.count("\n")
-        rows, odd = (_spaced if table.separator == dialect.SPACES else _separated)(table, block, line, columns)
-        if len(rows.lines) + len(odd) < count and '"' in block:
+            if heading in block:
+                block = f"\n{block}".replace(f"\n{heading}\n", "\n\n")[1:]
+        rows, odd = (_spaced if spaced else _separated)(table, block, line, columns)
+        quoted, read = '"' in block, len(rows.lines) + len(odd)
+        count = block.count("\n") if quoted or spaced else read
+        if quoted and read < count:
             _refuse_open_quote(table, block, line)
-        rows.cells = {i: pc.ascii_trim(cells, ' \t"') for i, cells in rows.cells.items()}
+        for i, cells in rows.cells.items():
+            rows.cells[i] = pc.ascii_trim(cells, ' \t"') if quoted else pc.ascii_trim_whitespace(cells)
         rows = _without_headers(table, _with_odd_rows(table, rows, odd, left_out))
         if len(rows.lines):
             yield rows
         line += count
+
+
+def _is_cut(table: Delimited, cells: list[str]) -> bool:
+    """Whether a last line without a line end lacks cells, or the ending that the first rows have."""
+
+    def ending(cell: str) -> str:
+        return re.sub(r"\d", "0", cell.lstrip("0123456789"))
+
+    if not any(map(is_value, cells)):
+        return False
+    usual = {ending(cell) for cell in table.examples(table.width - 1)[:-1] if is_value(cell)}
+    shorter = len(usual) == 1 and ending(cells[-1]) not in usual and usual.pop().startswith(ending(cells[-1]))
+    return len(cells) < table.width or (shorter and len(table.first_rows) > 3)
 
 
 def _read_csv(block: str, width: int, wanted: list[int], options: csv.ParseOptions) -> dict[int, pa.Array]:
@@ -146,7 +169,9 @@ def _with_odd_rows(table: Delimited, rows: Rows, odd: OddRows, left_out: LeftOut
 def _without_headers(table: Delimited, rows: Rows) -> Rows:
     """Without empty rows, and without headers that come again."""
     kept = np.any([to_numpy(pc.binary_length(cells)) > 0 for cells in rows.cells.values()], axis=0)
-    if names := "|".join(re.escape(name) for name in table.header if name and not is_value(name)):
+    names = "|".join(re.escape(name) for name in table.header if name and not is_value(name))
+    # If the least and the greatest cell start with a digit, all do, and the slower search is not needed.
+    if names and not all((cell or "")[:1].isdigit() for cell in pc.min_max(rows.cells[0]).as_py().values()):
         named = pc.match_substring_regex(rows.cells[0], f"^#? ?({names})$")
         for at in pc.indices_nonzero(named).to_pylist() if named.true_count else ():
             cells = {i: column[at].as_py() for i, column in rows.cells.items()}

@@ -1,5 +1,6 @@
 """One GPU's samples, and what follows from them."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum, auto
 from itertools import pairwise
@@ -63,7 +64,7 @@ class Series:
 
 @dataclass
 class Activity:
-    """A burst. Without timestamps its times are unknown, and so is its energy unless a counter was logged."""
+    """A burst in a log without timestamps. Its times are unknown, and so is its energy unless a counter was logged."""
 
     start_s: float | None
     stable_start_s: float | None
@@ -91,7 +92,7 @@ class Summary:
     energy_j: float | None
     energy_source: EnergySource | None
     active_time_s: float | None
-    active: list[Activity]
+    active: Sequence[Burst | Activity]
     variation_pct: Variation
 
     def to_json(self) -> Json:
@@ -110,12 +111,9 @@ def _untimed(burst: Burst, ticks: np.ndarray, counter_j: np.ndarray | None) -> A
 def summarise(series: Series, threshold_w: float | None = None) -> Summary:
     ticks = np.arange(len(series.power_w), dtype=float) if series.t_s is None else series.t_s
     bursts = [b for period in series.periods for b in find_bursts(ticks[period], series.power_w[period], threshold_w)]
-    if series.t_s is None:
-        active = [_untimed(burst, ticks, series.counter_j) for burst in bursts]
-        durations_s = None
-    else:
-        active = [Activity(**vars(burst)) for burst in bursts]
-        durations_s = [burst.end_s - burst.start_s for burst in bursts]
+    timed = series.t_s is not None
+    active: Sequence[Burst | Activity] = bursts if timed else [_untimed(b, ticks, series.counter_j) for b in bursts]
+    durations_s = [burst.end_s - burst.start_s for burst in bursts] if timed else None
     energy_j, source = series.energy
     return Summary(
         gpu=series.gpu,

@@ -13,6 +13,7 @@ LARGEST_BYTES = 2 << 30
 BLOCK_CHARACTERS = 1 << 20
 HEAD_BYTES = 1 << 14
 MOST_LINES_IN_A_CELL = 10
+_STRAYS = {"\x00": "", "\x1a": "", "\ufeff": "", "\xa0": " "}
 _BINARY = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"SQLite format")
 
 Progress = Callable[[str, float], None]
@@ -44,9 +45,10 @@ def text_blocks(path: Path, progress: Progress = no_progress) -> Iterator[str]:
                 characters += len(block)
                 if max(size, characters) > LARGEST_BYTES:
                     raise InputError(f"{path} is over the limit of 2 GiB. Split it, for example with `split -C 1G`.")
-                for stray in "\x00\x1a\ufeff":
-                    block = block.replace(stray, "")
-                yield without_colours(block).replace("\xa0", " ")
+                for stray, replacement in _STRAYS.items():
+                    if stray in block:  # Looking is ten times as fast as replacing nothing.
+                        block = block.replace(stray, replacement)
+                yield without_colours(block)
                 progress("Reading", file.tell() / size if size else 0.0)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
