@@ -1,9 +1,12 @@
-"""Splitting a power trace into idle, ramp-up, stable and ramp-down. Every level comes from the trace itself."""
+"""Splitting a power trace into idle, ramp-up, stable and ramp-down. Every level comes from the trace itself.
+
+A long log has 100,000 bursts, so they are measured together, as arrays.
+"""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 # Shares of a burst's height above idle.
 EDGE_SHARE = 0.15
@@ -38,35 +41,27 @@ class Burst:
     idle_power_w: float
 
 
-class _Stretch(NamedTuple):
-    first: int
-    end: int
-    idle_w: float
-
-
 def integral_j(t_s: np.ndarray, power_w: np.ndarray) -> float:
     steps_s = t_s[1:] - t_s[:-1]
     return float(np.einsum("i,i", steps_s, power_w[1:]) + np.einsum("i,i", steps_s, power_w[:-1])) / 2
 
 
-def _quantile(ordered: np.ndarray, share: float) -> float:
-    """Of sorted values. NumPy's own takes fifty times as long, and a long log has 100,000 bursts."""
-    below, part = divmod(share * (len(ordered) - 1), 1)
-    low, high = ordered.item(int(below)), ordered.item(min(int(below) + 1, len(ordered) - 1))
-    return low + part * (high - low)
-
-
 def _median(values: np.ndarray) -> float:
-    """Sorts `values` in place."""
-    values.sort()
-    return _quantile(values, 0.5)
+    """Reorders `values` in place."""
+    middle = len(values) // 2
+    values.partition(middle)
+    return float(values[middle] + values[: len(values) - middle].max()) / 2
 
 
-def _stretches(mask: np.ndarray) -> list[list[int]]:
-    """The (first, one past the last) index of each stretch of True."""
-    padded = np.zeros(len(mask) + 2, bool)
-    padded[1:-1] = mask
-    return (padded[1:] != padded[:-1]).nonzero()[0].reshape(-1, 2).tolist()
+def _stretches(mask: np.ndarray) -> np.ndarray:
+    """A row of (first, one past the last) for each stretch of True."""
+    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+
+
+def _over_each(operation: np.ufunc, values: np.ndarray, first: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """The sum or the maximum of each `values[first:end]`. None of them is empty, and they come in order."""
+    bounds = np.column_stack([first, end]).ravel()
+    return operation.reduceat(values, bounds[:-1] if end[-1] == len(values) else bounds)[::2]
 
 
 def _lowest_held_w(power_w: np.ndarray) -> float:
@@ -86,88 +81,115 @@ def _floor(power_w: np.ndarray) -> tuple[float, float]:
     return level_w, level_w + max(CLEAR_SHARE * level_w, CLEAR_W, CLEAR_NOISES * noise_w)
 
 
-def _above_shelf(power_w: np.ndarray, idle_w: float) -> list[_Stretch] | None:
-    """The bursts within a stretch, if it is really the shelf of an open CUDA context."""
-    if len(power_w) <= SHELF_SAMPLES:
-        return None
+def _above_shelf(power_w: np.ndarray, idle_w: float) -> tuple[np.ndarray, float] | None:
+    """The bursts within a stretch and the level between them, if it is really the shelf of an open CUDA context."""
     inner_w = power_w[HELD_SAMPLES:-HELD_SAMPLES]  # Without the way up from idle and the way back down.
     if inner_w.min() >= 2 * idle_w:
         return None
     shelf_w, above_w = _floor(inner_w)
     on_shelf = power_w <= above_w
-    low = shelf_w < 2 * idle_w and shelf_w - idle_w < SHELF_HEIGHT_SHARE * (_quantile(np.sort(power_w), 0.99) - idle_w)
+    low = shelf_w < 2 * idle_w and shelf_w - idle_w < SHELF_HEIGHT_SHARE * (np.quantile(power_w, 0.99) - idle_w)
     if not low or on_shelf.mean() <= SHELF_TIME_SHARE:
         return None
-    if sum(end - first >= HELD_SAMPLES for first, end in _stretches(on_shelf)) < 2:
+    if (np.diff(_stretches(on_shelf)) >= HELD_SAMPLES).sum() < 2:
         return None
-    return [_Stretch(first, end, shelf_w) for first, end in _stretches(~on_shelf)]
+    return _stretches(~on_shelf), shelf_w
 
 
-def _active(power_w: np.ndarray) -> list[_Stretch]:
-    """Stretches above the floor, without short blips that are small beside the tallest."""
-    idle_w, threshold_w = _floor(power_w)
-    found = []
-    for first, end in _stretches(power_w > threshold_w):
-        inner = _above_shelf(power_w[first:end], idle_w)
-        if inner is None:
-            found.append(_Stretch(first, end, idle_w))
-        else:
-            found += [_Stretch(first + one.first, first + one.end, one.idle_w) for one in inner]
-    heights_w = [power_w[one.first : one.end].max() - one.idle_w for one in found]
-    notable_w = max(heights_w, default=0) / 4
-    pairs = zip(found, heights_w, strict=True)
-    return [one for one, height_w in pairs if one.end - one.first >= HELD_SAMPLES or height_w > notable_w]
+def _active(power_w: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Stretches above the floor and the idle power of each, without short blips that are small beside the tallest."""
+    floor_w, threshold_w = _floor(power_w)
+    outer = _stretches(power_w > threshold_w)
+    whole, parts = np.ones(len(outer), bool), []
+    for at in np.flatnonzero(np.diff(outer) > SHELF_SAMPLES).tolist():
+        first, end = outer[at].tolist()
+        if shelf := _above_shelf(power_w[first:end], floor_w):
+            whole[at] = False
+            parts.append((first + shelf[0], shelf[1]))
+    parts.append((outer[whole], floor_w))
+    found = np.concatenate([stretches for stretches, _ in parts])
+    order = np.argsort(found[:, 0])
+    found, idle_w = found[order], np.concatenate([np.full(len(some), level_w) for some, level_w in parts])[order]
+    if not len(found):
+        return found, idle_w
+    heights_w = _over_each(np.maximum, power_w, *found.T) - idle_w
+    notable = (found[:, 1] - found[:, 0] >= HELD_SAMPLES) | (heights_w > heights_w.max() / 4)
+    return found[notable], idle_w[notable]
 
 
-def _crossing(t_s: np.ndarray, power_w: np.ndarray, inside: int, outside: int, level_w: float) -> float:
-    """When the power passes a level between two neighbouring samples."""
-    if not 0 <= outside < len(t_s) or not power_w.item(outside) < level_w <= power_w.item(inside):
-        return t_s.item(inside)
-    share = (level_w - power_w.item(outside)) / (power_w.item(inside) - power_w.item(outside))
-    return t_s.item(outside) + share * (t_s.item(inside) - t_s.item(outside))
+def _heights_w(rows_w: np.ndarray, idle_w: np.ndarray) -> np.ndarray:
+    """How far above idle the median of each row's upper half is. Sorts the rows in place."""
+    rows_w.sort()
+    below, part = divmod(0.95 * (rows_w.shape[1] - 1), 1)
+    near_top_w = rows_w[:, int(below) : int(below) + 2]
+    top_w = near_top_w[:, 0] + part * (near_top_w[:, -1] - near_top_w[:, 0])
+    lower = (rows_w < ((idle_w + top_w) / 2)[:, None]).sum(axis=1)
+    middle, rows = lower + rows_w.shape[1] - 1, np.arange(len(rows_w))
+    return np.asarray((rows_w[rows, middle // 2] + rows_w[rows, (middle + 1) // 2]) / 2 - idle_w)
 
 
-def _burst(t_s: np.ndarray, power_w: np.ndarray, stretch: _Stretch, given_w: float | None) -> Burst:
-    first, end, idle_w = stretch
-    inner_w = power_w[first:end]
-    ordered_w = np.sort(inner_w)
-    upper_half_w = ordered_w[ordered_w.searchsorted((idle_w + _quantile(ordered_w, 0.95)) / 2) :]
-    height_w = _quantile(upper_half_w, 0.5) - idle_w
+def _shapes(power_w: np.ndarray, found: np.ndarray, idle_w: np.ndarray) -> tuple[np.ndarray, dict[float, np.ndarray]]:
+    """Each burst's height, and for each share of it the first and last sample that reach it."""
+    height_w = np.empty(len(found))
+    reaching = {share: np.empty_like(found) for share in (EDGE_SHARE, SHARP_EDGE_SHARE, STABLE_SHARE)}
+    lengths = found[:, 1] - found[:, 0]
+    for length in np.unique(lengths).tolist():  # Bursts of one length form a matrix.
+        these = np.flatnonzero(lengths == length)
+        first, windows_w = found[these, 0], sliding_window_view(power_w, length)
+        height_w[these] = _heights_w(windows_w[first], idle_w[these])
+        rows_w = windows_w[first]
+        top_w = rows_w.max(axis=1)
+        for share, samples in reaching.items():
+            reached = rows_w >= np.minimum(idle_w[these] + share * height_w[these], top_w)[:, None]
+            samples[these, 0] = first + reached.argmax(axis=1)
+            samples[these, 1] = first + length - 1 - reached[:, ::-1].argmax(axis=1)
+    return height_w, reaching
 
-    def reaching(share: float) -> tuple[int, int]:
-        """The first and last sample at this share of the height."""
-        reached = (inner_w >= min(idle_w + share * height_w, ordered_w.item(-1))).nonzero()[0]
-        return first + reached.item(0), first + reached.item(-1)
 
-    def edge_s(half: int, outer: int, outwards: int) -> float:
-        if given_w is not None:
-            return _crossing(t_s, power_w, outer, outer + outwards, given_w)
-        # A ramp of a few samples is the sensor's blur of a sharp edge.
-        if abs(half - outer) <= BLUR_SAMPLES / 2:
-            return _crossing(t_s, power_w, half, half + outwards, idle_w + SHARP_EDGE_SHARE * height_w)
-        return _crossing(t_s, power_w, outer, outer + outwards, idle_w + EDGE_SHARE * height_w)
+def _crossings_s(t_s: np.ndarray, power_w: np.ndarray, inside: np.ndarray, level_w: np.ndarray | float) -> np.ndarray:
+    """When the power passes a level before each row's first sample, and after its last."""
+    outside = np.clip(inside + np.array([-1, 1]), 0, len(t_s) - 1)
+    inside_w, outside_w = power_w[inside], power_w[outside]
+    crosses = (outside_w < level_w) & (level_w <= inside_w)
+    share = np.divide(inside_w - level_w, inside_w - outside_w, out=np.zeros(inside.shape), where=crosses)
+    return np.asarray(t_s[inside] + share * (t_s[outside] - t_s[inside]))
 
-    stable_first, stable_last = reaching(STABLE_SHARE)
-    half_first, half_last = reaching(SHARP_EDGE_SHARE)
-    outer_first, outer_last = reaching(EDGE_SHARE) if given_w is None else (first, end - 1)
-    start_s = edge_s(half_first, outer_first, outwards=-1)
-    end_s = edge_s(half_last, outer_last, outwards=1)
-    blurred = slice(max(first - 1, outer_first - BLUR_SAMPLES, 0), min(end + 1, outer_last + BLUR_SAMPLES + 1))
-    energy_j = integral_j(t_s[blurred], power_w[blurred] - idle_w) + idle_w * (end_s - start_s)
-    stable_w = float(power_w[stable_first : stable_last + 1].sum()) / (stable_last + 1 - stable_first)
-    return Burst(start_s, t_s.item(stable_first), t_s.item(stable_last), end_s, energy_j, stable_w, idle_w)
+
+def _integrals_j(t_s: np.ndarray, power_w: np.ndarray, first: np.ndarray, last: np.ndarray) -> np.ndarray:
+    total_j = np.zeros(len(first))
+    for side_w in (power_w[:-1], power_w[1:]):  # One at a time, so that a long log is copied only once.
+        areas_j = np.diff(t_s)
+        total_j += _over_each(np.add, np.multiply(areas_j, side_w, out=areas_j), first, last) / 2
+        del areas_j
+    return total_j
 
 
 def find_bursts(t_s: np.ndarray, power_w: np.ndarray, threshold_w: float | None = None) -> list[Burst]:
     if len(power_w) < HELD_SAMPLES:
         return []
     if threshold_w is None:
-        stretches = _active(power_w)
+        found, idle_w = _active(power_w)
     else:
-        below_w = power_w[power_w <= threshold_w]
-        idle_w = _median(below_w) if len(below_w) else threshold_w
-        stretches = [_Stretch(first, end, idle_w) for first, end in _stretches(power_w > threshold_w)]
-    return [_burst(t_s, power_w, stretch, threshold_w) for stretch in stretches]
+        found, below = _stretches(power_w > threshold_w), power_w <= threshold_w
+        idle_w = np.full(len(found), _median(power_w[below]) if below.any() else threshold_w)
+    if not len(found):
+        return []
+    height_w, reaching = _shapes(power_w, found, idle_w)
+    outer, half, stable = reaching[EDGE_SHARE], reaching[SHARP_EDGE_SHARE], reaching[STABLE_SHARE]
+    if threshold_w is None:
+        # A ramp of a few samples is the sensor's blur of a sharp edge.
+        sharp = np.abs(half - outer) <= BLUR_SAMPLES / 2
+        level_w = idle_w[:, None] + np.where(sharp, SHARP_EDGE_SHARE, EDGE_SHARE) * height_w[:, None]
+        start_s, end_s = _crossings_s(t_s, power_w, np.where(sharp, half, outer), level_w).T
+    else:
+        outer = found - np.array([0, 1])
+        start_s, end_s = _crossings_s(t_s, power_w, outer, threshold_w).T
+    first = np.maximum(np.maximum(found[:, 0] - 1, outer[:, 0] - BLUR_SAMPLES), 0)
+    last = np.minimum(np.minimum(found[:, 1], outer[:, 1] + BLUR_SAMPLES), len(t_s) - 1)
+    energy_j = _integrals_j(t_s, power_w, first, last) - idle_w * (t_s[last] - t_s[first] - (end_s - start_s))
+    stable_w = _over_each(np.add, power_w, stable[:, 0], stable[:, 1] + 1) / (stable[:, 1] + 1 - stable[:, 0])
+    columns = (start_s, *t_s[stable].T, end_s, energy_j, stable_w, idle_w)
+    return list(map(Burst, *(column.tolist() for column in columns)))
 
 
 def variation_pct(values: list[float]) -> float | None:
