@@ -184,13 +184,16 @@ def extract(
     sweepctl extract train-clocks corrected.toml
     """
     from orchestrator.app.extracting import extract_again
-    from orchestrator.results.loaded import load
+    from orchestrator.results.loaded import Results, load
     from orchestrator.spec.load import read_document, validate
     from orchestrator.spec.model import Spec
 
-    corrected, warnings = extract_again(load(sweep), validate(Spec, read_document(spec), str(spec)))
+    study, corrections = load(sweep), validate(Spec, read_document(spec), str(spec))
+    extracted = [extract_again(Results(study.source, one.id), corrections) for one in study.sweeps]
+    sweeps = [corrected for corrected, _ in extracted]
+    warnings = list(dict.fromkeys(warning for _, own in extracted for warning in own))
     _warn(warnings)
     if as_json:
-        output.emit({"sweeps": [corrected.status()], "warnings": warnings})
+        output.emit({"sweeps": [one.status() for one in sweeps], "warnings": warnings})
     else:
-        _print_sweeps([corrected])
+        _print_sweeps(sweeps)

@@ -23,7 +23,9 @@ from orchestrator.knobs import GRAPHICS_CLOCK, MEMORY_CLOCK, POWER_LIMIT, every_
 from orchestrator.records import RESERVED_NAMES
 
 MEASURES: dict[str, Scales] = {"time_s": SECONDS, "power_w": WATTS, "energy_j": JOULES, "rate": {}}
-MEASURES |= {"achieved_mhz": MEGAHERTZ, "uncertainty_j": JOULES, "active_time_s": SECONDS, "active_energy_j": JOULES}
+MEASURES |= {"uncertainty_j": JOULES, "active_time_s": SECONDS, "active_energy_j": JOULES}
+SENSORS: dict[str, Scales] = {"achieved_mhz": MEGAHERTZ, "temperature_c": {}, "enforced_limit_w": WATTS}
+"""Readings that explain a result. No table is refused over them, and they remain metrics too."""
 LABELS = ("workload", "gpu", "gpu_uuid", "repeat", "verdict", "flags", "status", "simulated")
 
 ASKED_FOR = ("(target|set|requested|locked)", "applied")
@@ -40,6 +42,9 @@ _NAMES = {
     "time_s": ("time|run_?time|duration", f"({_MEAN}|exec|execution|elapsed|wall)_time|time_{_MEAN}|elapsed"),
     "power_w": (f"({_MEAN}_)?power", f"(({_MEAN}|gpu)_)*(power|pwr)(_draw|_usage)?(_{_MEAN})?"),
     "energy_j": ("energy", f"(({_MEAN}|gpu)_)+energy|energy_{_MEAN}", "total_energy"),
+    "achieved_mhz": (f"({_MEAN}|actual|achieved)_{_GRAPHICS}|{_GRAPHICS}_({_MEAN}|actual)",),
+    # A bare "temperature" can be a language model's.
+    "temperature_c": (f"(({_MEAN}|gpu|core)_)*(temp(_c)?|temperature_c)|(({_MEAN}|gpu)_)+temperature|temperature_gpu",),
     "workload": ("app", "sweep"),
     "gpu": ("gpu_name|gpu_model",),
     "gpu_uuid": ("uuid",),
@@ -57,7 +62,7 @@ _LIKELY = {
 
 def all_roles() -> dict[str, Scales]:
     knobs = {k.name: next((scales for scales in QUANTITIES if scales.get(k.unit) == 1), {}) for k in every_knob()}
-    return knobs | MEASURES | {label: {} for label in LABELS}
+    return knobs | MEASURES | SENSORS | {label: {} for label in LABELS}
 
 
 def is_known(cell: str) -> bool:
@@ -90,7 +95,7 @@ def _by_name(table: Delimited, role: str, scales: Scales, free: list[int]) -> li
     def fits(i: int) -> bool:
         if table.names[i].lower() == "uuid":  # It could also be a run's.
             return i in free and all(cell.startswith("GPU-") for cell in table.examples(i))
-        return i in free and (role in LABELS or table.stated_unit(i) in ("", *scales))
+        return i in free and (not scales or table.stated_unit(i) in ("", *scales))
 
     def is_duration(i: int) -> bool:
         """A "time" beside a "duration" can be when the run began."""
@@ -124,10 +129,11 @@ def find_roles(table: Delimited, mapping: Mapping) -> Roles:
         found = _in_export(table, role, free) if exported else _by_name(table, role, scales, free)
         if role in settled or not found:
             continue
-        if len(found) > 1:
+        if len(found) > 1 and role not in SENSORS:
             problems.append(f"It has more than one column for {role}. {ask_for(role, [table.names[i] for i in found])}")
         columns[role] = table.column(role, found[0])
-        free.remove(found[0])
+        if role not in SENSORS:
+            free.remove(found[0])
         if exported and columns[role].assumed:
             columns[role].unit_from = UnitSource.FORMAT
     free = [i for i in free if table.names[i] not in RESERVED_NAMES and not table.names[i].startswith("Unnamed")]

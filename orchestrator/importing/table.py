@@ -16,7 +16,7 @@ from orchestrator.importing.columns import Column, Mapping, listed
 from orchestrator.importing.delimited import Delimited
 from orchestrator.importing.grouping import dividing_columns, label_key
 from orchestrator.importing.recorded import Imported, Recorded, complete, scalar
-from orchestrator.importing.roles import LABELS, all_roles, find_roles, is_known, likely
+from orchestrator.importing.roles import LABELS, SENSORS, all_roles, find_roles, is_known, likely
 from orchestrator.importing.rows import LeftOut, Rows, concatenated, read_rows
 from orchestrator.importing.source import Progress, no_progress, text_blocks
 from orchestrator.importing.timestamps import is_timestamp
@@ -123,6 +123,8 @@ class _Reader:
         """A role's values, with NaN where there is none. Anything else that is no number is refused."""
         table, is_knob = self._table, column in self._roles.knobs
         values = numbers(self._rows.cells[column.index], column, table.decimal_comma)
+        if column.role in SENSORS:
+            return np.where((values > 0) & (values < LARGEST_VALUE), values, np.nan)
         if column.role in plausible.RANGES:
             values[(values == 0) | (values == -1)] = -np.inf
         elif not is_knob:
@@ -176,6 +178,7 @@ class _Reader:
             run.setting = Setting.of({knob.role: _as_set(knob, row.get(knob.role)) for knob in knobs})
             run.time_s, run.power_w, run.energy_j = row.get("time_s"), row.get("power_w"), row.get("energy_j")
             run.achieved_mhz, run.uncertainty_j = row.get("achieved_mhz"), row.get("uncertainty_j")
+            run.temperature_c, run.enforced_limit_w = row.get("temperature_c"), row.get("enforced_limit_w")
             run.details = {role: row[role] for role in ("active_time_s", "active_energy_j") if role in row}
             run.params = {table.names[i]: scalar(self._texts[i][at]) for i in roles.params if self._texts[i][at]}
             run.metrics = {name: column[at] for name, column in metrics.items() if column[at] is not None}

@@ -135,6 +135,13 @@ def test_a_table_from_a_readme(table):
     assert least(table(text, "rate=tok/s")) == {"t": ("250 W", 3.2)}
 
 
+def test_sensors_are_kept_and_never_refuse_a_table(table):
+    text = "clock,avg_clock_mhz,temperature,gpu_temp,avg_temp_c,time_s,power_w\n900,897,0.7,62°C,60,3,99\n1400,?,0.7,hot,70,2,190\n"
+    first, second = table(text).sweeps[0].runs
+    assert (first.achieved_mhz, first.temperature_c, first.metrics["gpu_temp"]) == (897, 62, 62)
+    assert (second.achieved_mhz, second.temperature_c) == (None, None)
+
+
 def test_percentages_are_not_watts(table):
     with pytest.raises(InputError, match="is in %, and power_limit_w needs W"):
         table("limit_pct,time_s,power_w\n60,12,150\n100,10,250\n", "power_limit_w=limit_pct")
