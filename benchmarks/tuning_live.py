@@ -30,7 +30,7 @@ def prepare(machine, job):
 
 
 def best_fixed(machine):
-    """The baseline's watts, and the best saving within the limit. A cap acts through the clock, so clocks cover both."""
+    """The baseline's watts, and the best saving within the limit. A cap only lowers the clock."""
     machine.set(busy=1)
     baseline_w, savings = shown(machine)["power_mw"] / 1000, []
     for clock_mhz in range(1980, 344, -15):

@@ -80,7 +80,7 @@ def let_finish(machine, tuner, status=0):
 def test_a_silent_job_is_tuned_shown_stored_reported_and_remembered(machine):
     machine.daemon()
     tuner = start_until_changed(machine)
-    until(lambda: any(lease["saved_j"] for lease in machine.client().call("leases")["leases"]), what="a live account")
+    until(lambda: any(lease["saved_j"] for lease in machine.client().call("leases")), what="a live account")
     assert "job" in machine.cli("status").stdout
     done = let_finish(machine, tuner)
     figures = summary(machine)
