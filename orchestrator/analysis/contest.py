@@ -25,7 +25,7 @@ class Noise:
 
     def __init__(self, summaries: Sequence[Summary], name: str) -> None:
         self._name = name
-        spreads = [(variance, s.count - 1) for s in summaries if (variance := s.scatter(name)) is not None]
+        spreads = [(variance, s.freedom) for s in summaries if (variance := s.scatter(name)) is not None]
         if spreads:
             # One point whose repeats are wildly apart must not blur every comparison.
             usual = statistics.median_low(variance for variance, _ in spreads)

@@ -48,6 +48,7 @@ class Fitted(Summary):
     def __init__(self, own: Summary, fits: dict[str, Fit]) -> None:
         super().__init__(own.place, own.baseline, own.runs, own.each)
         self.outliers, self.outlying = own.outliers, own.outlying
+        self._values, self._scatters = own._values, own._scatters
         self.own = own
         self.fits = fits
 

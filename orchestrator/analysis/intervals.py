@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from orchestrator.analysis.finite import finite_or_none, mean
+from orchestrator.analysis.finite import mean
 
 TAIL = 0.025
 """The chance left on each side of a 95% interval."""
@@ -26,8 +26,9 @@ def relative_variance(values: Sequence[float]) -> float | None:
     """The squared coefficient of variation."""
     if len(values) < 2 or not (centre := mean(values)):
         return None
-    offsets = [value / centre - 1 for value in values]
-    return finite_or_none(sum([offset * offset for offset in offsets]) / (len(values) - 1))
+    deviation = math.dist(values, [centre] * len(values)) / centre
+    variance = deviation * deviation / (len(values) - 1)
+    return variance if math.isfinite(variance) else None
 
 
 class Error(NamedTuple):

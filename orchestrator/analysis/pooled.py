@@ -1,12 +1,12 @@
 """A study's points. Each card counts as one repeat, so the intervals hold the spread between cards."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from orchestrator.analysis import finite
 from orchestrator.analysis.answer import LimitCheck
 from orchestrator.analysis.intervals import Ratio, mean_ratio, relative_variance
-from orchestrator.analysis.quantities import COSTS, Quantities, number
+from orchestrator.analysis.quantities import COSTS, TIME, Quantities, number
 from orchestrator.analysis.summary import Summary, in_order
 from orchestrator.knobs import Knob
 
@@ -14,13 +14,15 @@ from orchestrator.knobs import Knob
 class Pooled(Summary):
     """One point on many cards. `each` holds the cards' means, and `runs` only one run, as an example."""
 
-    def __init__(self, first: Summary) -> None:
+    def __init__(self, first: Summary, objective: str) -> None:
         super().__init__(first.place, first.baseline, first.runs[-1:], [])
+        self._judged = {objective, TIME}
         self.cards: list[str] = []
         self.reference: Pooled | None = None
         """Its baseline."""
         self.checks: list[LimitCheck] = []
         self._run_count = self._outlier_count = 0
+        self._noise: dict[str, list[float]] = defaultdict(list)
         self._flags: set[str] = set()
         self._flags_of_all = set(first.flags())
 
@@ -30,6 +32,9 @@ class Pooled(Summary):
         self.checks += checks
         self._run_count += own.run_count
         self._outlier_count += own.outlier_count
+        for name in self._judged:
+            if (variance := own.scatter(name)) is not None:
+                self._noise[name].append(variance / own.count)
         for run in own.runs:
             self._flags.update(run.flags)
             self._flags_of_all.intersection_update(run.flags)
@@ -69,7 +74,14 @@ class Pooled(Summary):
                 return finite.finite_or_none(level * finite.mean(ratios))
         return super()._mean_of(name)
 
+    @property
+    def freedom(self) -> int:
+        return max(self.run_count - self.count, self.count - 1)
+
     def scatter(self, name: str) -> float | None:
+        """The choice is for these very cards, so it is judged against their repeats, if they have any."""
+        if noise := self._noise.get(name):
+            return finite.mean(noise)
         if self.baseline:
             return None
         if not (ratios := self.ratios(self.reference, name)):
@@ -88,12 +100,13 @@ class Pooled(Summary):
 class Pool:
     """Takes a study's cards one at a time, and keeps only their means."""
 
-    def __init__(self) -> None:
+    def __init__(self, objective: str) -> None:
+        self._objective = objective
         self._points: dict[str, Pooled] = {}
 
     def point(self, own: Summary) -> Pooled:
         if own.point.key not in self._points:
-            self._points[own.point.key] = Pooled(own)
+            self._points[own.point.key] = Pooled(own, self._objective)
         return self._points[own.point.key]
 
     def every_point(self) -> list[Pooled]:

@@ -47,12 +47,13 @@ class Digest:
         self._limits = limits_of(question.goal) if question else []
         self._answers: list[Recommendation] = []
         self._shifted: list[Sweep] = []
-        self._pool = Pool()
+        objective = objective_key(question.goal) if question else ENERGY
+        self._pool = Pool(objective)
         self._estimated: set[str] = set()
         places: Places = {}
         adaptive = []
         for sweep, runs in cards:
-            summaries = best.points_of(runs, objective_key(question.goal) if question else ENERGY, places)
+            summaries = best.points_of(runs, objective, places)
             self._take(sweep, runs, summaries)
             if is_adaptive(sweep):
                 adaptive.append((sweep, summaries))

@@ -12,7 +12,6 @@ from orchestrator.analysis.quantities import (
     ENERGY,
     TIME,
     Quantities,
-    mean_of,
     mean_quantities,
     quantities_of,
     reading_names,
@@ -61,7 +60,9 @@ class Summary:
         """The quantities of each repeat."""
         self.outliers: list[Run] = []
         self.outlying: list[Quantities] = []
+        self._values: dict[str, list[float]] = {}
         self._means: dict[str, float | None] = {}
+        self._scatters: dict[str, float | None] = {}
 
     @property
     def count(self) -> int:
@@ -74,6 +75,11 @@ class Summary:
     @property
     def outlier_count(self) -> int:
         return len(self.outliers)
+
+    @property
+    def freedom(self) -> int:
+        """The degrees of freedom of its scatter."""
+        return self.count - 1
 
     def weight(self, name: str) -> float:
         """How many repeats its mean is worth."""
@@ -89,10 +95,13 @@ class Summary:
         return self._means[name]
 
     def _mean_of(self, name: str) -> float | None:
-        return mean_of(self.each, name)
+        values = self.values(name)
+        return finite.mean(values) if values else None
 
     def values(self, name: str) -> list[float]:
-        return values_of(self.each, name)
+        if name not in self._values:
+            self._values[name] = values_of(self.each, name)
+        return self._values[name]
 
     def every_value(self, name: str) -> list[float]:
         """With the outliers."""
@@ -100,7 +109,9 @@ class Summary:
 
     def scatter(self, name: str) -> float | None:
         """The relative variance of one repeat."""
-        return relative_variance(self.values(name))
+        if name not in self._scatters:
+            self._scatters[name] = relative_variance(self.values(name))
+        return self._scatters[name]
 
     def ratio_to(self, other: "Summary", name: str) -> Ratio | None:
         return ratio_of_means(self.every_value(name), other.every_value(name))

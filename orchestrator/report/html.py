@@ -45,12 +45,10 @@ def render(template: str, **values: object) -> str:
 
 def _provenance(results: Results) -> Table:
     sweep = results.sweep
-    spread = typical_spread(results.summaries, ENERGY)
+    spread = typical_spread(results.summaries, ENERGY) if len(results.sweeps) == 1 else None
     facts = {name: getattr(sweep, name) for name in ("id", "origin", "owner", "host", "gpu_uuid", "driver", "seed")}
     facts["energy sources"] = ", ".join(sorted(results.tally.energy_sources))
-    facts[f"typical variation between {'cards' if len(results.sweeps) > 1 else 'runs'}"] = (
-        None if spread is None else f"{100 * spread:.2f}%"
-    )
+    facts["typical run-to-run variation"] = None if spread is None else f"{100 * spread:.2f}%"
     for name, value in sweep.provenance.items():
         if value and name not in facts:
             facts[name] = json.dumps(value, ensure_ascii=False)

@@ -23,7 +23,7 @@ from orchestrator.spec.model import Goal
 from orchestrator.status import Status
 from orchestrator.store.packed import MOST_SWEEPS
 
-RUNS_AT_ONCE = 5000
+RUNS_AT_ONCE = 2000
 """A study is read in batches of about this many runs, so that its memory does not grow with them."""
 
 

@@ -45,11 +45,14 @@ class Source(Protocol):
     def output(self, sweep_id: str, name: str) -> Any: ...
 
 
-def _pages(page_after: Callable[[int], list[tuple[str, Run]]]) -> Iterator[tuple[str, Run]]:
+def _pages(page_after: Callable[[int], list[tuple[str, Run]]], full: int = 1) -> Iterator[tuple[str, Run]]:
+    """A page of under `full` runs is the last."""
     after = 0
     while page := page_after(after):
         after = page[-1][1].id or 0
         yield from page
+        if len(page) < full:
+            return
 
 
 class Remote:
@@ -177,7 +180,7 @@ class Local:
         return self.store.records(sweep_ids)
 
     def runs_of(self, sweep_ids: Sequence[str]) -> Iterator[tuple[str, Run]]:
-        return _pages(lambda after: packed.unpack(self.store.packed_runs(sweep_ids, after)))
+        return _pages(lambda after: packed.unpack(self.store.packed_runs(sweep_ids, after)), packed.PAGE)
 
     def samples(self, run_id: int) -> Iterator[Sample]:
         return self.store.samples(run_id)

@@ -9,6 +9,7 @@ from orchestrator.records import Run
 
 RUN_FIELDS = tuple(field.name for field in dataclasses.fields(Run))
 JSON_FIELDS = ("params", "metrics", "details")
+PAGE = 5000
 MOST_SWEEPS = 500
 """How many sweeps are asked for at once."""
 

@@ -10,12 +10,12 @@ import sqlalchemy as sa
 
 from orchestrator.errors import UnavailableError, no_such_sweep
 from orchestrator.records import ENDED, Json, Run, RunStatus, Sample, State, Sweep, without_output
+from orchestrator.store import packed
 from orchestrator.store.database import Database, RejectedError
 from orchestrator.store.packed import JSON_FIELDS, RUN_FIELDS, PackedRun, unpack
 from orchestrator.store.schema import runs, samples, sweeps
 
 PAGE = 2000
-PACKED_PAGE = 5000
 LONGEST_INDEXED_KEY = 2000
 """Postgres refuses an index entry of over 2,704 bytes."""
 BRIEF = [column for column in sweeps.c if column.name not in ("spec", "provenance")]
@@ -175,7 +175,7 @@ class Store:
                 for row in connection.execute(sweeps.select().where(_among(sweeps.c.id, sweep_ids)))
             ]
 
-    def packed_runs(self, sweep_ids: Sequence[str], after_id: int, most: int = PACKED_PAGE) -> list[PackedRun]:
+    def packed_runs(self, sweep_ids: Sequence[str], after_id: int, most: int = packed.PAGE) -> list[PackedRun]:
         """The next runs of these sweeps, in the order of their ids."""
         columns = [sa.cast(runs.c[name], sa.Text) if name in JSON_FIELDS else runs.c[name] for name in RUN_FIELDS]
         query = sa.select(runs.c.sweep_id, *columns).where(_among(runs.c.sweep_id, sweep_ids), runs.c.id > after_id)
