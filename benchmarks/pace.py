@@ -10,12 +10,14 @@ import contextlib
 import csv
 import json
 import os
+import select
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -29,6 +31,8 @@ WATCHED = (True, False, False, True)
 """In this order a steady drift cancels."""
 READING_S = 0.005
 """The tuner has made all its calls into the driver this long after an observation's end."""
+LOADING_S = 60.0
+ENDING_S = 8.0
 RAW = "pace-readings.json"
 
 
@@ -122,8 +126,9 @@ class Trial:
         files = ["--trace", str(self._files["trace"]), "--summary", str(self._files["summary"])]
         return boot.command("orchestrator.cli", "tune", "--dry-run", "--gpus", "0", "--name", self.name, *files, *words)
 
-    def load(self):
-        self.ready = "ready\n" in self._job.stdout
+    def load(self, until_s):
+        if select.select([self._job.stdout], [], [], max(0.0, until_s - time.monotonic()))[0]:
+            self.ready = "ready\n" in self._job.stdout
 
     def _trace(self):
         path = self._files["trace"]
@@ -144,7 +149,10 @@ class Trial:
 
         if self._attached:
             self._tuner = subprocess.Popen(self._tune("--pid", str(self._job.pid)), env=self._env)
-        while self._tuner.poll() is None and not self._trace():
+        until_s = time.monotonic() + ENDING_S
+        while not self._trace():
+            if self._tuner.poll() is not None or time.monotonic() > until_s:
+                raise RuntimeError("the tuner observed nothing")
             time.sleep(0.1)
         tuner = psutil.Process(self._tuner.pid)
         print(go_s := time.monotonic(), file=self._job.stdin, flush=True)
@@ -154,8 +162,8 @@ class Trial:
         cpu_s = sum(tuner.cpu_times()[:2]) - cpu_s
         memory_mb = tuner.memory_info().rss / 1e6
         slices = self._alternate(begin_s + FOLLOWING_S)
-        self._job.wait(30)
-        self._tuner.wait(30)
+        self._job.wait(ENDING_S)
+        self._tuner.wait(ENDING_S)
         return {
             "job": self.name + (" (--pid)" if self._attached else ""),
             "begin_s": begin_s,
@@ -168,7 +176,8 @@ class Trial:
         }
 
     def close(self):
-        self._job.stdin.close()  # a job that still waits for its line ends at this
+        with contextlib.suppress(BrokenPipeError):
+            self._job.stdin.close()  # a job that still waits for its line ends at this
         for process in (self._tuner, self._job):
             process.kill()
             process.wait()
@@ -267,13 +276,18 @@ def measure(names, folder, cost_s, env):
         trials = [Trial(name, place > 0, Path(scratch), cost_s, env) for place, name in enumerate(names)]
         for trial in trials:
             stack.callback(trial.close)
+        until_s = time.monotonic() + LOADING_S
         for trial in trials:
-            trial.load()
+            trial.load(until_s)
         for trial in trials:
             if not trial.ready:
                 print(f"{trial.name} did not start, and is left out")
                 continue
-            raws.append(trial.run())
+            try:
+                raws.append(trial.run())
+            except Exception:  # one job's failure must not cost the others' readings
+                traceback.print_exc()
+                trial.close()
             if folder:
                 (folder / RAW).write_text(json.dumps(raws))
     return raws
