@@ -8,7 +8,6 @@ from orchestrator.app.choosing import Choice
 from orchestrator.app.leasing import open_lease
 from orchestrator.gpu.device import GpuInfo
 from orchestrator.lease.borrowed import Lease
-from orchestrator.lease.events import Cause
 from orchestrator.lease.records import Account, Terms
 from orchestrator.lease.saving import Saving, estimate
 from orchestrator.meter.tally import Sum, Tally
@@ -94,8 +93,7 @@ class MeteredLease:
         if self._first is not None and (sums := self._tally.read(patience_s)) is not None:
             self._sums = [now.since(first) for now, first in zip(sums, self._first, strict=True)]
         if self._lease and outcome.ended_early is None:
-            if self._lease.ended and self._lease.ended.cause != Cause.RELEASED:
-                outcome.ended_early = self._lease.ended.reason
+            outcome.ended_early = self._lease.ended_early
             self._sums_held, outcome.held_s = self._sums, outcome.time_s
         metered_s = min((one.metered_s for one in self._sums), default=0.0)
         metered_j = sum(one.energy_j for one in self._sums) if metered_s > 0 else None
@@ -139,6 +137,7 @@ class MeteredLease:
         self._tally.close()
         if self._lease:
             self._lease.close(self._account(exit_status, final=True))
+            outcome.ended_early = self._lease.ended_early  # the news may have crossed our release
             outcome.restored = bool(self._lease.ended and self._lease.ended.restored)
         if doubt := self._saving().doubt:
             self._warn(doubt)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, Self
 
 from orchestrator.errors import SweepctlError
-from orchestrator.lease.events import Ended, Event, Granted, LeaseEndedError, Notice, Waiting
+from orchestrator.lease.events import Cause, Ended, Event, Granted, LeaseEndedError, Notice, Waiting
 from orchestrator.lease.records import Account, Applied, Asked, Grant, asked_for
 from orchestrator.records import Setting
 
@@ -74,6 +74,13 @@ class Lease:
                     self._tell(f"The lease has ended, and the job runs on. {event.reason}")
                 elif not event.restored:
                     self._tell(event.reason)
+
+    @property
+    def ended_early(self) -> str | None:
+        """Why the lease ended, unless it is still in force or we released it."""
+        if self.ended is None or self.ended.cause == Cause.RELEASED:
+            return None
+        return self.ended.reason
 
     def apply(self, setting: Setting) -> Applied:
         """Leave the GPUs under exactly this setting. A refusal is an InputError, and leaves the last one in force."""

@@ -178,6 +178,7 @@ def test_leases_and_sweeps_share_one_queue(machine):
 
 
 def test_best_applies_a_sweeps_answer_and_estimates_the_saving(machine):
+    machine.become("h100")
     work = ("standin", "work", "0", "0.6")
     goal = {"max_slowdown": "100%"}
     machine.cli("run", machine.spec(work, sweep={"graphics_mhz": [1200]}, repeats=3, goal=goal))
