@@ -10,6 +10,7 @@ from aiohttp import web
 from orchestrator import __version__
 from orchestrator.daemon.bulk import Bulk
 from orchestrator.daemon.controls import Controls
+from orchestrator.daemon.holds import Holds
 from orchestrator.daemon.leases import LeaseRoutes
 from orchestrator.daemon.peers import RateLimit
 from orchestrator.daemon.requests import LARGEST_REQUEST_BYTES, peer_of
@@ -36,7 +37,7 @@ def _error(status: int, message: str) -> web.Response:
     return web.json_response({"error": message}, status=status)
 
 
-def application(supervisor: Supervisor, simulate: str | None) -> web.Application:
+def application(supervisor: Supervisor, holds: Holds, simulate: str | None) -> web.Application:
     limit = RateLimit(supervisor.site.config.requests_per_s)
 
     @web.middleware
@@ -73,6 +74,7 @@ def application(supervisor: Supervisor, simulate: str | None) -> web.Application
 
     views = Views(supervisor)
     surveys = Surveys(supervisor.site)
+    holds.on_change = surveys.forget
     controls = Controls(supervisor, views, surveys, simulate)
     bulk = Bulk(supervisor)
     leases = LeaseRoutes(supervisor, surveys)
@@ -97,6 +99,9 @@ def application(supervisor: Supervisor, simulate: str | None) -> web.Application
         ("POST", "/v1/leases/{id}/setting", leases.apply),
         ("POST", "/v1/leases/{id}/account", leases.account),
         ("POST", "/v1/leases/{id}/release", leases.release),
+        ("GET", "/v1/holds", holds.listing),
+        ("POST", "/v1/holds", holds.place),
+        ("POST", "/v1/holds/release", holds.release),
     ]
     app = web.Application(middlewares=[guard], client_max_size=LARGEST_REQUEST_BYTES)
     app.add_routes(web.route(*route) for route in routes)

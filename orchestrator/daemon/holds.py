@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from typing import Annotated
 
 from aiohttp import web
@@ -46,6 +47,7 @@ class Holds:
         self._turn = asyncio.Lock()
         """Requests wait here, and not in the threads that restoring needs."""
         self._task: asyncio.Task[None] | None = None
+        self.on_change: Callable[[], None] = lambda: None
 
     async def start(self) -> None:
         """Return once the holds are in force, so that after a reboot no sweep or lease gets a GPU without its hold."""
@@ -84,9 +86,13 @@ class Holds:
         caller, asked = self._caller(request), await body_of(request, _Placing)
         wishes = [Wish(wish.gpu, wish.setting, wish.sweep) for wish in asked.holds]
         async with self._turn:
-            return (await in_driver_thread(self._keeper.place, wishes, asked.duration_s, caller)).to_json()
+            placed = await in_driver_thread(self._keeper.place, wishes, asked.duration_s, caller)
+        self.on_change()
+        return placed.to_json()
 
     async def release(self, request: web.Request) -> Json:
         caller, asked = self._caller(request), await body_of(request, _Releasing)
         async with self._turn:
-            return (await in_driver_thread(self._keeper.release, asked.gpus, caller)).to_json()
+            released = await in_driver_thread(self._keeper.release, asked.gpus, caller)
+        self.on_change()
+        return released.to_json()

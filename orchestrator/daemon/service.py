@@ -14,6 +14,7 @@ from aiohttp import web
 from orchestrator.daemon.api import application
 from orchestrator.daemon.client import short_path
 from orchestrator.daemon.connections import Connections
+from orchestrator.daemon.holds import Holds
 from orchestrator.daemon.peers import Peer
 from orchestrator.errors import InputError, UnavailableError
 from orchestrator.gpu.journal import journalled_uuids
@@ -106,6 +107,8 @@ async def serve(home: Home, site: Site, simulate: str | None) -> int:
         if not simulate:
             for uuid in journalled_uuids():  # restoring starts now, whatever the database does
                 supervisor.quarantine.add(uuid, "a journal is being restored")
+        holds = Holds(home, site, simulate)
+        await holds.start()
         await _open_database(queue)
         await queue.adopt_spool(lambda ticket: bool(ticket.simulate) or not simulate)
         supervisor.leases.book.adopt_orphans()
@@ -114,7 +117,7 @@ async def serve(home: Home, site: Site, simulate: str | None) -> int:
             from orchestrator.daemon.metrics import serve_metrics
 
             await serve_metrics(supervisor)
-        api = web.AppRunner(application(supervisor, simulate), access_log=None, shutdown_timeout=1)
+        api = web.AppRunner(application(supervisor, holds, simulate), access_log=None, shutdown_timeout=1)
         await api.setup()
         assert api.server
         listener = await loop.create_unix_server(
@@ -126,6 +129,7 @@ async def serve(home: Home, site: Site, simulate: str | None) -> int:
         await serving
         notify("STOPPING=1")
         watchdog.cancel()
+        holds.stop()
         listener.close()
         await api.cleanup()
         home.socket.unlink(missing_ok=True)

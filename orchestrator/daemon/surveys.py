@@ -21,6 +21,10 @@ class Surveys:
         self._threads = ThreadPoolExecutor(32, thread_name_prefix="survey")
         self._recent: dict[Wanted, tuple[float, list[GpuInfo]]] = {}
 
+    def forget(self) -> None:
+        """A hold has changed what the GPUs are found at."""
+        self._recent.clear()
+
     async def of(self, wanted: Wanted) -> list[GpuInfo]:
         now_s = time.monotonic()
         self._recent = {key: entry for key, entry in self._recent.items() if now_s - entry[0] < FRESH_S}

@@ -17,7 +17,7 @@ from orchestrator.scheduler import gate
 from orchestrator.scheduler.holds import Hold, HoldFiles, Holdings, HoldState, HoldStatus
 from orchestrator.scheduler.site import Site
 from orchestrator.scheduler.spool import Spool
-from orchestrator.spec.one_setting import one_setting
+from orchestrator.spec.one_setting import in_flags, one_setting
 from orchestrator.spec.policy import knob_values
 from orchestrator.users import user_name
 
@@ -112,7 +112,8 @@ class HoldKeeper:
     def _admit(self, hold: Hold, card: GpuInfo) -> None:
         # Root's own hold too is the daemon's to set again, so it is judged as the daemon would.
         self._check_right(Caller(hold.uid, hold.gids))
-        gate.admit(gate.Demand([card], knob_values([hold.setting]), through_daemon=True), self._site.config)
+        with in_flags():
+            gate.admit(gate.Demand([card], knob_values([hold.setting]), through_daemon=True), self._site.config)
 
     def _keep(self, settings: Mapping[str, Setting | None]) -> list[KeepReport]:
         config = self._site.config
@@ -195,7 +196,7 @@ class HoldKeeper:
             self._settle()
 
     def _draft(self, wish: Wish, card: GpuInfo, caller: Caller, duration_s: float | None, told: list[str]) -> Hold:
-        setting, now = one_setting(wish.setting, card, told.append), time.time()
+        setting, now = one_setting(wish.setting, [card], told.append), time.time()
         if setting.untouched:
             raise InputError("A hold needs a setting. Give --clock, --memory, --cap or --best.")
         if card.refusal:

@@ -1,18 +1,17 @@
 """What a borrower may have: from the words of a request to a setting that has passed the gate."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.errors import DeniedError, InputError
 from orchestrator.gpu.device import GpuInfo
 from orchestrator.knobs import every_knob
-from orchestrator.lease.records import Asked, Terms
+from orchestrator.lease.records import Terms
 from orchestrator.records import Setting
 from orchestrator.scheduler import gate
 from orchestrator.scheduler.tickets import Tie
 from orchestrator.spec.axes import Axes
-from orchestrator.spec.load import validate
+from orchestrator.spec.one_setting import in_flags
 from orchestrator.spec.policy import Config, Policy, knob_values
 from orchestrator.spec.settings import can_sweep, resolve
 
@@ -25,16 +24,6 @@ class Borrower:
     privileged: bool
     """Whether it could call the setters itself, as root can, and as anyone does who needs no daemon."""
     through_daemon: bool
-
-
-@contextmanager
-def _in_a_leases_words() -> Iterator[None]:
-    """The checks are a sweep's, and name the keys of its spec."""
-    try:
-        yield
-    except InputError as error:
-        text = str(error).replace("sweep.", "").replace("Narrow the range.", "Choose a value that it allows.")
-        raise type(error)(text.replace("Sweep ", "Set ")) from None
 
 
 def check_borrower(terms: Terms, borrower: Borrower, policy: Policy) -> None:
@@ -55,20 +44,11 @@ def duration_allowed_s(terms: Terms, policy: Policy) -> float | None:
     )
 
 
-def setting_for(asked: Asked, gpus: Sequence[GpuInfo], mechanism: str) -> Setting:
-    with _in_a_leases_words():
-        axes = validate(Axes, {**asked, "mechanism": mechanism}, "The setting")
-        settings = resolve(axes, gpus, 1).settings
-    if len(settings) > 1:
-        raise InputError("A lease holds one setting. Give one value for each knob, not a list or a range.")
-    return settings[0] if settings else Setting()
-
-
 def admit(setting: Setting, gpus: Sequence[GpuInfo], borrower: Borrower, config: Config, simulated_only: bool) -> None:
     for gpu in gpus:
         if gpu.refusal:
             raise DeniedError(f"{gpu} cannot be changed: {gpu.refusal}.")
-    with _in_a_leases_words():
+    with in_flags():
         gate.admit(gate.Demand(gpus, knob_values([setting]), borrower.through_daemon), config, simulated_only)
 
 

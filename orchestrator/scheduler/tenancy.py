@@ -23,6 +23,7 @@ from orchestrator.scheduler.lease_terms import Borrower
 from orchestrator.scheduler.quarantine import Quarantine
 from orchestrator.scheduler.site import Site
 from orchestrator.scheduler.tickets import Kind, Tie
+from orchestrator.spec.one_setting import one_setting
 from orchestrator.units import duration_text
 from orchestrator.users import user_name
 
@@ -86,7 +87,7 @@ class Tenancy:
             self.holder.dismiss()
 
     def admitted(self, asked: Asked, gpus: list[GpuInfo]) -> Setting:
-        setting = lease_terms.setting_for(asked, gpus, self.terms.mechanism)
+        setting = one_setting(asked, gpus, mechanism=self.terms.mechanism)
         self._admit(setting, gpus)
         return setting
 
