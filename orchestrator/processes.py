@@ -19,6 +19,8 @@ MARKER = "SWEEPCTL_JOB"
 GUARDS = ("SWEEPCTL_READ_ONLY", "SWEEPCTL_SETTER_UUID_PREFIX")
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
+_FIRST_PID_NAMESPACE = 4026531836
+"""The kernel gives the machine's own namespace this fixed number."""
 
 
 @dataclass
@@ -162,3 +164,8 @@ def end_marked(token: str) -> None:
         return marked
 
     end(find, grace_s=0.1)
+
+
+def in_container() -> bool:
+    """Whether the driver may list processes under numbers that mean nothing here."""
+    return os.stat("/proc/self/ns/pid").st_ino != _FIRST_PID_NAMESPACE

@@ -1,4 +1,4 @@
-"""Which sweeps `status` lists."""
+"""Which sweeps and leases `status` lists."""
 
 import time
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from datetime import date, datetime, timedelta
 from fnmatch import fnmatchcase
 
 from orchestrator import units
+from orchestrator.lease.records import LeaseRecord
 from orchestrator.status import Status
 
 
@@ -36,10 +37,10 @@ def _like(text: str | None, pattern: str) -> bool:
     return text is not None and (text == pattern or fnmatchcase(text.casefold(), pattern.casefold()))
 
 
-def _is_on(status: Status, gpu: str) -> bool:
-    """A short number is an index. A longer one, such as 4090, is a part of a name."""
+def _is_on(status: Status | LeaseRecord, gpu: str) -> bool:
+    """A short number is an index, which only sweeps record. A longer one, such as 4090, is a part of a name."""
     if gpu.isdecimal() and len(gpu) < 3:
-        return int(gpu) in status.gpu_indices
+        return isinstance(status, Status) and int(gpu) in status.gpu_indices
     if any(_like(form, f"{gpu}*") for uuid in status.uuids for form in (uuid, uuid.removeprefix("GPU-"))):
         return True
     return _like(status.gpu_name, f"*{gpu}*")
@@ -58,14 +59,15 @@ class Filter:
     since: float | None = None
     until: float | None = None
 
-    def passes(self, status: Status) -> bool:
+    def passes(self, status: Status | LeaseRecord) -> bool:
+        tags = status.tags if isinstance(status, Status) else []
         short_host = status.host and status.host.partition(".")[0]
         return (
             (self.name is None or _like(status.name, self.name))
             and (self.user is None or _like(status.owner, self.user))
             and (self.host is None or _like(status.host, self.host) or _like(short_host, self.host))
             and (self.gpu is None or _is_on(status, self.gpu))
-            and all(any(_like(tag, wanted) for tag in status.tags) for wanted in self.tags)
+            and all(any(_like(tag, wanted) for tag in tags) for wanted in self.tags)
             and (not self.states or status.state in self.states)
             and (self.since is None or status.created_at >= self.since)
             and (self.until is None or status.created_at < self.until)

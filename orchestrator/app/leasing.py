@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +18,10 @@ from orchestrator.lease.borrowed import Lease
 from orchestrator.lease.records import LONGEST_NAME, LeaseRecord, Terms
 from orchestrator.lease.selection import Selection
 from orchestrator.paths import Home
-from orchestrator.users import caller_uid
+from orchestrator.users import caller_name, caller_uid
 
+SHORTEST_ID = 4
+CANCEL_PATIENCE_S = 1.5
 _INTERPRETER = re.compile(r"python[\d.]*|node|julia|Rscript|(ba|da)?sh|torchrun|env")
 _SCRIPT = re.compile(r"[\w./+-]+")
 
@@ -111,9 +114,31 @@ def active_leases() -> list[LeaseRecord]:
     return [lease for lease in Selection().among(leases) if lease.ended_at is None]
 
 
-def cancel_lease(lease_id: str) -> None:
-    """Put a lease's GPUs back from outside. Its job runs on."""
-    Client.require(Home.find()).call("leases", lease_id, "release", body={})
+def find_lease(reference: str) -> LeaseRecord | None:
+    """By name the caller's own newest, or with none of their own, anyone's. Else by an id or its start."""
+    for owner in (caller_name(), None):
+        if named := recorded_leases(Selection(name=reference, owner=owner, limit=1)):
+            return named[0]
+    if len(reference) < SHORTEST_ID:
+        return None
+    found = recorded_leases(Selection(id=reference, limit=2))
+    if len(found) > 1:
+        raise InputError(f"More than one lease's id starts with {reference!r}. Give more of it.")
+    return found[0].without_details() if found else None
+
+
+def cancel_lease(lease: LeaseRecord) -> LeaseRecord:
+    """Put a lease's GPUs back from outside, and give its record then. Its job runs on."""
+    if lease.ended_at is not None:
+        return lease
+    if (client := Client.find(Home.find())) is None:
+        raise InputError(f"No daemon has lent {lease.id}. It ends with the sweepctl process that holds it.")
+    client.call("leases", lease.id, "release", body={})
+    deadline_s = time.monotonic() + CANCEL_PATIENCE_S
+    while lease.ended_at is None and time.monotonic() < deadline_s:
+        time.sleep(0.1)
+        lease = find_lease(lease.id) or lease
+    return lease
 
 
 def record_lease(lease: LeaseRecord) -> None:

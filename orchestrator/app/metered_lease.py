@@ -51,6 +51,10 @@ class Outcome:
     """The id of the sweep or tuning whose answer this is."""
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def rough(self) -> bool:
+        return self.time_s < SHORT_S
+
     def to_json(self) -> Json:
         return vars(self) | {"setting": self.setting.to_json(), "gpus": [gpu.uuid for gpu in self.gpus]}
 
@@ -143,6 +147,6 @@ class MeteredLease:
             self._warn(doubt)
         if outcome.energy_j is None:
             self._warn("The GPU's energy could not be read for all of the time, so the job's total is unknown.")
-        elif outcome.time_s < SHORT_S:
+        elif outcome.rough:
             outcome.warnings.append("The energy of so short a job is rough. `sweepctl measure` is made for that.")
         return outcome

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from orchestrator.analysis.goal_changes import GoalChanges
-from orchestrator.app.leasing import recorded_leases
+from orchestrator.app.leasing import SHORTEST_ID, recorded_leases
 from orchestrator.errors import InputError
 from orchestrator.hardware import GpuInfo
 from orchestrator.lease.records import LeaseKind, LeaseRecord
@@ -15,7 +15,6 @@ from orchestrator.tuning.card import mean_of_known
 from orchestrator.tuning.record import Tuning, tuning_in
 from orchestrator.users import caller_name
 
-SHORTEST_ID = 4
 DOMINANT_SHARE = 0.9
 MOST_EARLIER = 50
 """How many tunings of one name are looked through for one that made a comparison."""

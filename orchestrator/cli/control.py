@@ -2,11 +2,12 @@
 
 import typer
 
-from orchestrator.app import control
-from orchestrator.cli import output
+from orchestrator.app import control, leasing
+from orchestrator.cli import lease_board, output
 from orchestrator.cli.launch import AcceptChanges
 from orchestrator.cli.output import Json, SweepName
 from orchestrator.cli.progress import progress_line, tell_study
+from orchestrator.errors import NotFoundError
 from orchestrator.records import ENDED, State
 from orchestrator.status import Status
 
@@ -36,12 +37,19 @@ def pause(sweep: SweepName, as_json: Json = False) -> None:
 
 
 def cancel(sweep: SweepName, as_json: Json = False) -> None:
-    """End a sweep, and its recurrence, for good. Finished runs stay.
+    """End a sweep and its recurrence for good, or a lease. Finished runs stay, and a leased job runs on.
 
     \b
     sweepctl cancel train-clocks
     """
-    _stop(sweep, State.CANCELLED, as_json)
+    try:
+        _stop(sweep, State.CANCELLED, as_json)
+    except NotFoundError:
+        if (lease := leasing.find_lease(sweep)) is None:
+            raise
+        lease = leasing.cancel_lease(lease)
+        output.tell(as_json, lease.to_json(), lease_board.line(lease))
+        raise typer.Exit(1 if lease.ended_at is None else 0) from None
 
 
 def resume(sweep: SweepName, accept_changes: AcceptChanges = False, as_json: Json = False) -> None:

@@ -16,7 +16,6 @@ from orchestrator.errors import InputError
 if TYPE_CHECKING:
     from orchestrator.app.metered_lease import Outcome
     from orchestrator.app.savings import Savings
-    from orchestrator.lease.records import LeaseRecord
     from orchestrator.lease.totals import Total
 
 JobGpus = Annotated[
@@ -30,8 +29,6 @@ Summary = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the fi
 Attach = Annotated[
     list[str] | None, typer.Option(metavar="NAME|PID", help="Another user's GPU process that is this job's.")
 ]
-LEASE_COLUMNS = ("lease", "name", "kind", "state", "user", "GPU", "setting", "W", "for", "note")
-UUID_SHOWN = len("GPU-") + 8
 
 
 def tell_beside_job(text: str) -> None:
@@ -44,6 +41,8 @@ def _outcome_text(outcome: "Outcome") -> str:
     took = f"{outcome.time_s:.2f} s" if outcome.time_s < 60 else units.duration_text(outcome.time_s)
     if outcome.energy_j is not None:
         text = f"{units.energy_text(outcome.energy_j)} in {took}, {outcome.power_w:.0f} W"
+        if outcome.rough:
+            text = f"roughly {text}"
     elif outcome.energy_at_least_j is not None:
         text = f"at least {units.energy_text(outcome.energy_at_least_j)} in {took}"
     else:
@@ -96,22 +95,6 @@ def exec_(
         except InputError as error:
             tell_beside_job(str(error))
     executed.exit.mirror()
-
-
-def lease_row(lease: "LeaseRecord", now: float) -> list[object]:
-    """Its cells under LEASE_COLUMNS."""
-    account = lease.account
-    note = lease.reason
-    if note is None and account.saved_j is not None:
-        note = f"saved about {units.energy_text(account.saved_j)}"
-    return [
-        *(lease.id, lease.name, lease.kind, lease.state, lease.owner),
-        ",".join(uuid[:UUID_SHOWN] for uuid in lease.uuids),
-        None if lease.granted_at is None else str(lease.setting),
-        None if account.power_w is None else round(account.power_w),
-        units.duration_text((lease.ended_at or now) - (lease.granted_at or lease.created_at)),
-        note or "",
-    ]
 
 
 def _saved_text(total: "Total") -> str | None:

@@ -2,28 +2,67 @@
 
 import sys
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from orchestrator import units
-from orchestrator.app import filtering, following
-from orchestrator.cli import board, holding, output
+from orchestrator.app import filtering, following, leasing
+from orchestrator.cli import board, holding, lease_board, output
 from orchestrator.cli.output import Json, SweepName
 from orchestrator.cli.progress import progress_line, tell_study
 from orchestrator.errors import NotFoundError, SweepctlError
+from orchestrator.lease.records import LeaseRecord
+from orchestrator.lease.selection import Selection
 from orchestrator.paths import Home
 from orchestrator.records import ACTIVE, State
 from orchestrator.results.sources import find_study
 from orchestrator.status import Status
 
 NONE_YET = "No sweeps yet. `sweepctl init` writes a starter spec."
+RECENT_LEASES = 20
 MaybeSweep = Annotated[str | None, typer.Argument(metavar="SWEEP", show_default=False)]
 
 
 def _states(texts: list[str] | None) -> list[str]:
     words = [word.strip() for text in texts or () for word in text.split(",")]
     return [output.one_of("--state", word, [str(state) for state in State]) for word in words]
+
+
+def _active_leases() -> list[LeaseRecord]:
+    """A daemon that is too busy to say is no reason to show no sweeps."""
+    try:
+        return leasing.active_leases()
+    except SweepctlError as error:
+        output.warn(f"The leases cannot be listed. {error}")
+        return []
+
+
+def _list_leases(wanted: filtering.Filter, everything: bool, as_json: bool) -> None:
+    leases = [lease for lease in leasing.recorded_leases(Selection()) if wanted.passes(lease)]
+    if as_json:
+        output.emit([lease.to_json() for lease in leases])
+        return
+    shown = [lease for rank, lease in enumerate(leases) if everything or rank < RECENT_LEASES or lease.ended_at is None]
+    if shown:
+        lease_board.print_list(shown)
+    else:
+        output.say("No such lease is on record. `sweepctl exec` and `sweepctl tune` make them.")
+    if len(shown) < len(leases):
+        output.say("… and more; --all lists them.")
+
+
+def _tell_one(reference: str, wanted: filtering.Filter, as_json: bool) -> None:
+    try:
+        found = find_study(reference)
+    except NotFoundError:
+        if (lease := leasing.find_lease(reference)) is None:
+            raise
+        output.tell(as_json, lease.to_json(), lease_board.line(lease))
+        return
+    if not (statuses := list(filter(wanted.passes, found.statuses))):
+        raise NotFoundError(f"No sweep of {reference!r} passes these filters.")
+    tell_study(statuses, as_json)
 
 
 def status(
@@ -37,9 +76,10 @@ def status(
     states: Annotated[list[str] | None, typer.Option("--state", metavar="A,B", help="Only in these states.")] = None,
     since: Annotated[str | None, typer.Option(metavar="WHEN", help="Made since: 2026-03-01, or 7d ago.")] = None,
     until: Annotated[str | None, typer.Option(metavar="WHEN", help="Made up to then.")] = None,
+    leases: Annotated[bool, typer.Option("--leases", help="List leases and tunings, past ones too.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show the progress of one study, or list the unfinished and the recent sweeps.
+    """Show the progress of one study or lease, or list the unfinished and the recent sweeps.
 
     \b
     sweepctl status
@@ -49,9 +89,10 @@ def status(
     period = output.parsed("--since", filtering.start_of, since), output.parsed("--until", filtering.end_of, until)
     wanted = filtering.Filter(name, user, host, gpu, tuple(tags or ()), tuple(_states(states)), *period)
     if sweep is not None:
-        if not (statuses := list(filter(wanted.passes, find_study(sweep).statuses))):
-            raise NotFoundError(f"No sweep of {sweep!r} passes these filters.")
-        tell_study(statuses, as_json)
+        _tell_one(sweep, wanted, as_json)
+        return
+    if leases:
+        _list_leases(wanted, everything, as_json)
         return
     statuses, more = following.listing(everything or as_json, wanted)
     if as_json:
@@ -65,6 +106,9 @@ def status(
         output.say(f"{NONE_YET}{Home.find().sudo_hint}")
     else:
         output.say("No sweep passes these filters.")
+    if active := list(filter(wanted.passes, _active_leases())):
+        output.say()
+        lease_board.print_list(active)
     if wanted == filtering.NO_FILTER:
         holding.show_holds()
 
@@ -89,31 +133,67 @@ def wait(
     raise typer.Exit(0 if all(one.state == State.DONE for one in statuses) else 1)
 
 
+class _Watched:
+    """One study, one lease, or with no reference all that goes on."""
+
+    def __init__(self, reference: str | None) -> None:
+        self._study: following.Followed | None = None
+        self.lease: LeaseRecord | None = None
+        if reference is None:
+            return
+        try:
+            self._study = following.Followed(reference)
+        except NotFoundError:
+            self.lease = leasing.find_lease(reference)
+            if self.lease is None:
+                raise
+
+    def sweeps(self) -> list[Status]:
+        if self.lease:
+            return []
+        if self._study:
+            return self._study.statuses()
+        return following.patiently(lambda: following.listing(False).statuses)
+
+    def leases(self) -> list[LeaseRecord]:
+        if self._study:
+            return []
+        active = following.patiently(leasing.active_leases)
+        if self.lease is None:
+            return active
+        ours = [lease for lease in active if lease.id == self.lease.id]
+        return ours or [leasing.find_lease(self.lease.id) or self.lease]
+
+
+def _screen(statuses: list[Status], leases: list[LeaseRecord], width: int) -> Any:
+    from rich.console import Group
+
+    tables = [board.live_table(statuses, width)] if statuses or not leases else []
+    return Group(*lease_board.live_lines(leases), *tables)
+
+
 def watch(sweep: MaybeSweep = None, as_json: Json = False) -> None:
-    """A live table with power and time left, until all is done.
+    """A live table of sweeps and leases, with power and time left, until all is done.
 
     \b
     sweepctl watch train-clocks
     """
-    study = following.Followed(sweep) if sweep else None
-
-    def current() -> list[Status]:
-        return study.statuses() if study else following.patiently(lambda: following.listing(False).statuses)
-
+    watched = _Watched(sweep)
     if as_json:
-        output.emit([one.to_json() for one in current()])
+        shown = watched.leases() if watched.lease else watched.sweeps()
+        output.emit([one.to_json() for one in shown])
         return
     if not sys.stdout.isatty():
         console = output.console()
-        console.print(board.live_table(current(), console.width))
+        console.print(_screen(watched.sweeps(), watched.leases(), console.width))
         return
     from rich.live import Live
 
     with Live(console=output.console(), auto_refresh=False) as live:
         while True:
-            statuses = current()
-            live.update(board.live_table(statuses[: live.console.height], live.console.width), refresh=True)
-            if not any(one.state in ACTIVE for one in statuses):
+            statuses, leases = watched.sweeps(), watched.leases()
+            live.update(_screen(statuses[: live.console.height], leases, live.console.width), refresh=True)
+            if not any(one.state in ACTIVE for one in statuses) and not any(one.state in ACTIVE for one in leases):
                 return
             time.sleep(0.5)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, generate_latest
@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from orchestrator.daemon.connections import Connections
 from orchestrator.errors import InputError
+from orchestrator.lease.records import LeaseRecord
 from orchestrator.records import ACTIVE, State
 from orchestrator.scheduler.supervisor import Supervisor
 
@@ -22,6 +23,36 @@ PER_SWEEP = {
     "time_left_seconds": "Estimated time until a running sweep ends.",
     "power_watts": "Power of a running sweep's GPUs.",
 }
+LEASE_LABELS = ("lease", "name", "kind", "owner", "gpu_uuid")
+PER_LEASE = {
+    "power_watts": "Power of a lease's GPUs.",
+    "energy_joules": "Energy that a lease's borrower has measured so far.",
+    "saved_joules": "Estimate of the energy that a lease has saved so far.",
+}
+
+
+def _lease_families(leases: Sequence[LeaseRecord]) -> Iterator[GaugeMetricFamily]:
+    counts = Counter(lease.state for lease in leases)
+    by_state = GaugeMetricFamily("sweepctl_leases", "Leases in force or waiting.", labels=["state"])
+    for state in (State.WAITING, State.RUNNING):
+        by_state.add_metric([state], counts[state])
+    yield by_state
+    families = [
+        GaugeMetricFamily(f"sweepctl_lease_{name}", text, labels=LEASE_LABELS) for name, text in PER_LEASE.items()
+    ]
+    settings = GaugeMetricFamily(
+        "sweepctl_lease_setting", "A lease's value of a knob, in the knob's unit.", labels=[*LEASE_LABELS, "knob"]
+    )
+    for lease in leases:
+        if lease.state != State.RUNNING:
+            continue
+        labels, account = [lease.id, lease.name, lease.kind, lease.owner, lease.gpu_uuid], lease.account
+        for family, value in zip(families, (account.power_w, account.energy_j, account.saved_j), strict=True):
+            if value is not None:
+                family.add_metric(labels, value)
+        for knob, knob_value in lease.setting.items():
+            settings.add_metric([*labels, knob.name], knob_value)
+    yield from (*families, settings)
 
 
 class SupervisorCollector(Collector):
@@ -51,6 +82,7 @@ class SupervisorCollector(Collector):
                 if value is not None:
                     family.add_metric(labels, value)
         yield from families
+        yield from _lease_families(self._supervisor.leases.records())
 
 
 async def serve_metrics(supervisor: Supervisor) -> asyncio.Server:

@@ -26,6 +26,8 @@ LONGEST_POWER_GAP_S = 2.0
 """Power is not integrated across a longer silence."""
 REFRESH_S = 0.1
 """The counter moves in steps this far apart, so over a short time it may seem to show too high a power."""
+FEWEST_STEPS = 3
+"""Over fewer of those steps, the power says more about the energy than the counter, which may not have moved at all."""
 
 
 @dataclass
@@ -35,9 +37,14 @@ class Sum:
     energy_j: float = 0.0
     metered_s: float = 0.0
     from_counter: bool = True
+    power_w: float | None = None
+    """At the last reading."""
 
     def since(self, earlier: "Sum") -> "Sum":
-        return replace(self, energy_j=self.energy_j - earlier.energy_j, metered_s=self.metered_s - earlier.metered_s)
+        energy_j, metered_s = self.energy_j - earlier.energy_j, self.metered_s - earlier.metered_s
+        if metered_s < FEWEST_STEPS * REFRESH_S and self.power_w is not None and earlier.power_w is not None:
+            energy_j = metered_s * (self.power_w + earlier.power_w) / 2
+        return replace(self, energy_j=energy_j, metered_s=metered_s)
 
 
 class Accumulator:
@@ -54,17 +61,23 @@ class Accumulator:
         step_j = value - last_value
         return step_j if 0 <= step_j <= self._highest_w * (elapsed_s + REFRESH_S) else None
 
-    def _reading(self) -> float | None:
+    def _power_w(self) -> float | None:
         try:
-            if self.sum.from_counter:
-                return self._gpu.energy_j()
             power_w = self._gpu.state().power_w
         except GpuError:
             return None
         return power_w if power_w is not None and power_w <= self._highest_w else None
 
+    def _counter_j(self) -> float | None:
+        try:
+            return self._gpu.energy_j()
+        except GpuError:
+            return None
+
     def read(self, now_s: float) -> None:
-        if (value := self._reading()) is None:
+        self.sum.power_w = self._power_w()
+        value = self._counter_j() if self.sum.from_counter else self.sum.power_w
+        if value is None:
             return
         if self._last is not None:
             last_s, last_value = self._last

@@ -1,20 +1,18 @@
 """Whether a leased GPU has a process that is not its borrower's."""
 
 import contextlib
-import os
 import time
 from collections.abc import Sequence
 
 import psutil
 
+from orchestrator import processes
 from orchestrator.gpu.device import Client, Gpu
 from orchestrator.scheduler.holder_messages import Order
 from orchestrator.sweep.neighbours import Claims, Resident, listing, residents
 
 UNSEEN_GRACE_S = 2.0
 """The driver lists a process for a moment after its end, when nobody can say any more whose it was."""
-FIRST_PID_NAMESPACE = 4026531836
-"""The kernel gives the machine's own namespace this fixed number."""
 
 
 class Trespass:
@@ -23,7 +21,7 @@ class Trespass:
         self._claims = Claims(order.attach, order.ignore)
         self._welcome: set[Client] = set()
         self._unseen_since_s: dict[int, float] = {}
-        self._in_container = os.stat("/proc/self/ns/pid").st_ino != FIRST_PID_NAMESPACE
+        self._in_container = processes.in_container()
 
     def _family(self) -> set[int]:
         """The borrower's process and all that it has started, under whichever user."""

@@ -13,8 +13,6 @@ import psutil
 from orchestrator import processes
 from orchestrator.gpu.device import Client, Gpu
 
-_FIRST_PID_NAMESPACE = 4026531836
-"""The kernel gives the machine's own namespace this fixed number."""
 _INTERPRETER = re.compile(r"python[\d.]*|node|julia|Rscript|(ba|da)?sh")
 LONGEST_NAME = 60
 MOST_NAMED = 5
@@ -154,7 +152,7 @@ class Neighbours:
         self._others: dict[Client, Resident] = {}
         self._named: set[Resident] = set()
         """Those that `attach` names. One stays so while the driver lists it, which may outlast its end."""
-        self._in_container = os.stat("/proc/self/ns/pid").st_ino != _FIRST_PID_NAMESPACE
+        self._in_container = processes.in_container()
 
     def _clients(self) -> tuple[set[Client], bool]:
         """Every client, and whether that is all of them."""

@@ -326,7 +326,10 @@ def test_metrics_pass_promtool_and_feed_the_dashboard(machine):
     machine.configure(f"[metrics]\nenabled = true\nport = {port}")
     machine.daemon()
     machine.submit(machine.spec(["sleep", "0.3"], name='a"} 1 \\', repeats=200))
+    machine.start("exec", "--gpus", 1, "--cap", 300, "--name", 'b"} 2', "--", "sleep", 600)
     until(lambda: machine.status('a"} 1 \\')["time_left_s"])
+    [lease] = until(lambda: [one for one in machine.client().call("leases", active=1) if one["power_w"]])
+    machine.client().call("leases", lease["id"], "account", body={"energy_j": 900, "saved_j": 100})
     text = (
         urllib.request.build_opener(urllib.request.ProxyHandler({}))
         .open(f"http://127.0.0.1:{port}/metrics")
@@ -334,6 +337,7 @@ def test_metrics_pass_promtool_and_feed_the_dashboard(machine):
         .decode()
     )
     assert r'name="a\"} 1 \\"' in text and 'sweepctl_sweeps{state="running"} 1' in text
+    assert r'name="b\"} 2"' in text and 'sweepctl_leases{state="running"} 1' in text
     for panel in json.loads((REPOSITORY / "deploy/grafana.json").read_text())["panels"]:
         name = "sweepctl_" + panel["targets"][0]["expr"].split("sweepctl_")[1].split("{")[0].strip(") /")
         assert f"\n{name}" in text

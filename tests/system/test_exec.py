@@ -177,13 +177,28 @@ def test_leases_and_sweeps_share_one_queue(machine):
     assert json.loads(done.stdout)["state"] == "done" and "waiting" in done.stderr and machine.restored()
 
 
+def test_a_lease_is_shown_and_can_be_cancelled_from_outside(machine):
+    machine.daemon()
+    process = start_job(machine, "--clock", 900, "--name", "train")
+    [lease] = machine.json("status", "--leases")
+    for words in (["status"], ["status", "train"], ["watch"], ["watch", lease["id"]]):
+        shown = machine.cli(*words, env={"COLUMNS": "200"}).stdout
+        assert all(part in shown for part in (lease["id"], "train", "running", "900 MHz")), shown
+    assert machine.json("status", "--leases", "--user", "nobody") == machine.json("status") == []
+    machine.cli("cancel", "train", status=None)
+    until(machine.restored)
+    assert (
+        end_job(machine, process)[0]["ended_early"] == machine.json("status", "train")["reason"] == "It was cancelled."
+    )
+
+
 def test_best_applies_a_sweeps_answer_and_estimates_the_saving(machine):
     machine.become("h100")
-    work = ("standin", "work", "0", "0.6")
+    work = ("standin", "job", "0", "10", "50")
     goal = {"max_slowdown": "100%"}
     machine.cli("run", machine.spec(work, sweep={"graphics_mhz": [1200]}, repeats=3, goal=goal))
     answer = machine.json("best", "test")
-    machine.cli("exec", "--gpus", 0, "--best", "test", "--summary", "s.json", "--", *work[:-1], 2)
+    machine.cli("exec", "--gpus", 0, "--best", "test", "--summary", "s.json", "--", *work[:-2], 30, 50)
     summary = json.loads((machine.root / "s.json").read_text())
     share = answer["energy_saving_pct"] / 100
     assert summary["setting"]["graphics_mhz"] == 1200

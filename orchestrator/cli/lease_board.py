@@ -1,0 +1,70 @@
+"""Leases as `status` and `watch` show them."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from orchestrator import units
+from orchestrator.cli import output
+from orchestrator.lease.records import LeaseRecord
+
+COLUMNS = ("lease", "name", "kind", "state", "owner", "GPU", "setting", "power", "for", "note")
+UUID_SHOWN = len("GPU-") + 8
+
+
+def _percent_text(lease: LeaseRecord, name: str) -> str | None:
+    """The summary is the borrower's own word, and may hold anything."""
+    match lease.account.summary.get(f"{name}_pct"), lease.account.summary.get(f"{name}_ci_pct"):
+        case int() | float() as pct, [int() | float() as low, int() | float() as high]:
+            return f"{pct:.1f}% ({low:.1f} to {high:.1f})"
+        case int() | float() as pct, _:
+            return f"{pct:.1f}%"
+    return None
+
+
+def note(lease: LeaseRecord) -> str:
+    parts = [lease.reason] if lease.reason else []
+    saving, slowdown = _percent_text(lease, "energy_saving"), _percent_text(lease, "slowdown")
+    if saving and slowdown:
+        parts.append(f"saving {saving}, slowdown {slowdown}")
+    elif lease.account.saved_j is not None:
+        parts.append(f"saved about {units.energy_text(lease.account.saved_j)}")
+    return "; ".join(parts)
+
+
+def _title(lease: LeaseRecord) -> str:
+    return f"{lease.name} (simulated)" if lease.simulated else lease.name
+
+
+def _power_text(lease: LeaseRecord) -> str:
+    return "" if lease.account.power_w is None else f"{lease.account.power_w:.0f} W"
+
+
+def _age_text(lease: LeaseRecord) -> str:
+    return units.duration_text((lease.ended_at or time.time()) - (lease.granted_at or lease.created_at))
+
+
+def _row(lease: LeaseRecord) -> list[str]:
+    gpus = ",".join(uuid[:UUID_SHOWN] for uuid in lease.uuids)
+    setting = "" if lease.granted_at is None else str(lease.setting)
+    who = [lease.id, _title(lease), lease.kind, lease.state, lease.owner]
+    return [*who, gpus, setting, _power_text(lease), _age_text(lease), note(lease)]
+
+
+def line(lease: LeaseRecord) -> str:
+    text = f"{_title(lease)} ({lease.id}), {lease.owner}'s {lease.kind}: {lease.state}"
+    if lease.granted_at is not None:
+        text += f", {_age_text(lease)} at {lease.setting}"
+    if lease.account.power_w is not None:
+        text += f", {_power_text(lease)}"
+    return "; ".join(filter(None, (text, note(lease))))
+
+
+def print_list(leases: Sequence[LeaseRecord]) -> None:
+    output.table("", COLUMNS, [_row(lease) for lease in leases])
+
+
+def live_lines(leases: Sequence[LeaseRecord]) -> list[Any]:
+    from rich.text import Text
+
+    return [Text(output.printable(line(lease))) for lease in leases]
