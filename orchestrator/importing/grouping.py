@@ -5,12 +5,12 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from orchestrator.importing.cells import quantity
+from orchestrator.importing.cells import is_missing, is_value, quantity
 from orchestrator.importing.columns import column_name
 
 _OF_THE_WORK = re.compile(
     r"(app|application|benchmark|bench|model|network|net|kernel|program|dataset|task|precision|dtype)(_?name)?"
-    r"|((batch|problem|matrix|input)_?)?size|batch"
+    r"|((batch|problem|matrix|input)_?)?size|batch|(num_)?(threads|streams|workers|gpus)|concurrency"
 )
 _REPEAT = re.compile(
     r"(run|trial|rep|repeat|repetition|replicate|iter|iteration|seed|round|pass|attempt|epoch|sample|step)"
@@ -46,12 +46,27 @@ def _tells_apart(name: str, cells: Sequence[str], groups: Sequence[Hashable], po
     return curves > 1 and (is_text or filled >= FULL_GRID * possible)
 
 
+def pooled_labels(candidates: dict[int, tuple[str, list[str]]], groups: Sequence[Hashable]) -> list[int]:
+    """Columns of recurring words that vary within a group. They may name different work, or only describe a run."""
+    found = []
+    for index, (name, cells) in candidates.items():
+        words = {cell: label_key(cell) for cell in set(cells) if cell and not is_missing(cell) and not is_value(cell)}
+        kinds = {(group, words[cell]) for group, cell in zip(groups, cells, strict=True) if cell in words}
+        if len({group for group, _ in kinds}) < len(kinds) <= len(cells) / 2 and _may_divide(column_name(name)[0]):
+            found.append(index)
+    return found
+
+
+def _may_divide(name: str) -> bool:
+    return not _REPEAT.fullmatch(name) and not _OBSERVED.search(name)
+
+
 def dividing_columns(
     candidates: dict[int, tuple[str, list[str]]], groups: Sequence[Hashable], points: Sequence[Hashable]
 ) -> list[int]:
     """The fewest of these named columns that leave only true repeats at each point of each group."""
     names = {i: column_name(name)[0] for i, (name, _) in candidates.items()}
-    usable = [i for i, name in names.items() if not _REPEAT.fullmatch(name) and not _OBSERVED.search(name)]
+    usable = [i for i, name in names.items() if _may_divide(name)]
     usable.sort(key=lambda i: not _OF_THE_WORK.fullmatch(names[i]))
     found: list[int] = []
     # A column may form a full grid only within the groups that a later one makes.

@@ -72,7 +72,7 @@ def _likely_power(table: Delimited) -> list[int]:
     found = {}
     for i, name in enumerate(table.names):
         words, unit = column_name(name)[0], table.stated_unit(i)
-        looks_so = re.search("pow|pwr|watt|draw", words) if table.header else table.has_numbers(i)
+        looks_so = re.search("pow|pwr|watt|draw|^value$", words) if table.header else table.has_numbers(i)
         if (unit in WATTS or (looks_so and not unit)) and not _NOT_A_DRAW.search(words):
             found[i] = "gpu" in words if table.header else "." in "".join(table.examples(i))
     return sorted(found, key=lambda i: not found[i])
@@ -98,6 +98,12 @@ def _power_by_name(table: Delimited, known: Format, warnings: list[str]) -> list
     return found
 
 
+def _counts_in_turn(values: list[float]) -> bool:
+    """As the GPUs' numbers do: 0, 1, 2, 0, 1, 2."""
+    count = len(set(values))
+    return 1 < count <= len(values) / 2 and all(value == (values[0] + n) % count for n, value in enumerate(values))
+
+
 def _by_name(table: Delimited, known: Format, warnings: list[str]) -> Places:
     def names_gpus(i: int) -> bool:
         """Not so for a column "gpu" that holds the load, or an "index" that numbers the rows."""
@@ -115,6 +121,9 @@ def _by_name(table: Delimited, known: Format, warnings: list[str]) -> Places:
     # Two models that take turns are two cards.
     models = table.named(["name"], lambda i: known is SMI_QUERY and len(set(table.examples(i)[1:])) > 1)
     gpus = table.named(_GPU, names_gpus) or models
+    if not gpus and known is OTHER:
+        numbers = [list(table.numbers_in(cells)) for cells in zip(*table.sample(64), strict=True)]
+        gpus = [i for i, values in enumerate(numbers) if _counts_in_turn(values) and i not in times]
     return {
         "power_w": _power_by_name(table, known, warnings),
         "date": table.named(["date"], lambda i: not table.has_stamps(i))[:1],
@@ -133,11 +142,6 @@ def _by_values(table: Delimited, warnings: list[str]) -> Places:
     def rises(i: int) -> bool:
         return len(values[i]) > 1 and all(a < b for a, b in pairwise(values[i]))
 
-    def names_gpus(i: int) -> bool:
-        count = len(set(values[i]))
-        cycles = all(value == (values[i][0] + n) % count for n, value in enumerate(values[i]))
-        return (cycles and 1 < count <= len(values[i]) / 2) or texts[i][0].startswith("GPU-")
-
     # The nvml-power sampler writes seconds, nanoseconds, elapsed ms and watts.
     if len(filled) == 4 and all(values[:4]) and all(v.is_integer() for v in values[0] + values[1]) and rises(2):
         table.names[2:4] = "3 [ms]", "4 [W]"
@@ -146,7 +150,7 @@ def _by_values(table: Delimited, warnings: list[str]) -> Places:
     if not stamped and len(filled) > 1 and (rises(0) or min(values[0], default=0) > SINCE_1970_S[0]):
         times = [0]
     dates = [i - 1 for i in stamped if i > 0 and days_since_1970(texts[i - 1][0])]
-    gpus = list(filter(names_gpus, filled))[:1]
+    gpus = [i for i in filled if _counts_in_turn(values[i]) or texts[i][0].startswith("GPU-")][:1]
     taken = times + dates + gpus
     rest = [i for i in filled if values[i] and i not in taken]
     marked = [i for i in rest if table.stated_unit(i) in WATTS]

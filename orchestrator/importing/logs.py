@@ -21,7 +21,7 @@ from orchestrator.importing.source import Progress, no_progress, text_blocks
 PLAUSIBLE_W = (1, 2500)
 """From an idle laptop GPU to a module with its CPU."""
 COUNTER_TOLERANCE = 0.15
-NO_TIMES = "The log has no usable timestamps, so times are unknown. Give the sampling period with --period."
+NO_TIMES = "The log has no usable timestamps. Give the sampling period with --period, or add `--column time_s=NAME`."
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def read_log(path: Path, options: LogOptions | None = None, progress: Progress =
     found = collect(table, itertools.chain([first], blocks), layout, left_out)
     warnings += left_out.warnings()
     if not found:
-        causes = " ".join(left_out.warnings()) or "Does this GPU report power?"
+        causes = " ".join(left_out.warnings()) or "It has no rows."
         raise InputError(f"{path} has a power column but no power reading in it. {causes}")
     _settle_power_unit(path, found, layout.power, warnings)
     if layout.time and layout.time.unit_from in (UnitSource.ASSUMED, UnitSource.FORMAT) and not options.period_s:
@@ -75,6 +75,10 @@ def read_log(path: Path, options: LogOptions | None = None, progress: Progress =
         found = [one for together in found for one in _separate_gpus(together, known, layout, warnings)]
     series = [one for readings in found if (one := _series(readings, layout, options, warnings))]
     series.sort(key=lambda one: (len(one.gpu), one.gpu))
+    if options.period_s or all(one.t_s is None for one in series):
+        layout.date = layout.time = None
+    if all(one.counter_j is None for one in series):
+        layout.energy = None
     return Log(known.name, layout.columns, series, list(dict.fromkeys(warnings)))
 
 
@@ -131,13 +135,14 @@ def _separate_gpus(together: Readings, known: Format, layout: Layout, warnings: 
         return [together]
     by_power = timeline.turns_by_power(together.power_w)
     if t_s is not None and by_time:
+        count, tick_sizes = by_time
         head_s = t_s[: timeline.EXAMINED_SAMPLES]
         # Whole seconds also repeat when one GPU is logged several times a second.
         coarse = np.array_equal(head_s, head_s.round())
-        if (layout.gpu and not by_power) or (coarse and timeline.is_one_curve(together.power_w, by_time)):
-            warnings.append(f"Each time comes {by_time} times. The power looks like one GPU's, and is read so.")
+        if (layout.gpu and not by_power) or (coarse and timeline.is_one_curve(together.power_w, count)):
+            warnings.append(f"Each time comes {count} times. The power looks like one GPU's, and is read so.")
             return [together]
-        count, places = by_time, timeline.places_in_turn(t_s, by_time)
+        places = timeline.places_in_turn(count, tick_sizes)
     elif by_power and known.name.startswith("nvidia-smi"):
         count, places = by_power, np.arange(len(together.power_w)) % by_power
     else:
@@ -147,12 +152,20 @@ def _separate_gpus(together: Readings, known: Format, layout: Layout, warnings: 
                 "If a column tells them apart, add `--column gpu=NAME`."
             )
         return [together]
+    parts = [
+        together.take(places == place, f"{together.gpu}#{place}" if layout.gpu else str(place))
+        for place in range(count)
+    ]
+    parts = [part for part in parts if (part.power_w > 0).any()]
+    if layout.gpu and len(parts) == 1:  # Of a GPU's partitions, only the first reports its power.
+        return [together]
     warnings.append(
         f"No column tells the GPUs apart, but rows come in turns of {count}: read as {count} GPUs. "
         "If it is one GPU, add `--column gpu=`."
     )
-    prefix = f"{together.gpu}#" if layout.gpu else ""
-    return [together.take(places == place, f"{prefix}{place}") for place in range(count)]
+    if unplaced := np.count_nonzero(places < 0):
+        warnings.append(f"Rows left out because their turn lacks a row, so that their GPU is unknown: {unplaced}.")
+    return parts
 
 
 def _series(readings: Readings, layout: Layout, options: LogOptions, warnings: list[str]) -> Series | None:

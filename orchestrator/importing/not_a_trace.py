@@ -9,6 +9,7 @@ from orchestrator.importing.timeline import SINCE_1970_S, evenly_spaced
 _SETTING = "clock|freq|cap$|limit|^graphics$"
 _DURATION = "duration|^(run|exec|execution|total|train|training)_?time|time_per_"
 _OF_A_RUN = "score|^trial|^workload|^benchmark|^app|^kernel"
+_WORK = "(model|workload|benchmark|app|application)(_name)?"
 
 
 def rows_are_runs(table: Delimited, time: Column | None, gpu: list[Column]) -> bool:
@@ -31,11 +32,16 @@ def rows_are_runs(table: Delimited, time: Column | None, gpu: list[Column]) -> b
     times = values(time.index) if time.unit else np.empty(0)
     if len(times) < 2 or times[0] > SINCE_1970_S[0]:
         # Runs have a date too. But their durations rise and fall, where a trace's could only be the time elapsed.
-        return bool(named("energy|mean|avg|average")) and any((np.diff(values(i)) < 0).any() for i in named(_DURATION))
-    # A trace's times rise, or are shuffled ticks; and its setting does not change with every row.
+        if named("energy|mean|avg|average") and any((np.diff(values(i)) < 0).any() for i in named(_DURATION)):
+            return True
+        return any(
+            len({row[i] for row in sample if i < len(row)}) > max(0.7 * len(sample), 2) for i in table.named([_WORK])
+        )
+    # A trace's times rise, or are shuffled ticks from near 0; and its setting does not change with every row.
     steps = np.diff(times)
     unordered = np.mean(steps < 0) > 0.2 and (steps > 0).any()
-    if unordered and (named(_OF_A_RUN) or not evenly_spaced(np.diff(np.unique(times)), tolerance=0.1)):
+    ticks = times.min() < np.ptp(times) and evenly_spaced(np.diff(np.unique(times)), tolerance=0.1)
+    if unordered and (named(_OF_A_RUN) or not ticks):
         return True
     swept = any(map(mostly_changes, named(_SETTING)))
     ticking = len(steps) > 3 and evenly_spaced(np.abs(steps[steps != 0]))

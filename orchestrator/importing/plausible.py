@@ -75,38 +75,47 @@ def check_values(path: Path, roles: Roles, values: Values, warnings: list[str]) 
             "`sweepctl analyze`, or write one log for each setting and import their folder. If they are durations, "
             f"give their unit, as in {time.flag(unit)}."
         )
+    cap = columns.get(POWER_LIMIT.name)
+    if cap and power and not any(problems) and (_usual(values["power_w"] / values[cap.role]) or 0) > 1.3:
+        doubt = f"The power is well above {cap.name!r}. Is that a percentage, or the power that of several GPUs?"
+        if cap.assumed:
+            problems.append(f"{doubt} Convert it to watts, or confirm the unit with {cap.flag('W')}.")
+        warnings.append(doubt)
     if not any(problems):
         problems.append(_disagreement(roles, values, warnings))
     if any(problems):
         raise InputError("\n".join([f"{path} does not make sense as it was read.", *filter(None, problems)]))
-    if POWER_LIMIT.name in values and power and (_usual(values["power_w"] / values[POWER_LIMIT.name]) or 0) > 1.3:
-        warnings.append(
-            f"The power is well above {columns[POWER_LIMIT.name].name!r}. Is that a percentage, or the power that of "
-            "several GPUs?"
-        )
 
 
 def _disagreement(roles: Roles, values: Values, warnings: list[str]) -> str | None:
     """Energy is time × power, which tests the units of all three."""
     time, power, energy = (roles.columns.get(role) for role in ("time_s", "power_w", "energy_j"))
     assumed = [column for column in (time, energy) if column and column.assumed]
-    remedy = " or ".join(column.flag("ms" if column is time else "mJ") for column in assumed)
-    if time and energy:
-        power_w = values["energy_j"] / values["time_s"]
-        if power:
-            found, limits = _usual(power_w / values["power_w"]), (0.7, 1.4)
-            problem = f"{energy.name!r} is {found or 0:.3g} times {time.name!r} × {power.name!r}."
-        else:
-            found, limits = _usual(power_w), (2, ONE_GPU_W[1])
-            problem = f"{energy.name!r} over {time.name!r} is {found or 0:.3g} W, which is not one GPU's power."
-        if found and not limits[0] < found < limits[1]:
-            if assumed:
-                return f"{problem} Give the true units, as in {remedy}, or ignore one with `--column energy_j=`."
-            warnings.append(f"{problem} Do they cover the same work?")
-    elif assumed:
-        column = assumed[0]
-        warnings.append(f"{column.name!r} has no unit and is read in {column.unit}. If that is wrong, add {remedy}.")
-    return None
+    if not (time and energy):
+        for column in assumed:
+            flag = column.flag("m" + column.unit)
+            warnings.append(f"{column.name!r} has no unit and is read in {column.unit}. If that is wrong, add {flag}.")
+        return None
+    power_w = values["energy_j"] / values["time_s"]
+    if power:
+        found, (low, high) = _usual(power_w / values["power_w"]), (0.7, 1.4)
+        problem = f"{energy.name!r} is {found or 0:.3g} times {time.name!r} × {power.name!r}."
+    else:
+        found, (low, high) = _usual(power_w), (2, ONE_GPU_W[1])
+        problem = f"{energy.name!r} over {time.name!r} is {found or 0:.3g} W, which is not one GPU's power."
+    if not found or low < found < high:
+        return None
+    if not assumed:
+        warnings.append(f"{problem} Do they cover the same work?")
+        return None
+    fitting = [
+        column.flag(unit)
+        for column in assumed
+        for unit, size in column.scales.items()
+        if low < (found / size if column is time else found * size) < high
+    ]
+    remedy = f"Give the true unit: {' or '.join(fitting)} would fit" if fitting else "No other unit fits"
+    return f"{problem} {remedy}. To ignore the energy, add `--column energy_j=`."
 
 
 def observed_clocks(roles: Roles, values: Values) -> list[Column]:

@@ -14,7 +14,7 @@ from orchestrator.importing import formats, kernel_tuner, plausible
 from orchestrator.importing.cells import is_missing, is_value, numbers, quantity
 from orchestrator.importing.columns import Column, Mapping, listed
 from orchestrator.importing.delimited import Delimited
-from orchestrator.importing.grouping import dividing_columns, label_key
+from orchestrator.importing.grouping import dividing_columns, label_key, pooled_labels
 from orchestrator.importing.recorded import Imported, Recorded, complete, scalar
 from orchestrator.importing.roles import LABELS, SENSORS, all_roles, find_roles, is_known, likely
 from orchestrator.importing.rows import LeftOut, Rows, concatenated, read_rows
@@ -89,7 +89,8 @@ class _Reader:
         sweeps = self._grouped(self._runs(values))
         if not roles.exported:
             plausible.check_runs(path, roles, sweeps, likely(self._table, "rate", roles.others), self._warnings)
-        columns = [*roles.columns.values(), *roles.repeats, *(self._table.column("workload", i) for i in self._by)]
+        filled = (column for column in roles.columns.values() if any(self._texts[column.index]))
+        columns = [*filled, *roles.repeats, *(self._table.column("workload", i) for i in self._by)]
         return Imported("sweepctl export" if roles.exported else "table", columns, sweeps, self._warnings)
 
     def _rows_of_runs(self, blocks: Iterable[str]) -> Rows:
@@ -135,7 +136,9 @@ class _Reader:
             cell = self._texts[column.index][at]
             if not is_missing(cell) and not (is_knob and cell.lower() in _NOT_SET):
                 remedy = f"Write a positive number of {column.unit or 'units'}, or empty the cell."
-                if is_timestamp(cell):
+                if is_knob and values[at] < 0:
+                    remedy = f"If it is an offset or a percentage, convert the column to {column.unit}."
+                elif is_timestamp(cell):
                     remedy = "If the rows are samples, use `sweepctl analyze`. Durations must be numbers."
                 raise InputError(
                     f"{table.path}, line {self._rows.lines[at]}: {cell[:40]!r} is not a value for {column.role}. "
@@ -196,17 +199,25 @@ class _Reader:
         elif any(labels) and not all(labels):
             self._warnings.append(f"Rows that name no workload, and form a sweep of their own: {labels.count('')}.")
         self._by = [i for i in self._by if i not in [column.index for column in roles.columns.values()]]
-        if not roles.exported:
+
+        def groups() -> list[tuple[object, ...]]:
             chosen = (map(label_key, cells) for cells in (labels, *(self._texts[i] for i in self._by)))
+            return list(zip(cards, *chosen, strict=True))
+
+        if not roles.exported:
             candidates = {i: (table.names[i], self._texts[i]) for i in roles.others if i not in self._by}
             points = [(run.setting, params_key(run.params)) for run in runs]
-            found = dividing_columns(candidates, list(zip(cards, *chosen, strict=True)), points)
+            found = dividing_columns(candidates, groups(), points)
             if found:
                 self._warnings.append(
                     f"Rows that differ in {listed(table.names[i] for i in found)} are stored as different workloads. "
                     "If a column is a setting or counts repeats, say so with `--column ROLE=NAME`, as in repeat=NAME."
                 )
             self._by += found
+            if pooled := listed(table.names[i] for i in pooled_labels(candidates, groups())):
+                self._warnings.append(
+                    f"Rows that differ in {pooled} are in one sweep. If their work differs, add --by."
+                )
 
         def part(index: int, at: int) -> str:
             cell = self._texts[index][at]

@@ -17,10 +17,10 @@ SHORTEST_GAP_S = 2.0
 
 
 def typical(values: np.ndarray) -> float:
-    """The median, from few enough values that a long log is not copied."""
+    """The lower median, from few enough values that a long log is not copied."""
     # A prime stride cannot fall in step with GPUs that take turns.
     spread = np.sort(values[:: 1 if len(values) < 1 << 18 else 101])
-    return float(spread[(len(spread) - 1) // 2] + spread[len(spread) // 2]) / 2
+    return float(spread[(len(spread) - 1) // 2])
 
 
 def evenly_spaced(steps: np.ndarray, tolerance: float = 0.25) -> bool:
@@ -31,14 +31,20 @@ def evenly_spaced(steps: np.ndarray, tolerance: float = 0.25) -> bool:
     return usual > 0 and bool(np.mean(np.abs(steps - usual) <= tolerance * usual) >= 0.8)
 
 
-def turns_by_time(t_s: np.ndarray) -> int | None:
-    """The number of rows that are written together at each tick, if it is steadily the same."""
-    steps_s = np.abs(np.diff(t_s[:EXAMINED_SAMPLES]))
-    for count in range(2, min(MOST_GPUS_IN_TURN, (len(steps_s) + 1) // 2) + 1):
-        ticks = steps_s[: len(steps_s) // count * count].reshape(-1, count)
-        within_s = ticks[:, :-1].max(axis=1)
-        if np.mean((ticks[:, -1] > 2 * within_s) & (within_s < LONGEST_QUERY_S)) >= 0.9:
-            return count
+def _tick_sizes(t_s: np.ndarray, within_s: float) -> np.ndarray:
+    return np.diff(np.flatnonzero(np.abs(np.diff(t_s)) > within_s), prepend=-1, append=len(t_s) - 1)
+
+
+def turns_by_time(t_s: np.ndarray) -> tuple[int, np.ndarray] | None:
+    """The number of rows that are written together at nearly every tick, and the number at each."""
+    head_s = t_s[:EXAMINED_SAMPLES]
+    steps_s = np.abs(np.diff(head_s))
+    for count in range(2, min(MOST_GPUS_IN_TURN, len(head_s) // 2) + 1):
+        between_s = typical(steps_s[: len(steps_s) // count * count].reshape(-1, count).max(axis=1))
+        within_s = min(between_s / 2, LONGEST_QUERY_S)
+        sizes = _tick_sizes(head_s, within_s)
+        if len(sizes) > 1 and np.mean(sizes[:-1] == count) >= 0.85:
+            return count, _tick_sizes(t_s, within_s)
     return None
 
 
@@ -64,12 +70,10 @@ def is_one_curve(power_w: np.ndarray, count: int) -> bool:
     return _change_w(power_w, 1) < 0.75 * _change_w(power_w, count)
 
 
-def places_in_turn(t_s: np.ndarray, count: int) -> np.ndarray:
-    """Each row's place in its tick. Counting starts anew at every tick, so that a lost row misplaces no later one."""
-    rows = np.arange(len(t_s), dtype=np.int32)
-    steps_s = np.abs(np.diff(t_s, prepend=-np.inf))
-    first_rows = np.where(steps_s > 0.6 * typical(steps_s[count:EXAMINED_SAMPLES:count]), rows, 0)
-    return (rows - np.maximum.accumulate(first_rows)) % count
+def places_in_turn(count: int, tick_sizes: np.ndarray) -> np.ndarray:
+    """Each row's place in its tick, or -1 if the tick has lost a row. The last one may simply have been cut off."""
+    whole = np.append(tick_sizes[:-1] % count == 0, True).repeat(tick_sizes)
+    return np.where(whole, (np.cumsum(whole, dtype=np.int32) - 1) % count, -1)
 
 
 def sorting_order(t_s: np.ndarray) -> np.ndarray | None:
@@ -113,12 +117,15 @@ def tidy(t_s: np.ndarray, warnings: list[str]) -> tuple[np.ndarray, list[int]]:
 
 def _gaps(steps_s: np.ndarray) -> np.ndarray:
     """A long step among other long ones is a slower rate of logging, and no gap."""
-    lower_half_s = float(np.quantile(steps_s[:: 1 + len(steps_s) // EXAMINED_SAMPLES], 0.5, method="lower"))
-    long = np.flatnonzero(steps_s > max(GAP_STEPS * lower_half_s, SHORTEST_GAP_S))
+    step_s = typical(steps_s)
+    long = np.flatnonzero(steps_s > max(GAP_STEPS * step_s, SHORTEST_GAP_S))
+    if not len(long):
+        return long
     places = np.add.outer(long, np.array([-2, -1, 1, 2]))
     inside = (places >= 0) & (places < len(steps_s))
-    around_s = np.where(inside, steps_s[places % len(steps_s)], lower_half_s)
-    return long[steps_s[long] > GAP_STEPS * np.median(around_s, axis=1)] if len(long) else long
+    around_s = np.where(inside, steps_s[places % len(steps_s)], step_s)
+    usual_s = np.minimum(np.median(around_s, axis=1), around_s[:, 1:3].max(axis=1))
+    return long[steps_s[long] > GAP_STEPS * usual_s]
 
 
 def _spread(t_s: np.ndarray) -> None:

@@ -17,7 +17,7 @@ _STAMP = re.compile(
     r"(?:[.,:](?P<part>\d+))?\s?(?P<half>[AP]M)? ?(?:[A-Z]{1,5})?(?P<offset>[+-]\d\d:?\d\d)?(?P<year> \d{4})?\]?",
     re.IGNORECASE,
 )
-_FILE_NAME_STAMP = re.compile(r"^(\d{4}-?\d\d-?\d\d)[_T -](\d\d)[_-]?(\d\d)[_-]?(\d\d)(?!\d)")
+_FILE_NAME_STAMP = re.compile(r"^(20\d\d-?[01]\d-?[0-3]\d)[_T -]?([0-2]\d)[_-]?([0-5]\d)[_-]?([0-5]\d)(?!\d)")
 _DATE_FORMS = ["%Y %m %d", "%Y%m%d", "%d %m %Y", "%m %d %Y", "%a %b %d %Y", "%a %d %b %Y", "%d %b %Y", "%b %d %Y"]
 _DATE_FORMS += ["%B %d %Y", "%d %B %Y", "%d %m %y", "%m %d %y", "%y %m %d", "%d %b %y"]
 

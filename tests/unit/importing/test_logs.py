@@ -195,6 +195,10 @@ KINDS = {
     "amd-smi saved by a spreadsheet": ("Socket Power;GPU;Timestamp\n" + rows("100,0;0;{epoch}"), ONE),
     "cards told apart by name": ("timestamp, name, power.draw [W]\n" + rows("09:00:0{s}, A, 100 W\n09:00:0{s}, B, 50 W"), {"A": 200, "B": 100}),
     "times as in file names": ("timestamp,power\n" + rows("20300304_09000{s},100"), ONE),
+    "times as fourteen digits": ("timestamp,power\n20300304090059,100\n20300304090100,100\n20300304090101,100\n", ONE),
+    "GPUs' numbers under another name": ("timestamp,rank,power\n" + rows("{epoch}.1,0,100\n{epoch}.6,1,50"), TWO),
+    "two samples a day": ("timestamp,power\n" + "".join(f"{1898845200 + day * 86400 + s},100\n" for day in range(5) for s in (0, 1)), {"0": 500}),
+    "a gap before the third and last sample": ("timestamp,power\n1898845200,100\n1898845201,100\n1898945200,100\n", {"0": 100}),
     "a cell that is no GPU's number": ("time,gpu,power\n0,n/a,70\n" + rows("{s},0,100"), ONE),
     "a counter whose unit the power shows": ("time_s,power_w,energy\n0,100,5000\n1,100,104000\n2,100,203000\n", {"0": 198}),
     "two hosts": ("timestamp,host,index,power.draw\n" + rows("{epoch},a,0,100\n{epoch},b,0,50"), {"a 0": 200, "b 0": 100}),
@@ -231,6 +235,19 @@ def test_gpus_in_turn_keep_their_places_when_a_reading_is_missing(tmp_path):
     assert len(described(tmp_path, text, "gpu=")[0]) == 1
 
 
+@pytest.mark.parametrize("lost", ["03.100, 100 W", "03.102, 50 W"])
+def test_a_turn_that_lacks_a_row_is_left_out(tmp_path, lost):
+    text = "timestamp, power.draw [W]\n" + rows("09:00:0{s}.100, 100 W\n09:00:0{s}.102, 50 W", 10)
+    gpus, warning = described(tmp_path, text.replace(f"09:00:{lost}\n", ""))
+    assert energies(gpus) == {"0": 900, "1": 450} and "their GPU is unknown: 1." in warning
+
+
+def test_partitions_without_power_are_no_further_gpus(tmp_path):
+    text = "timestamp,gpu,xcp,socket_power\n" + rows("{epoch},0,0,100\n{epoch},0,1,N/A", 9)
+    gpus, warning = described(tmp_path, text)
+    assert energies(gpus) == {"0": 800} and "GPUs" not in warning
+
+
 def test_gpus_in_turn_without_times(tmp_path):
     gpus, warning = described(tmp_path, "power.draw [W]\n" + "100 W\n50 W\n" * 5, period_s=1)
     assert energies(gpus) == {"0": 400, "1": 200} and "2 GPUs" in warning
@@ -264,6 +281,10 @@ def test_each_dropped_row_has_its_true_cause(tmp_path):
         ("time,n1_watts,n2_watts\n" + rows("{s},900,800"), "--column power_w=n1_watts"),
         ("timestamp,duration,gpu_power,energy\n10:00:00,9,100,900\n11:00:00,5,100,500\n", "whole runs"),
         ("Benchmark,Size_MB,Avg_Power_W\nld,1,30.5\nst,1,70.5\n", "whole runs"),
+        ("epoch,time,power\n" + "".join(f"{n},{30 + 2 * n % 5},100\n" for n in range(12)), "whole runs"),
+        ("timestamp,model,power\n" + rows("{epoch},m{s},100", 5), "whole runs"),
+        ("Series;Time;Value\n" + rows("a;09:00:0{s};100"), "--column power_w=Value"),
+        ("time,power\n", "has no rows"),
         ("# gpu   pid  type    sm\n 0 12 C 99\n", "pmon"),
     ],
 )
@@ -302,6 +323,12 @@ def test_a_result_says_what_it_used():
     found = analyze(CASES / "gpuz-board-power.txt", Hints()).to_json()
     power = {"role": "power_w", "column": "Board Power Draw [W]", "unit": "W", "unit_from": "file"}
     assert (found["format"], found["columns"][0]) == ("GPU-Z", power)
+
+
+@pytest.mark.parametrize(("period_s", "roles"), [(None, ["power_w", "time_s"]), (1, ["power_w"])])
+def test_columns_that_were_set_aside_are_not_listed(tmp_path, period_s, roles):
+    (tmp_path / "log").write_text("time_s,power_w,energy_j\n" + rows("{s},100,7"))
+    assert [column.role for column in analyze(tmp_path / "log", Hints(period_s=period_s)).reading.columns] == roles
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])

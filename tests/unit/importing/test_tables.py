@@ -70,6 +70,10 @@ def test_a_refusal_gives_the_flag_to_add(name, message):
     ("text", "message"),
     [
         ("clock,time,power,energy\n900,2000,100,200\n", "time_s=time:ms"),
+        ("clock,time_s,power,energy\n900,20,100,2\n", "unit: `--column energy_j=energy:kJ` would fit"),
+        ("clock,time,power,energy\n900,20,100,200\n", "No other unit fits"),
+        ("power_limit,time_s,power_w\n70,12,170\n100,10,240\n", "percentage.*power_limit_w=power_limit:W"),
+        ("power_limit,time_s,power_w\n-30,12,170\n10,10,240\n", "line 2: '-30'.*offset"),
         ("clock,time,energy\n900,2000,200\n", "not one GPU's power"),
         ("clock,time,power\n1.2,2,100\n", "graphics_mhz=clock:GHz"),
         ("clock,time,power\n900,2,100000\n", "power_w=power:mW"),
@@ -121,6 +125,7 @@ def test_parameters_divide_rows_and_repeats_do_not(table):
     ("text", "expected"),
     [
         ("precision,cap,time_s,power_w\nfp16,100,1.2,95\nfp16,150,1.1,120\nfp32,200,2,150\n", {"fp16": 2, "fp32": 1}),
+        ("threads,cap,time_s,power_w\n1,100,3,99\n1,200,2,150\n2,100,2.5,99\n", {"threads=1": 2, "threads=2": 1}),
         ("cap,mem_mb,time_s,power_w\n100,900,3,99\n100,901,3,99\n200,900,2,190\n200,901,2,190\n", {"t": 4}),
         ("cap,time_s,power_w\n" + "".join(f"{c},{1000 / c + i / 100},99\n" for c in (100, 200) for i in range(4)), {"t": 8}),
         ("clock_target_mhz,clock_applied_mhz,time_s,power_w\n900,900,3,99\n1400,1395,2,190\n", {"t": 2}),
@@ -128,6 +133,19 @@ def test_parameters_divide_rows_and_repeats_do_not(table):
 )  # fmt: skip
 def test_kinds_of_real_tables(table, text, expected):
     assert sizes(table(text)) == expected
+
+
+def test_words_that_vary_within_a_sweep_are_pointed_out(table):
+    text = "job,clock,time_s,power_w\na,900,14,110\na,1400,9,210\nb,1000,140,110\nb,1300,90,210\n"
+    (warning,) = table(text).warnings
+    assert "'job'" in warning and "--by" in warning
+    divided = table(text, by=["job"])
+    assert (sizes(divided), divided.warnings) == ({"a": 2, "b": 2}, [])
+
+
+def test_an_empty_column_is_not_listed_as_used(table):
+    found = table("graphics_mhz,memory_mhz,energy_j\n900,,200\n")
+    assert [column.role for column in found.columns] == ["graphics_mhz", "energy_j"]
 
 
 def test_a_table_from_a_readme(table):
