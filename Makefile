@@ -9,6 +9,7 @@ JOBS ?= 4
 demo: $(VENV)/.product
 	SWEEPCTL_HOME=.demo $(BIN)/sweepctl run examples/clocks-and-caps.toml --simulate h100
 	SWEEPCTL_HOME=.demo $(BIN)/sweepctl report clocks-and-caps -o .demo/report.html
+	SWEEPCTL_HOME=.demo $(BIN)/sweepctl tune --simulate h100 --max-slowdown 5% --report .demo/tuning.html
 
 # The tests that start no process. They need no compiler, database server or root.
 unit: $(VENV)/.test

@@ -7,6 +7,7 @@ from orchestrator.analysis.goal_changes import GoalChanges
 from orchestrator.app.recommending import Recommended, recommended_for
 from orchestrator.errors import InputError
 from orchestrator.gpu.device import GpuInfo
+from orchestrator.lease.records import LeaseRecord
 from orchestrator.records import Sweep
 
 GROUP_SEPARATOR = " + "
@@ -18,7 +19,7 @@ def _model(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower().removeprefix("nvidia"))
 
 
-def check_applies(sweep: Sweep, gpu: GpuInfo, warn: Callable[[str], None]) -> None:
+def check_applies(sweep: Sweep | LeaseRecord, gpu: GpuInfo, warn: Callable[[str], None]) -> None:
     if sweep.simulated:
         raise InputError(
             f"--best: {sweep.name} was simulated, so its answer says nothing of {gpu}. Run the sweep on this card."

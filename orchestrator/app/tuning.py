@@ -21,7 +21,7 @@ from orchestrator.gpu.device import ActivityCounters, Gpu, GpuInfo, counters_of
 from orchestrator.gpu.nvidia.dcgm import open_dcgm
 from orchestrator.lease.borrowed import Lease
 from orchestrator.lease.records import Account, LeaseKind, LeaseRecord, Terms, new_lease_id
-from orchestrator.records import Json, Origin, State
+from orchestrator.records import Json, Origin, Setting, State
 from orchestrator.search.tuner.goals import aim_of
 from orchestrator.search.tuner.records import Options
 from orchestrator.spec.load import validate
@@ -87,9 +87,10 @@ def _memory(request: Request, name: str, gpu: GpuInfo, tell: Tell) -> Json | Non
     return earlier.tuning.memory if earlier else None
 
 
-def _record(lease_id: str, name: str, gpus: Sequence[GpuInfo], account: Account) -> LeaseRecord:
+def _record(lease_id: str, name: str, gpus: Sequence[GpuInfo], setting: Setting, account: Account) -> LeaseRecord:
+    """Records are ordered by their creation, so one in virtual time is created now, however long it lasted."""
     now = time.time()
-    began_at = now if gpus[0].origin == Origin.SIMULATED else now - (account.time_s or 0.0)
+    began_at = now - (account.time_s or 0.0)
     return LeaseRecord(
         id=lease_id,
         name=name,
@@ -98,10 +99,11 @@ def _record(lease_id: str, name: str, gpus: Sequence[GpuInfo], account: Account)
         owner=caller_name(),
         host=socket.gethostname(),
         gpu_uuid=",".join(gpu.uuid for gpu in gpus),
-        created_at=began_at,
+        created_at=now if gpus[0].origin == Origin.SIMULATED else began_at,
         origin=gpus[0].origin,
         gpu_name=gpus[0].name,
         driver=gpus[0].driver,
+        setting=setting,
         granted_at=began_at,
         ended_at=now,
         account=account,
@@ -133,7 +135,7 @@ def _tune_model(model: str, request: Request, goal: Goal, trace: Trace | None, t
         notes.append(f"Against the same job left alone, the model's true figures are: {job.true_effect()}.")
     tuning = loop.tuning(notes)
     account = replace(loop.account(tuning), exit_status=0, final=True)
-    lease = _record("" if request.dry_run else new_lease_id(), name, gpus, account)
+    lease = _record("" if request.dry_run else new_lease_id(), name, gpus, tuning.outcome.setting, account)
     if not request.dry_run:
         record_lease(lease)
     return Finished(Stored(lease, tuning))
@@ -223,7 +225,8 @@ def _tune_job(request: Request, goal: Goal, trace: Trace | None, tell: Tell) -> 
     account = replace(loop.account(tuning), exit_status=exit_.status if exit_ else None, final=True)
     if lease:
         lease.close(account)
-    return Finished(Stored(_record(lease.grant.id if lease else "", name, gpus, account), tuning), exit_)
+    record = _record(lease.grant.id if lease else "", name, gpus, tuning.outcome.setting, account)
+    return Finished(Stored(record, tuning), exit_)
 
 
 def tune(request: Request, tell: Tell) -> Finished:

@@ -16,9 +16,11 @@ from orchestrator.cli.goals import Maximize, MaxPower, MaxSlowdown, Minimize, Re
 from orchestrator.cli.output import Json, SweepName
 from orchestrator.cli.plotting import format_of
 from orchestrator.cli.plotting import plot as plot
-from orchestrator.errors import InputError
+from orchestrator.cli.tuning import report_tuning, show_tuning
+from orchestrator.errors import InputError, NotFoundError
 
 if TYPE_CHECKING:
+    from orchestrator.app.tunings import Stored
     from orchestrator.results.loaded import Results
 
 EXPORT_FORMATS = ("csv", "json", "markdown", "md", "parquet")
@@ -29,6 +31,15 @@ def _open(sweep: str) -> "Results":
     from orchestrator.results.loaded import load
 
     return load(sweep)
+
+
+def _tuning(reference: str, missing: NotFoundError) -> "Stored":
+    """For a reference that names no sweep."""
+    from orchestrator.app.tunings import find_tuning
+
+    if (stored := find_tuning(reference)) is None:
+        raise missing
+    return stored
 
 
 def _show_run(results: "Results", run_id: int, as_json: bool) -> None:
@@ -78,13 +89,17 @@ def show(
     run: Annotated[int | None, typer.Option(metavar="ID", help="Show this run's readings and statistics.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Show a sweep's points and statistics as tables.
+    """Show a sweep's points and statistics as tables, or a tuning's figures.
 
     \b
     sweepctl show train-clocks
     sweepctl show train-clocks --run 12
     """
-    results = _open(sweep)
+    try:
+        results = _open(sweep)
+    except NotFoundError as missing:
+        show_tuning(_tuning(sweep, missing), run, as_json)
+        return
     if run is not None:
         _show_run(results, run, as_json)
     elif results.sweep.origin == records.Origin.PROFILED:
@@ -141,10 +156,17 @@ def report(
     \b
     sweepctl report train-clocks -o report.html
     sweepctl report train-clocks --minimize edp --per batch
+    sweepctl report train.py -o tuning.html
     """
+    from orchestrator.analysis.goal_changes import GoalChanges
     from orchestrator.app.reading import answer_if_any, report_page
 
-    results = _open(sweep)
+    try:
+        results = _open(sweep)
+    except NotFoundError as missing:
+        goal = GoalChanges(minimize, maximize, max_slowdown, max_power, require or None)
+        report_tuning(_tuning(sweep, missing), goal, path, as_json)
+        return
     recommendation = answer_if_any(
         results, per=per, same_work=same_work, minimize=minimize, maximize=maximize, max_slowdown=max_slowdown,
         max_power=max_power, require=require,

@@ -14,6 +14,7 @@ from orchestrator.cli.leasing import Attach, JobGpus, Summary, Wait, tell_beside
 from orchestrator.errors import InputError
 
 if TYPE_CHECKING:
+    from orchestrator.analysis.goal_changes import GoalChanges
     from orchestrator.app.tunings import Stored
 
 
@@ -21,7 +22,7 @@ def _write(path: Path, text: str) -> None:
     """The job has run, so no failure here may replace its exit status."""
     try:
         with output.replacing(path) as file:
-            print(text, file=file)
+            file.write(text)
     except InputError as error:
         tell_beside_job(str(error))
 
@@ -32,9 +33,27 @@ def _conclude(stored: "Stored", summary: Path | None, report: Path | None) -> No
 
     tell_beside_job("\n".join(closing_lines(stored.lease, stored.tuning)))
     if summary is not None:
-        _write(summary, json.dumps(stored.to_json()))
+        _write(summary, json.dumps(stored.to_json()) + "\n")
     if report is not None:
         _write(report, report_page(stored))
+
+
+def show_tuning(stored: "Stored", run: int | None, as_json: bool) -> None:
+    from orchestrator.report.tuning_text import closing_lines
+
+    if run is not None:
+        raise InputError(f"--run: {stored.lease.name} is a tuning, which has no runs. Leave it out.")
+    output.tell(as_json, stored.to_json(), "\n".join(closing_lines(stored.lease, stored.tuning)))
+
+
+def report_tuning(stored: "Stored", goal: "GoalChanges", path: Path, as_json: bool) -> None:
+    from orchestrator.app.tunings import report_page
+
+    stored.check_unchanged(goal)
+    page = report_page(stored)
+    with output.replacing(path) as file:
+        file.write(page)
+    output.tell(as_json, {"path": str(path), "tuning": stored.to_json()}, f"Wrote {path}")
 
 
 def tune(

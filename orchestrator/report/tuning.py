@@ -8,7 +8,7 @@ import altair as alt
 from orchestrator.lease.records import LeaseRecord
 from orchestrator.report import charts, tuning_text
 from orchestrator.report.charts import Chart
-from orchestrator.report.html import _render as render
+from orchestrator.report.html import render
 from orchestrator.report.tables import Table
 from orchestrator.search.tuner.phases import IDLE
 from orchestrator.search.tuner.records import Span

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from statistics import fmean
 
-from orchestrator.gpu.device import ActivityCounters, Gpu, State
+from orchestrator.gpu.device import SHORTEST_ACTIVITY_S, ActivityCounters, Gpu, State
 from orchestrator.search.tuner.records import Counters, Observation
 
 LEAST_BUFFERED = 3
@@ -58,7 +58,7 @@ class CardReader:
 
     def observe(self, start_s: float, end_s: float) -> Observation:
         """What the card did since the call before, which was at `start_s`. It is now `end_s`."""
-        activity = self.counters.read() if self.counters else None
+        activity = self.counters.read() if self.counters and end_s - start_s >= SHORTEST_ACTIVITY_S else None
         self.poll()
         states, self._states = self._states, []
         energy_j = self._energy_since_j(end_s - start_s, states)

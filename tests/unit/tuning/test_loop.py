@@ -108,6 +108,14 @@ def test_a_gpu_that_the_job_leaves_idle_counts_in_the_energy_but_not_in_the_pace
     assert observer.notes() == [f"{job.gpus[1].info} did no work. Name the job's own with --gpus."]
 
 
+def test_the_last_moment_of_a_job_is_too_short_to_ask_the_counters_about():
+    job, observer = modelled()
+    observer.start()
+    assert observer.observe(Setting(), lambda _: not job.run_for(0.05)) is None
+    assert job.counters[0].read() is not None, "they were left unread"
+    assert observer.cards[0].energy_j > 0
+
+
 @pytest.mark.parametrize(("model", "known"), [("h100", True), ("p100", False)])
 def test_the_counter_bridges_a_suspension_and_without_one_the_energy_is_unknown(model, known):
     job, observer = modelled(model)

@@ -1,0 +1,60 @@
+"""A simulated tuning, from the command line to the database and back."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from orchestrator.cli import build_app
+from orchestrator.errors import InputError, NotFoundError
+from orchestrator.tuning import modelled
+
+NAME = "<b>job</b>"
+HEAD_START = "It started from an earlier tuning; the figures are this job's own."
+
+
+@pytest.fixture(autouse=True)
+def short_job(tmp_path, monkeypatch):
+    monkeypatch.setenv("SWEEPCTL_HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(modelled.ModelledJob.__init__, "__defaults__", (0, [modelled.TRAINING._replace(time_s=90)]))
+
+
+def sweepctl(*words):
+    done = CliRunner().invoke(build_app(), words, catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return done.stdout
+
+
+def tune(*words, model="h100"):
+    sweepctl("tune", "--simulate", model, "--name", NAME, "--summary", "summary.json", *words)
+    with open("summary.json") as file:
+        return json.load(file)
+
+
+def test_a_stored_tuning_is_shown_and_reported_as_it_was_at_its_end(tmp_path):
+    figures = tune("--report", "first.html")
+    assert json.loads(sweepctl("show", NAME, "--json")) == figures
+    assert f"energy saving {figures['energy_saving_pct']:.1f}%" in sweepctl("show", figures["id"])
+    assert "at {graphics_mhz} MHz".format(**figures["setting"]) in sweepctl("status", NAME)
+    assert json.loads(sweepctl("report", NAME, "-o", "again.html", "--json"))["tuning"] == figures
+    page = (tmp_path / "again.html").read_text()
+    assert page == (tmp_path / "first.html").read_text()
+    assert "Simulated" in page and page.count("<figure") == 4 and NAME not in page
+    assert json.loads(sweepctl("savings", "--json"))["saved_kwh"] == 0, "a model saves nothing"
+
+
+def test_the_next_job_of_that_name_on_that_card_starts_from_it():
+    jobs = (tune(), tune(), tune("--fresh"), tune(model="a100"))
+    assert [HEAD_START in job["notes"] for job in jobs] == [False, True, False, False]
+    assert jobs[1]["energy_saving_pct"] > jobs[0]["energy_saving_pct"]
+
+
+def test_what_only_a_sweep_can_answer_is_refused_with_the_reason():
+    tune()
+    with pytest.raises(InputError, match="answers only its own goal"):
+        sweepctl("report", NAME, "--max-slowdown", "10%")
+    with pytest.raises(InputError, match="has no runs"):
+        sweepctl("show", NAME, "--run", "1")
+    with pytest.raises(NotFoundError, match="There is no sweep 'other'"):
+        sweepctl("report", "other")
