@@ -18,6 +18,8 @@ SNAPSHOT_PERIOD_S = 0.02
 SENSOR_LAG_S = 0.013
 """An H100 takes a snapshot of its power every 20 ms, behind a filter with this time constant, as the fall after a long
 load shows. Its counter is no true integral either: a burst's error depends on where it falls between snapshots."""
+LEAST_SEEN_SHARE = 0.5
+"""Of a burst's energy above idle, however it falls between snapshots."""
 DISAGREEMENT = 0.05
 DISAGREEING_SHARE = 0.2
 """Several windows disagree as a whole when those that do hold this share of the time."""
@@ -145,7 +147,10 @@ class _Window:
     def burst_error_j(self, energy_j: float) -> float:
         """What the two ends of an isolated burst can add or lose. They add up: a loop can hit the worst case always."""
         ends_s = sum(snapshot_error_s(self._snapshot_period_s(edge_s)) for edge_s in (self.start_s, self.end_s))
-        return math.hypot(TIMING_ERROR_S, ends_s) * self.height_w(energy_j)
+        ends_s += TIMING_ERROR_S
+        # A burst that reads low also seems lower than it is, so the error is judged by the most that it can have been.
+        seen_share = max(LEAST_SEEN_SHARE, 1 - ends_s / self.time_s)
+        return ends_s * self.height_w(energy_j) / seen_share
 
     def blur_error_j(self) -> float:
         """What blurring at the two ends can move into or out of a window that lies among other work."""

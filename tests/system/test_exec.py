@@ -194,6 +194,7 @@ def test_a_lease_is_shown_and_can_be_cancelled_from_outside(machine):
 
 def test_best_applies_a_sweeps_answer_and_estimates_the_saving(machine):
     machine.become("h100")
+    machine.set(compute_pct=20, ridge_pct=0)
     work = ("standin", "job", "0", "10", "50")
     goal = {"max_slowdown": "100%"}
     machine.cli("run", machine.spec(work, sweep={"graphics_mhz": [1200]}, repeats=3, goal=goal))
