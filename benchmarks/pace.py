@@ -33,6 +33,7 @@ READING_S = 0.005
 """The tuner has made all its calls into the driver this long after an observation's end."""
 LOADING_S = 60.0
 ENDING_S = 8.0
+ATTACHED = {"training": False, "decoding": True, "normalising": True}
 RAW = "pace-readings.json"
 
 
@@ -202,7 +203,7 @@ def following(raw):
         return np.array([float(row[name] or "nan") for row in rows])
 
     durations_s = column("end_s") - column("start_s")
-    window = np.ones(round(WINDOW_S / np.median(durations_s)))
+    window = np.ones(int(WINDOW_S / np.median(durations_s) + 0.1))
     true = np.convolve(steps_between(raw, column("start_s"), column("end_s")), window, "valid")
     paces = {
         "dram": column("dram_pct"),
@@ -269,11 +270,11 @@ def judge(raws):
     show("The cost of watching, with 95% intervals", costs)
 
 
-def measure(names, folder, cost_s, env):
-    """All load at once, and then work one after another."""
+def measure(jobs, folder, cost_s, env):
+    """Each job is a name, and whether to use --pid. All load at once, and then work one after another."""
     raws = []
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        trials = [Trial(name, place > 0, Path(scratch), cost_s, env) for place, name in enumerate(names)]
+        trials = [Trial(name, attached, Path(scratch), cost_s, env) for name, attached in jobs]
         for trial in trials:
             stack.callback(trial.close)
         until_s = time.monotonic() + LOADING_S
@@ -297,6 +298,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--standin", action="store_true", help="try the benchmark itself, with no GPU")
     parser.add_argument("--cost", type=float, default=60.0, metavar="SECONDS", help="of stopping and continuing")
+    parser.add_argument("--only", action="append", choices=ATTACHED)
     parser.add_argument("--keep", type=Path, metavar="FOLDER")
     parser.add_argument("--judge", type=Path, metavar="FOLDER")
     parser.add_argument("--job", nargs=3, help=argparse.SUPPRESS)
@@ -310,9 +312,10 @@ def main():
 
         with standin_machine(1) as machine:
             machine.become("h100")
-            judge(measure(["standin", "standin"], options.keep, options.cost, machine.env))
+            judge(measure([("standin", False), ("standin", True)], options.keep, options.cost, machine.env))
     else:
-        judge(measure(["training", "decoding", "normalising"], options.keep, options.cost, dict(os.environ)))
+        jobs = [(name, ATTACHED[name]) for name in options.only or ATTACHED]
+        judge(measure(jobs, options.keep, options.cost, dict(os.environ)))
 
 
 if __name__ == "__main__":

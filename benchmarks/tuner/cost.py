@@ -26,6 +26,7 @@ def main():
             seen = job.advance(setting)
             start_s = time.process_time()
             setting = tuner.observe(seen).setting
+            job.period_s = tuner.period_s
             spent_s, count = spent_s + time.process_time() - start_s, count + 1
         rows.append(
             {

@@ -1,4 +1,4 @@
-"""Phase detection on the H100 recording under SWEEPCTL_DATA, at its own 0.2 s and as coarsely as `tune` reads.
+"""Phase detection on the H100 recording under SWEEPCTL_DATA, read as often as the tuner asks, from many starts.
 
 A change is one from a job or phase to another, or to idle and back. A job warms up before its first
 logged step, so after a gap the truth is the first moment from which the card stays busy. A gap of under 3 s
@@ -7,14 +7,16 @@ between two jobs is not counted as idle. Any other change that is reported is fa
 
 import csv
 from itertools import groupby, pairwise
-from statistics import fmean
+
+import numpy as np
 
 from benchmarks.common import DATA, show
 from orchestrator.search.tuner.controller import Tuner
-from orchestrator.search.tuner.records import Counters, Observation, Options
+from orchestrator.search.tuner.records import CALM_PERIOD_S, Counters, Observation, Options
 
 WITHIN_S = 3.0
 BUSY_PCT = 10.0
+STARTS = 40
 SAME_WORK = {"gemm-random": "gemm", "gemm-zeros": "gemm"}
 """One kernel on different data, which moves only the clock that the card's limit allows."""
 
@@ -24,18 +26,29 @@ def read(name):
         return list(csv.DictReader(file))
 
 
-def observations(rows, stride, offset):
-    for first in range(offset, len(rows) - stride, stride):
-        before, *group = rows[first : first + stride + 1]
-        yield Observation(
-            before["t_s"],
-            group[-1]["t_s"],
-            (group[-1]["energy_mj"] - before["energy_mj"]) / 1000,
-            achieved_mhz=fmean(row["sm_mhz"] for row in group),
-            counters=Counters(*(fmean(row[name] for row in group) for name in Counters._fields)),
-            memory_util_pct=group[-1]["memory_util_pct"],
-            gpu_util_pct=group[-1]["gpu_util_pct"],
+def answers(rows, start_s):
+    """The phase after each observation. A row holds means since the row before, so sums can be read between rows."""
+    times_s = np.array([row["t_s"] for row in rows])
+    durations_s = np.diff(times_s, prepend=times_s[0])
+    sums = {name: np.cumsum(durations_s * [row[name] for row in rows]) for name in rows[0]}
+    sums["power_mw"] = np.array([row["energy_mj"] for row in rows])
+    tuner = Tuner(Options())
+    while (end_s := start_s + tuner.period_s) <= times_s[-1]:
+        mean = {
+            name: float(np.diff(np.interp([start_s, end_s], times_s, total))[0]) / (end_s - start_s)
+            for name, total in sums.items()
+        }
+        seen = Observation(
+            start_s,
+            end_s,
+            mean["power_mw"] / 1000 * (end_s - start_s),
+            achieved_mhz=mean["sm_mhz"],
+            counters=Counters(*(mean[name] for name in Counters._fields)),
+            memory_util_pct=mean["memory_util_pct"],
+            gpu_util_pct=mean["gpu_util_pct"],
         )
+        yield end_s, tuner.observe(seen).phase
+        start_s = end_s
 
 
 def true_changes(rows):
@@ -55,10 +68,9 @@ def true_changes(rows):
     return changes
 
 
-def judge(rows, changes, stride, offset):
-    tuner = Tuner(Options())
-    answers = [(seen.end_s, tuner.observe(seen).phase) for seen in observations(rows, stride, offset)]
-    found = [now for before, now in pairwise(answers) if now[1] != before[1] and now[0] > changes[0][0]]
+def judge(rows, changes, first_s):
+    pairs = pairwise(answers(rows, first_s))
+    found = [now for before, now in pairs if now[1] != before[1] and now[0] > changes[0][0]]
     delays, kinds = [], set()
     for start_s, job in changes:
         for at_s, phase in found:
@@ -66,21 +78,24 @@ def judge(rows, changes, stride, offset):
                 delays.append(at_s - start_s)
                 kinds.add((job, phase))
                 break
-    return {
-        "period s": f"{stride * 0.207:.1f}",
-        "offset": offset,
-        "changes": len(changes),
-        "found in 3 s": len(delays),
-        "slowest s": f"{max(delays):.1f}",
-        "false": len(found) - len(delays),
-        "jobs given two phases": len(kinds) - len({job for job, _ in kinds}),
-    }
+    return delays, len(found) - len(delays), len(kinds) - len({job for job, _ in kinds})
 
 
 def main():
     rows = [{name: float(value) for name, value in row.items()} for row in read("counters.csv")]
     changes = true_changes(rows)
-    show("Changes of phase", [judge(rows, changes, stride, offset) for stride in (1, 2, 3) for offset in range(stride)])
+    firsts_s = rows[0]["t_s"] + np.linspace(0, CALM_PERIOD_S, STARTS, endpoint=False)
+    delays, false, split = zip(*(judge(rows, changes, float(first_s)) for first_s in firsts_s), strict=True)
+    delays_s = np.concatenate(delays)
+    figures = {
+        "changes": f"{len(changes)} × {STARTS}",
+        "found in 3 s": len(delays_s),
+        "median s": f"{np.median(delays_s):.1f}",
+        "slowest s": f"{delays_s.max():.1f}",
+        "false": sum(false),
+        "jobs given two phases": sum(split),
+    }
+    show("Changes of phase", [figures])
 
 
 if __name__ == "__main__":

@@ -63,9 +63,13 @@ class Loop:
         self._asked = Setting()
         self._power_w: float | None = None
 
+    @property
+    def _in_force(self) -> Setting:
+        return self._setter.setting if self._setter else Setting()
+
     def run(self, wait: Wait, followers: Sequence[Follower] = ()) -> None:
         self.observer.start()
-        while seen := self.observer.observe(self._setter.setting if self._setter else Setting(), wait):
+        while seen := self.observer.observe(self._in_force, wait, self._tuner.period_s):
             if self._setter and not self._setter.can_set:
                 self._setter = None
                 self._tuner.stop_setting()

@@ -4,12 +4,10 @@ from collections.abc import Callable, Sequence
 
 from orchestrator.clock import Clock
 from orchestrator.records import Setting
-from orchestrator.search.tuner.records import Observation, as_one
+from orchestrator.search.tuner.records import PERIOD_S, Observation, as_one
 from orchestrator.tuning.card import CardReader
 from orchestrator.tuning.sources.source import Source, Told
 
-PERIOD_S = 0.5
-"""A reading of the counters costs an H100's host 2.3 ms, so this is about half a percent of a core."""
 POLLS_WITH_COUNTERS = 2
 POLLS_WITHOUT_COUNTERS = 5
 """Counters are means over the whole period. Utilisation is a snapshot, so it takes more looks."""
@@ -39,10 +37,10 @@ class Observer:
         for card in self.cards:
             card.start(self._start_s)
 
-    def observe(self, setting: Setting, wait: Wait) -> Observation | None:
+    def observe(self, setting: Setting, wait: Wait, period_s: float = PERIOD_S) -> Observation | None:
         """Watch for one period. None if the end came first: the last moments count only in each card's energy."""
         for poll in range(1, self._polls + 1):
-            if wait(max(0.0, self._start_s + PERIOD_S * poll / self._polls - self._clock.now())):
+            if wait(max(0.0, self._start_s + period_s * poll / self._polls - self._clock.now())):
                 self._read_cards()
                 return None
             if poll < self._polls:

@@ -181,7 +181,14 @@ class Job:
         return self
 
     def tuned_by(self, tuner):
-        return self.run(lambda seen: tuner.observe(seen).setting)
+        """It is observed as often as the tuner asks."""
+
+        def decide(seen):
+            setting = tuner.observe(seen).setting
+            self.period_s = tuner.period_s
+            return setting
+
+        return self.run(decide)
 
 
 def at_fixed(stages, setting):

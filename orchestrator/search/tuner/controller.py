@@ -12,7 +12,17 @@ from orchestrator.search.tuner.guards import Guards
 from orchestrator.search.tuner.ladder import BASELINE, Ladder
 from orchestrator.search.tuner.learner import Learner
 from orchestrator.search.tuner.phases import IDLE, Detector, Placed
-from orchestrator.search.tuner.records import Decision, Observation, Options, Outcome, Signal, Span, State
+from orchestrator.search.tuner.records import (
+    CALM_PERIOD_S,
+    PERIOD_S,
+    Decision,
+    Observation,
+    Options,
+    Outcome,
+    Signal,
+    Span,
+    State,
+)
 from orchestrator.search.tuner.signals import SATURATED_PCT, TRUST
 from orchestrator.search.tuner.slices import pace_parts
 from orchestrator.search.tuner.timeline import Timeline
@@ -72,6 +82,15 @@ class Tuner:
                 self._retire(number)
         self._decision = self._watch() if self._stopped else self._decide(seen)
         return self._decision
+
+    @property
+    def period_s(self) -> float:
+        """How long the next observation should be."""
+        number = self._detector.current
+        if number is None or self._detector.held_back:
+            return PERIOD_S
+        cycle = self._learners[number].cycle if number in self._learners else None
+        return PERIOD_S if cycle and not cycle.compared else CALM_PERIOD_S
 
     def stop_setting(self) -> None:
         """The GPU has gone back for good. Only watch from now on, and keep the account and the memory."""

@@ -13,7 +13,7 @@ from orchestrator.search.tuner.records import Observation
 
 IDLE = 0
 IDLE_BELOW_PCT = 0.5
-IDLE_AFTER_S = 1.8
+IDLE_AFTER_S = 2.0
 """A shorter pause is part of the phase around it."""
 RECOGNISE_S = 0.7
 DISCOVER_S = 1.4
@@ -127,6 +127,7 @@ class Detector:
         self._found = 0
         self._doubts: list[_Doubt] = []
         self._last_busy_s: float | None = None
+        self._last_busy_pct: float | None = None
 
     @property
     def held_back(self) -> list[Observation]:
@@ -142,11 +143,17 @@ class Detector:
             if seen.end_s - self._last_busy_s >= IDLE_AFTER_S or (self.current == IDLE and len(self._doubts) == 1):
                 return self._enter(IDLE, self._last_busy_s)
             return []
-        self._last_busy_s = seen.end_s
+        self._note_work(seen)
         if self.current and (distance := mark.distance(self.phases[self.current].mark)) <= self._tolerance():
             self.phases[self.current].learn(seen, mark, distance)
             return self._stay(self.current)
         return self._resolve(seen.end_s)
+
+    def _note_work(self, seen: Observation) -> None:
+        """If the card falls idle next, an observation less busy than the one before held the start of that."""
+        share = min(1.0, seen.busy_pct / self._last_busy_pct) if seen.busy_pct and self._last_busy_pct else 1.0
+        self._last_busy_s = seen.start_s + share * seen.duration_s
+        self._last_busy_pct = seen.busy_pct
 
     def _tolerance(self) -> float:
         return self.phases[self.current].tolerance if self.current else TOLERANCE[0]

@@ -11,6 +11,12 @@ from orchestrator.records import Setting
 from orchestrator.spec.model import Goal
 
 DEFAULT_SLOWDOWN_PCT = 5.0
+PERIOD_S = 0.5
+CALM_PERIOD_S = 0.8
+"""An observation costs an H100's host up to 6 ms, so they are fewer while nothing is being compared or doubted.
+
+With a longer period, a change of phase could take over 3 s to find.
+"""
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,7 @@ class Counters(NamedTuple):
 
 
 class Observation(NamedTuple):
-    """What happened since the observation before, a quarter to half a second ago. Times are on any steady clock."""
+    """What happened since the observation before, less than a second ago. Times are on any steady clock."""
 
     start_s: float
     end_s: float

@@ -108,6 +108,14 @@ def test_a_gpu_that_the_job_leaves_idle_counts_in_the_energy_but_not_in_the_pace
     assert observer.notes() == [f"{job.gpus[1].info} did no work. Name the job's own with --gpus."]
 
 
+def test_the_card_is_read_less_often_while_nothing_is_compared():
+    job, observer = modelled(phases=SHORT[:1])
+    observed = []
+    loop_of(job, observer).run(job.run_for, [lambda seen, _: observed.append(seen)])
+    assert {round(seen.duration_s, 3) for seen in observed if seen.setting.untouched and seen.start_s > 10} == {0.5}
+    assert {round(seen.duration_s, 3) for seen in observed} == {0.5, 0.8}
+
+
 def test_the_last_moment_of_a_job_is_too_short_to_ask_the_counters_about():
     job, observer = modelled()
     observer.start()

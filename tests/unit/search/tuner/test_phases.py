@@ -4,7 +4,9 @@ import pytest
 
 from orchestrator.gpu.simulated.cards import Load
 from orchestrator.records import Setting
+from orchestrator.search.tuner.controller import Tuner
 from orchestrator.search.tuner.phases import Detector
+from orchestrator.search.tuner.records import Options
 from tests.support.paced import AS_FOUND, COMPUTE, IDLE, MEMORY, Job, Stage, modelled
 
 
@@ -37,6 +39,14 @@ def test_a_pause_on_the_host_is_no_change_of_phase():
     waiting = modelled("h100", Load(1.0, 0.3, 0.5, 0.55), pipes=(9.6, 8.9, 1.4))
     stages = [Stage(COMPUTE, 6), Stage(waiting, 6), Stage(COMPUTE, 3), Stage(IDLE, 1.4), Stage(COMPUTE, 3)]
     assert len(changes(Job(stages))) == 1
+
+
+@pytest.mark.parametrize("work_s", [10 + tenths / 10 for tenths in range(8)])
+def test_idle_is_found_as_soon_wherever_it_begins_in_an_observation(work_s):
+    job, tuner = Job([Stage(COMPUTE, work_s), Stage(IDLE, 5)], drift=0), Tuner(Options())
+    while tuner.observe(job.advance(AS_FOUND)).phase != 0:
+        job.period_s = tuner.period_s
+    assert 1.9 < job.time_s - work_s < 2.6
 
 
 def test_work_that_alternates_within_a_second_is_one_phase():
