@@ -31,6 +31,10 @@ class Home:
             return cls.at(Path(chosen).absolute())
         if os.geteuid() == 0:
             return cls(SYSTEM_ROOT, SYSTEM_SOCKET, SYSTEM_CONFIG)
+        return cls.of_user()
+
+    @classmethod
+    def of_user(cls) -> "Home":
         return cls.at(Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "sweepctl")
 
     def sockets(self) -> list[Path]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from orchestrator.app.submitting import context
+from orchestrator.daemon.client import Client
 from orchestrator.errors import DeniedError, InputError, SweepctlError
 from orchestrator.paths import Home
 from orchestrator.records import ACTIVE, State
@@ -29,7 +30,7 @@ def unsupervised(home: Home, statuses: list[Status]) -> tuple["Foreground", list
     from orchestrator.scheduler.site import Site
     from orchestrator.scheduler.spool import DAEMON
 
-    foreground, caller = Foreground(home, Site(home.config)), Identity.of_caller()
+    foreground, caller = Foreground.in_home(home, Site(home.config)), Identity.of_caller()
     tickets = [ticket for status in statuses if (ticket := foreground.spool.load(status.id))]
     if not tickets:
         raise DeniedError(f"{statuses[-1].id} was not started under {home.root}, so only its results can be read here.")
@@ -87,6 +88,16 @@ def stop(reference: str, state: State, on_delay: Callable[[list[Status]], None] 
     return _await_stop(found, on_delay)
 
 
+def _resume_borrowed(client: Client, reference: str, accept_changes: bool, observer: "Observer") -> "Finished | None":
+    """A sweep that began in its owner's shell goes on there. None for any other."""
+    from orchestrator.app import borrowing, running
+
+    if borrowing.find_lender(Home.find()) is None:
+        return None
+    borrowed = borrowing.resume(client, reference, accept_changes)
+    return None if borrowed is None else running.supervise_borrowed(borrowed, observer)
+
+
 def resume(reference: str, accept_changes: bool, observer: "Observer") -> "list[Status] | Finished":
     """The statuses of sweeps that the daemon carries on or that are done, or else how they ended when run here."""
     home = Home.find()
@@ -94,6 +105,8 @@ def resume(reference: str, accept_changes: bool, observer: "Observer") -> "list[
     if all(status.state == State.DONE for status in statuses):
         return statuses
     if isinstance(source, Remote):
+        if (finished := _resume_borrowed(source.client, reference, accept_changes, observer)) is not None:
+            return finished
         body = context(accept_changes=accept_changes)
         answer = source.client.call("sweeps", reference, "resume", body=body, user=caller_name())
         return [Status.from_json(status) for status in answer["sweeps"]]

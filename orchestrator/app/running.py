@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from orchestrator.app import borrowing
 from orchestrator.app.allocation import with_usable_gpus
 from orchestrator.app.programs import check_programs
 from orchestrator.app.specs import build_spec
@@ -20,7 +21,7 @@ from orchestrator.paths import Home
 from orchestrator.processes import Identity
 from orchestrator.records import State
 from orchestrator.results.loaded import Results
-from orchestrator.results.sources import Local
+from orchestrator.results.sources import Local, Remote, Source
 from orchestrator.scheduler import admission
 from orchestrator.scheduler.foreground import Foreground
 from orchestrator.scheduler.site import Site
@@ -29,7 +30,6 @@ from orchestrator.scheduler.transitions import FINAL
 from orchestrator.spec.load import validate
 from orchestrator.spec.model import Spec
 from orchestrator.status import Status
-from orchestrator.store.store import Store
 
 
 class Observer:
@@ -50,26 +50,33 @@ class Finished:
     refused: bool
     signal: int | None
     """The signal that interrupted it, if one did."""
-    home: Home
-    store: Store
+    source: Source
+    """Where its results are."""
 
     @property
     def done(self) -> bool:
         return all(status.state == State.DONE for status in self.statuses)
 
     def results(self, status: Status) -> Results:
-        return Results(Local(self.home), status.id)
+        return Results(self.source, status.id)
 
 
-def supervise(foreground: Foreground, tickets: list[Ticket], observer: Observer) -> Finished:
-    store = foreground.queue.store
-    if warning := store.database.warning():
-        observer.warn(warning)
+def _carry_out(foreground: Foreground, tickets: list[Ticket], observer: Observer, source: Source) -> Finished:
     foreground.run([ticket for ticket in tickets if ticket.state not in FINAL], observer.show)
     for incident in foreground.queue.incidents:
         observer.warn(incident)
     statuses = [ticket.status() for ticket in tickets]
-    return Finished(statuses, bool(foreground.supervisor.refused), foreground.signal, foreground.supervisor.home, store)
+    return Finished(statuses, bool(foreground.supervisor.refused), foreground.signal, source)
+
+
+def supervise(foreground: Foreground, tickets: list[Ticket], observer: Observer) -> Finished:
+    if warning := foreground.queue.store.database.warning():
+        observer.warn(warning)
+    return _carry_out(foreground, tickets, observer, Local(foreground.supervisor.home))
+
+
+def supervise_borrowed(borrowed: borrowing.Borrowed, observer: Observer) -> Finished:
+    return _carry_out(borrowed.foreground, borrowed.tickets, observer, Remote(borrowed.client))
 
 
 def refuse_if_locked(gpus: Iterable[GpuInfo]) -> None:
@@ -88,7 +95,17 @@ def run_spec(
     study_id: str | None = None,
 ) -> Finished:
     """With a `key`, the sweeps that an earlier call with that key began are resumed."""
-    home, caller, observer = Home.find(), Identity.of_caller(), observer or Observer()
+    observer = observer or Observer()
+    lender = None if simulate else borrowing.find_lender(Home.find())
+    if lender is not None and lender.is_for(spec):
+        return supervise_borrowed(borrowing.begin(lender.client, spec, observer.warn, key, study_id), observer)
+    return run_on_own_rights(spec, simulate, observer, key, study_id)
+
+
+def run_on_own_rights(
+    spec: Spec, simulate: str | None, observer: Observer, key: str | None = None, study_id: str | None = None
+) -> Finished:
+    home, caller = Home.find(), Identity.of_caller()
     site, simulate = Site(home.config), admission.canonical(simulate)
     full_survey = functools.cache(lambda: probe.full_survey(site.config.driver_timeout_s))
 
@@ -105,7 +122,7 @@ def run_spec(
         observer.warn(warning)
     if not simulate and not spec.schedule.start_at:
         refuse_if_locked(gpu for draft in study.drafts for gpu in draft.gpus)
-    foreground = Foreground(home, site)
+    foreground = Foreground.in_home(home, site)
     drafted = admission.make_tickets(study, caller, foreground.spool, True, key, study_id)
     tickets = [foreground.spool.load(ticket.id) or ticket for ticket in drafted]
     for ticket in tickets:

@@ -12,7 +12,7 @@ from orchestrator import __version__
 from orchestrator.app.allocation import with_usable_gpus
 from orchestrator.app.findings import Finding, Level
 from orchestrator.app.residents import occupancy
-from orchestrator.app.running import run_spec
+from orchestrator.app.running import Observer, run_on_own_rights
 from orchestrator.errors import DeniedError, InputError
 from orchestrator.flags import Flag
 from orchestrator.gpu import probe
@@ -111,12 +111,12 @@ def _try(gpu: GpuInfo, knob: Knob, values: list[float], command: list[str]) -> T
         "workload": {"command": command, "timeout": LOAD_START_TIMEOUT_S},
         "protocol": {"warmup_runs": 0, "min_measure": 0, "retries": 0},
     }
-    finished = run_spec(Spec.model_validate(spec))
+    finished = run_on_own_rights(Spec.model_validate(spec), None, Observer())
     if finished.signal is not None:
         raise KeyboardInterrupt
     (status,) = finished.statuses
     failure = None if finished.done else without_output(status.reason) or str(status.state)
-    return Trial(list(finished.store.runs(status.id)), failure)
+    return Trial(list(finished.source.runs(status.id)), failure)
 
 
 def _permitted(policy: Policy, gpu: GpuInfo, knob: Knob, values: list[float]) -> list[float]:

@@ -53,7 +53,7 @@ def cancel(sweep: SweepName, as_json: Json = False) -> None:
 
 
 def resume(sweep: SweepName, accept_changes: AcceptChanges = False, as_json: Json = False) -> None:
-    """Continue a paused or failed sweep; with no daemon, here.
+    """Continue a paused or failed sweep, here or in the daemon.
 
     \b
     sweepctl resume train-clocks

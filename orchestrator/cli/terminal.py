@@ -18,7 +18,6 @@ from orchestrator.cli.progress import progress_line
 from orchestrator.errors import SweepctlError
 from orchestrator.records import Json, State
 from orchestrator.results.loaded import Results, results_of
-from orchestrator.results.sources import Local
 from orchestrator.status import Status
 from orchestrator.users import caller_uid
 
@@ -121,7 +120,7 @@ def conclude(finished: Finished, as_json: bool) -> None:
     ends = [status.to_json() | {"best": _answer(finished, status, printed)} for status in finished.statuses]
     whole = None
     if several and any(end["best"] for end in ends):
-        results = results_of(Local(finished.home), finished.statuses)
+        results = results_of(finished.source, finished.statuses)
         whole = results.recommend()
         if not as_json:
             _print_results(results, whole, [])

@@ -8,6 +8,8 @@ from typing import Any
 from aiohttp import web
 
 from orchestrator import __version__
+from orchestrator.daemon.borrowed_runs import BorrowedRuns
+from orchestrator.daemon.borrowed_sweeps import BorrowedSweeps
 from orchestrator.daemon.bulk import Bulk
 from orchestrator.daemon.controls import Controls
 from orchestrator.daemon.holds import Holds
@@ -78,6 +80,8 @@ def application(supervisor: Supervisor, holds: Holds, simulate: str | None) -> w
     controls = Controls(supervisor, views, surveys, simulate)
     bulk = Bulk(supervisor)
     leases = LeaseRoutes(supervisor, surveys)
+    borrowed = BorrowedSweeps(supervisor, views, controls, surveys)
+    borrowed_runs = BorrowedRuns(supervisor, borrowed)
     sweep = "/v1/sweeps/{ref:[^/]+}"
     routes: list[tuple[str, str, Handler]] = [
         ("GET", "/v1/ping", ping),
@@ -102,6 +106,13 @@ def application(supervisor: Supervisor, holds: Holds, simulate: str | None) -> w
         ("GET", "/v1/holds", holds.listing),
         ("POST", "/v1/holds", holds.place),
         ("POST", "/v1/holds/release", holds.release),
+        ("GET", "/v1/borrowed", borrowed.terms),
+        ("POST", "/v1/borrowed", borrowed.begin),
+        ("POST", sweep + "/borrow", borrowed.resume),
+        ("POST", "/v1/borrowed/{id}/report", borrowed.report),
+        ("POST", "/v1/borrowed/{id}/samples", borrowed_runs.samples),
+        ("POST", "/v1/borrowed/{id}/runs", borrowed_runs.run),
+        ("POST", "/v1/borrowed/{id}/outputs", borrowed_runs.output),
     ]
     app = web.Application(middlewares=[guard], client_max_size=LARGEST_REQUEST_BYTES)
     app.add_routes(web.route(*route) for route in routes)

@@ -1,8 +1,9 @@
 """The requests that change the queue: submit, extend, pause, resume and cancel."""
 
 import asyncio
+import contextlib
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from aiohttp import web
@@ -69,10 +70,14 @@ class Controls:
                 "Cancel some, or wait."
             )
 
+    @contextlib.asynccontextmanager
+    async def reading(self, request: web.Request) -> AsyncIterator[Submission]:
+        async with self._bodies[peer_of(request).uid]:
+            yield await body_of(request, Submission)
+
     async def submit(self, request: web.Request) -> Json:
-        peer = peer_of(request)
-        async with self._bodies[peer.uid]:
-            return await self._submit(peer, await body_of(request, Submission))
+        async with self.reading(request) as submission:
+            return await self._submit(peer_of(request), submission)
 
     async def _present(self, wanted: Spec) -> tuple[list[GpuInfo], list[str]]:
         """The GPUs that a spec names, and warnings of any that "all" misses."""
@@ -84,16 +89,22 @@ class Controls:
         survey = await asyncio.wrap_future(self._surveying_all.submit(probe.full_survey, timeout_s))
         return survey.gpus, admission.left_out(survey)
 
-    async def _submit(self, peer: Peer, submission: Submission) -> Json:
+    @contextlib.asynccontextmanager
+    async def drafting(self, peer: Peer, submission: Submission) -> AsyncIterator[tuple[list[Ticket], list[str]]]:
+        """The tickets of a submission that has passed its checks, and its warnings. It keeps the user's turn."""
         identity, config = submission.identity(peer), self._supervisor.site.config
         wanted = validate(Spec, {"gpus": submission.spec.get("gpus", [0])})
         present, left_out = await self._present(wanted)
         async with self._turns[identity.uid]:
             study = await self._planner.plan(submission.spec, self._simulate, present, config)
-            study.warnings += left_out
             drafted = admission.make_tickets(
                 study, identity, self._queue.spool, False, submission.key, submission.study
             )
+            yield drafted, study.warnings + left_out
+
+    async def _submit(self, peer: Peer, submission: Submission) -> Json:
+        identity, config = submission.identity(peer), self._supervisor.site.config
+        async with self.drafting(peer, submission) as (drafted, warnings):
             tickets = [self._queue.find(ticket.id) or ticket for ticket in drafted]
             new = [ticket for ticket in tickets if ticket in drafted]
             self._check_quota(identity.uid, new)
@@ -106,10 +117,8 @@ class Controls:
         self._supervisor.wake()
         asked = tickets[0].timing.priority
         if (granted := config.policy.priority_for(identity.uid, asked)) != asked:
-            study.warnings.append(
-                f"schedule.priority: site policy allows at most {granted}, so {asked} counts as that."
-            )
-        return {"sweeps": [self._views.of_ticket(t, peer).to_json() for t in tickets], "warnings": study.warnings}
+            warnings.append(f"schedule.priority: site policy allows at most {granted}, so {asked} counts as that.")
+        return {"sweeps": [self._views.of_ticket(t, peer).to_json() for t in tickets], "warnings": warnings}
 
     async def extend(self, request: web.Request) -> Json:
         """All the study's sweeps on this node, or with a refusal none."""
@@ -178,8 +187,9 @@ class Controls:
         """A name acts on every sweep of its study that is on this node and has not ended for good."""
         peer, action = peer_of(request), request.match_info["action"]
         tickets = await self._views.own_tickets(request)
-        for ticket in tickets:
-            if self._queue.spool.claimed(ticket.id):
+        in_terminals = [ticket for ticket in tickets if self._queue.spool.claimed(ticket.id)]
+        for ticket in in_terminals:
+            if action == "resume" or not ticket.borrowed:
                 raise InputError(f"{ticket.id} is running in the foreground of another terminal. Stop it there.")
         if action == "cancel" and request.match_info["ref"] == tickets[0].name:
             tickets += self._rest_of_series(tickets)
@@ -188,7 +198,11 @@ class Controls:
             async with self._bodies[peer.uid]:
                 await self._resume(open_ones, peer, await body_of(request, Context))
         else:
+            state = State.PAUSED if action == "pause" else State.CANCELLED
             for ticket in open_ones:
-                self._supervisor.stop(ticket, State.PAUSED if action == "pause" else State.CANCELLED)
+                if ticket in in_terminals:
+                    self._queue.spool.request_file(ticket.id).write_text(state)
+                else:
+                    self._supervisor.stop(ticket, state)
         statuses = [(await self._views.current(ticket, peer)).to_json() for ticket in tickets]
         return statuses[-1] | {"sweeps": statuses}

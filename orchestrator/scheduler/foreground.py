@@ -1,4 +1,4 @@
-"""Supervising sweeps for a caller who waits for them, with no daemon."""
+"""Supervising sweeps for a caller who waits for them."""
 
 import asyncio
 import contextlib
@@ -30,16 +30,18 @@ SUSPENDED = "suspended with Ctrl-Z; `fg` continues"
 
 
 class Foreground:
-    def __init__(self, home: Home, site: Site) -> None:
-        url = database_url(home, site.config.database_url)
-        self.spool = Spool(home)
-        self.queue = Queue(self.spool, Store(url))
-        self.supervisor = Supervisor(home, site, self.queue, url)
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.supervisor, self.queue, self.spool = supervisor, supervisor.queue, supervisor.queue.spool
         self.signal: int | None = None
         """The signal that interrupted it, if one did."""
         self._signals: deque[int] = deque()
         self._suspending: list[Ticket] = []
         self._published: dict[str, tuple[State, float]] = {}
+
+    @classmethod
+    def in_home(cls, home: Home, site: Site) -> "Foreground":
+        url = database_url(home, site.config.database_url)
+        return cls(Supervisor(home, site, Queue(Spool(home), Store(url)), url))
 
     def run(self, tickets: list[Ticket], show: Show) -> None:
         """Start or resume sweeps, and return when none can go on."""

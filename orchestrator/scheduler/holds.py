@@ -39,7 +39,8 @@ class Hold:
     @classmethod
     def from_json(cls, data: Json) -> Self:
         known = {name: value for name, value in data.items() if name in cls.__dataclass_fields__}
-        hold = cls(**known | {"setting": Setting.of(data["setting"])})
+        known["setting"] = Setting.of(data["setting"])
+        hold = cls(**known)
         numbers = [hold.uid, *hold.gids, hold.expires_at or 0, *(value for _, value in hold.setting.items())]
         if not hold.setting.items() or not all(isinstance(number, int | float) for number in numbers):
             raise ValueError("it lacks a number")

@@ -186,7 +186,7 @@ class Queue:
         except BaseException:
             self._behind[ticket.id] = True
             raise
-        if not ticket.needs_care and not ticket.foreground:
+        if not ticket.needs_care and (ticket.borrowed or not ticket.foreground):
             del self.tickets[ticket.id]
 
     def close(self) -> None:

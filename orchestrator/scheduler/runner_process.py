@@ -14,6 +14,7 @@ from orchestrator.gpu import probe
 from orchestrator.scheduler.driver import in_driver_thread
 from orchestrator.sweep.messages import Beat, Ended, Event, Order, Outcome, decode_event, encode_order
 
+RUNNER = "orchestrator.sweep.runner"
 START_S = 30.0
 TICK_S = 0.1
 UNRESPONSIVE_S = 0.8
@@ -32,7 +33,10 @@ class Ending(NamedTuple):
 
 
 class RunnerProcess:
-    def __init__(self, order: Order, on_event: Callable[[Event], None], on_unresponsive: Callable[[], None]) -> None:
+    def __init__(
+        self, module: str, order: Order, on_event: Callable[[Event], None], on_unresponsive: Callable[[], None]
+    ) -> None:
+        self._module = module
         self.order, self._on_event, self._on_unresponsive = order, on_event, on_unresponsive
         self._process: asyncio.subprocess.Process | None = None
         self._silent_s, self._allowance_s = 0.0, START_S
@@ -97,7 +101,7 @@ class RunnerProcess:
 
     async def _attend(self) -> Ended:
         self._process = process = await asyncio.create_subprocess_exec(
-            *boot.command("orchestrator.sweep.runner"),
+            *boot.command(self._module),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | RUNNER_ENV,

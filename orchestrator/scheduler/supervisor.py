@@ -25,7 +25,7 @@ from orchestrator.scheduler.leases import Claim, Leases
 from orchestrator.scheduler.quarantine import Quarantine
 from orchestrator.scheduler.queue import Live, Queue
 from orchestrator.scheduler.recurrence import recur
-from orchestrator.scheduler.runner_process import Ending, RunnerProcess
+from orchestrator.scheduler.runner_process import RUNNER, Ending, RunnerProcess
 from orchestrator.scheduler.site import Site
 from orchestrator.scheduler.spool import DAEMON_AWAY, interrupted
 from orchestrator.scheduler.tenancy import Lending, Tenancy
@@ -53,9 +53,17 @@ def waits_when_busy(ticket: Ticket) -> bool:
 
 
 class Supervisor:
-    def __init__(self, home: Home, site: Site, queue: Queue, database_url: str, simulated_only: bool = False) -> None:
+    def __init__(
+        self,
+        home: Home,
+        site: Site,
+        queue: Queue,
+        database_url: str,
+        simulated_only: bool = False,
+        runner: str = RUNNER,
+    ) -> None:
         self.home, self.site, self.queue = home, site, queue
-        self._database_url, self._simulated_only = database_url, simulated_only
+        self._database_url, self._simulated_only, self._runner_module = database_url, simulated_only, runner
         self.quarantine = Quarantine(site, self._correct_reasons)
         self.leases = Leases(Lending(home, site, Book(home), self.quarantine, simulated_only), self.wake)
         self.refused: set[str] = set()
@@ -273,7 +281,9 @@ class Supervisor:
             extension=ticket.provenance.get("extension", {}),
         )
         live = self.queue.live[ticket.id] = Live()
-        runner = RunnerProcess(order, lambda event: self._hear(ticket, live, event), live.fall_silent)
+        runner = RunnerProcess(
+            self._runner_module, order, lambda event: self._hear(ticket, live, event), live.fall_silent
+        )
         self._runners[ticket.id] = runner
         # After trouble it counts as running only once its runner says so, or each retry would flicker.
         if not self._backoff.troubled([ticket.id, *ticket.uuids]):

@@ -14,6 +14,8 @@ from orchestrator.records import ACTIVE, Json, State, Sweep, without_output
 from orchestrator.status import Status
 
 OVERDUE = "its stop_by time has passed"
+BORROWED = "borrowed"
+"""The key in the provenance of a sweep that was measured by its owner's own process, on the daemon's setters."""
 
 
 class Kind(StrEnum):
@@ -120,6 +122,10 @@ class Ticket:
     @property
     def unfinished(self) -> bool:
         return self.state in (*ACTIVE, State.PAUSED)
+
+    @property
+    def borrowed(self) -> bool:
+        return self.foreground and bool(self.provenance.get(BORROWED))
 
     @property
     def needs_care(self) -> bool:

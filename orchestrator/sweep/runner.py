@@ -26,10 +26,10 @@ from orchestrator.spec.load import validate
 from orchestrator.spec.model import Spec
 from orchestrator.spec.plan import Plan, make_plan
 from orchestrator.spec.policy import knob_values
-from orchestrator.store.store import Store
 from orchestrator.sweep.allowance import Allowance
 from orchestrator.sweep.channel import Channel, Interrupted
 from orchestrator.sweep.halting import FailureLimit
+from orchestrator.sweep.means import Means
 from orchestrator.sweep.measurer import Measurer, Result
 from orchestrator.sweep.messages import (
     Beat,
@@ -140,13 +140,14 @@ def _check_against_card(order: Order, plan: Plan, measurer: Measurer) -> None:
 
 
 @contextlib.contextmanager
-def _measurer(order: Order, plan: Plan, earlier: list[Run], channel: Channel) -> Iterator[Measurer]:
+def _measurer(means: Means, plan: Plan, earlier: list[Run]) -> Iterator[Measurer]:
+    order, channel = means.order, means.channel
     with contextlib.ExitStack() as stack:
         if order.simulate:
             finished = sum(run.status == RunStatus.FINISHED for run in earlier)
             measurer = simulated_measurer(plan, order.simulate, order.seed, channel, finished)
         else:
-            measurer = stack.enter_context(real_measurer(plan, order, order.config, channel, earlier))
+            measurer = stack.enter_context(real_measurer(plan, means, earlier))
             if order.through_daemon:
                 _check_against_card(order, plan, measurer)
         channel.emit(Sensors({sampler.gpu.info.uuid: vars(sampler.sensor) for sampler in measurer.meter.samplers}))
@@ -164,13 +165,19 @@ def _with_shift(remark: str | None, runs: list[Run], sitting: Sitting, channel: 
     return "; ".join(filter(None, (shift.brief, remark)))
 
 
-def serve(order: Order, channel: Channel) -> str | None:
+def _save(means: Means, recorder: Recorder, rest: Callable[[], None], result: Result) -> None:
+    means.confirm()
+    recorder.save(result, rest)
+
+
+def serve(means: Means) -> str | None:
+    order, channel = means.order, means.channel
     began_s = time.monotonic() - time.process_time()  # so far it has done nothing but import
     home, spec = Home.at(Path(order.home)), validate(Spec, order.spec)
     with _only_runner(home, order.sweep_id):
         replay = Replay.open(order.simulate) if order.simulate and order.simulate not in CARDS else None
         plan = make_plan(spec, order.gpus, replay.settings if replay else None)
-        store = Store(order.database_url, patience_s=2.0, may_create=False)
+        store = means.open_store()
         recorder = Recorder(store, home, order.sweep_id, channel)
         channel.emit(Beat(extra_s=LOADING_S))
         store.require_row(order.sweep_id)
@@ -180,9 +187,9 @@ def serve(order: Order, channel: Channel) -> str | None:
         channel.check()
         if not order.simulate:  # without persistence mode the driver takes seconds to start, for each card
             channel.emit(Beat(extra_s=(probe.START_TIMEOUTS - 1) * order.config.driver_timeout_s, in_driver=True))
-        with contextlib.nullcontext(replay) if replay else _measurer(order, plan, earlier, channel) as measurer:
+        with contextlib.nullcontext(replay) if replay else _measurer(means, plan, earlier) as measurer:
             channel.emit(Stalled(None))
-            save = functools.partial(recorder.save, rest=measurer.rest)
+            save = functools.partial(_save, means, recorder, measurer.rest)
             starting_s = 0.0 if order.simulate else time.monotonic() - began_s
             remark = carry_out(plan, order.seed, history, measurer, save, channel, starting_s)
         if history.sitting.number:
@@ -195,10 +202,11 @@ def serve(order: Order, channel: Channel) -> str | None:
         return remark
 
 
-def _end_of(order: Order, channel: Channel) -> Ended:
+def _end_of(means: Means) -> Ended:
+    order = means.order
     try:
         Home.at(Path(order.home)).private("logs")
-        return Ended(Outcome.DONE, serve(order, channel))
+        return Ended(Outcome.DONE, serve(means))
     except Interrupted as interruption:
         return Ended(interruption.outcome, str(interruption))
     except SweepctlError as error:
@@ -210,7 +218,7 @@ def _end_of(order: Order, channel: Channel) -> Ended:
         return Ended(Outcome.UNAVAILABLE, f"{boot.NOT_INSTALLED} ({error})")
 
 
-def main() -> None:
+def main(kind_of_means: type[Means] = Means) -> None:
     events = os.dup(1)
     os.dup2(2, 1)  # whatever a library prints must not reach the supervisor as an event
     os.write(events, encode_event(Beat(extra_s=LOADING_S)))  # from here on, a crash is no missing installation
@@ -220,7 +228,7 @@ def main() -> None:
         signal.signal(number, lambda *_: channel.ask_to_stop())
     processes.die_with_parent(signal.SIGTERM, order.supervisor_pid)
     processes.adopt_orphans()
-    ended = _end_of(order, channel)
+    ended = _end_of(kind_of_means(order, channel))
     channel.log(f"{ended.outcome}: {ended.reason}" if ended.reason else ended.outcome)
     channel.emit(ended)
     channel.flush()

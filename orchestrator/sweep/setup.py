@@ -9,14 +9,13 @@ from orchestrator.clock import VirtualClock
 from orchestrator.errors import InputError
 from orchestrator.gpu.backend import Backend, backend_for
 from orchestrator.gpu.custody import Custody, RestoreError
-from orchestrator.gpu.device import Gpu, GpuLostError, RefusedError
-from orchestrator.gpu.journal import Journal
+from orchestrator.gpu.device import Gpu, GpuLostError
 from orchestrator.gpu.simulated.backend import SimulatedBackend
 from orchestrator.gpu.standing import with_hold
 from orchestrator.meter.meter import Meter
 from orchestrator.records import Run
 from orchestrator.spec.plan import Plan
-from orchestrator.spec.policy import Config, Policy
+from orchestrator.spec.policy import Policy
 from orchestrator.spec.workload import Workload
 from orchestrator.sweep.assessment import Assessor
 from orchestrator.sweep.channel import Channel, Interrupted
@@ -30,6 +29,7 @@ from orchestrator.sweep.jobs.server import ServerJob
 from orchestrator.sweep.jobs.silent import SilentJob
 from orchestrator.sweep.jobs.simulated import SimulatedJob
 from orchestrator.sweep.limits import Limits, WatchfulClock
+from orchestrator.sweep.means import Means
 from orchestrator.sweep.measurer import Measurer
 from orchestrator.sweep.messages import Order, Outcome
 from orchestrator.sweep.neighbours import Claims, Neighbours
@@ -72,8 +72,6 @@ def _open_as_planned(backend: Backend, plan: Plan, sweep_id: str) -> Sequence[Gp
                 "across that change may not compare. Submit it anew, or "
                 f"`sweepctl resume {sweep_id} --accept-changes`.",
             )
-        if plan.spec.changes_settings and now.refusal:
-            raise RefusedError(f"{now}: {now.refusal}.")
     return gpus
 
 
@@ -149,24 +147,16 @@ def _close(job: Job, meter: Meter, limits: Limits, channel: Channel) -> None:
 
 
 @contextlib.contextmanager
-def real_measurer(
-    plan: Plan, order: Order, config: Config, channel: Channel, earlier: Sequence[Run] = ()
-) -> Iterator[Measurer]:
+def real_measurer(plan: Plan, means: Means, earlier: Sequence[Run] = ()) -> Iterator[Measurer]:
     """`earlier` holds the runs that the sweep has stored so far."""
+    order, config, channel = means.order, means.order.config, means.channel
     spec, workload, policy = plan.spec, plan.spec.workload, config.policy
     assert workload
     backend = backend_for()
     gpus = _open_as_planned(backend, plan, order.sweep_id)
 
     with contextlib.ExitStack() as stack:  # unwinds as: restore, end processes, give up the locks
-        custodies = []
-        for gpu in gpus:
-            journal = Journal(gpu.info.uuid)
-            custody = Custody(
-                gpu, journal, order.token, spec.sweep.mechanism, policy.return_lock_mhz, channel.beat, channel.caution
-            )
-            stack.callback(custody.release)
-            custodies.append(custody)
+        custodies = means.take(gpus, spec, stack)
         _warn_of_moved_baselines(plan, gpus, channel)
 
         neighbours = Neighbours(gpus, _claims(workload, order, policy))

@@ -1,0 +1,44 @@
+"""What the owner's process tells the daemon of a borrowed sweep."""
+
+from typing import Annotated
+
+from pydantic import Field, StrictBool, StrictInt
+
+from orchestrator.records import State
+from orchestrator.scheduler.supervisor import MOST_WARNINGS
+from orchestrator.spec.fields import Section
+from orchestrator.sweep.messages import LONGEST_TEXT
+
+Prose = Annotated[str, Field(max_length=2 * LONGEST_TEXT)]
+Word = Annotated[str, Field(max_length=200)]
+
+
+class Doing(Section):
+    """The parts of a status that are not stored."""
+
+    point: Prose | None = None
+    power_w: list[float] = Field([], max_length=100)
+    time_left_s: Annotated[float, Field(ge=0, le=1e12)] | None = None
+    waiting_for: Prose | None = None
+    waiting_s: Annotated[float, Field(ge=-1e12, le=1e12)] | None = None
+    last_line: Prose | None = None
+    stopping: State | None = None
+    unresponsive: StrictBool = False
+
+
+class Standing(Section):
+    """The parts that are."""
+
+    state: State
+    reason: Prose | None = None
+    runs_planned: Annotated[StrictInt, Field(ge=0, lt=2**31)]
+    overdue: StrictBool = False
+    warnings: list[Prose] = Field([], max_length=MOST_WARNINGS)
+    sensors: dict[Word, dict[Word, bool | float | Word | None]] = Field({}, max_length=64)
+
+
+class Report(Section):
+    standing: Standing
+    doing: Doing
+    log: str = ""
+    """What the sweep's log has gained since the last report."""
