@@ -101,6 +101,8 @@ class Alarms:
         self._scheduler.start()
 
     def stop(self) -> None:
+        # Shutting down takes a turn of the loop. An alarm that began in it would be cancelled, with a traceback.
+        self._scheduler.pause()
         self._scheduler.shutdown(wait=False)
 
     def at(self, when: float, name: str, call: Callable[[], None]) -> None:
