@@ -15,6 +15,8 @@ from orchestrator.textfile import without_colours
 REGEX_TIMEOUT_S = 1.0
 LONGEST_LEAD = 200
 _NOT_A_NUMBER = regex.compile(r"(?<!\w)[-+]?(?:nan|inf|infinity)(?!\w)", regex.IGNORECASE)
+_MINUS = regex.compile(r"(?<![\w.-])-(?=\.?\d)")
+_NUMBER_GROUP = regex.compile(f"({NUMBER})")
 _TITLE_OR_HYPERLINK = regex.compile(r"\x1b\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)")
 _TOTALS: dict[str, Callable[[list[float]], float]] = {"sum": sum, "mean": statistics.fmean, "min": min, "max": max}
 
@@ -72,6 +74,18 @@ def _missed_nans(pattern: str, text: str) -> dict[int, Quantity]:
     return missed
 
 
+def _missed_negatives(pattern: str, text: str) -> dict[int, Quantity]:
+    """Where the pattern would have matched, had the number been above zero."""
+    signs = {sign.start() for sign in _MINUS.finditer(text)}
+    if not signs:
+        return {}
+    missed = {}
+    for match in _search(pattern, _MINUS.sub("0", text)):
+        if match.start(1) in signs and (quantity := caught(_NUMBER_GROUP.match(text, match.start(1)) or match)):
+            missed[match.end(1)] = quantity
+    return missed
+
+
 def _missed_prefixes(text: str, match: regex.Match[str], unit: str) -> dict[int, Quantity]:
     """Lines like that of a match, which a pattern that spells out "MH/s" misses once the job prints "GH/s"."""
     lead = text[text.rfind("\n", 0, match.start(1)) + 1 : match.start(1)]
@@ -99,7 +113,7 @@ def _matched(pattern: str, text: str) -> list[Quantity]:
             last = match
     if last:
         by_end = _missed_prefixes(text, last, by_end[last.end(1)].unit or "") | by_end
-    by_end |= _missed_nans(pattern, text)
+    by_end = _missed_negatives(pattern, text) | by_end | _missed_nans(pattern, text)
     return [by_end[end] for end in sorted(by_end)]
 
 

@@ -10,9 +10,14 @@ LARGEST = 1e30
 """No count or rate is this large, and products and variances of larger values overflow."""
 MOST_UNITS = 8
 
-NUMBER = r"[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3}(?!\w))?"
+_GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+(?!\d)(?:\.\d+)?"
+# Only after a label or before a unit, since "12,34" alone may be two fields of a table.
+_DECIMAL_COMMA = r"(?<=[=:][ \t]*[-+]?)\d+,\d+(?![\d,]|\.\d)|(?<![\d,.])\d+,\d+(?= ?[A-Za-zµμ%])"
+_EXPONENT = r"(?:[eE][-+]?|[dD][-+])\d{1,3}(?!\w)"  # Fortran writes 1.5D+03
+NUMBER = rf"[-+]?(?:{_GROUPED}|{_DECIMAL_COMMA}|\d+(?:\.\d+)?|\.\d+)(?:{_EXPONENT})?"
 _NUMBER = regex.compile(NUMBER)
 _THOUSANDS = regex.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_FORTRAN = regex.compile(r"[-+]?[\d.]+[dD][-+]\d+")
 _UNIT = regex.compile(r"[ \t]?((?:[kKMGT] (?=[a-z]))?[A-Za-zµμ][A-Za-z/]{0,15})(?![\w=:])")
 _NUMBER_WITH_UNIT = regex.compile(rf"({NUMBER})(?: ?\w*/s|[kKMGT]|[nuµμm]?s)")
 _REACH = 40
@@ -37,6 +42,8 @@ def number(printed: object) -> float | None:
         printed = printed.strip().rstrip(".,")
         if _THOUSANDS.fullmatch(printed):
             printed = printed.replace(",", "")
+        elif _FORTRAN.fullmatch(printed):
+            printed = printed.lower().replace("d", "e")
     if not isinstance(printed, int | float | str):
         return None
     try:
@@ -81,7 +88,10 @@ def caught(match: regex.Match[str], group: int = 1) -> Quantity | None:
     if with_unit := _NUMBER_WITH_UNIT.fullmatch(match[group]):
         end = start + with_unit.end(1)
     start, end = _whole_number(match, start, end)
-    value = number(match.string[start:end])
+    printed = match.string[start:end]
+    value = number(printed)
+    if value is None and (token := _NUMBER.match(match.string, start)) and token.end() == end:
+        value = number(printed.replace(",", "."))
     if value is None:
         return None
     unit = _UNIT.match(match.string, end)
