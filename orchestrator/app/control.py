@@ -1,12 +1,13 @@
 """Pausing, resuming and cancelling a study: through the daemon, another terminal's `run`, or directly."""
 
 import time
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from orchestrator.app.submitting import context
 from orchestrator.daemon.client import Client
-from orchestrator.errors import DeniedError, InputError, SweepctlError
+from orchestrator.errors import DeniedError, InputError, SweepctlError, SweepctlWarning, UnavailableError
 from orchestrator.paths import Home
 from orchestrator.records import ACTIVE, State
 from orchestrator.results.sources import Found, Local, Remote, find_study
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from orchestrator.scheduler.tickets import Ticket
 
 STOP_PATIENCE_S = 20.0
+MOST_NAMED = 8
 QUIET_S = 1.0
 """A stop that takes longer than this says what it is waiting for."""
 FINAL = (State.DONE, State.CANCELLED)
@@ -72,6 +74,22 @@ def _await_stop(found: Found, on_delay: Callable[[list[Status]], None]) -> list[
         time.sleep(0.05)
 
 
+def _warn_of_namesakes(reference: str, found: Found) -> None:
+    """A name means one study, and someone who submitted it twice may think that both have been stopped."""
+    newest, meant = found.statuses[-1], {status.id for status in found.statuses}
+    if newest.name != reference:
+        return
+    try:
+        listed = found.source.statuses(limit=1)
+    except UnavailableError:
+        return
+    namesakes = [one for one in listed if (one.name, one.owner) == (reference, newest.owner) and one.id not in meant]
+    if going_on := [one.id for one in namesakes if one.state in ACTIVE or one.recurs_at]:
+        named = ", ".join(going_on[:MOST_NAMED]) + (" and more" if len(going_on) > MOST_NAMED else "")
+        message = f"Earlier sweeps named {reference!r} go on: {named}. Stop them by id."
+        warnings.warn(message, SweepctlWarning, stacklevel=2)
+
+
 def stop(reference: str, state: State, on_delay: Callable[[list[Status]], None] = lambda _: None) -> list[Status]:
     """Pause or cancel the sweep with this id, or the whole study of this name."""
     home = Home.find()
@@ -85,6 +103,7 @@ def stop(reference: str, state: State, on_delay: Callable[[list[Status]], None] 
         found.source.client.call("sweeps", reference, action, body={}, user=caller_name())
     else:
         _stop_unsupervised(home, found.statuses, state)
+    _warn_of_namesakes(reference, found)
     return _await_stop(found, on_delay)
 
 

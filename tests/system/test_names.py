@@ -35,9 +35,9 @@ def test_a_name_stops_every_card_of_its_study_and_an_id_only_one(machine):
     def states():
         return [status["state"] for status in machine.client().call("sweeps", "night", "study")]
 
-    machine.cli("pause", first[:-1])
+    assert older not in machine.cli("pause", first[:-1]).stderr
     assert states() == ["paused", "waiting", "waiting"]
-    machine.cli("cancel", "night")
+    assert f"go on: {older}." in machine.cli("cancel", "night").stderr
     assert states() == ["cancelled"] * 3 and machine.status(older)["state"] == "waiting"
 
 
