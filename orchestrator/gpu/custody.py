@@ -153,7 +153,9 @@ class Custody:
         self._check_ceiling(setting)
         writes = writes_for(self.gpu.info, setting, self._avoided)
         ours = {*writes, *self._entry.undo}
+        self._renew_journal()
         self._look_for_lock()
+        self._look_at_modes()
         for name in [name for name in self._entry.undo if name not in writes]:
             undo_one(self.gpu, name, self._entry.undo[name])
             del self._entry.undo[name]
@@ -186,6 +188,7 @@ class Custody:
                 with contextlib.suppress(GpuError):
                     self._put_back_others()  # a job's teardown comes after the restore
                     self._look_for_lock()
+                    self._look_at_modes()
             self.forget_journal()
         finally:
             if self._journal is not None:
@@ -216,6 +219,11 @@ class Custody:
     def _save(self) -> None:
         if self._journal is not None:
             self._journal.write(self._entry)
+
+    def _renew_journal(self) -> None:
+        """No setting is made without its way back on disk, even if the journal has been deleted or damaged since."""
+        if self._journal is not None and not self._journal.holds(self._entry):
+            self._save()
 
     def _way_back(self, name: str) -> Value | None:
         if name in self.standing.writes:
@@ -274,6 +282,15 @@ class Custody:
         with contextlib.suppress(OSError):
             self._save()
         return self._may_write
+
+    def _look_at_modes(self) -> None:
+        found = self.found.modes
+        for name, now in self.gpu.controls().modes.items():
+            if found.get(name, now) != now:
+                self._tell(
+                    f"{self.gpu.info}: the job, or someone else, changed the {name} from {found[name]} to {now}. "
+                    "It is left so, because sweepctl sets no mode."
+                )
 
     def _clock_is_held(self) -> bool:
         return Throttle.CLOCK_SETTING in self.gpu.state().throttle

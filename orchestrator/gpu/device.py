@@ -1,6 +1,7 @@
 """What every GPU, real or simulated, offers its callers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from orchestrator.errors import InputError, SweepctlError
@@ -37,6 +38,8 @@ class Controls(NamedTuple):
     values: Writes
     enforced_limit_mw: int | None
     """The lowest of all limits on power: ours, and others such as the chassis's."""
+    modes: Mapping[str, str] = MappingProxyType({})
+    """Settings that sweepctl reads and never writes, in words: "persistence mode" may be "on"."""
 
 
 class State(NamedTuple):

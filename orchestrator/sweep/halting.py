@@ -1,6 +1,6 @@
 """Halting a sweep that is only wasting the night."""
 
-from orchestrator.flags import Flag
+from orchestrator.flags import INVALID, Flag
 from orchestrator.knobs import GRAPHICS_CLOCK, POWER_LIMIT, Control
 from orchestrator.records import LAST_LINES, Run, RunStatus
 from orchestrator.spec.plan import Plan
@@ -45,6 +45,9 @@ class FailureLimit:
             self._streak = 0
             if not run.usable and run.error:
                 self.last_problem = run.error
+            elif not run.usable and not self.last_problem:
+                flags = ", ".join(flag for flag in run.flags if flag in INVALID)
+                self.last_problem = f"every run is invalid, the first with {flags}. See docs/measurement.md."
             return
         self.last_problem = _problem(result)
         if Flag.UNSUPPORTED not in run.flags:

@@ -46,6 +46,7 @@ _AMPERE = 7
 _HOPPER = 9
 _UNKNOWN_ARCHITECTURE = 0xFFFFFFFF
 _POWER_INSTANT = 186
+_COMPUTE_MODES = {0: "default", 1: "exclusive thread", 2: "prohibited", 3: "exclusive process"}
 _VALUE_FIELDS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 
 _WHOLE_UUID = re.compile(r"GPU-[0-9a-f]+(-[0-9a-f]+){3}-[0-9a-f]{12}")
@@ -171,7 +172,15 @@ class NvmlGpu:
             values[LIMIT.name] = (limit_mw,)
         if application := self._application_clocks(nv.nvmlDeviceGetApplicationsClock):
             values[APPLICATION_CLOCKS.name] = tuple(application)
-        return Controls(values, self._get(nv.nvmlDeviceGetEnforcedPowerLimit) or None)
+        return Controls(values, self._get(nv.nvmlDeviceGetEnforcedPowerLimit) or None, self._modes())
+
+    def _modes(self) -> dict[str, str]:
+        modes = {}
+        if (persistence := self._get(nv.nvmlDeviceGetPersistenceMode)) is not None:
+            modes["persistence mode"] = "on" if persistence else "off"
+        if (compute := self._get(nv.nvmlDeviceGetComputeMode)) in _COMPUTE_MODES:
+            modes["compute mode"] = _COMPUTE_MODES[compute]
+        return modes
 
     def _draw_w(self, milliwatts: float | None) -> float | None:
         power_w = _watts(milliwatts)

@@ -18,7 +18,7 @@
 /* Every number of a GPU, with its value on an H100. profiles.py has other cards. */
 #define FIELDS(X)                                                                                   \
     /* The card. */                                                                                 \
-    X(architecture, 9) X(driver, 580) X(persistence, 1) X(mig, 0) X(lost, 0)                        \
+    X(architecture, 9) X(driver, 580) X(persistence, 1) X(mig, 0) X(lost, 0) X(compute_mode, 0)     \
     X(lowest_mhz, 345) X(top_mhz, 1980) X(clock_steps, 109) X(idle_mhz, 345)                        \
     X(top_memory_mhz, 2619) X(low_memory_mhz, 1593) /* 0: it has one memory clock */                \
     X(min_limit_mw, 200000) X(max_limit_mw, 700000)                                                 \

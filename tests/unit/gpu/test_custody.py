@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -54,6 +55,18 @@ def ended(monkeypatch):
     tokens = []
     monkeypatch.setattr(custody_module, "end_marked", tokens.append)
     return tokens
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda path: shutil.rmtree(path.parent), lambda path: path.write_text("{")], ids=["deleted", "cut"]
+)
+def test_a_journal_that_is_spoilt_under_its_holder_is_written_again_before_the_next_setting(gpu, journal, spoil):
+    found = gpu.controls()
+    custody = Custody(gpu, journal, TOKEN)
+    custody.apply(Setting(power_limit_w=400))
+    spoil(journal.path)
+    custody.apply(Setting(power_limit_w=300))
+    assert recover(gpu, journal, 0) and gpu.controls() == found
 
 
 def test_what_the_job_changed_is_put_back_between_runs_and_after_its_teardown(gpu, journal):
