@@ -7,6 +7,8 @@ import logging
 import os
 import signal
 import socket
+from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import IO
 
 from aiohttp import web
@@ -26,6 +28,7 @@ from orchestrator.scheduler.supervisor import Supervisor
 from orchestrator.store.database import database_url
 from orchestrator.store.store import Store
 
+SOCKET_CHECK_S = 1.0
 log = logging.getLogger("sweepctl")
 
 
@@ -74,6 +77,22 @@ def _listen(home: Home, group: str | None) -> socket.socket:
     return listener
 
 
+async def _keep_listening(
+    listener: asyncio.Server, listen: Callable[[], Awaitable[asyncio.Server]], path: Path, report: Callable[[str], None]
+) -> None:
+    """Without its socket's file, a daemon could be neither reached nor replaced."""
+    try:
+        while True:
+            await asyncio.sleep(SOCKET_CHECK_S)
+            if not os.path.lexists(path):
+                with contextlib.suppress(OSError, InputError):  # the next look tries again
+                    listener.close()
+                    listener = await listen()
+                    report(f"The socket {path} was deleted, and has been made again.")
+    finally:
+        listener.close()
+
+
 async def _claim(spool: Spool, home: Home) -> IO[str]:
     for _ in range(10):  # `status` looks at the same lock for an instant
         if claim := spool.claim(DAEMON):
@@ -120,9 +139,12 @@ async def serve(home: Home, site: Site, simulate: str | None) -> int:
         api = web.AppRunner(application(supervisor, holds, simulate), access_log=None, shutdown_timeout=1)
         await api.setup()
         assert api.server
-        listener = await loop.create_unix_server(
-            Connections(api.server, _uid_of), sock=_listen(home, config.socket_group), backlog=128
-        )
+        connections = Connections(api.server, _uid_of)
+
+        async def listen() -> asyncio.Server:
+            return await loop.create_unix_server(connections, sock=_listen(home, config.socket_group), backlog=128)
+
+        listening = asyncio.create_task(_keep_listening(await listen(), listen, home.socket, queue.report))
         log.info("listening on %s%s", home.socket, f" [simulated: {simulate}]" if simulate else "")
         notify("READY=1")
         watchdog = asyncio.create_task(_pet_watchdog())
@@ -130,7 +152,7 @@ async def serve(home: Home, site: Site, simulate: str | None) -> int:
         notify("STOPPING=1")
         watchdog.cancel()
         holds.stop()
-        listener.close()
+        listening.cancel()
         await api.cleanup()
         home.socket.unlink(missing_ok=True)
     return 1 if supervisor.quarantine.reasons else 0

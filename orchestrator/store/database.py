@@ -140,6 +140,12 @@ class Database:
         if (found := sqlite_file.file_id(path)) != self._file_id:
             self._engine.dispose()
             self._file_id, self._revision = found, None
+        # SQLite takes an empty file for a new database, and deletes the log that other connections go on writing to.
+        if (self._revision or not self._may_create) and sqlite_file.is_empty(path):
+            raise UnavailableError(
+                f"The database {self} was emptied while in use. Stop the daemon or `run`, put a backup in its place "
+                "or delete it, and start again."
+            )
 
     def prepare(self, needs: str = OLDEST_USABLE) -> None:
         """Create the schema if there is none, and see that it has the migration `needs`.

@@ -103,8 +103,8 @@ class Guard:
             deleted = self._file is not None and self._file.deleted
             if self._file and deleted:
                 self._bring_back(self._file)
+            self._store.database.prepare()
             if self._file is None:
-                self._store.database.prepare()
                 self._file = OpenFile(path)
         except (sqlite3.Error, OSError) as error:
             raise UnavailableError(f"The database {path} cannot be opened or put back: {error}") from None

@@ -19,6 +19,13 @@ def file_id(path: Path) -> FileId | None:
     return status.st_dev, status.st_ino
 
 
+def is_empty(path: Path) -> bool:
+    try:
+        return path.stat().st_size == 0
+    except FileNotFoundError:
+        return False
+
+
 def _put_in_place(path: Path, make: Callable[[], None]) -> bool:
     """Call `make` unless there is a database. A deleted one's log and index must not be taken for the new one's."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -50,6 +50,32 @@ def test_a_daemon_that_finds_its_database_gone_says_so_and_measures_again(machin
     assert "had lost 1 unfinished" in machine.client().call("ping")["problems"][0]
 
 
+def test_an_emptied_database_is_reported_and_takes_no_run_until_it_is_replaced(machine):
+    daemon = machine.daemon()
+    machine.submit(machine.spec(SECOND_WAITS, sweep=BOTH))
+    until(lambda: executions(machine) == 2)
+    machine.cli("db", "backup", "backup.db")
+    (machine.home / "sweepctl.db").write_bytes(b"")
+    go(machine)
+    machine.reach("waiting", reason="emptied")
+    assert "emptied" in until(lambda: machine.client().call("ping")["database_problem"]) and machine.restored()
+    daemon.terminate()
+    daemon.wait()
+    shutil.copy(machine.root / "backup.db", machine.home / "sweepctl.db")
+    machine.daemon()
+    machine.reach("done")
+    assert len(machine.rows()) == executions(machine) == 2
+
+
+def test_a_deleted_socket_is_made_again(machine):
+    machine.daemon("--simulate", "h100")
+    path = machine.home / "sweepctl.sock"
+    mode = path.stat().st_mode
+    path.unlink()
+    until(path.exists)
+    assert "was deleted" in machine.cli("ping").stdout and path.stat().st_mode == mode
+
+
 def test_files_that_are_cut_short_are_named_and_stop_nothing_else(machine):
     daemon = machine.daemon()
     torn = machine.submit(machine.spec(name="torn", schedule=LATER))
