@@ -1,4 +1,6 @@
 #!/bin/sh
-# For slurm.conf's Epilog: put back whatever a job that was killed outright left changed.
+# For slurm.conf's Epilog: end the lease that the prolog took for the job, if it took one.
+/opt/sweepctl/bin/sweepctl slurm epilog
+# Then put back whatever a job that was killed outright left changed. A hold stays.
 # If a GPU cannot be restored this fails, and Slurm drains the node.
 exec /opt/sweepctl/bin/sweepctl restore --wait 10s --skip-busy

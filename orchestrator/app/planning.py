@@ -1,6 +1,6 @@
 """What `plan` does: says what a spec would do, and changes nothing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator.app.allocation import with_usable_gpus
 from orchestrator.app.programs import check_programs
@@ -9,6 +9,7 @@ from orchestrator.errors import InputError
 from orchestrator.gpu import probe
 from orchestrator.gpu.backend import Backend, backend_for
 from orchestrator.gpu.device import Client, GpuInfo
+from orchestrator.gpu.nvidia.rights import NEEDS_ROOT
 from orchestrator.gpu.writes import avoided_by, undo_for, writes_for
 from orchestrator.knobs import control_named
 from orchestrator.paths import Home
@@ -95,13 +96,26 @@ def _preview(plan: Plan, config: Config, backend: Backend, clients: dict[str, li
     return Preview(plan, calls, [backend.call_text(*write) for write in undo.items()], warnings, notes)
 
 
+def _as_run_would_find(gpus: list[GpuInfo], spec: Spec) -> list[GpuInfo]:
+    """A caller who lacks only root lacks nothing where the daemon lends its setters."""
+    if all(gpu.refusal != NEEDS_ROOT for gpu in gpus):
+        return gpus
+    from orchestrator.app import borrowing
+
+    lender = borrowing.find_lender(Home.find())
+    if lender is None or not lender.suits(spec):
+        return gpus
+    return [replace(gpu, refusal=None) if gpu.refusal == NEEDS_ROOT else gpu for gpu in gpus]
+
+
 def preview(spec: Spec, simulate: str | None = None) -> list[Preview]:
     """One for each sweep that the spec makes. What site policy forbids is refused here as `run` would."""
     config, simulate = load_config(Home.find().config), admission.canonical(simulate)
     survey = probe.Survey() if simulate else probe.full_survey(with_clients=True)
+    gpus = _as_run_would_find(survey.gpus, spec)
 
     def present(*_: object) -> list[GpuInfo]:
-        return survey.gpus
+        return gpus
 
     if not simulate:
         spec = with_usable_gpus(spec, present)

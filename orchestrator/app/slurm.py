@@ -49,6 +49,30 @@ def comment_for(setting: Setting) -> str:
     return COMMENT_PREFIX + ",".join(f"{key}={value:g}" for key, value in values.items() if value is not None)
 
 
+def asked_in(comment: str) -> dict[str, str]:
+    """By the names of the knobs, what a job's comment asks for. Other words may stand before and after."""
+    words = comment.partition(COMMENT_PREFIX)[2].split()
+    asked = {}
+    for part in words[0].split(",") if words else [""]:
+        key, _, value = part.partition("=")
+        knob = COMMENT_KEYS.get(key.lower())
+        if knob is None or not value or knob.name in asked:
+            raise InputError(
+                f"{part[:40]!r} is not understood. Write --comment={COMMENT_PREFIX}clock=1200,cap=400, with each of "
+                f"{', '.join(COMMENT_KEYS)} at most once."
+            )
+        asked[knob.name] = value
+    return asked
+
+
+def has_ended(job: str) -> bool:
+    """False too while Slurm cannot say."""
+    try:
+        return _slurm("squeue", "--noheader", f"--jobs={job}", "--format=%T") in ("", "PENDING")
+    except SweepctlError as error:
+        return "Invalid job id" in str(error)
+
+
 def batch_script(spec: "Spec") -> str:
     """The spec travels inside the script, so a node needs no copy of the file and a requeue sees the same one."""
     command = shlex.join(boot.command("orchestrator.cli", "slurm-job", "-", "--study", new_id()))

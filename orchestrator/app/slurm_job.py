@@ -3,7 +3,7 @@
 import signal
 import time
 
-from orchestrator.app import slurm
+from orchestrator.app import borrowing, slurm
 from orchestrator.app.allocation import counted_within_job
 from orchestrator.app.running import Observer, run_spec
 from orchestrator.app.submitting import submit
@@ -14,6 +14,11 @@ from orchestrator.paths import Home
 from orchestrator.records import ACTIVE, State
 from orchestrator.spec.model import Spec
 from orchestrator.status import Status
+
+OUTSIDE_THE_JOB = (
+    "This sweep runs in the node's daemon, outside the job's CPU and memory limits: it uses a sensor of the site's, "
+    "or the daemon lends no setters."
+)
 
 
 def _through_daemon(client: Client, spec: Spec, key: str, study_id: str | None) -> tuple[list[Status], int | None]:
@@ -35,11 +40,21 @@ def _through_daemon(client: Client, spec: Spec, key: str, study_id: str | None) 
     return statuses, next(iter(received), None)
 
 
+def _daemon_to_hand_to(spec: Spec) -> Client | None:
+    """None if the sweep can run inside the job: on its own rights, or on those that it borrows."""
+    home = Home.find()
+    if (lender := borrowing.find_lender(home)) is not None:
+        return None if lender.suits(spec) else lender.client
+    client = Client.find(home)
+    return client if client is not None and not borrowing.has_rights_of(client) else None
+
+
 def carry_out(spec: Spec, study_id: str | None, observer: Observer) -> tuple[list[Status], bool]:
     """How the job's sweeps stand, and whether the job should requeue itself to go on with them."""
     spec = counted_within_job(spec, probe.survey())
     key = slurm.job_key(spec)
-    if client := Client.find(Home.find()):
+    if client := _daemon_to_hand_to(spec):
+        observer.warn(OUTSIDE_THE_JOB)
         statuses, interruption = _through_daemon(client, spec, key, study_id)
     else:
         finished = run_spec(spec, None, observer, key, study_id)

@@ -1,4 +1,4 @@
-"""A standing setting: hold and release."""
+"""Settings that a site keeps: hold and release, and one for each Slurm job."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -85,4 +85,17 @@ def release(gpus: Gpus = None, as_json: Json = False) -> None:
     raise typer.Exit(0 if all(status.state == HoldState.RELEASED for status in released.holds) else 1)
 
 
-COMMANDS = (hold, release)
+def slurm(stage: Annotated[str, typer.Argument(help="prolog or epilog.")]) -> None:
+    """For Slurm's scripts: give a job the setting that its comment asks for, and take it back.
+
+    \b
+    sweepctl slurm prolog
+    sweepctl slurm epilog
+    """
+    from orchestrator.app import slurm_hooks
+
+    stages = {"prolog": slurm_hooks.prolog, "epilog": slurm_hooks.epilog}
+    stages[output.one_of("slurm", stage, list(stages))]()
+
+
+COMMANDS = (hold, release, slurm)

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-NEEDS_ROOT = "changing clocks or limits needs root (CAP_SYS_ADMIN). Use sudo, or `sweepctl submit` to a root daemon"
+NEEDS_ROOT = "changing clocks or limits needs root (CAP_SYS_ADMIN). Use sudo, or get access to a root daemon"
 _CAP_SYS_ADMIN = 21
 
 
