@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+from tests.support.lease_kills import LeaseKills
 from tests.support.standin import CRASH, HANG, until
 
 SHOW = ("standin", "show", "0")
@@ -242,3 +243,9 @@ def test_the_account_waits_for_a_database_that_is_away(machine):
     until(lambda: not list((machine.home / "leases").iterdir()))
     [lease] = machine.client().call("leases", since=time.time() - 600)
     assert lease["final"] and lease["energy_j"] > 0 and lease["state"] == "done"
+
+
+@pytest.mark.parametrize(("with_daemon", "kills"), [(True, 7), (False, 3)])
+def test_no_kill_of_ours_leaves_the_gpu_changed_or_touches_the_job(machine, with_daemon, kills):
+    count = LeaseKills(machine, with_daemon).run(kills)
+    assert (count.left_changed, count.jobs_ended, count.jobs_restarted) == (0, 0, 0) and count.under_a_setting

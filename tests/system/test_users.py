@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
+from orchestrator.errors import DeniedError
 from tests.conftest import REPOSITORY, needs_root
-from tests.support.node import FIRST, GROUP, SECOND, as_user
+from tests.support.node import FIRST, GROUP, SECOND, User, as_user
 from tests.support.standin import until
 
 pytestmark = needs_root
@@ -103,3 +104,38 @@ def test_marks_arrive_although_the_home_is_closed_to_the_user(node):
     env = {"SUDO_UID": str(FIRST), "SUDO_GID": str(FIRST), "SWEEPCTL_HOME": str(closed)}
     node.cli("run", spec, cwd=folder, env=env)
     assert node.json("export", "test", env=env)[0]["steps"] == 7
+
+
+def test_two_users_hold_leases_and_neither_touches_the_other_or_passes_policy(node):
+    node.configure(f'socket_group = "{GROUP}"\n[policy]\nmin_graphics_mhz = 600')
+    first, second = as_user(node, FIRST), as_user(node, SECOND)
+    job = ("sh", "-c", "id -u > who; until test -e go; do sleep 0.05; done")
+    jobs = [
+        node.start("exec", "--gpus", gpu, "--clock", 900 + 300 * gpu, "--summary", "s.json", "--", *job, **user)
+        for gpu, user in enumerate((first, second))
+    ]
+    until(lambda: all((user["cwd"] / "who").exists() for user in (first, second)))
+    assert [node.controls(gpu)["lock_mhz"] for gpu in (0, 1)] == [900, 1200]
+    leases = {lease["owner"]: lease["id"] for lease in node.json("status", "--leases", **second)}
+    assert "Only they or root" in node.cli("cancel", leases[str(FIRST)], status=2, **second).stderr
+    with pytest.raises(DeniedError, match="Only they or root"):
+        User(node, SECOND).call("leases", leases[str(FIRST)], "setting", body={"setting": {"graphics_mhz": 600}})
+    with pytest.raises(DeniedError, match="policy"):
+        User(node, FIRST).call("leases", leases[str(FIRST)], "setting", body={"setting": {"graphics_mhz": 450}})
+
+    intruder = subprocess.Popen(["sleep", "600"], env=node.env, **second)
+    node.add_client(intruder.pid, gpu=0)
+    until(node.restored)
+    calls = node.calls()
+    assert "in use by" in node.cli("exec", "--gpus", 0, "--cap", 300, "--", "true", status=2, **first).stderr
+    assert "policy" in node.cli("exec", "--gpus", 0, "--clock", 450, "--", "true", status=2, **second).stderr
+    assert node.calls() == calls
+    node.cli("exec", "--gpus", 0, "--cap", 300, "--", "true", **second)  # the process there is their own
+    intruder.kill()
+    intruder.wait()
+
+    for user in (first, second):
+        (user["cwd"] / "go").touch()
+    assert ["the job runs on" in node.finish(process).stderr for process in jobs] == [True, False]
+    assert (first["cwd"] / "who").read_text() == f"{FIRST}\n" and node.controls(1)["lock_mhz"] == 0
+    assert {total["user"] for total in node.json("savings", **first)["by_user"]} == {str(FIRST), str(SECOND)}

@@ -1,0 +1,130 @@
+"""On the stand-in: what `exec` costs beside the bare job, and what killing its processes costs the GPU and the job."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+
+import psutil
+
+from benchmarks.common import show, standin_machine
+from orchestrator import boot
+from orchestrator.app.metered_lease import ACCOUNT_PERIOD_S
+from tests.support.lease_kills import LeaseKills
+from tests.support.standin import until
+
+STARTS = 9
+WATCH_S = 60
+SETTING = ("--gpus", "0", "--clock", "900", "--cap", "300")
+ACCOUNTS_A_DAY = round(86400 / ACCOUNT_PERIOD_S)
+HURRIED_HOLDER = """
+import sys
+if "orchestrator.scheduler.holder" in sys.orig_argv:
+    from orchestrator.scheduler import holder
+    holder.LOOK_S, holder.CHECK_S = 0.0002, 0.0008
+"""
+WEEK = f"""
+from orchestrator.app import executing, leasing, metered_lease
+from orchestrator.app.choosing import Choice
+from orchestrator.lease.records import LeaseKind, Terms
+
+metered_lease.ACCOUNT_PERIOD_S = 0
+gpus = leasing.chosen_gpus([0])
+terms = Terms("week", LeaseKind.EXEC, [gpus[0].uuid])
+metered = metered_lease.MeteredLease(terms, Choice(executing.knobs_asked(900, None, 300)), gpus, print)
+for day in range(7):
+    for _ in range({ACCOUNTS_A_DAY}):
+        metered.look()
+    print(flush=True)
+    input()
+assert metered.finish().ended_early is None
+"""
+
+
+def delay_s(machine, *before):
+    """The median time until the job reads its own clock."""
+    delays_s = []
+    for _ in range(STARTS):
+        began_s = time.time()
+        done = subprocess.run([*before, "date", "+%s.%N"], env=machine.env, capture_output=True, check=True)
+        delays_s.append(float(done.stdout) - began_s)
+    return statistics.median(delays_s)
+
+
+def cpu_s(processes):
+    return sum(process.cpu_times().user + process.cpu_times().system for process in processes)
+
+
+def private_mb(processes):
+    """Pages that several processes share are divided among them."""
+    return sum(process.memory_full_info().pss for process in processes) / 1e6
+
+
+def cost(way, with_daemon, flags):
+    with standin_machine() as machine:
+        if "--best" in flags:
+            machine.become("h100")
+            machine.set(compute_pct=20, ridge_pct=0)
+            job = ("standin", "job", "0", "10", "50")
+            machine.cli("run", machine.spec(job, sweep={"graphics_mhz": [1200]}, repeats=3))
+        daemon = [psutil.Process(machine.daemon().pid)] if with_daemon else []
+        added_s = delay_s(machine, *boot.command("orchestrator.cli", "exec", *flags, "--")) - delay_s(machine)
+        daemon_mb = private_mb(daemon)
+        machine.start("exec", *flags, "--", "sleep", "1001")
+        until(lambda: any(process.name() == "sleep" for process in machine.processes("sleep 1001")))
+        time.sleep(2)
+        ours = [process for process in machine.processes() if process.cmdline() != ["sleep", "1001"]]
+        before_s = cpu_s(ours)
+        time.sleep(WATCH_S)
+        return {
+            "way": way,
+            "s before the job": added_s,
+            "% of a core": 100 * (cpu_s(ours) - before_s) / WATCH_S,
+            "MB added": private_mb(ours) - daemon_mb,
+        }
+
+
+def week():
+    """A week's readings and accounts with no pause between them, and a holder that looks as often as it can."""
+    with standin_machine() as machine:
+        (machine.root / "sitecustomize.py").write_text(HURRIED_HOLDER)
+        machine.env["PYTHONPATH"] = f"{machine.root}:{boot.ROOT}"
+        machine.configure("requests_per_s = 100000")
+        machine.daemon()
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, "-c", WEEK], env=machine.env, **pipes) as borrower:
+            for day in range(1, 8):
+                assert borrower.stdout.readline() == "\n"
+                yield {"day": day, "MB with the daemon": private_mb(machine.processes())}
+                print(file=borrower.stdin, flush=True)
+        assert borrower.returncode == 0, json.dumps(machine.client().call("leases"))
+
+
+def kills(count):
+    for way, with_daemon, share in (("through the daemon", True, 0.75), ("as root, alone", False, 0.25)):
+        with standin_machine() as machine:
+            yield {"way": way} | vars(LeaseKills(machine, with_daemon).run(round(share * count)))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["cost", "week", "kills"])
+    parser.add_argument("--kills", type=int, default=200)
+    options = parser.parse_args()
+    if options.only in (None, "cost"):
+        ways = (
+            ("through the daemon", True, SETTING),
+            ("--best, through the daemon", True, ("--gpus", "0", "--best", "test", "--max-slowdown", "100%")),
+            ("as root, alone", False, SETTING),
+        )
+        show("What exec adds to the bare job", [cost(*way) for way in ways])
+    if options.only in (None, "week"):
+        show("A simulated week", list(week()))
+    if options.only in (None, "kills"):
+        show("Seeded kills", list(kills(options.kills)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""What one lease is said to have saved, and what many add up to."""
+
+import pytest
+
+from orchestrator.lease.records import Account, LeaseKind, LeaseRecord
+from orchestrator.lease.saving import Expectation, estimate
+from orchestrator.lease.totals import total_up
+from orchestrator.records import Origin, State
+
+KWH = 3.6e6
+SWEEP = Expectation("s1", "train", power_w=400, saving_pct=20, saving_ci_pct=(10, 50))
+
+
+def lease(owner="a", gpus="G0", origin=Origin.MEASURED, granted_at=0.0, **account):
+    record = LeaseRecord("l1", "train", LeaseKind.EXEC, State.DONE, owner, "node", gpus, 0.0, origin=origin)
+    record.granted_at, record.account = granted_at, Account(time_s=3600, **account)
+    return record
+
+
+def test_a_saving_is_of_what_the_baseline_would_have_used():
+    saving = estimate(SWEEP, energy_j=3600, time_s=9)
+    assert saving.saved_j == pytest.approx(900) and saving.saved_ci_j == pytest.approx((400, 3600))
+
+
+@pytest.mark.parametrize("power_w", [290, 510])
+def test_no_saving_is_claimed_for_a_job_that_draws_unlike_the_sweep(power_w):
+    saving = estimate(SWEEP, energy_j=10 * power_w, time_s=10)
+    assert saving.saved_j is None and f"{power_w} W" in saving.doubt
+
+
+def test_measured_energy_and_estimated_savings_are_kept_apart():
+    totals = total_up(
+        [
+            lease(energy_j=2 * KWH, saved_j=KWH, saved_ci_j=(0.5 * KWH, 2 * KWH)),
+            lease("b", energy_j=KWH),
+            lease("b"),
+            lease(origin=Origin.SIMULATED, energy_j=KWH, saved_j=KWH),
+            lease(granted_at=None),
+        ]
+    )
+    overall = totals.overall
+    assert (overall.leases, overall.estimated, overall.unmetered) == (3, 1, 1)
+    assert (overall.energy_kwh, overall.saved_kwh) == pytest.approx((3, 1))
+    assert overall.saved_ci_kwh == pytest.approx((0.5, 2)) and totals.by_user["b"].estimated == 0
+
+
+def test_a_lease_is_divided_among_its_gpus_and_cut_at_the_start_of_the_period():
+    both = lease(gpus="G0,G1", energy_j=4 * KWH, gpu_energy_j={"G0": 3 * KWH, "G1": KWH}, saved_j=KWH)
+    totals = total_up([both], since=1800)
+    assert [totals.by_gpu[uuid].energy_kwh for uuid in ("G0", "G1")] == pytest.approx([1.5, 0.5])
+    assert totals.overall.saved_kwh == pytest.approx(0.5) and totals.overall.saved_ci_kwh is None

@@ -1,0 +1,45 @@
+"""The running sums of a long job."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from orchestrator.meter.tally import Accumulator
+
+
+class Card:
+    info = SimpleNamespace(max_limit_w=700)
+
+    def __init__(self, counter_j, power_w=100.0):
+        self.counter_j, self.power_w = counter_j, power_w
+
+    def energy_j(self):
+        return self.counter_j
+
+    def state(self):
+        return SimpleNamespace(power_w=self.power_w)
+
+
+def test_a_counter_that_is_reset_costs_only_that_step():
+    card = Card(0)
+    accumulator = Accumulator(card)
+    for now_s, card.counter_j in ((0, 5000), (10, 6000), (20, 300), (30, 1300)):
+        accumulator.read(now_s)
+    assert (accumulator.sum.energy_j, accumulator.sum.metered_s) == (2000, 20)
+
+
+def test_without_a_counter_power_is_integrated_but_not_across_a_silence_or_a_stray_reading():
+    card = Card(None)
+    accumulator = Accumulator(card)
+    for now_s, card.power_w in ((0, 100), (1, 15_000), (2, 300), (60, 300), (61, 300)):
+        accumulator.read(now_s)
+    assert (accumulator.sum.energy_j, accumulator.sum.metered_s) == (700, 3)
+
+
+def test_a_job_that_ends_before_the_counter_moves_has_not_used_nothing():
+    accumulator = Accumulator(Card(5000))
+    accumulator.read(0)
+    first = replace(accumulator.sum)
+    accumulator.read(0.02)
+    assert accumulator.sum.since(first).energy_j == pytest.approx(2)
