@@ -20,7 +20,7 @@ from orchestrator.gpu.journal import Journal
 from orchestrator.paths import Home
 from orchestrator.processes import Identity
 from orchestrator.records import State
-from orchestrator.results.loaded import Results
+from orchestrator.results.loaded import Results, results_of
 from orchestrator.results.sources import Local, Remote, Source
 from orchestrator.scheduler import admission
 from orchestrator.scheduler.foreground import Foreground
@@ -146,7 +146,4 @@ def run(spec: str | os.PathLike[str] | Mapping[str, Any], *, simulate: str | Non
         if status.state != State.DONE:
             kind = InputError if finished.refused else SweepctlError
             raise kind(f"{status.name} ({status.id}) is {status.state}: {status.reason or 'it was asked to stop'}")
-    *others, last = finished.statuses
-    if others:
-        observer.warn(f"These are the last GPU's results. `load` gives the others: {', '.join(s.id for s in others)}.")
-    return finished.results(last)
+    return results_of(finished.source, finished.statuses)

@@ -7,6 +7,7 @@ import pytest
 
 from orchestrator.errors import DeniedError
 from tests.conftest import REPOSITORY, needs_root
+from tests.support.borrower import borrower
 from tests.support.node import FIRST, GROUP, SECOND, User, as_user
 from tests.support.standin import until
 
@@ -108,7 +109,7 @@ def test_marks_arrive_although_the_home_is_closed_to_the_user(node):
 
 def test_two_users_hold_leases_and_neither_touches_the_other_or_passes_policy(node):
     node.configure(f'socket_group = "{GROUP}"\n[policy]\nmin_graphics_mhz = 600')
-    first, second = as_user(node, FIRST), as_user(node, SECOND)
+    first, second = borrower(node, FIRST), borrower(node, SECOND)
     job = ("sh", "-c", "id -u > who; until test -e go; do sleep 0.05; done")
     jobs = [
         node.start("exec", "--gpus", gpu, "--clock", 900 + 300 * gpu, "--summary", "s.json", "--", *job, **user)
@@ -123,7 +124,7 @@ def test_two_users_hold_leases_and_neither_touches_the_other_or_passes_policy(no
     with pytest.raises(DeniedError, match="policy"):
         User(node, FIRST).call("leases", leases[str(FIRST)], "setting", body={"setting": {"graphics_mhz": 450}})
 
-    intruder = subprocess.Popen(["sleep", "600"], env=node.env, **second)
+    intruder = subprocess.Popen(["sleep", "600"], **second | {"env": node.env})
     node.add_client(intruder.pid, gpu=0)
     until(node.restored)
     calls = node.calls()
