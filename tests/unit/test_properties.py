@@ -7,7 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from orchestrator import units
-from orchestrator.daemon.api import Submission
+from orchestrator.daemon.requests import Submission
 from orchestrator.errors import InputError
 from orchestrator.importing.logs import read_log
 from orchestrator.importing.series import summarise
