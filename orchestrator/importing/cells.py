@@ -58,12 +58,22 @@ def to_arrow(indices: np.ndarray) -> pa.Array:
     return pa.Array.from_buffers(pa.int64(), len(indices), [None, pa.py_buffer(indices.astype(np.int64))])
 
 
+def lines_of(text: str) -> pa.Array:
+    """Each line with its line feed, likewise without pandas."""
+    raw = text.encode(errors="replace")
+    ends = np.flatnonzero(np.frombuffer(raw, np.uint8) == ord("\n")) + 1
+    offsets = np.append(0, ends).astype(np.int32)
+    return pa.Array.from_buffers(pa.string(), len(ends), [None, pa.py_buffer(offsets), pa.py_buffer(raw)])
+
+
+_SPACE = pc.ascii_rtrim(lines_of(" \n"), "\n")[0]
+
+
 def joined(parts: list[pa.Array]) -> pa.Array:
-    """Columns as one, with spaces between their cells. The space, too, is made without pandas."""
+    """Columns as one, with spaces between their cells."""
     if len(parts) == 1:
         return parts[0]
-    space = pa.Array.from_buffers(pa.string(), 1, [None, pa.py_buffer(np.array([0, 1], np.int32)), pa.py_buffer(b" ")])
-    return pc.binary_join_element_wise(*parts, space[0])
+    return pc.binary_join_element_wise(*parts, _SPACE)
 
 
 def distinct(cells: pa.Array) -> tuple[list[str], np.ndarray]:

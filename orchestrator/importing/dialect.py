@@ -1,6 +1,7 @@
 """What a table's first lines show: its separator, its decimal mark, and where its header is."""
 
 import csv
+import itertools
 import re
 import statistics
 from collections.abc import Callable
@@ -51,7 +52,8 @@ def is_data(cells: list[str]) -> bool:
 def body_of(lines: list[str]) -> list[str]:
     """A few lines from below any titles, each of them a whole row."""
     later = lines[min(len(lines) // 2, max(len(lines) - SAMPLED_ROWS, 0)) :]
-    rows = [line for line in later if re.search(r"\d", line) and line.count('"') % 2 == 0] or later
+    whole = (line for line in later if re.search(r"\d", line) and line.count('"') % 2 == 0)
+    rows = list(itertools.islice(whole, SAMPLED_ROWS)) or later
     if len(lines) <= 2 * SAMPLED_ROWS:
         return rows[min(len(rows) // 2, max(len(rows) - 3, 0)) :]
     return rows[:SAMPLED_ROWS]

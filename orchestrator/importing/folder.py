@@ -10,9 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
-from itertools import repeat
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 
@@ -23,7 +21,7 @@ from orchestrator.importing.recorded import Imported, Recorded, complete, scalar
 from orchestrator.importing.series import summarise
 from orchestrator.importing.source import Progress, no_progress
 from orchestrator.knobs import GRAPHICS_CLOCK, MEMORY_CLOCK, POWER_LIMIT, every_knob
-from orchestrator.records import RESERVED_NAMES, Run, Sample, Setting
+from orchestrator.records import RESERVED_NAMES, Run, Setting
 
 _PLACEHOLDERS = {
     "app": "workload",
@@ -54,10 +52,8 @@ class _LogRun:
 class ImportedFolder(Imported):
     packed_samples: dict[str, np.ndarray]
 
-    def samples_of(self, run: Run) -> Iterator[Sample]:
-        # Plain tuples in the order of Sample's fields, because there are millions.
-        unknown = [repeat(None)] * (len(Sample._fields) - 3)
-        return cast(Iterator[Sample], zip(*self.packed_samples[run.details["file"]].tolist(), *unknown, strict=False))
+    def samples_of(self, run: Run) -> Iterator[tuple[int, ...]]:
+        return zip(*self.packed_samples[run.details["file"]].tolist(), strict=True)
 
 
 def name_pattern(pattern: str) -> re.Pattern[str]:
@@ -199,7 +195,7 @@ def read_folder(
             result.columns += [column for column in read.log.columns if column not in result.columns]
             result.warnings += [text if text == NO_TIMES else f"{name}: {text}" for text in read.log.warnings]
             gpu, uuid = named.get("gpu", ""), named.get("gpu_uuid", "")
-            workload = named.get("workload", folder.resolve().name)
+            workload = named.get("workload") or folder.resolve().name
             sweeps.setdefault((gpu, uuid, workload), Recorded(gpu, workload, gpu_uuid=uuid)).runs.append(read.run)
     # A large study has a few logs that were cut off. If most are refused, the options are wrong.
     if 2 * len(refusals) >= len(files):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from orchestrator.flags import Flag, Verdict
 from orchestrator.importing.columns import Column
 from orchestrator.knobs import every_knob
-from orchestrator.records import Run, Sample, Scalar, Setting, params_key
+from orchestrator.records import Run, Scalar, Setting, params_key
 from orchestrator.units import finite
 
 
@@ -30,7 +30,8 @@ class Imported:
     sweeps: list[Recorded]
     warnings: list[str]
 
-    def samples_of(self, run: Run) -> Iterable[Sample]:
+    def samples_of(self, run: Run) -> Iterable[tuple[int, ...]]:
+        """Each as the first fields of a Sample."""
         return ()
 
 

@@ -12,7 +12,7 @@ from pyarrow import csv
 
 from orchestrator.errors import InputError
 from orchestrator.importing import dialect
-from orchestrator.importing.cells import is_value, joined, to_arrow, to_numpy
+from orchestrator.importing.cells import is_value, joined, lines_of, to_arrow, to_numpy
 from orchestrator.importing.delimited import Delimited
 from orchestrator.importing.source import MOST_LINES_IN_A_CELL
 
@@ -98,31 +98,26 @@ def _is_cut(table: Delimited, cells: list[str]) -> bool:
     return len(cells) < table.width or (shorter and len(table.first_rows) > 3)
 
 
-def _read_csv(block: str, width: int, wanted: list[int], options: csv.ParseOptions) -> dict[int, pa.Array]:
-    """A wanted column that the rows lack is empty."""
-    raw, present = block.encode(errors="replace"), [str(i) for i in wanted if i < width]
-    table = csv.read_csv(
-        pa.py_buffer(raw),
-        csv.ReadOptions(use_threads=False, block_size=len(raw) + 1, column_names=[str(i) for i in range(width)]),
-        options,
-        csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(present, pa.string()), include_columns=present),
-    )
-    cells = {int(name): pa.concat_arrays(table[name].chunks or [pa.array([], pa.string())]) for name in present}
-    return {i: cells[i] if i < width else pc.utf8_slice_codeunits(cells[0], 0, 0) for i in wanted}
-
-
 def _separated(table: Delimited, block: str, first_line: int, wanted: list[int]) -> tuple[Rows, OddRows]:
+    """A wanted column that the rows lack is empty."""
     odd: OddRows = {}
 
     def keep(row: csv.InvalidRow) -> str:
         odd[first_line + row.number - 1] = row.text
         return "skip"
 
-    options = csv.ParseOptions(
-        delimiter=table.separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=keep
+    raw, present = block.encode(errors="replace"), [str(i) for i in wanted if i < table.width]
+    read = csv.read_csv(
+        pa.py_buffer(raw),
+        csv.ReadOptions(use_threads=False, block_size=len(raw) + 1, column_names=list(map(str, range(table.width)))),
+        csv.ParseOptions(
+            delimiter=table.separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=keep
+        ),
+        csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(present, pa.string()), include_columns=present),
     )
-    cells = _read_csv(block, table.width, wanted, options)
-    lines = first_line + np.arange(len(cells[0]) + len(odd))
+    cells = {int(name): pa.concat_arrays(read[name].chunks or [lines_of("")]) for name in present}
+    cells |= {i: pc.utf8_slice_codeunits(cells[0], 0, 0) for i in wanted if i not in cells}
+    lines = first_line + np.arange(len(read) + len(odd))
     return Rows(np.delete(lines, [line - first_line for line in odd]), cells), odd
 
 
@@ -130,8 +125,7 @@ def _spaced(table: Delimited, block: str, first_line: int, wanted: list[int]) ->
     """A column takes as many words as it does in the first row."""
     example = table.first_rows[0] if table.first_rows else ["0"] * table.width
     starts = list(itertools.accumulate((len(cell.split()) or 1 for cell in example), initial=0))
-    options = csv.ParseOptions(delimiter=dialect.ONE_COLUMN, quote_char=False, ignore_empty_lines=False)
-    texts = pc.ascii_trim_whitespace(_read_csv(block.replace(dialect.ONE_COLUMN, " "), 1, [0], options)[0])
+    texts = pc.ascii_trim_whitespace(lines_of(block))
     words = pc.ascii_split_whitespace(texts)
     offsets = to_numpy(words.offsets)
     regular = np.diff(offsets) == starts[-1]

@@ -23,7 +23,9 @@ _DATE_FORMS += ["%B %d %Y", "%d %B %Y", "%d %m %y", "%m %d %y", "%y %m %d", "%d 
 
 
 def _parts(cell: str) -> re.Match[str] | None:
-    return _STAMP.fullmatch(cell if ":" in cell else _FILE_NAME_STAMP.sub(r"\1 \2:\3:\4", cell))
+    if cell.startswith("20") and ":" not in cell:
+        cell = _FILE_NAME_STAMP.sub(r"\1 \2:\3:\4", cell)
+    return _STAMP.fullmatch(cell) if ":" in cell else None
 
 
 def is_timestamp(cell: str) -> bool:

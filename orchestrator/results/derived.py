@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from orchestrator import __version__
 from orchestrator.paths import Home
 from orchestrator.processes import Identity
-from orchestrator.records import Origin, Run, Sample, State, Sweep, new_id
+from orchestrator.records import Origin, Run, State, Sweep, new_id
 from orchestrator.results.sources import Local
-from orchestrator.store.store import Store
+from orchestrator.store.store import SampleFields, Store
 
 if TYPE_CHECKING:
     from orchestrator.importing.recorded import Imported, Recorded
@@ -67,7 +67,7 @@ def store_imported(
     stored, studies = [], defaultdict[str, str](new_id)
     total, count = sum(len(one.runs) for one in imported.sweeps), itertools.count(1)
 
-    def with_samples(runs: list[Run]) -> Iterator[tuple[Run, Iterable[Sample]]]:
+    def with_samples(runs: list[Run]) -> Iterator[tuple[Run, Iterable[SampleFields]]]:
         for run in runs:
             yield run, imported.samples_of(run)
             progress("Storing", next(count) / total)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -21,6 +22,8 @@ LONGEST_INDEXED_KEY = 2000
 BRIEF = [column for column in sweeps.c if column.name not in ("spec", "provenance")]
 LISTED = ("tags", "gpu_indices")
 """The keys of a sweep's provenance that `status` shows."""
+SampleFields = tuple[int | None, ...]
+"""A Sample, or its first fields alone. Leaving out unknown ones halves the time that SQLite takes to store them."""
 
 
 def storable_text(text: str) -> str:
@@ -50,19 +53,24 @@ def _point_key(connection: sa.Connection, run: Run) -> str:
     return f"{key[:200]}#{hashlib.sha256(key.encode()).hexdigest()}"
 
 
-def insert_samples(connection: sa.Connection, run_id: int, rows: Iterable[Sample]) -> None:
+def insert_samples(connection: sa.Connection, run_id: int, rows: Iterable[SampleFields]) -> None:
+    rows = iter(rows)
+    first = next(rows, None)
+    if first is None:
+        return
+    rows = itertools.chain([first], rows)
     # Straight to the driver: SQLAlchemy's own executemany is a third as fast.
     cursor: Any = connection.connection.cursor()
-    columns = ", ".join(("run_id", *Sample._fields))
+    columns = ", ".join(("run_id", *Sample._fields[: len(first)]))
     if connection.dialect.name == "sqlite":
-        cursor.executemany(f"INSERT INTO samples ({columns}) VALUES ({run_id:d}{', ?' * len(Sample._fields)})", rows)
+        cursor.executemany(f"INSERT INTO samples ({columns}) VALUES ({run_id:d}{', ?' * len(first)})", rows)
         return
     with cursor.copy(f"COPY samples ({columns}) FROM STDIN") as copy:
         for row in rows:
             copy.write_row((run_id, *row))
 
 
-def _insert_run(connection: sa.Connection, sweep_id: str, run: Run, rows: Iterable[Sample]) -> int:
+def _insert_run(connection: sa.Connection, sweep_id: str, run: Run, rows: Iterable[SampleFields]) -> int:
     row = vars(run) | {"sweep_id": sweep_id, "point": _point_key(connection, run), "flags": ";".join(run.flags)}
     row["error"] = without_output(run.error)
     del row["id"]
@@ -88,7 +96,7 @@ class Store:
             if rows := [storable(vars(sweep)) for sweep in new if sweep.id not in present]:
                 connection.execute(sweeps.insert(), rows)
 
-    def add_whole(self, sweep: Sweep, measured: Iterable[tuple[Run, Iterable[Sample]]]) -> None:
+    def add_whole(self, sweep: Sweep, measured: Iterable[tuple[Run, Iterable[SampleFields]]]) -> None:
         """Store a sweep that was measured elsewhere: all of it or none."""
         with self.database.writing() as connection:
             connection.execute(sweeps.insert(), storable(vars(sweep)))

@@ -26,6 +26,7 @@ SAME = {
     "colours and trailing separators": "\x1b[1mtime,pwr,\x1b[0m\n0.0,100.5,\n0.5,２００．５,\n1.0,300.5,\n",
     "a line break in a cell": 'time,note,pwr\n0.0,"a\nb",100.5\n0.5,c,200.5\n1.0,d,300.5\n',
     "four columns": "9\t0\t0.0e+00\t100,500\t\n9\t5\t5.0e+02\t200,500\t\n10\t0\t1.0e+03\t300,500\t\n",
+    "decimal commas among spaces": "0,0 100,5\n0,5 200,5\n1,0 300,5\n",
     "spaces": CLEAN.replace(",", "   "),
     "no header": CLEAN.partition("\n")[2].replace(",", "\t"),
     "units": "Time (ms),Power (mW)\n0,100500\n500,200500\n1000,300500\n",

@@ -126,6 +126,7 @@ def test_parameters_divide_rows_and_repeats_do_not(table):
     [
         ("precision,cap,time_s,power_w\nfp16,100,1.2,95\nfp16,150,1.1,120\nfp32,200,2,150\n", {"fp16": 2, "fp32": 1}),
         ("threads,cap,time_s,power_w\n1,100,3,99\n1,200,2,150\n2,100,2.5,99\n", {"threads=1": 2, "threads=2": 1}),
+        ("w,cap,time_s,power_w\n3,100,3,99\n3,200,2,150\n7,100,6,99\n7,200,4,150\n", {"w=3": 2, "w=7": 2}),
         ("cap,mem_mb,time_s,power_w\n100,900,3,99\n100,901,3,99\n200,900,2,190\n200,901,2,190\n", {"t": 4}),
         ("cap,time_s,power_w\n" + "".join(f"{c},{1000 / c + i / 100},99\n" for c in (100, 200) for i in range(4)), {"t": 8}),
         ("clock_target_mhz,clock_applied_mhz,time_s,power_w\n900,900,3,99\n1400,1395,2,190\n", {"t": 2}),
