@@ -24,6 +24,8 @@ DENSE = 15
 """A curve takes at least this many repeated points."""
 WINDOWS = (17, 11)
 """How many points a parabola goes through. The widest that fits is used, and at a sharp bend none."""
+NEAREST = 7
+"""A parabola through this few follows a bend better. A wide one's distance from it, beyond chance, is error."""
 WIDEST_SHARE = 0.5
 """Of the curve's points, so that no parabola is asked to follow its whole shape."""
 TERMS = 3
@@ -32,7 +34,7 @@ WORST_FIT = 1.6
 FARTHEST_DEVIATIONS = 3
 """A point that lies further off than this may really differ, and keeps its own mean."""
 LIKE_THE_CURVE = 3
-"""A baseline whose variance is under this many times that of the curve's points shares their noise."""
+"""A point off the curve whose variance is under this many times that of the curve's points shares their noise."""
 
 
 class Fit(NamedTuple):
@@ -105,30 +107,62 @@ def _roughness(positions: Sequence[float], y: Floats) -> Floats:
     return off**2 / (left**2 + (1 - left) ** 2 + 1)
 
 
+class _Smoothed(NamedTuple):
+    """For each point of a curve, on the logarithmic axis."""
+
+    values: Floats
+    errors: Floats
+    """The variance of each value."""
+    shares: Floats
+    """The part of one mean's noise that is left in it."""
+    noise: Floats
+    """The variance of one mean, from the roughness around it."""
+    good: NDArray[np.bool_]
+
+
+def _smoothed(positions: tuple[float, ...], y: Floats, size: int) -> _Smoothed:
+    members, weights, residuals = _parabolas(positions, size)
+    values = (weights * y[members]).sum(axis=1)
+    shares = (weights**2).sum(axis=1)
+    variances = ((residuals @ y[members][..., None]) ** 2).sum(axis=(1, 2)) / (size - TERMS)
+    noise = _roughness(positions, y)[members[:, :-2]].mean(axis=1)
+    near = (y - values) ** 2 <= FARTHEST_DEVIATIONS**2 * variances
+    good = near & (variances <= WORST_FIT * noise) & (variances > IDENTICAL) & (np.abs(values - y) < 1)
+    # Scatter beyond the roughness is shared between neighbours, as drift is, and does not average out.
+    shared = np.maximum(0, variances - noise)
+    nearest = _parabolas(positions, NEAREST)
+    apart = (values - (nearest.weights * y[nearest.members]).sum(axis=1)) ** 2
+    misfit = np.maximum(0, apart - noise * ((nearest.weights**2).sum(axis=1) - shares))
+    return _Smoothed(values, noise * shares + shared + misfit, shares, noise, good)
+
+
+def _alone(summary: Summary, name: str, noise: float) -> Fit | None:
+    """Where no parabola fits, a point keeps its mean, which is no surer than the curve around it is smooth."""
+    own, mean = Error.of_mean(summary.every_value(name)), summary.mean_of(name)
+    if own is None or mean is None or own.variance >= LIKE_THE_CURVE * noise or noise < IDENTICAL:
+        return None
+    return Fit(mean, Error(max(own.variance, noise), WINDOWS[-1] - TERMS), summary.count)
+
+
 def _fit_line(line: dict[float, Summary], name: str) -> dict[Summary, Fit]:
     known = {at: mean for at, summary in line.items() if at > 0 and (mean := summary.mean_of(name)) and mean > 0}
     if len(known) < DENSE:
         return {}
     positions, y = tuple(known), np.log(list(known.values()))
     repeats = sum(line[at].count for at in positions) / len(positions)
-    roughness = _roughness(positions, y)
-    fits: dict[Summary, Fit] = {}
-    for size in WINDOWS:
-        if size > max(WINDOWS[-1], WIDEST_SHARE * len(y)):
-            continue
-        members, weights, residuals = _parabolas(positions, size)
-        values = (weights * y[members]).sum(axis=1)
-        variances = ((residuals @ y[members][..., None]) ** 2).sum(axis=(1, 2)) / (size - TERMS)
-        noise = roughness[members[:, :-2]].mean(axis=1)
-        near = (y - values) ** 2 <= FARTHEST_DEVIATIONS**2 * variances
-        good = near & (variances <= WORST_FIT * noise) & (variances > IDENTICAL) & (np.abs(values - y) < 1)
-        shares = (weights**2).sum(axis=1)
-        errors = np.maximum(variances, noise) * shares
-        for i in np.flatnonzero(good).tolist():
-            if (summary := line[positions[i]]) not in fits:
-                value = known[positions[i]] * math.exp(values[i] - y[i])
-                fits[summary] = Fit(value, Error(float(errors[i]), size - TERMS), repeats / float(shares[i]))
-    return {summary: fit for summary, fit in fits.items() if math.isfinite(fit.value)}
+    sizes = [size for size in WINDOWS if size <= max(WINDOWS[-1], WIDEST_SHARE * len(y))]
+    windows = {size: _smoothed(positions, y, size) for size in sizes}
+    fits: dict[Summary, Fit | None] = {}
+    for i, at in enumerate(positions):
+        for size, window in windows.items():
+            if window.good[i]:
+                error = Error(float(window.errors[i]), size - TERMS)
+                value = known[at] * math.exp(window.values[i] - y[i])
+                fits[line[at]] = Fit(value, error, repeats / float(window.shares[i]))
+                break
+        else:
+            fits[line[at]] = _alone(line[at], name, float(windows[WINDOWS[-1]].noise[i]))
+    return {summary: fit for summary, fit in fits.items() if fit and math.isfinite(fit.value)}
 
 
 def _baseline_fit(baseline: Summary, top: Fit, name: str) -> Fit | None:

@@ -187,7 +187,7 @@ def gather(runs: Iterable[Run], places: Places | None = None) -> list[Summary]:
     places = {} if places is None else places
     readings = reading_names()
     points: dict[str, Summary] = {}
-    replayed = set()
+    replayed: dict[tuple[str, object], int] = {}
     for run in runs:
         if not run.usable:
             continue
@@ -195,12 +195,13 @@ def gather(runs: Iterable[Run], places: Places | None = None) -> list[Summary]:
         if (place := places.get(spelling)) is None:
             place = places[spelling] = Place(run.point)
         key = place.point.key
-        if (row := run.details.get("recorded_row")) is not None:
-            if (key, row) in replayed:
-                continue
-            replayed.add((key, row))
         if (summary := points.get(key)) is None:
             summary = points[key] = Summary(place, run.baseline, [], [])
+        if (row := run.details.get("recorded_row")) is not None:
+            if (key, row) in replayed:
+                summary.runs[replayed[key, row]] = run  # the later one says whether the search confirmed this point
+                continue
+            replayed[key, row] = summary.count
         summary.runs.append(run)
         summary.each.append(quantities_of(run, readings))
     return sorted(points.values(), key=in_order)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from orchestrator.analysis.goal_changes import GoalChanges
-from orchestrator.app.recommending import Recommended, recommended_for
+from orchestrator.app.recommending import Recommended, recommended_for, recommended_together
 from orchestrator.errors import InputError
 from orchestrator.gpu.device import GpuInfo
 from orchestrator.lease.records import LeaseRecord
@@ -37,14 +37,27 @@ def check_applies(sweep: Sweep | LeaseRecord, gpu: GpuInfo, warn: Callable[[str]
         )
 
 
-def best_for(
-    reference: str, changes: GoalChanges, gpus: Sequence[GpuInfo], warn: Callable[[str], None]
-) -> list[Recommended]:
-    """The answer for each GPU, unless it is simulated or from another model of card."""
-    answers = recommended_for(reference, changes, [gpu.uuid for gpu in gpus])
+def _check_each(gpus: Sequence[GpuInfo], answers: Sequence[Recommended], warn: Callable[[str], None]) -> None:
     warnings: list[str] = []
     for gpu, answer in zip(gpus, answers, strict=True):
         check_applies(answer.sweep, gpu, warnings.append)
     for warning in dict.fromkeys(warnings):
         warn(warning)
+
+
+def best_for(
+    reference: str, changes: GoalChanges, gpus: Sequence[GpuInfo], warn: Callable[[str], None]
+) -> list[Recommended]:
+    """The answer for each GPU, unless it is simulated or from another model of card."""
+    answers = recommended_for(reference, changes, [gpu.uuid for gpu in gpus])
+    _check_each(gpus, answers, warn)
     return answers
+
+
+def best_for_job(
+    reference: str, changes: GoalChanges, gpus: Sequence[GpuInfo], warn: Callable[[str], None]
+) -> Recommended:
+    """The same for a job. It goes at the pace of its slowest GPU, so they all get one setting."""
+    answer = recommended_together(reference, changes, [gpu.uuid for gpu in gpus])
+    _check_each(gpus, [answer] * len(gpus), warn)
+    return answer

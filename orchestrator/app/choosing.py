@@ -60,13 +60,10 @@ def _from_tuning(reference: str, goal: GoalChanges, gpus: Sequence[GpuInfo]) -> 
 
 
 def _from_study(reference: str, goal: GoalChanges, gpus: Sequence[GpuInfo]) -> Choice:
-    from orchestrator.app.best_settings import best_for
-    from orchestrator.app.recommending import recommended_for
+    from orchestrator.app.best_settings import best_for_job
 
     warnings: list[str] = []
-    answer = best_for(reference, goal, gpus, warnings.append)[0]
-    if len(gpus) > 1:  # a job's GPUs move together, so they get the study's answer and not each its own
-        [answer] = recommended_for(reference, goal, [",".join(gpu.uuid for gpu in gpus)])
+    answer = best_for_job(reference, goal, gpus, warnings.append)
     sweep, saving = answer.sweep, answer.effect.saving
     if answer.setting.untouched:
         warnings.append(f"Nothing in {sweep.name} beats the GPU as it is, so the job runs unchanged.")

@@ -29,8 +29,8 @@ def _recommended(recommendation: Recommendation, measured_on_this_card: bool) ->
     sweep = recommendation.sweep
     if not recommendation.one_model:
         raise InputError(
-            f"{sweep.name} has cards of several models, and this is none of them. Name the sweep of one like it by "
-            f"its id, from `sweepctl best {sweep.name}`."
+            f"{sweep.name} has cards of several models, and no one answer for these. Name the sweep of a card like "
+            f"yours by its id, from `sweepctl best {sweep.name}`."
         )
     if not recommendation.one_workload:
         raise InputError(
@@ -56,3 +56,13 @@ def recommended_for(reference: str, changes: GoalChanges, gpu_uuids: Sequence[st
         return _recommended(results.recommend(None, False, **changes.given()), uuid is not None)
 
     return [answer(uuid if uuid in own else None) for uuid in gpu_uuids]
+
+
+def recommended_together(reference: str, changes: GoalChanges, gpu_uuids: Sequence[str]) -> Recommended:
+    """One for a job's GPUs: from the sweep of exactly these, or else from all the study's cards of their model."""
+    source, statuses = find_study(reference)
+    own = [status for status in statuses if status.runs_done and set(status.uuids) == set(gpu_uuids)]
+    models = {status.gpu_name for status in statuses if status.gpu_uuid in gpu_uuids}
+    alike = [status for status in statuses if status.gpu_name in models]
+    results = results_of(source, own or alike or statuses)
+    return _recommended(results.recommend(None, False, **changes.given()), bool(own))

@@ -45,6 +45,34 @@ def test_the_manual_s_dgemm_study_gains_two_repeats_and_three_clocks(machine):
     assert "has all of that already" in machine.cli("extend", "dgemm", "--repeats", 5, "--clocks", 900).stderr
 
 
+def example(machine, word):
+    """Runs the block of docs/studies.md that has this word, all but its last line, whose words it returns."""
+    (block,) = [block for block in blocks(REPOSITORY / "docs/studies.md", "console") if word in block]
+    *first, last = (shlex.split(line)[2:] for line in block.splitlines())
+    for words in first:
+        machine.cli(*words)
+    return last
+
+
+def test_the_manual_s_node_gets_one_report_with_its_worst_card_named(machine):
+    fleet = machine.json(*example(machine, "fleet"))
+    assert fleet["cards"] == 8 and fleet["spread_pct"] > 5 * fleet["repeat_spread_pct"]
+    assert [(card["gpu_uuid"], card["cause"]) for card in fleet["outliers"]] == [("SIM-h100-5", "power")]
+    page = (machine.root / "node.html").read_text()
+    assert "The worst card is SIM-h100-5" in page and all(card["gpu_uuid"] in page for card in fleet["each"])
+
+
+def test_the_manual_s_five_applications_get_one_default_and_a_4_kw_plan(machine):
+    advice = machine.json(*example(machine, "advise"))
+    assert [one["weight"] for one in advice["applications"]] == pytest.approx([1 / 7, 1 / 7, 3 / 7, 1 / 7, 1 / 7])
+    assert advice["hold"] == f"sweepctl hold --cap {advice['setting']['power_limit_w']:g}"
+    assert advice["energy_saving_pct"] > 0 < advice["slowdown_pct"] <= 5
+    assert "dense" in [one["name"] for one in advice["exceptions"]]
+    plan = advice["budget"]
+    assert sum(part["gpus"] * part["setting"]["power_limit_w"] for part in plan["caps"]) == plan["power_w"] <= 4000
+    assert plan["work"] > plan["untouched"]["gpus"] == 5
+
+
 def test_the_daemon_extends_every_card_under_today_s_policy_and_reports_a_shift(machine):
     machine.daemon()
     (machine.root / "pause").write_text("0.1")

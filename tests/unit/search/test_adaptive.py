@@ -1,6 +1,7 @@
 """Adaptive search, on the simulator and on curves given as formulas."""
 
 import dataclasses
+import random
 import warnings
 from statistics import fmean
 
@@ -10,8 +11,13 @@ from orchestrator import knobs
 from orchestrator.records import Run, Setting
 from orchestrator.search.adaptive import Adaptive
 from orchestrator.search.history import History
+from orchestrator.spec.model import Spec
+from orchestrator.spec.plan import make_plan
+from orchestrator.sweep.channel import Channel
+from orchestrator.sweep.replay import Replay
+from orchestrator.sweep.runner import carry_out
 from tests.support.runs import results_of
-from tests.support.simulated import answer_of, known_plan, plan_of, regret_pct, runs_of
+from tests.support.simulated import answer_of, known_plan, plan_of, regret_pct, runs_of, true_energy_j
 
 ADAPTIVE = {"strategy": "adaptive", "budget": 7}
 
@@ -122,3 +128,18 @@ def test_huge_metrics_do_not_derail_it(goal):
     with warnings.catch_warnings(action="error"):
         runs = searched(plan, readings)
     assert results_of(runs, spec=plan.spec.to_json()).best()["setting"]["graphics_mhz"] > 1000
+
+
+def test_a_replayed_search_answers_with_what_it_confirmed_and_not_its_luckiest_row():
+    rng = random.Random(3)
+    recorded = [
+        Run(id=mhz, graphics_mhz=mhz, baseline=mhz == 1380, energy_j=true_energy_j(mhz) * rng.gauss(1, 0.03), time_s=1)
+        for mhz in range(600, 1381, 15)
+    ]
+    replay, spec, runs = Replay("V100", recorded), Spec(search={"strategy": "adaptive", "budget": 10}), []
+    plan = make_plan(spec, [replay.info], replay.settings)
+    carry_out(plan, 0, History(spec), replay, lambda result: runs.append(result.run), Channel(None, None))
+    (confirmed_mhz,) = {run.graphics_mhz for run in runs if run.stage == "confirm"} - {None}
+    answer = answer_of(runs, spec)
+    assert answer["setting"]["graphics_mhz"] == confirmed_mhz != min(runs, key=lambda run: run.energy_j).graphics_mhz
+    assert answer["energy_saving_ci_pct"] is None  # one row, however often it is replayed

@@ -1,0 +1,117 @@
+"""A study of many cards: `best`, `fleet`, `compare`, and the answer that `exec --best` takes."""
+
+import random
+import statistics
+
+import pytest
+from scipy import stats
+
+from orchestrator import load
+from orchestrator.analysis.goal_changes import GoalChanges
+from orchestrator.app.choosing import Wish, choose
+from orchestrator.errors import InputError
+from orchestrator.gpu.device import GpuInfo
+from tests.unit.app.studies import answered, home, imported, rows_of, said  # noqa: F401
+
+CURVE = {1380: (1.0, 250), 1200: (1.04, 200), 900: (1.3, 150)}
+WATTS_AT_900 = (140, 145, 150, 180)
+"""The last card does better at 1200 MHz."""
+
+
+@pytest.fixture
+def four_cards(tmp_path):
+    cards = [rows_of("job", CURVE | {900: (1.3, w)}, gpu_uuid=f"GPU-{i}") for i, w in enumerate(WATTS_AT_900)]
+    return imported(tmp_path, [row for rows in cards for row in rows])
+
+
+def test_best_answers_for_the_study_and_each_card_and_its_interval_holds_their_spread(four_cards):
+    best = answered("best", "job")
+    assert [card["setting"]["graphics_mhz"] for card in best["cards"]] == [900, 900, 900, 1200]
+    savings_pct = [100 * (1 - 1.3 * power_w / 250) for power_w in WATTS_AT_900]
+    assert (best["setting"]["graphics_mhz"], best["intervals_from"]) == (900, "cards")
+    assert best["energy_saving_pct"] == pytest.approx(statistics.fmean(savings_pct))
+    by_scipy = stats.ttest_1samp(savings_pct, 0).confidence_interval()
+    low, high = best["energy_saving_ci_pct"]
+    assert high - low == pytest.approx(by_scipy.high - by_scipy.low, rel=0.02)
+
+
+def test_a_name_covers_every_card_and_an_id_one(four_cards):
+    assert {row["gpu_uuid"] for row in answered("export", "job")} == {f"GPU-{i}" for i in range(4)}
+    assert [len(load(name).runs) for name in ("job", four_cards[0].id)] == [36, 9]
+    assert len(answered("show", "job")["sweeps"]) == len(load("job").points) / 3 == 4
+
+
+def chosen_mhz(*cards, model="V100", **goal):
+    gpus = [GpuInfo(card, f"GPU-{card}", model, "580") for card in cards]
+    return choose(Wish(best="job", goal=GoalChanges(**goal)), gpus).setting["graphics_mhz"]
+
+
+def test_a_job_on_one_card_gets_its_answer_and_on_several_the_study_s(four_cards):
+    assert [chosen_mhz(3), chosen_mhz(3, 0), chosen_mhz(9)] == [1200, 900, 900]
+    assert chosen_mhz(3, 0, max_power="160W") == 900  # which the first of them could not keep by itself
+
+
+def test_among_several_models_a_job_gets_the_answer_of_its_own(tmp_path):
+    other = CURVE | {900: (1.3, 200)}
+    cards = [("V100", CURVE), ("V100", CURVE), ("A100", other), ("A100", other)]
+    imported(
+        tmp_path,
+        [
+            row
+            for i, (model, curve) in enumerate(cards)
+            for row in rows_of("job", curve, gpu=model, gpu_uuid=f"GPU-{i}")
+        ],
+    )
+    assert [chosen_mhz(0, 1), chosen_mhz(2, 3, model="A100")] == [900, 1200]
+    with pytest.raises(InputError, match="several models"):
+        chosen_mhz(1, 2)
+
+
+USUAL = {"achieved_mhz": 1380, "temperature_c": 60}
+
+
+@pytest.mark.parametrize(
+    ("readings", "power_w", "cause"),
+    [
+        ({"achieved_mhz": 1150, "temperature_c": 84}, 220, "heat"),
+        ({"achieved_mhz": 1150}, 250, "power"),
+        ({"achieved_mhz": 1150}, 190, "clock"),
+        ({}, 250, "unknown"),
+    ],
+)
+def test_fleet_names_the_slow_card_and_the_likely_cause(tmp_path, readings, power_w, cause):
+    rng = random.Random(0)
+    factors = [rng.gauss(1, 0.01) for _ in range(15)]
+    cards = [rows_of("job", {1380: (f, 250)}, gpu_uuid=f"GPU-{i}", **USUAL) for i, f in enumerate(factors)]
+    cards.append(rows_of("job", {1380: (1.2, power_w)}, gpu_uuid="GPU-slow", **USUAL | readings))
+    imported(tmp_path, [row for rows in cards for row in rows])
+    fleet = answered("fleet", "job")
+    assert [(card["gpu_uuid"], card["cause"]) for card in fleet["outliers"]] == [("GPU-slow", cause)]
+    assert fleet["cards"] == 16
+    assert fleet["spread_pct"] == pytest.approx(100 * stats.variation([*factors, 1.2], ddof=1))
+    assert fleet["repeat_spread_pct"] == pytest.approx(0.1, rel=0.01)
+
+
+def test_cards_that_differ_by_chance_are_no_outliers(tmp_path):
+    rng = random.Random(0)
+    cards = [rows_of("job", {1380: (rng.gauss(1, 0.02), 250)}, 1, gpu_uuid=f"GPU-{i}") for i in range(40)]
+    sweeps = imported(tmp_path, [row for rows in cards for row in rows])
+    assert "No card is an outlier" in said("fleet", "job")
+    with pytest.raises(InputError, match="two or more cards"):
+        said("fleet", sweeps[0].id)
+
+
+def test_compare_gives_the_change_at_equal_settings_and_fails_past_a_threshold(tmp_path):
+    imported(tmp_path, rows_of("before", CURVE) + rows_of("after", CURVE | {600: (2, 100)}, slower=1.04))
+    (change,) = answered("compare", "before", "after", "--threshold", "5%")["changes"]
+    assert sorted(point["setting"]["graphics_mhz"] for point in change["points"]) == sorted(CURVE)
+    low, high = change["time_change_ci_pct"]
+    assert 3.5 < low < change["time_change_pct"] == pytest.approx(4) and 4 < high < 4.5
+    assert "time rose by 4.0%" in said("compare", "before", "after", "--threshold", "3%", status=1)
+    assert answered("compare", "after", "before", "--threshold", "3%")["regressions"] == []
+
+
+def test_a_nightly_check_does_not_pass_for_want_of_a_common_point(tmp_path):
+    imported(tmp_path, rows_of("before", CURVE) + rows_of("after", {1300: (1, 240), 600: (2, 100)}))
+    with pytest.raises(InputError, match="no point in common"):
+        said("compare", "before", "after", "--threshold", "3%")
