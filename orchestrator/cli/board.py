@@ -5,8 +5,9 @@ from datetime import datetime
 from typing import Any
 
 from orchestrator.cli import output
-from orchestrator.cli.progress import note, runs_text, sparkline, time_left, title
+from orchestrator.cli.progress import runs_text, sparkline, time_left, title
 from orchestrator.records import without_output
+from orchestrator.report.status_text import sweep_note
 from orchestrator.status import Status
 
 WIDE = 110
@@ -35,7 +36,7 @@ def print_list(statuses: Sequence[Status]) -> None:
         "owner": [status.owner for status in statuses],
         "GPU": [f"{place} {one.model}".strip() for place, one in zip(_places(statuses), statuses, strict=True)],
         "tags": [" ".join(status.tags) for status in statuses],
-        "note": [without_output(note(status)) or time_left(status) for status in statuses],
+        "note": [without_output(sweep_note(status)) or time_left(status) for status in statuses],
     }
     filled = {name: cells for name, cells in columns.items() if any(cells)}
     output.table("", list(filled), list(zip(*filled.values(), strict=True)))
@@ -73,7 +74,7 @@ def live_table(statuses: Sequence[Status], width: int) -> Any:
         heading.append(Text(output.printable(title(statuses[0]))))
         del columns["sweep"]
     taken = sum(2 + max(map(len, (name, *cells))) for name, cells in columns.items())
-    columns["now"] = ["; ".join(filter(None, (one.point, without_output(note(one))))) for one in statuses]
+    columns["now"] = ["; ".join(filter(None, (one.point, without_output(sweep_note(one))))) for one in statuses]
 
     table = Table(box=None, pad_edge=False, header_style="bold")
     for name in list(columns)[:-1]:

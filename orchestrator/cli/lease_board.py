@@ -7,29 +7,10 @@ from typing import Any
 from orchestrator import units
 from orchestrator.cli import output
 from orchestrator.lease.records import LeaseRecord
+from orchestrator.report.status_text import lease_note
 
 COLUMNS = ("lease", "name", "kind", "state", "owner", "GPU", "setting", "power", "for", "note")
 UUID_SHOWN = len("GPU-") + 8
-
-
-def _percent_text(lease: LeaseRecord, name: str) -> str | None:
-    """The summary is the borrower's own word, and may hold anything."""
-    match lease.account.summary.get(f"{name}_pct"), lease.account.summary.get(f"{name}_ci_pct"):
-        case int() | float() as pct, [int() | float() as low, int() | float() as high]:
-            return f"{pct:.1f}% ({low:.1f} to {high:.1f})"
-        case int() | float() as pct, _:
-            return f"{pct:.1f}%"
-    return None
-
-
-def note(lease: LeaseRecord) -> str:
-    parts = [lease.reason] if lease.reason else []
-    saving, slowdown = _percent_text(lease, "energy_saving"), _percent_text(lease, "slowdown")
-    if saving and slowdown:
-        parts.append(f"saving {saving}, slowdown {slowdown}")
-    elif lease.account.saved_j is not None:
-        parts.append(f"saved about {units.energy_text(lease.account.saved_j)}")
-    return "; ".join(parts)
 
 
 def _title(lease: LeaseRecord) -> str:
@@ -48,7 +29,7 @@ def _row(lease: LeaseRecord) -> list[str]:
     gpus = ",".join(uuid[:UUID_SHOWN] for uuid in lease.uuids)
     setting = "" if lease.granted_at is None else str(lease.setting)
     who = [lease.id, _title(lease), lease.kind, lease.state, lease.owner]
-    return [*who, gpus, setting, _power_text(lease), _age_text(lease), note(lease)]
+    return [*who, gpus, setting, _power_text(lease), _age_text(lease), lease_note(lease)]
 
 
 def line(lease: LeaseRecord) -> str:
@@ -57,7 +38,7 @@ def line(lease: LeaseRecord) -> str:
         text += f", {_age_text(lease)} at {lease.setting}"
     if lease.account.power_w is not None:
         text += f", {_power_text(lease)}"
-    return "; ".join(filter(None, (text, note(lease))))
+    return "; ".join(filter(None, (text, lease_note(lease))))
 
 
 def print_list(leases: Sequence[LeaseRecord]) -> None:

@@ -4,12 +4,9 @@ from collections.abc import Sequence
 
 from orchestrator.cli import output
 from orchestrator.records import Json, State
+from orchestrator.report.status_text import sweep_note
 from orchestrator.status import Status
 from orchestrator.units import duration_text
-
-NOTABLE_WAIT_S = 3.0
-"""Shorter waits come and go with every run, and would only flicker."""
-LONGEST_QUOTE = 160
 
 
 def title(status: Status) -> str:
@@ -24,30 +21,11 @@ def time_left(status: Status) -> str:
     return "" if status.time_left_s is None else duration_text(status.time_left_s)
 
 
-def waiting_text(status: Status) -> str:
-    """What a running sweep waits for, for how long, and the job's last line."""
-    if not status.waiting_for or (status.waiting_s or 0) < NOTABLE_WAIT_S:
-        return ""
-    text = f"waiting {duration_text(status.waiting_s)} for {status.waiting_for}"
-    if status.last_line:
-        return f"{text}; last line: {status.last_line[-LONGEST_QUOTE:]}"
-    return text
-
-
-def note(status: Status) -> str:
-    """The one thing most worth knowing beside a sweep's state."""
-    if status.stopping in (State.PAUSED, State.CANCELLED):
-        return f"being {status.stopping}; {status.reason or 'its GPU is being put back'}"
-    if status.reason and (status.waiting_s or 0) >= NOTABLE_WAIT_S and status.state == State.WAITING:
-        return f"{status.reason} (for {duration_text(status.waiting_s)} now)"
-    return status.reason or waiting_text(status)
-
-
 def progress_line(status: Status) -> str:
     line = f"{title(status)} ({status.id}): {status.state}, {runs_text(status)} runs on {status.card}"
     if left := time_left(status):
         line += f", {left} left"
-    if remark := note(status):
+    if remark := sweep_note(status):
         line += f": {remark}"
     return line
 

@@ -69,13 +69,16 @@ class Database:
             raise InputError("Postgres needs its driver: pip install 'sweepctl[postgres]'.") from None
         weakref.finalize(self, self._engine.dispose)  # at exit too: closing is what folds SQLite's log into its file
 
+        statements = (
+            ("PRAGMA synchronous=FULL", "PRAGMA foreign_keys=ON", "PRAGMA journal_size_limit=67108864")
+            if self.file
+            else (f"SET lock_timeout = {round(patience_s * 1000)}", "COMMIT")
+        )
+
+        # The engine keeps this function. If it named `self`, no Database would ever be collected and closed.
         @sa.event.listens_for(self._engine, "connect")
         def configure(connection: Any, _: Any) -> None:
-            for statement in (
-                ("PRAGMA synchronous=FULL", "PRAGMA foreign_keys=ON", "PRAGMA journal_size_limit=67108864")
-                if self.file
-                else (f"SET lock_timeout = {round(patience_s * 1000)}", "COMMIT")
-            ):
+            for statement in statements:
                 connection.execute(statement)
 
     def __str__(self) -> str:

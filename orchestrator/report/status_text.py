@@ -1,0 +1,49 @@
+"""What the terminal and the live page both say beside the state of a sweep or a lease."""
+
+from orchestrator.lease.records import LeaseRecord
+from orchestrator.records import State
+from orchestrator.status import Status
+from orchestrator.units import duration_text, energy_text
+
+NOTABLE_WAIT_S = 3.0
+"""Shorter waits come and go with every run, and would only flicker."""
+LONGEST_QUOTE = 160
+
+
+def _waiting_text(status: Status) -> str:
+    """What a running sweep waits for, for how long, and the job's last line."""
+    if not status.waiting_for or (status.waiting_s or 0) < NOTABLE_WAIT_S:
+        return ""
+    text = f"waiting {duration_text(status.waiting_s)} for {status.waiting_for}"
+    if status.last_line:
+        return f"{text}; last line: {status.last_line[-LONGEST_QUOTE:]}"
+    return text
+
+
+def sweep_note(status: Status) -> str:
+    """The one thing most worth knowing beside a sweep's state."""
+    if status.stopping in (State.PAUSED, State.CANCELLED):
+        return f"being {status.stopping}; {status.reason or 'its GPU is being put back'}"
+    if status.reason and (status.waiting_s or 0) >= NOTABLE_WAIT_S and status.state == State.WAITING:
+        return f"{status.reason} (for {duration_text(status.waiting_s)} now)"
+    return status.reason or _waiting_text(status)
+
+
+def _percent_text(lease: LeaseRecord, name: str) -> str | None:
+    """The summary is the borrower's own word, and may hold anything."""
+    match lease.account.summary.get(f"{name}_pct"), lease.account.summary.get(f"{name}_ci_pct"):
+        case int() | float() as pct, [int() | float() as low, int() | float() as high]:
+            return f"{pct:.1f}% ({low:.1f} to {high:.1f})"
+        case int() | float() as pct, _:
+            return f"{pct:.1f}%"
+    return None
+
+
+def lease_note(lease: LeaseRecord) -> str:
+    parts = [lease.reason] if lease.reason else []
+    saving, slowdown = _percent_text(lease, "energy_saving"), _percent_text(lease, "slowdown")
+    if saving and slowdown:
+        parts.append(f"saving {saving}, slowdown {slowdown}")
+    elif lease.account.saved_j is not None:
+        parts.append(f"saved about {energy_text(lease.account.saved_j)}")
+    return "; ".join(parts)
