@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
+from orchestrator.search.tuner.account import Z_95
 from orchestrator.search.tuner.records import Decision, Observation, Signal, State
-from orchestrator.search.tuner.signals import TRUST
+from orchestrator.search.tuner.signals import systematic_error
 from orchestrator.tuning.card import mean_of_known
 from orchestrator.tuning.loop import Loop
 from orchestrator.tuning.trace import pace_of
@@ -12,15 +13,15 @@ from orchestrator.units import duration_text, number_text
 PERIOD_S = 5.0
 PACE_UNITS = {Signal.DRAM: "% of bandwidth", Signal.ACTIVITY: " % × MHz", Signal.MEMORY_UTIL: "%"}
 EXAMPLE_DEPTH = 0.1
-"""A signal's error is in proportion to how far the clock is lowered. It is told for this much."""
-Z_95 = 1.96
+"""A signal's error grows as the clock is lowered. It is told for this much."""
+EXAMPLE_READING_PCT = 50.0
 
 
 def uncertainty_text(signal: Signal) -> str:
-    points = 100 * Z_95 * EXAMPLE_DEPTH * TRUST[signal].error_per_depth
+    points = 100 * Z_95 * systematic_error(signal, EXAMPLE_DEPTH, EXAMPLE_READING_PCT)
     if not points:
         return "which has no systematic error"
-    return f"which may misjudge a slowdown by {points:.1f} points for each {EXAMPLE_DEPTH:.0%} off the clock"
+    return f"which may misjudge a slowdown by about {points:.1f} points with {EXAMPLE_DEPTH:.0%} off the clock"
 
 
 class Commentary:

@@ -9,6 +9,8 @@ LEAST_DRAM_PCT = 2.0
 """Below this, traffic that is not the job's own, and the counter's resolution, are a large part of the reading."""
 BACKGROUND_DRAM_PCT = 0.05
 """Traffic that does not follow the job's pace, and so hides a part of any slowdown."""
+LEAST_DRAM_ERROR = 0.001
+"""On an H100, traffic strayed by about this much from the pace of steady jobs that were slowed by up to a fifth."""
 LEAST_ACTIVITY_PCT = 2.0
 MEMORY_UTIL_PCT = (5.0, 95.0)
 """Memory utilisation comes in whole percents and stops at 100, so it follows nothing outside this range."""
@@ -63,7 +65,7 @@ def systematic_error(signal: Signal, depth: float, reading: float) -> float:
     """The standard error of a slowdown, as a share. `depth` is the log of the baseline's clock over the setting's."""
     error = TRUST[signal].error_per_depth * depth
     if signal is Signal.DRAM:
-        return math.hypot(error, depth * BACKGROUND_DRAM_PCT / reading)
+        return math.hypot(error, depth * BACKGROUND_DRAM_PCT / reading, min(depth, LEAST_DRAM_ERROR))
     if signal is Signal.MEMORY_UTIL:
         # Rounding can hide a slowdown, but none greater than the clock can cause.
         return math.hypot(error, min(depth, ROUNDING_ERROR_PCT / reading))
