@@ -9,7 +9,8 @@ from orchestrator import units
 from orchestrator.cli import output
 from orchestrator.cli.goals import Maximize, MaxPower, MaxSlowdown, Minimize, Require
 from orchestrator.cli.output import Json, SweepName
-from orchestrator.errors import InputError
+from orchestrator.cli.tuning import tuning_instead
+from orchestrator.errors import InputError, NotFoundError
 
 if TYPE_CHECKING:
     from orchestrator.analysis.answer import Recommendation, Winner
@@ -139,7 +140,14 @@ def best(
     use = _use(gpus, hours, price, co2, rest_of_node)
     if form and use and not as_json:
         raise InputError("--format prints only the setting. Leave it out to see the projection.")
-    recommendation = load(sweep).recommend(
+    try:
+        results = load(sweep)
+    except NotFoundError as missing:
+        lease = tuning_instead(sweep, missing).lease
+        raise InputError(
+            f"{lease.name} is a tuning. `sweepctl show {lease.id}` has its answer, and `exec --best` applies it."
+        ) from None
+    recommendation = results.recommend(
         per, same_work, minimize=minimize, maximize=maximize, max_slowdown=max_slowdown, max_power=max_power,
         require=require,
     )  # fmt: skip

@@ -16,11 +16,10 @@ from orchestrator.cli.goals import Maximize, MaxPower, MaxSlowdown, Minimize, Re
 from orchestrator.cli.output import Json, SweepName
 from orchestrator.cli.plotting import format_of
 from orchestrator.cli.plotting import plot as plot
-from orchestrator.cli.tuning import report_tuning, show_tuning
+from orchestrator.cli.tuning import report_tuning, show_tuning, tuning_instead
 from orchestrator.errors import InputError, NotFoundError
 
 if TYPE_CHECKING:
-    from orchestrator.app.tunings import Stored
     from orchestrator.results.loaded import Results
 
 EXPORT_FORMATS = ("csv", "json", "markdown", "md", "parquet")
@@ -31,15 +30,6 @@ def _open(sweep: str) -> "Results":
     from orchestrator.results.loaded import load
 
     return load(sweep)
-
-
-def _tuning(reference: str, missing: NotFoundError) -> "Stored":
-    """For a reference that names no sweep."""
-    from orchestrator.app.tunings import find_tuning
-
-    if (stored := find_tuning(reference)) is None:
-        raise missing
-    return stored
 
 
 def _show_run(results: "Results", run_id: int, as_json: bool) -> None:
@@ -98,7 +88,7 @@ def show(
     try:
         results = _open(sweep)
     except NotFoundError as missing:
-        show_tuning(_tuning(sweep, missing), run, as_json)
+        show_tuning(tuning_instead(sweep, missing), run, as_json)
         return
     if run is not None:
         _show_run(results, run, as_json)
@@ -165,7 +155,7 @@ def report(
         results = _open(sweep)
     except NotFoundError as missing:
         goal = GoalChanges(minimize, maximize, max_slowdown, max_power, require or None)
-        report_tuning(_tuning(sweep, missing), goal, path, as_json)
+        report_tuning(tuning_instead(sweep, missing), goal, path, as_json)
         return
     recommendation = answer_if_any(
         results, per=per, same_work=same_work, minimize=minimize, maximize=maximize, max_slowdown=max_slowdown,

@@ -11,7 +11,7 @@ from orchestrator.cli import output
 from orchestrator.cli.goals import Maximize, MaxPower, Minimize, Require
 from orchestrator.cli.holding import For
 from orchestrator.cli.leasing import Attach, JobGpus, Summary, Wait, tell_beside_job
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, NotFoundError
 
 if TYPE_CHECKING:
     from orchestrator.analysis.goal_changes import GoalChanges
@@ -36,6 +36,15 @@ def _conclude(stored: "Stored", summary: Path | None, report: Path | None) -> No
         _write(summary, json.dumps(stored.to_json()) + "\n")
     if report is not None:
         _write(report, report_page(stored))
+
+
+def tuning_instead(reference: str, missing: NotFoundError) -> "Stored":
+    """For a reference that names no sweep."""
+    from orchestrator.app.tunings import find_tuning
+
+    if (stored := find_tuning(reference)) is None:
+        raise missing
+    return stored
 
 
 def show_tuning(stored: "Stored", run: int | None, as_json: bool) -> None:

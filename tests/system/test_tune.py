@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -81,7 +82,7 @@ def test_a_silent_job_is_tuned_shown_stored_reported_and_remembered(machine):
     machine.daemon()
     tuner = start_until_changed(machine)
     until(lambda: any(lease["saved_j"] for lease in machine.client().call("leases")), what="a live account")
-    assert "job" in machine.cli("status").stdout
+    assert re.search(r"job +tune +running .* saving .*%.*, slowdown .*%", machine.cli("status").stdout)
     done = let_finish(machine, tuner)
     figures = summary(machine)
     assert machine.restored() and not machine.journals()

@@ -54,6 +54,8 @@ def test_what_only_a_sweep_can_answer_is_refused_with_the_reason():
     tune()
     with pytest.raises(InputError, match="answers only its own goal"):
         sweepctl("report", NAME, "--max-slowdown", "10%")
+    with pytest.raises(InputError, match=r"is a tuning\. `sweepctl show l"):
+        sweepctl("best", NAME)
     with pytest.raises(InputError, match="has no runs"):
         sweepctl("show", NAME, "--run", "1")
     with pytest.raises(NotFoundError, match="There is no sweep 'other'"):
