@@ -11,7 +11,7 @@ from orchestrator.app.allocation import with_usable_gpus
 from orchestrator.app.borrowed_store import LETTERS_IN_A_PIECE, BorrowedStore
 from orchestrator.app.programs import check_programs
 from orchestrator.app.submitting import context
-from orchestrator.daemon.borrowed_reports import Doing
+from orchestrator.daemon.borrowed_reports import Doing, Standing
 from orchestrator.daemon.client import Client
 from orchestrator.errors import InputError, NotFoundError, UnavailableError
 from orchestrator.gpu import probe
@@ -112,7 +112,7 @@ class _ReportingQueue(Queue):
 
     async def _report(self, ticket: Ticket) -> None:
         state, status = ticket.state, self.status(ticket).to_json()
-        standing = {name: getattr(ticket, name) for name in ("state", "reason", "runs_planned", "overdue", "warnings")}
+        standing = {name: getattr(ticket, name) for name in Standing.model_fields if name != "sensors"}
         body = {
             "standing": standing | {"sensors": ticket.provenance.get("sensors", {})},
             "doing": {name: status[name] for name in Doing.model_fields},

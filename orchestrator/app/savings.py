@@ -8,6 +8,7 @@ from datetime import datetime
 from orchestrator import units
 from orchestrator.app.leasing import recorded_leases
 from orchestrator.errors import InputError
+from orchestrator.lease.records import LeaseKind
 from orchestrator.lease.selection import Selection
 from orchestrator.lease.totals import Total, Totals, total_up
 from orchestrator.records import Json
@@ -75,4 +76,5 @@ def savings(
             raise InputError(f"{option}: give a number from 0 to a billion, for each kWh.")
     start = None if since is None else _start_of_period(since)
     leases = recorded_leases(Selection(name=name, owner=user, since=start))
+    leases = [lease for lease in leases if lease.kind != LeaseKind.SWEEP]  # their energy is in their runs
     return Savings(total_up(leases, start), start, price, co2_g_per_kwh)

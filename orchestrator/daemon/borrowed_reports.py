@@ -32,6 +32,7 @@ class Standing(Section):
     state: State
     reason: Prose | None = None
     runs_planned: Annotated[StrictInt, Field(ge=0, lt=2**31)]
+    runs_done: Annotated[StrictInt, Field(ge=0, lt=2**31)] = 0
     overdue: StrictBool = False
     warnings: list[Prose] = Field([], max_length=MOST_WARNINGS)
     sensors: dict[Word, dict[Word, bool | float | Word | None]] = Field({}, max_length=64)

@@ -178,7 +178,8 @@ class BorrowedSweeps:
             ticket.changed_at = time.time()
             ticket.ended_at = ticket.changed_at if standing.state in ENDED else None
         ticket.state, ticket.reason, ticket.overdue = standing.state, standing.reason, standing.overdue
-        ticket.runs_planned, ticket.warnings = standing.runs_planned, standing.warnings
+        ticket.runs_planned, ticket.runs_done = standing.runs_planned, standing.runs_done
+        ticket.warnings = standing.warnings
         ticket.provenance = ticket.provenance | {"return_lock_mhz": self._supervisor.site.config.policy.return_lock_mhz}
         if standing.sensors:
             ticket.provenance["sensors"] = standing.sensors

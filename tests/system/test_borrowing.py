@@ -48,6 +48,8 @@ def test_the_job_stays_in_the_callers_shell_and_its_results_are_theirs_in_the_da
     assert [path.read_text().count("rate 7") for path in (machine.home / "logs" / status["id"]).iterdir()] == [1, 1]
     assert [(lease["kind"], lease["state"]) for lease in machine.client().call("leases")] == [("sweep", "done")]
     assert machine.restored() and not list(first["cwd"].glob("**/*.db"))
+    assert machine.json("savings")["leases"] == 0
+    assert machine.json("extend", "test", "--repeats", "2", **first)["runs_planned"] > 2
 
 
 def test_it_is_paused_from_elsewhere_and_resumed_in_the_callers_shell_also_after_a_kill(machine, first):
@@ -124,6 +126,13 @@ def test_a_job_that_always_brings_another_users_process_fails_with_advice(machin
         container.kill()
         container.wait()
     assert "workload.attach" in machine.finish(running, 1).stderr and machine.restored()
+
+
+def test_a_lease_too_short_for_one_run_fails_the_sweep(machine, first):
+    machine.configure(OPEN_TO_USERS + '[policy]\nmax_lease_time = "2s"')
+    machine.daemon()
+    failed = machine.cli("run", machine.spec(["sleep", "600"], sweep=CLOCK), status=1, **first)
+    assert "max_lease_time ran out" in failed.stderr and machine.restored() and not machine.workloads()
 
 
 def test_policy_and_the_callers_environment_refuse_it_before_anything_changes(machine, first):
