@@ -8,7 +8,6 @@ from pathlib import Path
 from orchestrator.errors import InputError
 from orchestrator.gpu.device import GpuInfo
 from orchestrator.gpu.simulated.cards import CARDS
-from orchestrator.importing.table import one_sweep, read_table
 from orchestrator.knobs import GRAPHICS_CLOCK, MEMORY_CLOCK, POWER_LIMIT
 from orchestrator.records import Origin, Run, Setting
 from orchestrator.search.history import Step
@@ -76,6 +75,9 @@ class Replay:
 
     @classmethod
     def open(cls, simulate: str) -> "Replay":
+        # Loading the reader reserves a gigabyte, which would leave the daemon's planner nothing under its limit.
+        from orchestrator.importing.table import one_sweep, read_table
+
         path, workload = locate(simulate)
         recorded = one_sweep(read_table(path), workload, path)
         return cls(recorded.gpu, recorded.runs)
