@@ -153,7 +153,8 @@ class Custody:
         self._check_ceiling(setting)
         writes = writes_for(self.gpu.info, setting, self._avoided)
         ours = {*writes, *self._entry.undo}
-        self._renew_journal()
+        if self._journal is not None:
+            self._journal.renew(self._entry)
         self._look_for_lock()
         self._look_at_modes()
         for name in [name for name in self._entry.undo if name not in writes]:
@@ -219,11 +220,6 @@ class Custody:
     def _save(self) -> None:
         if self._journal is not None:
             self._journal.write(self._entry)
-
-    def _renew_journal(self) -> None:
-        """No setting is made without its way back on disk, even if the journal has been deleted or damaged since."""
-        if self._journal is not None and not self._journal.holds(self._entry):
-            self._save()
 
     def _way_back(self, name: str) -> Value | None:
         if name in self.standing.writes:

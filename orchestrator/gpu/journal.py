@@ -206,15 +206,15 @@ class Journal:
         entry = self.read_roots()
         return entry is not None and entry.has_changes
 
-    def holds(self, entry: Entry) -> bool:
-        try:
-            on_disk = self.read()
-        except DamagedJournalError:
-            return False
-        return on_disk is not None and on_disk.undo == entry.undo
+    def renew(self, entry: Entry) -> None:
+        """Write it again if it has been deleted or damaged."""
+        with contextlib.suppress(DamagedJournalError):
+            if self.read() is not None:
+                return
+        journal_folder()  # which may have gone with it
+        self.write(entry)
 
     def write(self, entry: Entry) -> None:
-        journal_folder()  # it may have been deleted
         write_durably(self.path, asdict(entry), 0o644)
 
     def remove(self) -> None:
