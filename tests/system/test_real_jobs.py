@@ -264,6 +264,8 @@ def test_a_job_that_prints_nothing_is_followed_by_the_cards_counters(machine, dr
     free, locked = sorted(machine.json("export", "test"), key=lambda row: not row["baseline"])
     assert 100 * (locked["time_s"] / free["time_s"] - 1) == pytest.approx(slowdown_pct, abs=2)
     assert {details(machine, row)["progress"]["signal"] for row in (free, locked)} == {signal}
+    assert details(machine, free)["activity"]["dram_pct"] == pytest.approx(dram_pct, rel=0.02)
+    assert f"it used {dram_pct}% of the memory's bandwidth" in " ".join(machine.cli("best", "test").stdout.split())
     assert machine.restored() and not machine.workloads()
 
 
