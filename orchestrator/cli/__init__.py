@@ -4,9 +4,11 @@ import json
 import os
 import sys
 import warnings
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from orchestrator import __version__, boot
 from orchestrator.cli import (
@@ -29,20 +31,40 @@ from orchestrator.cli import (
 )
 from orchestrator.errors import SweepctlError, SweepctlWarning
 
-COMMANDS = (
-    *(launch.init, launch.plan, launch.run, launch.submit, control.pause, control.resume, control.cancel),
-    *(watching.status, watching.watch, watching.wait, watching.logs),
-    *(reading.best, reading.show, reading.report, plotting.plot, reading.compare, reading.export, ingest.extract),
-    *leasing.COMMANDS,
-    *tuning.COMMANDS,
-    *holding.COMMANDS,
-    *study.COMMANDS,
-    *housekeeping.COMMANDS,
-    *(measuring.measure, measuring.profile, ingest.analyze, ingest.import_),
-    *(machine.gpus, machine.doctor, machine.workloads, machine.restore, service.daemon, service.ping, service.deploy),
-)
+TASKS: dict[str, tuple[Callable[..., object], ...]] = {
+    "Save energy": (tuning.tune, leasing.exec_, holding.hold, holding.release, leasing.savings),
+    "Measure": (measuring.measure, measuring.profile, ingest.analyze, machine.workloads),
+    "Start a sweep": (launch.init, launch.plan, launch.run, launch.submit, housekeeping.extend, ingest.import_),
+    "Follow and steer": (
+        *(watching.status, watching.watch, watching.wait, watching.logs),
+        *(control.pause, control.resume, control.cancel),
+    ),
+    "Get answers": (reading.best, reading.show, reading.compare, study.fleet, study.advise),
+    "Make figures and files": (reading.report, plotting.plot, reading.export),
+    "Keep order": (housekeeping.tag, housekeeping.rename, housekeeping.delete, ingest.extract),
+    "Look after a node": (
+        *(machine.gpus, machine.doctor, machine.restore),
+        *(service.daemon, service.ping, service.deploy, holding.slurm),
+    ),
+}
 WRAPPERS = ("measure", "exec", "tune")
 """Everything after the first argument of one of these belongs to the command that it runs."""
+
+
+class _ByTask(TyperGroup):
+    """Typer groups commands only in its rich help, which is slow to load and would fold our examples."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        shown = {name: command for name, command in self.commands.items() if not command.hidden}
+        name_width = max(map(len, shown))
+        for task in TASKS:
+            rows = [
+                (name.ljust(name_width), command.get_short_help_str(limit=200))
+                for name, command in shown.items()
+                if getattr(command, "rich_help_panel", None) == task
+            ]
+            with formatter.section(task):
+                formatter.write_dl(rows)
 
 
 def _version(wanted: bool) -> None:
@@ -56,10 +78,11 @@ def _root(
         bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Find the GPU clock and power limit at which your job uses least energy.
+    """Find the GPU clock and power limit at which your job uses least energy, and run it there.
 
     \b
     sweepctl measure -- python train.py
+    sweepctl tune --max-slowdown 5% -- python train.py
     sweepctl run --clocks 900:max:105 -- python train.py
     sweepctl run --simulate h100 --caps 300:700:100 --builtin gemm
     """
@@ -68,14 +91,20 @@ def _root(
 def build_app() -> typer.Typer:
     options = {"help_option_names": ["-h", "--help"]}
     app = typer.Typer(
-        no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, context_settings=options
+        cls=_ByTask,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings=options,
     )
     app.callback()(_root)
-    for command in COMMANDS:
-        name = command.__name__.rstrip("_")
-        app.command(name, context_settings={"allow_interspersed_args": name not in WRAPPERS})(command)
+    for task, commands in TASKS.items():
+        for command in commands:
+            name = command.__name__.rstrip("_")
+            settings = {"allow_interspersed_args": name not in WRAPPERS}
+            app.command(name, context_settings=settings, rich_help_panel=task)(command)
     app.command("slurm-job", hidden=True)(service.slurm_job)
-    app.add_typer(database.app, name="db")
+    app.add_typer(database.app, name="db", rich_help_panel="Look after a node")
     return app
 
 

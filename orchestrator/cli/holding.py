@@ -96,6 +96,3 @@ def slurm(stage: Annotated[str, typer.Argument(help="prolog or epilog.")]) -> No
 
     stages = {"prolog": slurm_hooks.prolog, "epilog": slurm_hooks.epilog}
     stages[output.one_of("slurm", stage, list(stages))]()
-
-
-COMMANDS = (hold, release, slurm)

@@ -130,6 +130,3 @@ def delete(
     text = "\n".join(f"Deleted {status.label}." for status in deleted) or "Nothing is deleted."
     output.tell(as_json, {"deleted": [status.id for status in deleted]}, text)
     raise typer.Exit(0 if deleted else 1)
-
-
-COMMANDS = (extend, tag, rename, delete)

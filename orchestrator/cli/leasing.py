@@ -156,6 +156,3 @@ def savings(
         _print_savings(found)
     else:
         output.say("No lease is on record for that. `sweepctl exec --best` and `sweepctl tune` make them.")
-
-
-COMMANDS = (exec_, savings)

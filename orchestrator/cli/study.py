@@ -122,6 +122,3 @@ def advise(
     _print_advice(given)
     if plan:
         _print_budget(plan)
-
-
-COMMANDS = (fleet, advise)

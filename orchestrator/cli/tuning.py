@@ -129,6 +129,3 @@ def tune(
     _conclude(finished.stored, summary, report)
     if finished.exit:
         finished.exit.mirror()
-
-
-COMMANDS = (tune,)

@@ -98,17 +98,18 @@ def status(
     if as_json:
         output.emit([one.to_json() for one in statuses])
         return
+    active = list(filter(wanted.passes, _active_leases()))
     if statuses:
         board.print_list(statuses)
         if more:
             output.say("… and more; --all lists them.")
-    elif wanted == filtering.NO_FILTER:
-        output.say(f"{NONE_YET}{Home.find().sudo_hint}")
-    else:
-        output.say("No sweep passes these filters.")
-    if active := list(filter(wanted.passes, _active_leases())):
-        output.say()
+    if active:
+        if statuses:
+            output.say()
         lease_board.print_list(active)
+    if not statuses and not active:
+        unfiltered = wanted == filtering.NO_FILTER
+        output.say(f"{NONE_YET}{Home.find().sudo_hint}" if unfiltered else "No sweep passes these filters.")
     if wanted == filtering.NO_FILTER:
         holding.show_holds()
 

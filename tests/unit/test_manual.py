@@ -6,6 +6,7 @@ import tomllib
 
 import pytest
 import typer
+from typer.testing import CliRunner
 
 from orchestrator.cli import build_app
 from orchestrator.spec.load import parse_document, read_document, validate
@@ -115,3 +116,9 @@ def test_every_command_s_help_has_examples_whose_options_exist():
         options = {option for parameter in command.params for option in parameter.opts}
         used = {word for example in examples for word in shlex.split(example) if re.fullmatch("-[a-z-]+", word)}
         assert examples and used <= options, name
+
+
+def test_the_help_lists_every_command_once_under_a_task():
+    text = CliRunner().invoke(build_app(), ["--help"]).output
+    listed = re.findall(r"^  ([a-z]+)  ", text[text.index("Save energy:") :], re.M)
+    assert sorted(listed) == sorted(name for name in commands() if " " not in name)
