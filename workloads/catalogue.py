@@ -8,7 +8,7 @@ from workloads.base import Workload
 GROUP = "sweepctl.workloads"
 BUILT_IN = (
     *("gemm", "stream", "vector-sum", "vector-squares", "two-branch", "black-scholes", "cg", "hits", "ensemble"),
-    *("image", "cnn", "transfer", "blocked-gemm"),
+    *("image", "cnn", "transfer", "blocked-gemm", "decode"),
 )
 
 

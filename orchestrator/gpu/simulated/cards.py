@@ -102,12 +102,14 @@ CARDS = {
     "h100": Card(
         "NVIDIA H100 80GB HBM3", _ladder(345, 1980, 109), (2619, 1593), (200, 700),
         static_w=100, dynamic_w=502, knee=0.70, voltage_slope=1.0, memory_w=257,
-        tflops={"fp64": 62, "fp32": 49.5, "tf32": 430, "fp16": 870}, terabytes_per_s=3.09, memory_gib=80, refresh_s=0.1,
+        tflops={"fp64": 62, "fp32": 49.5, "tf32": 430, "fp16": 870, "bf16": 870},
+        terabytes_per_s=3.09, memory_gib=80, refresh_s=0.1,
     ),
     "a100": Card(
         "NVIDIA A100-PCIE-40GB", _ladder(210, 1410, 80), (1215,), (100, 250),
         static_w=32.2, dynamic_w=107, knee=0.761, voltage_slope=1.58, memory_w=90,
-        tflops={"fp64": 19, "fp32": 19, "tf32": 140, "fp16": 280}, terabytes_per_s=1.38, memory_gib=40, refresh_s=0.1,
+        tflops={"fp64": 19, "fp32": 19, "tf32": 140, "fp16": 280, "bf16": 280},
+        terabytes_per_s=1.38, memory_gib=40, refresh_s=0.1,
     ),
     "v100": Card(
         "Tesla V100-PCIE-32GB", _ladder(135, 1380, 166), (877,), (125, 250),

@@ -8,10 +8,10 @@ from orchestrator.meter.meter import Meter
 from orchestrator.records import Params
 from orchestrator.spec import builtins
 from orchestrator.spec.workload import Workload
-from orchestrator.sweep.jobs.job import Job, Measured, Request
+from orchestrator.sweep.jobs.job import Job, Measured, Request, RunFailure
 
 ANY_COMMAND = Load(compute_s=0.6, memory_s=0.8, fixed_s=0.1, activity=0.7)
-GEMM_ACTIVITY = {"fp64": 1.0, "fp32": 0.59, "tf32": 1.3, "fp16": 1.52}
+GEMM_ACTIVITY = {"fp64": 1.0, "fp32": 0.59, "tf32": 1.3, "fp16": 1.52, "bf16": 1.52}
 MEMORY_ACTIVITY = 0.18
 ISSUE_SHARE = 0.66
 """Below this share of the top clock, cores no longer issue requests fast enough to keep memory busy."""
@@ -25,6 +25,8 @@ def load_of(card: Card, name: str, params: Params) -> Load:
     """A built-in workload's place on the card's roofline."""
     workload = builtins.find(name)(params)
     cost = workload.cost()
+    if cost.precision not in card.tflops:
+        raise RunFailure(f"{card.name} has no {cost.precision}; use {', '.join(card.tflops)}", unsupported=True)
     arithmetic_s = cost.flops / (card.tflops[cost.precision] * 1e12)
     memory_s = cost.bytes / (card.terabytes_per_s * 1e12)
     compute_s = max(arithmetic_s, ISSUE_SHARE * memory_s)
