@@ -1,12 +1,15 @@
-"""On a GPU: each workload's share of its roofline, beside an idiomatic CuPy version; and what policies gain.
+"""On a GPU: each workload's and kernel's share of its roofline, beside idiomatic CuPy; and what policies gain.
 
 The idiomatic version is the workload's own reference, run on CuPy in the workload's precision. Ceilings are measured
-here: `stream` triad, cuBLAS, and a pinned copy. Bytes are the compulsory ones.
+here: `stream` triad, cuBLAS, and a pinned copy. A workload's bytes are the compulsory ones, and a kernel's are those of
+its own arguments. With names of workloads as arguments, it measures only their rooflines.
 """
 
+import contextlib
 import gc
 import sys
 import time
+from collections import defaultdict
 from types import SimpleNamespace
 
 import cupy
@@ -14,12 +17,15 @@ import numpy as np
 from cupyx.scipy import ndimage, sparse, special
 
 from benchmarks.common import prepared, show
-from workloads.cuda import pinned
+from workloads import cuda
+from workloads.base import Cost, UnsupportedError
 from workloads.pipeline import Pipeline
+from workloads.schedule import ZERO
 from workloads.tiles import Tile
 from workloads.timing import Loop
 
 STATISTICS_ROUNDS = 80
+KERNEL_ROUNDS = 9
 LARGE = {
     "stream": {"n": 1 << 27},
     "vector-sum": {"n": 1 << 27},
@@ -33,6 +39,7 @@ LARGE = {
     "cnn": {"n": 128, "batch": 1024},
     "transfer": {"n": 1 << 27, "strategy": "registered-copy"},
     "blocked-gemm": {"n": 8192, "tile": 2048},
+    **{f"decode batch={batch}": {"batch": batch} for batch in (1, 16, 128, 1024)},
 }
 SMALL = {
     "vector-sum": {"n": 1 << 20, "blocks": 16},
@@ -77,6 +84,8 @@ def idiomatic(name, workload):
     if name == "transfer":
         a, b, c = workload.arrays
         return lambda: (cupy.asarray(a) + cupy.asarray(b)).get(out=c)
+    if name == "decode":
+        return lambda: [x @ weights.T for x, weights in zip(workload.inputs, workload.weights, strict=True)]
     import scipy.sparse
 
     tiling = workload.tiling
@@ -101,42 +110,80 @@ def idiomatic(name, workload):
 
 
 def ceilings():
+    """Each per second: FLOP in a number format, and bytes of device memory and over the link."""
     found = {}
-    for precision in ("fp32", "fp64"):
-        workload = prepared("gemm", precision=precision, validate=False)
-        found[precision] = workload.cost().flops / time_s(workload.execute)
-    host, device = pinned(np.random.default_rng(0).random(1 << 26, np.float32)), cupy.empty(1 << 26, "float32")
+    for precision in ("fp64", "fp32", "fp16", "bf16"):
+        with contextlib.suppress(UnsupportedError):
+            workload = prepared("gemm", precision=precision, validate=False)
+            found[precision] = workload.cost().flops / time_s(workload.execute)
+    workload = prepared("stream", validate=False, **LARGE["stream"])
+    found["memory"] = workload.cost().bytes / time_s(workload.execute)
+    host, device = cuda.pinned(np.random.default_rng(0).random(1 << 26, np.float32)), cupy.empty(1 << 26, "float32")
     return found | {"link": host.nbytes / time_s(lambda: device.set(host))}
 
 
-def roofline(names):
-    top = ceilings()
-    rows = []
-    for name in dict.fromkeys(["stream", *names]):
-        workload = prepared(name, validate=False, **LARGE[name])
-        cost = workload.cost()
-        ours_s = time_s(workload.execute)
-        theirs_s = time_s(idiomatic(name, workload))
-        top.setdefault("bytes", cost.bytes / ours_s)
-        bounds = {
-            "compute": cost.flops / top[cost.precision],
-            "memory": cost.bytes / top["bytes"],
-            "link": cost.link_bytes / top["link"],
+def share(cost, took_s, top):
+    least_s = {
+        "compute": cost.flops / top[cost.precision],
+        "memory": cost.bytes / top["memory"],
+        "link": cost.link_bytes / top["link"],
+    }
+    return {"bound": max(least_s, key=least_s.get), "roofline %": 100 * max(least_s.values()) / took_s}
+
+
+def kernel_costs(name, workload):
+    """The work of one launch of each kernel. Conversions of tiles are left out."""
+    if isinstance(workload, Pipeline):
+        return {step.kernel: workload.step_cost(step) for step in workload.steps() if step.kernel != ZERO}
+    whole = workload.cost()
+    if name == "blocked-gemm":
+        size, entries = workload.tiling.size, workload.tiling.size * workload.tiling.per_row
+        return {
+            "dense product": Cost(2 * size**3, 16 * size**2),
+            "sparse product": Cost(2 * entries * size, 12 * size**2 + 8 * entries),
         }
-        workload.stats.reset()
-        workload.time_in_detail()
-        heaviest = ", ".join(f"{op['name']} {1000 * op['time_s']:.2f}" for op in workload.stats.heaviest()[:4])
-        rows.append(
-            {"workload": name, "ms": 1000 * ours_s, "CuPy ms": 1000 * theirs_s, "GB/s": cost.bytes / ours_s / 1e9}
-            | {
-                "bound": max(bounds, key=bounds.get),
-                "roofline %": 100 * max(bounds.values()) / ours_s,
-                "heaviest, ms": heaviest,
-            }
-        )
+    each = Cost(whole.flops / whole.launches, whole.bytes / whole.launches, whole.precision)
+    return {"layer" if name == "decode" else "stream_add": each}
+
+
+def kernel_times_s(name, workload):
+    """Each launch's time, by kernel. Executions are queued on one stream, so that the host keeps ahead of it."""
+    if name == "transfer":  # it waits between its phases, and times the kernel itself
+        return {"stream_add": [workload.metrics()["kernel_event_s"]] * KERNEL_ROUNDS}
+    execute = workload.engine.execute_serially if isinstance(workload, Pipeline) else workload.execute
+    if name == "blocked-gemm":
+        execute = workload.engine.execute
+    workload.synchronise()
+    times_s = defaultdict(list)
+    for span in cuda.spans_between_marks(lambda mark: [execute(mark=mark) for _ in range(KERNEL_ROUNDS)]):
+        times_s[span.name].append(span.end_s - span.start_s)
+    return times_s
+
+
+def kernel_rows(name, workload, top):
+    """Heaviest first."""
+    times_s = kernel_times_s(name, workload)
+    rows = []
+    for kernel, cost in kernel_costs(name, workload).items():
+        each_s = float(np.median(times_s[kernel]))
+        launches = len(times_s[kernel]) // KERNEL_ROUNDS
+        rows.append({"kernel": kernel, "launches": launches, "ms each": 1000 * each_s} | share(cost, each_s, top))
+    return sorted(rows, key=lambda row: -row["launches"] * row["ms each"])
+
+
+def roofline(labels, top):
+    workloads, kernels = [], []
+    for label in labels:
+        name = label.split()[0]
+        workload = prepared(name, validate=False, **LARGE[label])
+        ours_s = time_s(workload.execute)
+        kernels += [{"workload": label} | row for row in kernel_rows(name, workload, top)]
+        times = {"ms": 1000 * ours_s, "CuPy ms": 1000 * time_s(idiomatic(name, workload))}
+        workloads.append({"workload": label} | times | share(workload.cost(), ours_s, top))
         del workload
         gc.collect()
-    show("Ceilings: " + ", ".join(f"{name} {value / 1e9:,.0f} G/s" for name, value in top.items()), rows)
+    show("Ceilings: " + ", ".join(f"{name} {value / 1e9:,.0f} G/s" for name, value in top.items()), workloads)
+    show("Kernels, each against its own roofline", kernels)
 
 
 def policies():
@@ -169,6 +216,8 @@ def statistics_cost():
 
 
 if __name__ == "__main__":
-    roofline(sys.argv[1:] or LARGE)
-    policies()
-    statistics_cost()
+    names = sys.argv[1:]
+    roofline([label for label in LARGE if not names or label.split()[0] in names], ceilings())
+    if not names:
+        policies()
+        statistics_cost()

@@ -9,14 +9,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.common import prepared
-from workloads import catalogue, gemm, stream, transfer
+from workloads import catalogue, products, stream, transfer
 from workloads.base import UnsupportedError
 from workloads.pipeline import Pipeline
 from workloads.timing import Loop
 
 SANITIZER_LIMIT_S = 150
 SIZES = {
-    "gemm": [{"n": n, "precision": precision} for n in (1, 257) for precision in gemm.TYPES],
+    "gemm": [{"n": n, "precision": precision} for n in (1, 257) for precision in products.FORMATS],
     "stream": [{"n": n, "op": op} for n in (3, 10007) for op in stream.INPUTS],
     "vector-sum": [{"n": 1}, {"n": 100003}],
     "vector-squares": [{"n": 6}, {"n": 100003, "iterations": 3}],
@@ -24,11 +24,16 @@ SIZES = {
     "black-scholes": [{"n": 10007, "batches": 3}, {"n": 1028, "batches": 1}],
     "cg": [{"n": 10007, "iterations": 7}, {"n": 37, "iterations": 3, "bands": 2}],
     "hits": [{"n": 10007, "iterations": 5, "degree": 7}, {"n": 33, "iterations": 1, "degree": 29}],
-    "ensemble": [{"n": 10007, "features": 37, "classes": 7}, {"n": 1}],
-    "image": [{"n": 257, "block_x": 11, "block_y": 5}, {"n": 13, "block_x": 32, "block_y": 32}],
-    "cnn": [{"n": 29, "batch": 7}, {"n": 8, "batch": 1}],
+    "ensemble": [{"n": 10007, "features": 37, "classes": 7}, {"n": 1}, {"n": 10012, "classes": 16}],
+    "image": [{"n": 257, "block_x": 11, "block_y": 5}, {"n": 14, "block_x": 32, "block_y": 32}, {"n": 268}],
+    "cnn": [{"n": 29, "batch": 7}, {"n": 8, "batch": 1}, {"n": 44, "batch": 9}],
     "transfer": [{"n": 10007, "strategy": name, "kernel_repeats": 3, "block": 97} for name in transfer.STRATEGIES],
     "blocked-gemm": [{"n": 300, "tile": 67, "budget_tiles": 4, "density": 0.1}, {"n": 64, "tile": 64}],
+    "decode": [
+        size | {"precision": precision}
+        for size in ({"n": 257, "layers": 3}, {"n": 1000, "batch": 37, "input": "fixed"})
+        for precision in ("fp16", "bf16", "fp32")
+    ],
 }
 OPTIONS = [
     {"block": 33},
@@ -101,7 +106,7 @@ def check(names, options):
                 if text := problem(name, params):
                     found.append(f"{params}: {text}")
             except UnsupportedError as error:
-                print(f"  {name} {params['strategy']}: unsupported: {error}")
+                print(f"  {name} {params}: unsupported: {error}")
             except Exception as error:
                 found.append(f"{params}: {error!r}"[:600])
         print(

@@ -59,11 +59,13 @@ class Cg(Pipeline):
         ]
         for k in range(self.p.iterations):
             ratio = (read("rr", k), read("pap", k))
+            residual = (*ratio, read("ap"), write("r"), write("rr", k + 1), n)
+            direction = (read("rr", k + 1), read("rr", k), read("r"), write("p"), n)
             steps += [
                 Step("multiply", (*matrix, read("p"), write("ap"), write("pap", k), n), max(2, n // 2)),
-                Step("update_residual", (*ratio, read("ap"), write("r"), write("rr", k + 1), n), threads),
-                Step("update_solution", (*ratio, read("p"), write("x"), n), threads),
-                Step("update_direction", (read("rr", k + 1), read("rr", k), read("r"), write("p"), n), threads),
+                Step("update_residual", residual, threads, updates=("r",)),
+                Step("update_solution", (*ratio, read("p"), write("x"), n), threads, updates=("x",)),
+                Step("update_direction", direction, threads, updates=("p",)),
             ]
         return steps
 

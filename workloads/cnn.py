@@ -8,6 +8,16 @@ from workloads.schedule import Step, read, write, zero
 from workloads.source import Defines
 
 CHANNELS, CLASSES = 8, 10
+POOLING_ROWS, CONVOLUTION_ROWS = 4, 8
+"""The most that one thread makes."""
+GROUP, SLICE = 4, 2048
+"""The images, and the features of each, that one warp of the dense layer takes."""
+WARP = 32
+
+
+def _strip_rows(side: int, most: int) -> int:
+    """The height that covers an image in the fewest strips, with the least overlap."""
+    return math.ceil(side / math.ceil(side / most))
 
 
 class Cnn(Pipeline):
@@ -24,8 +34,34 @@ class Cnn(Pipeline):
         pooled = (self.p.n - 2) // 2
         return pooled, pooled - 2
 
+    @property
+    def _rows(self) -> tuple[int, int]:
+        """The height of a thread's strip in either kernel."""
+        pooled, side = self._sides
+        return _strip_rows(pooled, POOLING_ROWS), _strip_rows(side, CONVOLUTION_ROWS)
+
+    @property
+    def _flops(self) -> tuple[int, int, int]:
+        """Of either convolution, and of the dense layer, in one tower."""
+        pooled, side = self._sides
+        each = 2 * self.p.batch * CHANNELS
+        return each * 4 * pooled**2 * 9, each * side**2 * 9 * CHANNELS, each * side**2 * CLASSES
+
     def defines(self) -> Defines:
-        return {"CHANNELS": CHANNELS, "CLASSES": CLASSES, "BLOCK_THREADS": self.p.block}
+        pooling_rows, convolution_rows = self._rows
+        return {
+            "SIZE": self.p.n,
+            "CHANNELS": CHANNELS,
+            "CLASSES": CLASSES,
+            "POOLING_ROWS": pooling_rows,
+            "CONVOLUTION_ROWS": convolution_rows,
+            "GROUP": GROUP,
+            "SLICE": SLICE,
+            "BLOCK_THREADS": max(512, self.p.block),
+            "UNROLL": 1,
+            "POOL_UNROLL": 8,
+            "PREFETCH": 0,
+        }
 
     def buffers(self) -> Buffers:
         batch = self.p.batch
@@ -34,7 +70,7 @@ class Cnn(Pipeline):
             "images": (2, batch, 1, self.p.n, self.p.n),
             "first": (2, 1, 3, 3, CHANNELS),
             "second": (2, CHANNELS, 3, 3, CHANNELS),
-            "dense": (2, CHANNELS * side * side, CLASSES),
+            "dense": (2, CLASSES, CHANNELS * side * side),
             "pooled": (2, batch, CHANNELS, pooled, pooled),
             "features": (2, batch, CHANNELS, side, side),
             "logits": (batch, CLASSES),
@@ -50,17 +86,19 @@ class Cnn(Pipeline):
         """The towers write the two halves of one buffer, which is their concatenation."""
         batch = self.p.batch
         pooled, side = self._sides
+        pooling_rows, convolution_rows = self._rows
+        first_flops, second_flops, dense_flops = self._flops
         steps = [zero("logits")]
         for t in (0, 1):
-            first = (read("images", t), read("first", t), write("pooled", t), batch, self.p.n)
-            second = (read("pooled", t), read("second", t), write("features", t), batch, pooled)
+            first = (read("images", t), read("first", t), write("pooled", t), batch)
+            second = (read("pooled", t), read("second", t), write("features", t), batch)
             steps += [
-                Step("convolve_and_pool", first, max(2, batch * pooled**2)),
-                Step("convolve", second, max(2, batch * side**2 // 4)),
+                Step("convolve_and_pool", first, batch * pooled * math.ceil(pooled / pooling_rows), first_flops),
+                Step("convolve", second, max(2, batch * side * math.ceil(side / convolution_rows)), second_flops),
             ]
-        length = CHANNELS * side * side
-        dense = (read("features"), read("dense"), write("logits"), batch, length)
-        return [*steps, Step("dense", dense, 2 * math.ceil(batch / 4) * self.p.block)]
+        warps = 2 * math.ceil(batch / GROUP) * math.ceil(CHANNELS * side * side / SLICE)
+        dense = (read("features"), read("dense"), write("logits"), batch)
+        return [*steps, Step("dense", dense, warps * WARP, 2 * dense_flops)]
 
     def reference(self, lib: SimpleNamespace, data: Arrays) -> Arrays:
         xp = lib.xp
@@ -78,10 +116,9 @@ class Cnn(Pipeline):
             x = convolve(data["images"][t].transpose(0, 2, 3, 1), data["first"][t])[:, : 2 * pooled, : 2 * pooled]
             x = convolve(x.reshape(-1, pooled, 2, pooled, 2, CHANNELS).max(axis=(2, 4)), data["second"][t])
             towers.append(x.transpose(0, 3, 1, 2).reshape(self.p.batch, -1))
-        return {"logits": xp.concatenate(towers, axis=1) @ data["dense"].reshape(-1, CLASSES)}
+        return {"logits": xp.concatenate(towers, axis=1) @ xp.concatenate(list(data["dense"]), axis=1).T}
 
     def work(self) -> Cost:
-        pooled, side = self._sides
-        products = 4 * pooled**2 * 9 * CHANNELS + side**2 * CHANNELS * (9 * CHANNELS + CLASSES)
+        _, side = self._sides
         moved = self.p.batch * (2 * self.p.n**2 + CLASSES) + 2 * CHANNELS * side**2 * CLASSES
-        return Cost(4 * self.p.batch * products, 4 * moved)
+        return Cost(2 * sum(self._flops), 4 * moved)

@@ -56,3 +56,12 @@ __device__ inline void each_row(IN(int) starts, long long rows, Term term, Done 
         if (seat == 0) done(row, sum);
     }
 }
+
+namespace sweepctl {
+// Neighbouring floats that one instruction loads or stores. Their address must be a multiple of their size.
+template <int COUNT> struct alignas(4 * COUNT) Pack {
+    float at[COUNT];
+};
+template <int COUNT> __device__ inline Pack<COUNT> load(const float *from) { return *(const Pack<COUNT> *)from; }
+template <int COUNT> __device__ inline void store(float *to, const Pack<COUNT> &pack) { *(Pack<COUNT> *)to = pack; }
+}  // namespace sweepctl

@@ -169,6 +169,12 @@ class Engine:
         if memsets := len(self._steps) - self._kernel_count:
             self._stats.count("memset", memsets)
 
+    def execute_serially(self, mark: Callable[[str], None]) -> None:
+        """On the current stream and without waiting, calling `mark(kernel)` after each step."""
+        for step, launch in zip(self._steps, self._launches, strict=True):
+            launch(cupy.cuda.get_current_stream())
+            mark(step.kernel)
+
     def time_each_step(self) -> None:
         main = self._streams[0]
         for step, launch in zip(self._steps, self._launches, strict=True):

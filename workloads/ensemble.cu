@@ -1,33 +1,37 @@
-// x holds one feature after another, so that neighbouring threads read neighbouring rows. Each thread takes two rows.
+using namespace sweepctl;
+
+// x holds one feature after another, so that neighbouring threads read neighbouring rows. Each takes ROWS, which divides n.
 KERNEL classify(IN(float) x, IN(float) weights, IN(float) bias, OUT(float) probability, long long n) {
     __shared__ __align__(16) float w[FEATURES][(CLASSES + 3) / 4 * 4];
     // Taking away the first class's weight leaves the softmax as it is, and keeps the sums small enough for float.
     for (int i = threadIdx.x; i < FEATURES * CLASSES; i += blockDim.x)
         w[i / CLASSES][i % CLASSES] = weights[i] - weights[i - i % CLASSES];
     __syncthreads();
-    const long long half = (n + 1) / 2;
-    EACH(first, half) {
-        const long long rows[2] = {first, min(first + half, n - 1)};
-        float score[2][CLASSES];
+    EACH(pack, n / ROWS) {
+        Pack<ROWS> score[CLASSES];
 #pragma unroll
-        for (int c = 0; c < CLASSES; c++) score[0][c] = score[1][c] = bias[c];
-#pragma unroll 8
+        for (int c = 0; c < CLASSES; c++)
+            for (int k = 0; k < ROWS; k++) score[c].at[k] = bias[c];
+        constexpr int unroll = UNROLL;
+#pragma unroll unroll
         for (int f = 0; f < FEATURES; f++) {
-            const float a = x[f * n + rows[0]], b = x[f * n + rows[1]];
+            const Pack<ROWS> feature = load<ROWS>(x + f * n + pack * ROWS);
 #pragma unroll
-            for (int c = 0; c < CLASSES; c++) score[0][c] += a * w[f][c], score[1][c] += b * w[f][c];
+            for (int c = 0; c < CLASSES; c++)
+                for (int k = 0; k < ROWS; k++) score[c].at[k] += feature.at[k] * w[f][c];
         }
 #pragma unroll
-        for (int k = 0; k < 2; k++) {
-            float top = score[k][0], sum = 0;
+        for (int k = 0; k < ROWS; k++) {
+            float top = score[0].at[k], sum = 0;
 #pragma unroll
-            for (int c = 1; c < CLASSES; c++) top = fmaxf(top, score[k][c]);
+            for (int c = 1; c < CLASSES; c++) top = fmaxf(top, score[c].at[k]);
 #pragma unroll
-            for (int c = 0; c < CLASSES; c++) sum += score[k][c] = __expf(score[k][c] - top);
-            if (first + k * half >= n) break;
+            for (int c = 0; c < CLASSES; c++) sum += score[c].at[k] = __expf(score[c].at[k] - top);
 #pragma unroll
-            for (int c = 0; c < CLASSES; c++) probability[c * n + rows[k]] = __fdividef(score[k][c], sum);
+            for (int c = 0; c < CLASSES; c++) score[c].at[k] = __fdividef(score[c].at[k], sum);
         }
+#pragma unroll
+        for (int c = 0; c < CLASSES; c++) store(probability + c * n + pack * ROWS, score[c]);
     }
 }
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from workloads.base import Cost, Param
 from workloads.data import Array, Source
-from workloads.pipeline import Arrays, Buffers, Pipeline
+from workloads.pipeline import Arrays, Buffers, Pipeline, pack_width
 from workloads.schedule import Step, read, write
 from workloads.source import Defines
 
@@ -21,7 +21,14 @@ class Ensemble(Pipeline):
     }
 
     def defines(self) -> Defines:
-        return {"FEATURES": self.p.features, "CLASSES": self.p.classes}
+        p = self.p
+        return {
+            "FEATURES": p.features,
+            "CLASSES": p.classes,
+            "ROWS": pack_width(p.n),
+            "BLOCK_THREADS": p.block,
+            "UNROLL": 8,
+        }
 
     def buffers(self) -> Buffers:
         n, features, classes = self.p.n, self.p.features, self.p.classes
@@ -45,8 +52,9 @@ class Ensemble(Pipeline):
 
     def steps(self) -> list[Step]:
         n = self.p.n
+        threads, flops = max(2, n // pack_width(n)), self.work().flops / len(MODELS)
         scores = [
-            Step("classify", (read("x"), read(f"{m}_weights"), read(f"{m}_bias"), write(m), n), max(2, n // 2))
+            Step("classify", (read("x"), read(f"{m}_weights"), read(f"{m}_bias"), write(m), n), threads, flops)
             for m in MODELS
         ]
         return [*scores, Step("vote", (*map(read, MODELS), write("label"), write("confidence"), n), max(2, n))]

@@ -5,7 +5,7 @@ from typing import Any
 
 from workloads.base import Cost, Param
 from workloads.data import Array, Source
-from workloads.pipeline import EXECUTION, Arrays, Buffers, Pipeline
+from workloads.pipeline import EXECUTION, Arrays, Buffers, Pipeline, pack_width
 from workloads.schedule import Step, read, write, zero
 from workloads.source import Defines
 
@@ -30,7 +30,8 @@ class Image(Pipeline):
             raise ValueError(f"block_x × block_y must be from 32 to 1024, not {self.p.block_x * self.p.block_y}")
 
     def defines(self) -> Defines:
-        return {"ROWS": ROWS_PER_THREAD}
+        largest_block = max(self.p.block, self.p.block_x * self.p.block_y)
+        return {"ROWS": ROWS_PER_THREAD, "WIDTH": pack_width(self.p.n), "BLOCK_THREADS": largest_block}
 
     def buffers(self) -> Buffers:
         planes = ("image", *BLURS, "small_edges", "large_edges", "result")
@@ -41,14 +42,15 @@ class Image(Pipeline):
 
     def steps(self) -> list[Step]:
         n = self.p.n
-        strips = (n, math.ceil(n / ROWS_PER_THREAD))
-        blurs = [Step(f"blur{r}", (read("image"), write(name), sigma, n), strips) for name, (r, sigma) in BLURS.items()]
+        across = n // pack_width(n)
+        tiles = (across, math.ceil(n / ROWS_PER_THREAD))
+        blurs = [Step(f"blur{r}", (read("image"), write(name), sigma, n), tiles) for name, (r, sigma) in BLURS.items()]
         edges = [
-            Step("sobel", (read(name), write(f"{name}_edges"), write("range", i), n), strips)
+            Step("sobel", (read(name), write(f"{name}_edges"), write("range", i), n), tiles)
             for i, name in enumerate(("small", "large"))
         ]
         planes = map(read, ("image", *BLURS, "small_edges", "large_edges", "range"))
-        return [zero("range"), *blurs, *edges, Step("blend", (*planes, write("result"), SHARPENING, n * n), n * n // 2)]
+        return [zero("range"), *blurs, *edges, Step("blend", (*planes, write("result"), SHARPENING, n * n), n * across)]
 
     def reference(self, lib: SimpleNamespace, data: Arrays) -> Arrays:
         xp = lib.xp

@@ -15,6 +15,7 @@ from workloads.data import Arrays, Buffers, Source, difference, host_libraries
 from workloads.schedule import ZERO, Step
 from workloads.source import Defines
 
+WIDEST_PACK = 4
 BLOCK = Param(256, "threads in a 1-D block", low=32, high=1024)
 EXECUTION = {
     "block": BLOCK,
@@ -29,6 +30,11 @@ EXECUTION = {
     "prefetch": Param(False, "prefetch managed memory before each execution"),
     "refresh": Param("none", "what each execution does again", choices=("none", "reinitialise", "reallocate")),
 }
+
+
+def pack_width(count: int) -> int:
+    """How many floats a kernel can load at once from rows of this length, with each load aligned."""
+    return math.gcd(count, WIDEST_PACK)
 
 
 class _Data(NamedTuple):
@@ -72,6 +78,16 @@ class Pipeline(Workload):
 
     def cost(self) -> Cost:
         return self.work()._replace(launches=sum(step.kernel != ZERO for step in self.steps()))
+
+    def step_cost(self, step: Step) -> Cost:
+        """One kernel's work: each of its arguments read or written once."""
+        buffers = self.buffers()
+        moved_bytes = 0
+        for access in set(step.accesses):
+            shape, dtype = buffers[access.buffer]
+            size_bytes = math.prod(shape if access.slot is None else shape[1:]) * np.dtype(dtype).itemsize
+            moved_bytes += 2 * size_bytes if access.buffer in step.updates else size_bytes
+        return Cost(step.flops, moved_bytes, self.work().precision)
 
     def device_bytes(self) -> int:
         own = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self.buffers().values())

@@ -34,6 +34,10 @@ class Step:
     arguments: tuple[Access | int | float, ...]
     threads: int | tuple[int, int] = 1
     """How many threads have work, in one dimension or as (x, y). 1 is a single block of the largest size."""
+    flops: float = 0
+    """For the kernel's own roofline, where arithmetic may be what binds it."""
+    updates: tuple[str, ...] = ()
+    """The buffers that it reads as well as writes."""
 
     @property
     def accesses(self) -> list[Access]:

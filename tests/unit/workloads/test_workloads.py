@@ -25,7 +25,7 @@ def small(name, **params):
     return workload, inputs, workload.expected(inputs)
 
 
-@pytest.mark.parametrize("name", [name for name in catalogue.BUILT_IN if name != "gemm"])
+@pytest.mark.parametrize("name", [name for name in catalogue.BUILT_IN if name not in ("gemm", "decode")])
 def test_every_kernel_compiles_for_a_p100(name):
     package = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.cuda_nvrtc")
     if not package:
@@ -84,8 +84,21 @@ def test_the_cnn_reference_against_plain_correlation():
         return np.maximum([signal.correlate(planes, filters[..., k], "valid")[0] for k in range(8)], 0)
 
     pooled = [layer(data["images"][t, 0], data["first"][t]).reshape(8, 4, 2, 4, 2).max(axis=(2, 4)) for t in (0, 1)]
-    logits = sum(layer(pooled[t], data["second"][t]).ravel() @ data["dense"][t] for t in (0, 1))
+    logits = sum(layer(pooled[t], data["second"][t]).ravel() @ data["dense"][t].T for t in (0, 1))
     assert found["logits"][0] == pytest.approx(logits, rel=1e-3)
+
+
+def test_a_kernel_is_charged_for_its_own_arguments():
+    def costs(name, **params):
+        workload = catalogue.find(name)(params)
+        return workload, [workload.step_cost(step) for step in workload.steps() if step.kernel != schedule.ZERO]
+
+    assert costs("stream", n=100, op="copy")[1][0].bytes == 800
+    assert [cost.bytes for cost in costs("image", n=10)[1]] == [800, 800, 800, 808, 808, 2816]
+    assert costs("cg", n=100, iterations=1)[1][-1].bytes == 3 * 800 + 2 * 8
+    for name in ("cnn", "ensemble"):
+        workload, each = costs(name)
+        assert sum(cost.flops for cost in each) == workload.cost().flops
 
 
 def test_a_nan_is_never_right():
