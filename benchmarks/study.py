@@ -26,7 +26,7 @@ RUNS_A_CARD = 125
 CARD_SPREAD = 0.02
 REPEAT_SPREAD = 0.0012
 """Both as measured on a cluster of V100s."""
-TRIALS = 1
+TRIALS = 3
 METER = """
 import json, os, subprocess, sys, time
 began_s = time.perf_counter()

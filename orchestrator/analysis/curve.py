@@ -110,14 +110,14 @@ def _roughness(positions: Sequence[float], y: Floats) -> Floats:
 class _Smoothed(NamedTuple):
     """For each point of a curve, on the logarithmic axis."""
 
-    values: Floats
-    errors: Floats
+    values: list[float]
+    errors: list[float]
     """The variance of each value."""
-    shares: Floats
+    shares: list[float]
     """The part of one mean's noise that is left in it."""
-    noise: Floats
+    noise: list[float]
     """The variance of one mean, from the roughness around it."""
-    good: NDArray[np.bool_]
+    good: list[bool]
 
 
 def _smoothed(positions: tuple[float, ...], y: Floats, size: int) -> _Smoothed:
@@ -133,15 +133,17 @@ def _smoothed(positions: tuple[float, ...], y: Floats, size: int) -> _Smoothed:
     nearest = _parabolas(positions, NEAREST)
     apart = (values - (nearest.weights * y[nearest.members]).sum(axis=1)) ** 2
     misfit = np.maximum(0, apart - noise * ((nearest.weights**2).sum(axis=1) - shares))
-    return _Smoothed(values, noise * shares + shared + misfit, shares, noise, good)
+    errors = noise * shares + shared + misfit
+    return _Smoothed(*(column.tolist() for column in (values, errors, shares, noise, good)))
 
 
 def _alone(summary: Summary, name: str, noise: float) -> Fit | None:
     """Where no parabola fits, a point keeps its mean, which is no surer than the curve around it is smooth."""
-    own, mean = Error.of_mean(summary.every_value(name)), summary.mean_of(name)
-    if own is None or mean is None or own.variance >= LIKE_THE_CURVE * noise or noise < IDENTICAL:
+    values, mean = summary.every_value(name), summary.mean_of(name)
+    scatter = relative_variance(values) if summary.outlying else summary.scatter(name)
+    if scatter is None or mean is None or noise < IDENTICAL or scatter / len(values) >= LIKE_THE_CURVE * noise:
         return None
-    return Fit(mean, Error(max(own.variance, noise), WINDOWS[-1] - TERMS), summary.count)
+    return Fit(mean, Error(max(scatter / len(values), noise), WINDOWS[-1] - TERMS), summary.count)
 
 
 def _fit_line(line: dict[float, Summary], name: str) -> dict[Summary, Fit]:
@@ -153,15 +155,14 @@ def _fit_line(line: dict[float, Summary], name: str) -> dict[Summary, Fit]:
     sizes = [size for size in WINDOWS if size <= max(WINDOWS[-1], WIDEST_SHARE * len(y))]
     windows = {size: _smoothed(positions, y, size) for size in sizes}
     fits: dict[Summary, Fit | None] = {}
-    for i, at in enumerate(positions):
+    for i, (at, own) in enumerate(zip(positions, y.tolist(), strict=True)):
         for size, window in windows.items():
             if window.good[i]:
-                error = Error(float(window.errors[i]), size - TERMS)
-                value = known[at] * math.exp(window.values[i] - y[i])
-                fits[line[at]] = Fit(value, error, repeats / float(window.shares[i]))
+                value = known[at] * math.exp(window.values[i] - own)
+                fits[line[at]] = Fit(value, Error(window.errors[i], size - TERMS), repeats / window.shares[i])
                 break
         else:
-            fits[line[at]] = _alone(line[at], name, float(windows[WINDOWS[-1]].noise[i]))
+            fits[line[at]] = _alone(line[at], name, windows[WINDOWS[-1]].noise[i])
     return {summary: fit for summary, fit in fits.items() if fit and math.isfinite(fit.value)}
 
 

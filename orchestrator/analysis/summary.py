@@ -105,7 +105,7 @@ class Summary:
 
     def every_value(self, name: str) -> list[float]:
         """With the outliers."""
-        return values_of(self.each + self.outlying, name)
+        return self.values(name) + values_of(self.outlying, name) if self.outlying else self.values(name)
 
     def scatter(self, name: str) -> float | None:
         """The relative variance of one repeat."""

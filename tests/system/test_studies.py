@@ -73,6 +73,22 @@ def test_the_manual_s_five_applications_get_one_default_and_a_4_kw_plan(machine)
     assert plan["work"] > plan["untouched"]["gpus"] == 5
 
 
+@pytest.mark.parametrize("database_url", ["postgres"], indirect=True)
+def test_fleet_and_best_read_the_cards_of_several_nodes_through_the_daemon(machine, database_url):
+    machine.env["SWEEPCTL_DATABASE_URL"] = database_url
+    for name, gpus in (("here", "0,1,2"), ("there", "0,5")):
+        machine.cli("run", "--simulate", "h100", "--builtin", "gemm", "--name", name, "--gpus", gpus, "--clocks", 1380)
+    engine = sa.create_engine(database_url)
+    with engine.begin() as connection:
+        connection.execute(sa.text("UPDATE sweeps SET host = 'node2' WHERE name = 'there'"))
+    engine.dispose()
+    machine.daemon()
+    fleet = machine.json("fleet", "here", "there")
+    assert fleet["cards"] == 5
+    assert [(card["host"], card["gpu_uuid"]) for card in fleet["outliers"]] == [("node2", "SIM-h100-5")]
+    assert len(machine.json("best", "here")["cards"]) == 3
+
+
 def test_the_daemon_extends_every_card_under_today_s_policy_and_reports_a_shift(machine):
     machine.daemon()
     (machine.root / "pause").write_text("0.1")
