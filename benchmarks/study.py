@@ -107,7 +107,8 @@ def main(cards):
         url = os.environ["SWEEPCTL_DATABASE_URL"] = server.new_database()
         sizes = cards // 10, cards
         fill(Store(url), sweep, runs, sizes)
-        study = [rows_for(f"{size}-cards", size * RUNS_A_CARD, ("best", "fleet", "show")) for size in sizes]
+        commands = ("best", "fleet", "show", "compare")
+        study = [rows_for(f"{size}-cards", size * RUNS_A_CARD, commands) for size in sizes]
         show("A study", [row for rows in study for row in rows])
         one = [rows_for(name, cards * RUNS_A_CARD, ("show", "compare")) for name in ("repeats", "params")]
         show("One sweep, of 25 points or of 25 for each value of a parameter", [row for rows in one for row in rows])

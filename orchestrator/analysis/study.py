@@ -148,7 +148,7 @@ class Digest:
             raise best.NothingValidError(last)
         best.check_names(question, self.points)
         each: list[Effect | None] = [None] * len(self.sweeps)
-        notes = []
+        notes: list[str] = []
         if len({sweep.gpu_name for sweep in self.sweeps}) > 1:
             apart = Answer(None, ["The cards are of different models, so there is a best for each and none overall."])
             one_workload = all(answer.one_workload for answer in self._answers)

@@ -92,8 +92,13 @@ def grid(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Any:
 
 def _in_plain_columns(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str] | None:
     """The lines of a long table that needs no wrapping. Rich would take a second for each thousand rows."""
+    from rich.cells import cell_len
+
+    if len(rows) < LONG_TABLE_ROWS:
+        return None
     cells = [[printable(cell_text(cell)) for cell in row] for row in (columns, *rows)]
-    if len(rows) < LONG_TABLE_ROWS or not all(cell.isascii() and cell.isprintable() for row in cells for cell in row):
+    letters = set("".join(cell for row in cells for cell in row))
+    if not all(letter.isprintable() and cell_len(letter) == 1 for letter in letters):
         return None
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

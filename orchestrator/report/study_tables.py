@@ -34,7 +34,7 @@ def cards(recommendation: Recommendation) -> Table:
 def cards_by_setting(recommendation: Recommendation) -> Table:
     winners = [card.own.overall.winner for card in recommendation.cards]
     counts = Counter(str(winner.point) if winner else "none" for winner in winners)
-    rows = [[setting, count] for setting, count in counts.most_common()] if any(winners) else []
+    rows: list[list[Cell]] = [[setting, count] for setting, count in counts.most_common()] if any(winners) else []
     return Table("The best for each card; `sweepctl show` names them", ["setting", "cards"], rows)
 
 
