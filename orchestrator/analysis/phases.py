@@ -26,6 +26,9 @@ IDLE_BAND = 1.08
 SHELF_SAMPLES = 20
 SHELF_HEIGHT_SHARE = 0.3
 SHELF_TIME_SHARE = 0.15
+# So that a long log is never copied whole.
+BURSTS_AT_ONCE = 500
+SAMPLES_AT_ONCE = 1 << 20
 
 
 @dataclass
@@ -41,9 +44,13 @@ class Burst:
     idle_power_w: float
 
 
+def _pieces(values: np.ndarray, overlap: int) -> list[np.ndarray]:
+    return [values[at : at + SAMPLES_AT_ONCE + overlap] for at in range(0, len(values) - overlap, SAMPLES_AT_ONCE)]
+
+
 def integral_j(t_s: np.ndarray, power_w: np.ndarray) -> float:
-    steps_s = t_s[1:] - t_s[:-1]
-    return float(np.einsum("i,i", steps_s, power_w[1:]) + np.einsum("i,i", steps_s, power_w[:-1])) / 2
+    pieces = zip(_pieces(t_s, 1), _pieces(power_w, 1), strict=True)
+    return float(sum(np.einsum("i,i", np.diff(t), w[1:] + w[:-1]) for t, w in pieces)) / 2
 
 
 def _median(values: np.ndarray) -> float:
@@ -67,16 +74,19 @@ def _over_each(operation: np.ufunc, values: np.ndarray, first: np.ndarray, end: 
 def _lowest_held_w(power_w: np.ndarray) -> float:
     if len(power_w) < 3 * HELD_SAMPLES:
         return float(power_w.min())
-    highest_w = np.maximum(power_w[:-2], power_w[1:-1])
-    return float(np.maximum(highest_w, power_w[2:], out=highest_w).min())
+    return float(min(np.maximum(np.maximum(w[:-2], w[1:-1]), w[2:]).min() for w in _pieces(power_w, 2)))
 
 
 def _floor(power_w: np.ndarray) -> tuple[float, float]:
     """The lowest level that the trace holds, and the power that is clearly above it."""
     near = power_w <= IDLE_BAND * _lowest_held_w(power_w) + 1
-    level_w = _median(power_w[near])
-    steps_w = power_w[1:][near[:-1]]
-    steps_w -= power_w[:-1][near[:-1]]
+    stride = 1 + np.count_nonzero(near) // SAMPLES_AT_ONCE  # A median needs no more samples than that.
+    if not near[::stride].any():
+        stride = 1
+    near = near[::stride]
+    level_w = _median(power_w[::stride][near])
+    after_w = power_w[1::stride]
+    steps_w = after_w[near[: len(after_w)]] - power_w[:-1:stride][near[: len(after_w)]]
     noise_w = _median(np.abs(steps_w, out=steps_w)) if len(steps_w) else 0.0
     return level_w, level_w + max(CLEAR_SHARE * level_w, CLEAR_W, CLEAR_NOISES * noise_w)
 
@@ -156,12 +166,16 @@ def _crossings_s(t_s: np.ndarray, power_w: np.ndarray, inside: np.ndarray, level
 
 
 def _integrals_j(t_s: np.ndarray, power_w: np.ndarray, first: np.ndarray, last: np.ndarray) -> np.ndarray:
-    total_j = np.zeros(len(first))
-    for side_w in (power_w[:-1], power_w[1:]):  # One at a time, so that a long log is copied only once.
-        areas_j = np.diff(t_s)
-        total_j += _over_each(np.add, np.multiply(areas_j, side_w, out=areas_j), first, last) / 2
-        del areas_j
-    return total_j
+    totals_j = np.zeros(len(first))
+    for at in range(0, len(first), BURSTS_AT_ONCE):
+        these = slice(at, at + BURSTS_AT_ONCE)
+        start, end = first[these].min(), last[these].max()
+        for side_w in (power_w[start:end], power_w[start + 1 : end + 1]):
+            areas_j = np.diff(t_s[start : end + 1])
+            areas_j *= side_w
+            totals_j[these] += _over_each(np.add, areas_j, first[these] - start, last[these] - start) / 2
+            del areas_j
+    return totals_j
 
 
 def find_bursts(t_s: np.ndarray, power_w: np.ndarray, threshold_w: float | None = None) -> list[Burst]:

@@ -76,6 +76,12 @@ def joined(parts: list[pa.Array]) -> pa.Array:
     return pc.binary_join_element_wise(*parts, _SPACE)
 
 
+def all_start_with_a_digit(cells: pa.Array) -> bool:
+    _, offsets, text = cells.buffers()
+    bounds = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset)
+    return bool(len(cells) and np.diff(bounds).all()) and np.frombuffer(text, np.uint8)[bounds[:-1]].tobytes().isdigit()
+
+
 def distinct(cells: pa.Array) -> tuple[list[str], np.ndarray]:
     """The different texts in the order of their first appearance, and each cell's place among them."""
     encoded = pc.dictionary_encode(cells)

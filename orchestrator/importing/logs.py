@@ -83,7 +83,7 @@ def read_log(path: Path, options: LogOptions | None = None, progress: Progress =
 
 
 def _settle_power_unit(path: Path, found: list[Readings], columns: list[Column], warnings: list[str]) -> None:
-    usual_w = max(timeline.typical(one.power_w[one.power_w > 0]) for one in found)
+    usual_w = max(timeline.typical(one.power_w, above=0) for one in found)
     lowest_w, highest_w = PLAUSIBLE_W
     if columns[0].assumed and highest_w < usual_w <= 1000 * highest_w:
         warnings.append(f"The power has no unit, and at {usual_w:g} it is read as milliwatts (see --unit).")

@@ -1,12 +1,15 @@
 """A log's rows as numbers for each GPU."""
 
+import itertools
 import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.errors import InputError
@@ -66,6 +69,19 @@ def _row_labels(table: Delimited, layout: Layout, rows: Rows, left_out: LeftOut)
             yield label, places == place
 
 
+def _read_ahead(parts: Iterator[Rows]) -> Iterator[Rows]:
+    """Parse a long log's next rows on another core while the caller converts these."""
+    yield from itertools.islice(parts, 2)
+    if (rows := next(parts, None)) is None:
+        return
+    with ThreadPoolExecutor(1) as thread:
+        while rows is not None:
+            coming = thread.submit(next, parts, None)
+            yield rows
+            rows = coming.result()
+    pa.default_memory_pool().release_unused()
+
+
 def collect(table: Delimited, blocks: Iterable[str], layout: Layout, left_out: LeftOut) -> list[Readings]:
     def read(rows: Rows, column: Column) -> np.ndarray:
         if column.unit:
@@ -80,7 +96,7 @@ def collect(table: Delimited, blocks: Iterable[str], layout: Layout, left_out: L
     stores: dict[str, tuple[array[float], ...]] = defaultdict(lambda: (array("d"), array("d"), array("d")))
     stamps, own_labels = Timestamps(), _column_labels(layout.power) if len(layout.power) > 1 else [""]
     wanted = [column.index for column in layout.columns]
-    for rows in read_rows(table, blocks, wanted, left_out, may_be_cut=True):
+    for rows in _read_ahead(read_rows(table, blocks, wanted, left_out, may_be_cut=True)):
         t_s, energy_j = (read(rows, column) if column else None for column in (layout.time, layout.energy))
         timed = np.ones(len(rows.lines), bool) if t_s is None else ~np.isnan(t_s)
         for own_label, column in zip(own_labels, layout.power, strict=True):

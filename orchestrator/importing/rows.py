@@ -12,7 +12,7 @@ from pyarrow import csv
 
 from orchestrator.errors import InputError
 from orchestrator.importing import dialect
-from orchestrator.importing.cells import is_value, joined, lines_of, to_arrow, to_numpy
+from orchestrator.importing.cells import all_start_with_a_digit, is_value, joined, lines_of, to_arrow, to_numpy
 from orchestrator.importing.delimited import Delimited
 from orchestrator.importing.source import MOST_LINES_IN_A_CELL
 
@@ -115,9 +115,9 @@ def _separated(table: Delimited, block: str, first_line: int, wanted: list[int])
         ),
         csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(present, pa.string()), include_columns=present),
     )
-    cells = {int(name): pa.concat_arrays(read[name].chunks or [lines_of("")]) for name in present}
+    cells = {int(name): read[name].chunk(0) if len(read) else lines_of("") for name in present}
     cells |= {i: pc.utf8_slice_codeunits(cells[0], 0, 0) for i in wanted if i not in cells}
-    lines = first_line + np.arange(len(read) + len(odd))
+    lines = np.arange(first_line, first_line + len(read) + len(odd))
     return Rows(np.delete(lines, [line - first_line for line in odd]), cells), odd
 
 
@@ -162,10 +162,11 @@ def _with_odd_rows(table: Delimited, rows: Rows, odd: OddRows, left_out: LeftOut
 
 def _without_headers(table: Delimited, rows: Rows) -> Rows:
     """Without empty rows, and without headers that come again."""
+    if all_start_with_a_digit(rows.cells[0]):
+        return rows
     kept = np.any([to_numpy(pc.binary_length(cells)) > 0 for cells in rows.cells.values()], axis=0)
     names = "|".join(re.escape(name) for name in table.header if name and not is_value(name))
-    # If the least and the greatest cell start with a digit, all do, and the slower search is not needed.
-    if names and not all((cell or "")[:1].isdigit() for cell in pc.min_max(rows.cells[0]).as_py().values()):
+    if names:
         named = pc.match_substring_regex(rows.cells[0], f"^#? ?({names})$")
         for at in pc.indices_nonzero(named).to_pylist() if named.true_count else ():
             cells = {i: column[at].as_py() for i, column in rows.cells.items()}

@@ -16,10 +16,11 @@ SHORTEST_GAP_S = 2.0
 """A busy host or driver stalls a logger for up to about this long."""
 
 
-def typical(values: np.ndarray) -> float:
+def typical(values: np.ndarray, above: float = -np.inf) -> float:
     """The lower median, from few enough values that a long log is not copied."""
     # A prime stride cannot fall in step with GPUs that take turns.
-    spread = np.sort(values[:: 1 if len(values) < 1 << 18 else 101])
+    few = values[:: 1 if len(values) < 1 << 18 else 101]
+    spread = np.sort(few[few > above] if (few > above).any() else values[values > above])
     return float(spread[(len(spread) - 1) // 2])
 
 
@@ -78,10 +79,10 @@ def places_in_turn(count: int, tick_sizes: np.ndarray) -> np.ndarray:
 
 def sorting_order(t_s: np.ndarray) -> np.ndarray | None:
     """How to sort rows that are reversed or shuffled. A few long steps back are joined logs, and stay."""
-    steps_s = np.diff(t_s)
-    back = np.flatnonzero(steps_s < 0)
+    back = np.flatnonzero(t_s[1:] < t_s[:-1])
     if not len(back):
         return None
+    steps_s = np.diff(t_s)
     if not (steps_s > 0).any():
         return np.arange(len(t_s))[::-1]
     restarts = len(np.unique(t_s)) < len(t_s) or -typical(steps_s[back]) > GAP_STEPS * typical(np.abs(steps_s))
@@ -92,14 +93,14 @@ def tidy(t_s: np.ndarray, warnings: list[str]) -> tuple[np.ndarray, list[int]]:
     """Times that rise from 0, and the samples before which logging was interrupted. `t_s` is overwritten."""
     t_s -= t_s[0]
     t_s.round(6, out=t_s)  # Seconds since 1970 hold no more than this in a float.
-    steps_s = np.diff(t_s)
+    steps_s = np.subtract(t_s[1:], t_s[:-1], out=np.empty(len(t_s) - 1, np.float32))  # Half the memory.
     restarts = np.flatnonzero(steps_s < 0)
-    usual_s = typical(steps_s)
     if len(restarts):
         warnings.append(
             "The time jumps back (a clock change, or joined logs). The parts are counted one after another."
         )
-        steps_s[restarts] = max(usual_s, 1e-6)
+        steps_s = np.diff(t_s)
+        steps_s[restarts] = max(typical(steps_s), 1e-6)
         np.cumsum(steps_s, out=t_s[1:])
     moving = None if steps_s.all() else np.flatnonzero(steps_s)
     gaps = _gaps(steps_s) if moving is None else moving[_gaps(steps_s[moving])]

@@ -320,6 +320,14 @@ def test_a_wrong_mapping_is_explained(tmp_path, column, message):
         described(tmp_path, CLEAN, column)
 
 
+def test_a_log_of_many_blocks_keeps_its_rows_and_its_errors(tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "BLOCK_CHARACTERS", 100)
+    text = "time,power,temp\n" + rows("{s},100,40", 200)
+    assert energies(described(tmp_path, text)[0]) == {"0": 19900}
+    with pytest.raises(InputError, match="line 202: a header with other"):
+        described(tmp_path, text + "time,temp,power\n200,40,100\n")
+
+
 def test_a_result_says_what_it_used():
     found = analyze(CASES / "gpuz-board-power.txt", Hints()).to_json()
     power = {"role": "power_w", "column": "Board Power Draw [W]", "unit": "W", "unit_from": "file"}

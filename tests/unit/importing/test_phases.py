@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from orchestrator.analysis import phases
 from orchestrator.analysis.phases import find_bursts
 from orchestrator.importing.logs import read_log
 from orchestrator.importing.series import summarise
@@ -24,6 +25,15 @@ def test_phases_need_no_threshold(idle_w, load_w):
         b.start_s < b.stable_start_s - 0.4 and b.stable_power_w == pytest.approx(load_w, rel=0.01) for b in bursts
     )
     assert find_bursts(t_s, power_w, threshold_w=2 * load_w) == []
+
+
+def test_a_long_trace_is_measured_in_pieces(monkeypatch):
+    monkeypatch.setattr(phases, "SAMPLES_AT_ONCE", 37)
+    monkeypatch.setattr(phases, "BURSTS_AT_ONCE", 3)
+    power_w = np.tile(np.repeat([50.0, 250.0, 50.0], 10), 10)
+    t_s = np.arange(300.0)
+    assert phases.integral_j(t_s, power_w) == 299 * 50 + 100 * 200
+    assert [(b.energy_j, b.idle_power_w) for b in find_bursts(t_s, power_w)] == [(2500, 50)] * 10
 
 
 def check_bursts(trace, marks):
