@@ -12,6 +12,12 @@ from orchestrator.records import ENDED, Json, State, Sweep, without_output
 UUID_START = 8
 
 
+def model_of(gpu_name: str | None) -> str:
+    """Without the maker's name."""
+    names = dict.fromkeys((gpu_name or "").split(" + "))
+    return " + ".join(re.sub(r"^(NVIDIA |Tesla |GeForce )+", "", name) for name in names)
+
+
 @dataclass
 class Status:
     id: str
@@ -83,9 +89,7 @@ class Status:
 
     @property
     def model(self) -> str:
-        """Its GPU's name, without the maker's."""
-        names = dict.fromkeys((self.gpu_name or "").split(" + "))
-        return " + ".join(re.sub(r"^(NVIDIA |Tesla |GeForce )+", "", name) for name in names)
+        return model_of(self.gpu_name)
 
     @property
     def card(self) -> str:

@@ -27,6 +27,7 @@ from orchestrator.cli import (
     service,
     study,
     tuning,
+    ui,
     watching,
 )
 from orchestrator.errors import SweepctlError, SweepctlWarning
@@ -36,7 +37,7 @@ TASKS: dict[str, tuple[Callable[..., object], ...]] = {
     "Measure": (measuring.measure, measuring.profile, ingest.analyze, machine.workloads),
     "Start a sweep": (launch.init, launch.plan, launch.run, launch.submit, housekeeping.extend, ingest.import_),
     "Follow and steer": (
-        *(watching.status, watching.watch, watching.wait, watching.logs),
+        *(watching.status, watching.watch, ui.ui, watching.wait, watching.logs),
         *(control.pause, control.resume, control.cancel),
     ),
     "Get answers": (reading.best, reading.show, reading.compare, study.fleet, study.advise),

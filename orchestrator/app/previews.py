@@ -1,0 +1,142 @@
+"""Results as the live page shows them, finished or not. All but the charts works without the libraries that draw."""
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from orchestrator import studies
+from orchestrator.analysis.answer import Recommendation
+from orchestrator.analysis.compare import compare
+from orchestrator.app import leasing, reading
+from orchestrator.errors import InputError, NotFoundError, SweepctlError
+from orchestrator.lease.records import LeaseRecord
+from orchestrator.lease.selection import Selection
+from orchestrator.report import tables, tuning_text, wording
+from orchestrator.report.tables import Table
+from orchestrator.results.loaded import Results, load, results_of
+from orchestrator.results.sources import Found, find_study
+from orchestrator.store.packed import MOST_SWEEPS
+from orchestrator.tuning.record import Tuning, tuning_in
+
+if TYPE_CHECKING:
+    from orchestrator.report.charts import Chart
+
+CHART_PACKAGES = {"altair": "altair", "vl_convert": "vl-convert-python"}
+"""By the name of the module."""
+MOST_COMPARED = 12
+
+
+@dataclass(frozen=True)
+class Preview:
+    recommendation: Recommendation | None = None
+    tuning: Tuning | None = None
+    notes: Sequence[str] = ()
+    tables: Sequence[Table] = ()
+    charts: "Sequence[Chart]" = field(default_factory=list)
+    why_no_charts: str | None = None
+
+
+def why_no_charts() -> str | None:
+    """None if charts can be drawn here."""
+    missing = [package for module, package in CHART_PACKAGES.items() if importlib.util.find_spec(module) is None]
+    if not missing:
+        return None
+    return (
+        f"Charts cannot be drawn, because this Python lacks {' and '.join(missing)}. "
+        f"Run `pip install {' '.join(missing)}`, and start `sweepctl ui` again."
+    )
+
+
+def _drawn(draw: "Callable[[], Sequence[Chart]]") -> "tuple[Sequence[Chart], str | None]":
+    if why := why_no_charts():
+        return [], why
+    try:
+        return draw(), None
+    except (SweepctlError, ImportError) as error:
+        return [], f"Charts cannot be drawn: {error}"
+
+
+def study_of(sweep_id: str) -> Found:
+    """The sweeps that were submitted together with this one, however many of that name have come since."""
+    source, statuses = find_study(sweep_id)
+    own = source.sweep(statuses[-1].id)
+    if not (study := own.provenance.get("study")):
+        return Found(source, statuses[-1:])
+    alike = {status.id: status for status in source.statuses(0) if (status.name, status.owner) == (own.name, own.owner)}
+    nearest = sorted(alike, key=lambda other: abs(alike[other].created_at - own.created_at))
+    batches = (nearest[first : first + MOST_SWEEPS] for first in range(0, len(nearest), MOST_SWEEPS))
+    together = [sweep for batch in batches for sweep in source.records(batch) if sweep.provenance.get("study") == study]
+    return Found(source, [alike[sweep.id] for sweep in studies.resolve(together, own.name, own.owner or "")])
+
+
+def _of_results(results: Results, with_charts: bool) -> Preview:
+    def draw() -> "Sequence[Chart]":
+        from orchestrator.report.gallery import Gallery
+
+        return Gallery(results, recommendation, reading.fleet_in(results)).draw()
+
+    if not results.attempts:
+        return Preview(notes=["No run has finished."])
+    recommendation = reading.answer_if_any(results)
+    shown = [tables.points(results.sweep, results.summaries), tables.excluded(results.tally)]
+    if recommendation:
+        shown = [tables.trade_off(recommendation.overall), tables.groups(recommendation), *shown]
+    notes = wording.notes(recommendation.overall) if recommendation else ["No run is valid."]
+    charts, why = _drawn(draw) if with_charts else ([], None)
+    return Preview(recommendation, None, notes, shown, charts, why)
+
+
+def of_sweep(sweep_id: str, with_charts: bool = True) -> Preview:
+    return _of_results(load(sweep_id), with_charts)
+
+
+def lease_with_id(lease_id: str) -> LeaseRecord:
+    found = [lease for lease in leasing.recorded_leases(Selection(id=lease_id)) if lease.id == lease_id]
+    if not found:
+        raise NotFoundError(f"There is no lease or tuning {lease_id[:60]!r}. `sweepctl status --leases` lists them.")
+    return found[0]
+
+
+def of_tuning(lease_id: str) -> Preview:
+    def draw() -> "Sequence[Chart]":
+        from orchestrator.report.tuning import timeline_charts
+
+        return timeline_charts(tuning.timeline)
+
+    lease = lease_with_id(lease_id)
+    if not lease.account.details:
+        return Preview(notes=["It has reported no figures."])
+    tuning = tuning_in(lease)
+    notes = [tuning_text.evidence_sentence(tuning), tuning_text.signal_sentence(tuning), *tuning.notes]
+    rows = [tuning_text.phase_cells(phase) for phase in tuning.outcome.phases]
+    phases = Table("Phases, each at its usual setting", tuning_text.PHASE_COLUMNS, rows)
+    return Preview(None, tuning, notes, [phases], *_drawn(draw))
+
+
+def of_comparison(sweep_ids: Sequence[str]) -> Preview:
+    def draw() -> "Sequence[Chart]":
+        from orchestrator.report.gallery import Gallery, comparison_charts
+
+        entries = zip(comparison.entries, opened, strict=True)
+        return comparison_charts([(entry.label, Gallery(one, entry.recommendation)) for entry, one in entries])
+
+    if not 2 <= len(sweep_ids) <= MOST_COMPARED:
+        raise InputError(f"Tick from 2 to {MOST_COMPARED} sweeps in the history to compare them.")
+    opened = [load(sweep_id) for sweep_id in sweep_ids]
+    comparison = compare([results.recommend() for results in opened], [results.summaries for results in opened])
+    shown = [tables.compared(comparison), *map(tables.changes, comparison.differences)]
+    return Preview(None, None, comparison.notes, shown, *_drawn(draw))
+
+
+def sweep_report(sweep_id: str, whole_study: bool) -> str:
+    """The page that `sweepctl report` writes."""
+    results = results_of(*study_of(sweep_id)) if whole_study else load(sweep_id)
+    return reading.report_page(results, reading.answer_if_any(results))
+
+
+def tuning_report(lease_id: str) -> str:
+    from orchestrator.app import tunings
+
+    lease = lease_with_id(lease_id)
+    return tunings.report_page(tunings.Stored(lease, tuning_in(lease)))
