@@ -44,8 +44,7 @@ KERNEL convolve_and_pool(IN(float) images, IN(float) filters, OUT(float) out, lo
                 const Pack<PACKED> pack = load<PACKED>(corner + j * SIZE + i);
                 for (int k = 0; k < PACKED; k++) pixel[j][i + k] = pack.at[k];
             }
-        constexpr int unroll = POOL_UNROLL;
-#pragma unroll unroll
+#pragma unroll 1
         for (int c = 0; c < CHANNELS; c++) {
 #pragma unroll
             for (int j = 0; j < POOLING_ROWS; j++) {
@@ -66,31 +65,12 @@ KERNEL convolve(IN(float) in, IN(float) filters, OUT(float) out, long long batch
         const Column strip(index);
         const float *corner = in + strip.image * CHANNELS * POOLED * POOLED + strip.y * POOLED + strip.x;
         float sum[CONVOLUTION_ROWS][CHANNELS] = {};
-#if PREFETCH == 2
-        float next[CONVOLUTION_ROWS + 2][3];
-#pragma unroll
-        for (int j = 0; j < CONVOLUTION_ROWS + 2; j++)
-            for (int i = 0; i < 3; i++) next[j][i] = corner[j * POOLED + i];
-#endif
-        constexpr int unroll = UNROLL;
-#pragma unroll unroll
+#pragma unroll 1
         for (int input = 0; input < CHANNELS; input++) {
             float pixel[CONVOLUTION_ROWS + 2][3];
 #pragma unroll
             for (int j = 0; j < CONVOLUTION_ROWS + 2; j++)
-                for (int i = 0; i < 3; i++) {
-#if PREFETCH == 2
-                    pixel[j][i] = next[j][i];
-                    if (input + 1 < CHANNELS) next[j][i] = corner[((input + 1) * POOLED + j) * POOLED + i];
-#else
-                    pixel[j][i] = corner[(input * POOLED + j) * POOLED + i];
-#endif
-                }
-#if PREFETCH == 1
-#pragma unroll
-            for (int j = 0; j < CONVOLUTION_ROWS + 2; j++)
-                if (input + 1 < CHANNELS) asm volatile("prefetch.global.L2 [%0];" ::"l"(corner + ((input + 1) * POOLED + j) * POOLED + 1));
-#endif
+                for (int i = 0; i < 3; i++) pixel[j][i] = corner[(input * POOLED + j) * POOLED + i];
 #pragma unroll
             for (int k = 0; k < 9; k++)
                 for (int c = 0; c < CHANNELS; c++)
@@ -103,30 +83,31 @@ KERNEL convolve(IN(float) in, IN(float) filters, OUT(float) out, long long batch
     }
 }
 
-// A warp takes a SLICE of one tower's features for a GROUP of images, so that each weight it loads serves them all.
-// Its neighbours take the same slice of other images, and find the weights in the cache. A part of a warp idles.
+// A block holds the weights for a SLICE of one tower's features. Each whole warp applies them to a GROUP of images.
 KERNEL dense(IN(float) features, IN(float) weights, float *logits, long long batch) {
+    __shared__ Pack<4> held[CLASSES][SLICE / 4];
     constexpr int SLICES = (LENGTH + SLICE - 1) / SLICE;
     const int warps = blockDim.x / 32, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    const long long groups = (batch + GROUP - 1) / GROUP;
-    if (warp >= warps) return;
-    for (long long job = (long long)blockIdx.x * warps + warp; job < 2 * SLICES * groups; job += (long long)gridDim.x * warps) {
-        const int first = job % groups * GROUP, begin = job / groups % SLICES * SLICE, tower = job / groups / SLICES;
-        const int images = min((int)batch - first, GROUP);
-        const float *rows = features + (tower * batch + first) * LENGTH;
+    const int parts = ((int)batch + warps * GROUP - 1) / (warps * GROUP);
+    for (unsigned job = blockIdx.x; job < 2 * SLICES * parts; job += gridDim.x) {
+        const int tower = job / parts / SLICES, begin = job / parts % SLICES * SLICE, packs = min(SLICE, LENGTH - begin) / 4;
+        __syncthreads();  // the last job may still be reading its weights
+        for (int i = threadIdx.x; i < packs; i += blockDim.x)
+            for (int c = 0; c < CLASSES; c++) held[c][i] = load<4>(weights + (tower * CLASSES + c) * LENGTH + begin + 4 * i);
+        __syncthreads();
+        const int first = (job % parts * warps + warp) * GROUP, images = min((int)batch - first, GROUP);
+        if (warp >= warps || images <= 0) continue;
+        const float *rows = features + (tower * batch + first) * LENGTH + begin;
         float sum[GROUP][CLASSES] = {};
-        for (int i = begin + 4 * lane; i < min(begin + SLICE, LENGTH); i += 4 * 32) {
-            Pack<4> feature[GROUP] = {};
+#pragma unroll 1
+        for (int i = lane; i < packs; i += 32) {
+            Pack<4> feature[GROUP];
 #pragma unroll
-            for (int q = 0; q < GROUP; q++)
-                if (q < images) feature[q] = load<4>(rows + q * LENGTH + i);
+            for (int q = 0; q < GROUP; q++) feature[q] = load<4>(rows + min(q, images - 1) * LENGTH + 4 * i);
 #pragma unroll
-            for (int c = 0; c < CLASSES; c++) {
-                const Pack<4> weight = load<4>(weights + (tower * CLASSES + c) * LENGTH + i);
-#pragma unroll
+            for (int c = 0; c < CLASSES; c++)
                 for (int k = 0; k < 4; k++)
-                    for (int q = 0; q < GROUP; q++) sum[q][c] += feature[q].at[k] * weight.at[k];
-            }
+                    for (int q = 0; q < GROUP; q++) sum[q][c] += feature[q].at[k] * held[c][i].at[k];
         }
 #pragma unroll
         for (int q = 0; q < GROUP; q++) {

@@ -8,9 +8,9 @@ from workloads.schedule import Step, read, write, zero
 from workloads.source import Defines
 
 CHANNELS, CLASSES = 8, 10
-POOLING_ROWS, CONVOLUTION_ROWS = 4, 8
+POOLING_ROWS, CONVOLUTION_ROWS = 2, 4
 """The most that one thread makes."""
-GROUP, SLICE = 4, 2048
+GROUP, SLICE = 3, 1024
 """The images, and the features of each, that one warp of the dense layer takes."""
 WARP = 32
 
@@ -57,10 +57,7 @@ class Cnn(Pipeline):
             "CONVOLUTION_ROWS": convolution_rows,
             "GROUP": GROUP,
             "SLICE": SLICE,
-            "BLOCK_THREADS": max(512, self.p.block),
-            "UNROLL": 1,
-            "POOL_UNROLL": 8,
-            "PREFETCH": 0,
+            "BLOCK_THREADS": max(768, self.p.block),
         }
 
     def buffers(self) -> Buffers:
@@ -96,9 +93,9 @@ class Cnn(Pipeline):
                 Step("convolve_and_pool", first, batch * pooled * math.ceil(pooled / pooling_rows), first_flops),
                 Step("convolve", second, max(2, batch * side * math.ceil(side / convolution_rows)), second_flops),
             ]
-        warps = 2 * math.ceil(batch / GROUP) * math.ceil(CHANNELS * side * side / SLICE)
+        blocks = 2 * math.ceil(batch / (self.p.block // WARP * GROUP)) * math.ceil(CHANNELS * side * side / SLICE)
         dense = (read("features"), read("dense"), write("logits"), batch)
-        return [*steps, Step("dense", dense, warps * WARP, 2 * dense_flops)]
+        return [*steps, Step("dense", dense, blocks * self.p.block, 2 * dense_flops)]
 
     def reference(self, lib: SimpleNamespace, data: Arrays) -> Arrays:
         xp = lib.xp

@@ -12,8 +12,7 @@ KERNEL classify(IN(float) x, IN(float) weights, IN(float) bias, OUT(float) proba
 #pragma unroll
         for (int c = 0; c < CLASSES; c++)
             for (int k = 0; k < ROWS; k++) score[c].at[k] = bias[c];
-        constexpr int unroll = UNROLL;
-#pragma unroll unroll
+#pragma unroll 8
         for (int f = 0; f < FEATURES; f++) {
             const Pack<ROWS> feature = load<ROWS>(x + f * n + pack * ROWS);
 #pragma unroll

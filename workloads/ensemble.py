@@ -4,7 +4,7 @@ import numpy as np
 
 from workloads.base import Cost, Param
 from workloads.data import Array, Source
-from workloads.pipeline import Arrays, Buffers, Pipeline, pack_width
+from workloads.pipeline import Arrays, Buffers, Pipeline
 from workloads.schedule import Step, read, write
 from workloads.source import Defines
 
@@ -20,15 +20,13 @@ class Ensemble(Pipeline):
         "classes": Param(10, "classes", low=2, high=16),
     }
 
+    @property
+    def _rows(self) -> int:
+        """A thread's share. Loads of two rows are the fastest, but in an odd number of rows they are not aligned."""
+        return 1 if self.p.n % 2 else 2
+
     def defines(self) -> Defines:
-        p = self.p
-        return {
-            "FEATURES": p.features,
-            "CLASSES": p.classes,
-            "ROWS": pack_width(p.n),
-            "BLOCK_THREADS": p.block,
-            "UNROLL": 8,
-        }
+        return {"FEATURES": self.p.features, "CLASSES": self.p.classes, "ROWS": self._rows}
 
     def buffers(self) -> Buffers:
         n, features, classes = self.p.n, self.p.features, self.p.classes
@@ -52,7 +50,7 @@ class Ensemble(Pipeline):
 
     def steps(self) -> list[Step]:
         n = self.p.n
-        threads, flops = max(2, n // pack_width(n)), self.work().flops / len(MODELS)
+        threads, flops = max(2, n // self._rows), self.work().flops / len(MODELS)
         scores = [
             Step("classify", (read("x"), read(f"{m}_weights"), read(f"{m}_bias"), write(m), n), threads, flops)
             for m in MODELS

@@ -5,14 +5,15 @@ from typing import Any
 
 from workloads.base import Cost, Param
 from workloads.data import Array, Source
-from workloads.pipeline import EXECUTION, Arrays, Buffers, Pipeline, pack_width
+from workloads.pipeline import EXECUTION, Arrays, Buffers, Pipeline
 from workloads.schedule import Step, read, write, zero
 from workloads.source import Defines
 
 BLURS = {"small": (1, 1.0), "large": (3, 2.0), "soft": (2, 1.5)}
 """Radius and sigma."""
 SHARPENING = 0.5
-ROWS_PER_THREAD = 8
+WIDEST_LOAD = 4
+"""In floats."""
 
 
 class Image(Pipeline):
@@ -29,9 +30,15 @@ class Image(Pipeline):
         if not 32 <= self.p.block_x * self.p.block_y <= 1024:
             raise ValueError(f"block_x × block_y must be from 32 to 1024, not {self.p.block_x * self.p.block_y}")
 
+    @property
+    def _tile(self) -> tuple[int, int]:
+        """A thread's pixels across and down: as wide as aligned loads allow, and as high as its registers do."""
+        width = math.gcd(self.p.n, WIDEST_LOAD)
+        return width, 4 if width == WIDEST_LOAD else 8
+
     def defines(self) -> Defines:
-        largest_block = max(self.p.block, self.p.block_x * self.p.block_y)
-        return {"ROWS": ROWS_PER_THREAD, "WIDTH": pack_width(self.p.n), "BLOCK_THREADS": largest_block}
+        width, rows = self._tile
+        return {"WIDTH": width, "ROWS": rows}
 
     def buffers(self) -> Buffers:
         planes = ("image", *BLURS, "small_edges", "large_edges", "result")
@@ -42,15 +49,20 @@ class Image(Pipeline):
 
     def steps(self) -> list[Step]:
         n = self.p.n
-        across = n // pack_width(n)
-        tiles = (across, math.ceil(n / ROWS_PER_THREAD))
+        width, rows = self._tile
+        tiles = (n // width, math.ceil(n / rows))
         blurs = [Step(f"blur{r}", (read("image"), write(name), sigma, n), tiles) for name, (r, sigma) in BLURS.items()]
         edges = [
             Step("sobel", (read(name), write(f"{name}_edges"), write("range", i), n), tiles)
             for i, name in enumerate(("small", "large"))
         ]
         planes = map(read, ("image", *BLURS, "small_edges", "large_edges", "range"))
-        return [zero("range"), *blurs, *edges, Step("blend", (*planes, write("result"), SHARPENING, n * n), n * across)]
+        return [
+            zero("range"),
+            *blurs,
+            *edges,
+            Step("blend", (*planes, write("result"), SHARPENING, n * n), n * n // width),
+        ]
 
     def reference(self, lib: SimpleNamespace, data: Arrays) -> Arrays:
         xp = lib.xp

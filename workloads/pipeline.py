@@ -15,7 +15,6 @@ from workloads.data import Arrays, Buffers, Source, difference, host_libraries
 from workloads.schedule import ZERO, Step
 from workloads.source import Defines
 
-WIDEST_PACK = 4
 BLOCK = Param(256, "threads in a 1-D block", low=32, high=1024)
 EXECUTION = {
     "block": BLOCK,
@@ -30,11 +29,6 @@ EXECUTION = {
     "prefetch": Param(False, "prefetch managed memory before each execution"),
     "refresh": Param("none", "what each execution does again", choices=("none", "reinitialise", "reallocate")),
 }
-
-
-def pack_width(count: int) -> int:
-    """How many floats a kernel can load at once from rows of this length, with each load aligned."""
-    return math.gcd(count, WIDEST_PACK)
 
 
 class _Data(NamedTuple):
