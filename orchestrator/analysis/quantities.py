@@ -1,6 +1,7 @@
 """What a run measured, by the names that goals and rules use."""
 
 import math
+import re
 from collections.abc import Sequence
 
 from orchestrator.analysis import finite
@@ -103,7 +104,8 @@ def unit_of_work(sweep: Sweep) -> str:
 
 def _name_of_work(sweep: Sweep) -> str:
     workload = sweep.spec.get("workload", {})
-    if rate := workload.get("rate"):
-        unit = rate.removesuffix("_per_second").removesuffix("_per_sec").removesuffix("_per_s")
+    imported = (column["column"] for column in sweep.provenance.get("imported_columns", ()) if column["role"] == "rate")
+    if rate := workload.get("rate") or next(imported, None):
+        unit = re.sub(r"(?<=\w)(?:[_ ]per[_ ]|/)s(?:ec|econd)?$", "", rate)
         return unit if unit != rate else "unit of work"
     return workload.get("work") or workload.get("progress", {}).get("unit") or "execution"

@@ -11,6 +11,7 @@ from orchestrator.analysis.best import NothingValidError
 from orchestrator.analysis.compare import Comparison
 from orchestrator.analysis.fleet import Fleet, fleet_of
 from orchestrator.analysis.projection import Projection, Use, project
+from orchestrator.analysis.quantities import unit_of_work
 from orchestrator.app.formats import only_winner
 from orchestrator.errors import InputError
 from orchestrator.meter import tracefile
@@ -34,7 +35,8 @@ def export_of(results: Results, what: str, failed_too: bool = False) -> Export:
         types = dict.fromkeys(columns, "int64") | {"simulated": "bool", "t_s": "float64", "power_w": "float64"}
         return Export(columns, results.sample_rows(), types)
     if what == "points":
-        rows = results.points
+        unit = unit_of_work(results.sweep)
+        rows = [row | {"work_unit": row.get("work_unit", unit)} for row in results.points]
         names = dict.fromkeys(name for row in rows for name in row)
         ours = our_active_columns(results.sweep, results.attempts)
         return Export([*(name for name in names if name not in ours), *ours] if rows else ["sweep"], rows)

@@ -1,13 +1,18 @@
-"""Every chart, defined once for HTML, SVG, PNG and PDF. Data has fixed field names, so users' names stay text."""
+"""The marks of every chart, defined once for HTML, SVG, PNG and PDF.
+
+Data has fixed field names, so users' names stay text.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import altair as alt
-import vl_convert
+import numpy as np
 
 from orchestrator.records import Json
+from orchestrator.report import layout, rendering
+from orchestrator.report.layout import Caption, Drawing, Key, Style
 
 Rows = list[Json]
 """A chart's data, as Vega reads it."""
@@ -16,170 +21,249 @@ BLUE, VERMILION, GREEN, ORANGE, SKY, PURPLE, BLACK, GREY = (
     "#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9", "#CC79A7", "#222222", "#8A8F98",
 )  # fmt: skip
 PALETTE = [BLUE, ORANGE, GREEN, PURPLE, SKY, VERMILION, BLACK, GREY]
-WIDTH, HEIGHT = 440, 250
+SERIES_COLOURS = PALETTE[:5]
+"""Black is kept for the baseline and the answer, and vermilion for limits."""
+RAMP_RGB = [(68, 1, 84), (59, 82, 139), (33, 145, 140), (94, 201, 98), (230, 200, 30)]
+"""From dark to light, for more series than that."""
+SHAPES = ["circle", "square", "triangle-up", "triangle-down", "cross", "triangle-left", "triangle-right"]
+"""They tell series apart in a grey print. The diamond is the baseline's."""
 LOG_AXIS_RATIO = 40
 """Values that span more than this factor get a logarithmic axis."""
-NEAR_ZERO_SHARE = 0.1
-LEGEND_CHARACTERS = 64
-LEGEND_SYMBOL_CHARACTERS = 4
-CROWDED_ROWS = 60
+CROWDED_DOTS = 14
+"""With more on a line, each gets smaller."""
+SMALLEST_DOT_SHARE = 0.3
+PHASE_COLOURS = {"ramp-up": ORANGE, "stable": "#DCEEF9", "ramp-down": PURPLE}
 
 
 class Chart(NamedTuple):
     name: str
     section: str
     spec: Json
+    notes: Sequence[str] = ()
+    """What it shows and leaves out, whether or not that is printed on it."""
+    wide: bool = False
+    """Whether it needs a page's whole width."""
 
     def image(self, form: str) -> bytes:
         """As svg, pdf or png."""
-        if form == "svg":
-            return vl_convert.vegalite_to_svg(self.spec).encode()
-        if form == "pdf":
-            return vl_convert.vegalite_to_pdf(self.spec)
-        return vl_convert.vegalite_to_png(self.spec, scale=3)
+        return rendering.image(self.spec, form)
+
+
+def file_name(name: str) -> str:
+    return re.sub(r"[^\w-]", "_", name)
+
+
+def chart_of(name: str, section: str, drawing: Drawing, caption: Caption, style: Style) -> Chart:
+    wide = drawing.wide and len(drawing.panels) > 1
+    return Chart(file_name(name), section, layout.spec_of(drawing, caption, style), caption.notes, wide)
 
 
 def finish(name: str, section: str, chart: Any, title: str, subtitle: str | list[str]) -> Chart:
-    styled = (
-        chart.properties(title=alt.Title(title, subtitle=subtitle), width=WIDTH, height=HEIGHT)
-        .configure(font="Helvetica, Arial, sans-serif", background="white", padding=8)
-        .configure_title(
-            anchor="start", fontSize=14, subtitleColor="#5B6270", subtitleFontSize=11, offset=10, limit=WIDTH + 40
-        )
-        .configure_axis(
-            gridColor="#ECEEF1",
-            domainColor=GREY,
-            tickColor=GREY,
-            labelFontSize=11,
-            titleFontSize=12,
-            titleFontWeight=400,
-        )
-        .configure_legend(orient="bottom", labelFontSize=11, labelLimit=WIDTH, titleFontWeight=400, symbolOpacity=1)
-        .configure_view(stroke=None)
+    """An Altair chart in the same dress as the others."""
+    width, height = layout.LONE_PANEL_PT
+    dress = {"title": {"text": title, "subtitle": subtitle, "offset": 10}, "config": layout.configuration(layout.PLAIN)}
+    spec = chart.to_dict(validate=False) | dress | {"width": width, "height": height, "padding": 8}
+    return Chart(file_name(name), section, spec)
+
+
+class Look(NamedTuple):
+    colour: str
+    shape: str
+
+
+BASELINE_LOOK = Look(BLACK, "diamond")
+
+
+def looks(count: int) -> list[Look]:
+    colours = SERIES_COLOURS[:count]
+    if count > len(SERIES_COLOURS):
+        places, stops = np.linspace(0, 1, count), np.linspace(0, 1, len(RAMP_RGB))
+        channels = [np.interp(places, stops, channel) for channel in zip(*RAMP_RGB, strict=True)]
+        colours = [f"#{int(r):02X}{int(g):02X}{int(b):02X}" for r, g, b in zip(*channels, strict=True)]
+    return [Look(colour, SHAPES[place % len(SHAPES)]) for place, colour in enumerate(colours)]
+
+
+@dataclass
+class Dot:
+    x: float | str
+    y: float
+    label: str
+    low: float | None = None
+    high: float | None = None
+    winner: bool = False
+    baseline: bool = False
+    breaks_limit: bool = False
+    joined: bool = True
+    """Whether its series' line passes through it."""
+
+
+@dataclass
+class Series:
+    name: str
+    look: Look
+    dots: list[Dot] = field(default_factory=list)
+
+
+class Level(NamedTuple):
+    """A line across a panel, at a value of `channel`."""
+
+    value: float
+    label: str
+    colour: str = BLACK
+    is_limit: bool = False
+    channel: str = "y"
+
+
+def axis(values: Iterable[float | str | None], padding_pt: float = 8) -> Json:
+    """One that holds all these values."""
+    known = [value for value in values if value is not None]
+    numbers = [value for value in known if not isinstance(value, str)]
+    if len(numbers) < len(known) or not known:
+        return {"type": "nominal", "scale": {"domain": list(dict.fromkeys(known))}, "axis": {"labelAngle": -30}}
+    low, high = min(numbers), max(numbers)
+    scale: Json = {"domain": [low, high], "nice": False, "zero": False, "padding": padding_pt}
+    if low > 0 and high > LOG_AXIS_RATIO * low:
+        scale["type"] = "log"
+    elif low == high:
+        scale["domain"] = [low - (abs(low) or 1) / 10, high + (abs(low) or 1) / 10]
+    return {"type": "quantitative", "scale": scale}
+
+
+def _layer(rows: Rows, mark: Json, **channels: str | Json) -> list[Json]:
+    """With no rows, no layer: Vega complains of an empty one."""
+    encoding: Json = {name: {"field": own} if isinstance(own, str) else own for name, own in channels.items()}
+    return [{"data": {"values": rows}, "mark": mark, "encoding": encoding}] if rows else []
+
+
+def _as_given(name: str) -> Json:
+    return {"field": name, "type": "nominal", "scale": None}
+
+
+def _tips(**titles: str) -> Any:
+    numbers = (
+        {"field": name, "title": title, "type": "quantitative", "format": ",.5~r"} for name, title in titles.items()
     )
-    file_name = re.sub(r"[^\w-]", "_", name)
-    return Chart(file_name, section, styled.to_dict(validate=False))
+    return [{"field": "label", "title": "point"}, *numbers]
 
 
-def _base(rows: Rows) -> Any:
-    return alt.Chart({"values": rows})
+class Pen:
+    """Draws layers, and their entries in the legend, in proportion to the lettering."""
 
+    def __init__(self, style: Style) -> None:
+        self._unit_pt = unit = style.text_pt / layout.SCREEN_FONT_PT
+        self.padding_pt = 10 * unit
+        self._stroke = {"strokeWidth": 1.4 * unit}
+        self._dot: Json = {"type": "point", "size": 30 * unit**2, "opacity": 1, "strokeWidth": 1.1 * unit}
+        self._ring: Json = self._dot | {"size": 170 * unit**2, "stroke": BLACK, "strokeWidth": 1.5 * unit}
+        self._diamond = self._dot | {"size": 110 * unit**2, "shape": "diamond", "fill": BLACK, "stroke": "white"}
+        self._dashes = {"type": "rule", "strokeDash": [6 * unit, 3 * unit], **self._stroke}
+        self._dots = {"type": "rule", "strokeDash": [1.8 * unit, 1.8 * unit], "strokeWidth": 1.8 * unit}
 
-def _scale(rows: Rows, field: str) -> Any:
-    values = [row[field] for row in rows if isinstance(row.get(field), int | float)]
-    wide = values and min(values) > 0 and max(values) > LOG_AXIS_RATIO * min(values)
-    if wide:
-        return alt.Scale(type="log", nice=False, padding=8)
-    # Padded and then rounded, the axis of a positive quantity would start below zero.
-    near_zero = bool(values) and 0 < min(values) < NEAR_ZERO_SHARE * max(values)
-    return alt.Scale(zero=True) if near_zero and field == "y" else alt.Scale(zero=False, nice=field == "y", padding=8)
+    def _levels(self, levels: Sequence[Level]) -> list[Json]:
+        layers = []
+        for level in levels:
+            mark = self._dots | {"color": VERMILION} if level.is_limit else self._dashes | {"color": level.colour}
+            row = {level.channel: level.value, "label": level.label}
+            layers += _layer([row], mark, **{level.channel: level.channel}, tooltip=_tips(**{level.channel: "at"}))
+        return layers
 
+    def curves(self, series: Sequence[Series], levels: Sequence[Level], y_title: str, lines: bool = True) -> list[Json]:
+        rows = [
+            {name: value for name, value in vars(dot).items() if value is not None and value is not False}
+            | {"series": place, **one.look._asdict(), "fill": "white" if dot.breaks_limit else one.look.colour}
+            for place, one in enumerate(series)
+            for dot in one.dots
+        ]
+        colour, at = _as_given("colour"), {"x": "x", "y": "y"}
+        tips = _tips(y=y_title, low="95% from", high="95% to")
+        most = max(len(one.dots) for one in series)
+        dot = self._dot | {"size": self._dot["size"] * max(SMALLEST_DOT_SHARE, min(1, CROWDED_DOTS / most))}
+        painted = {"stroke": colour, "fill": _as_given("fill"), "shape": _as_given("shape"), "tooltip": tips, **at}
 
-def _colour(rows: Rows) -> Any:
-    series = list(dict.fromkeys(row["series"] for row in rows))
-    if len(series) < 2:
-        return alt.value(BLUE)
-    colours: Json = {"range": PALETTE} if len(series) <= len(PALETTE) else {"scheme": "viridis"}
-    columns = max(1, LEGEND_CHARACTERS // (max(map(len, series)) + LEGEND_SYMBOL_CHARACTERS))
-    legend = alt.Legend(title=None, columns=columns, symbolLimit=16)
-    return alt.Color("series:N", scale=alt.Scale(domain=series, **colours), legend=legend)
+        def having(name: str, wanted: bool = True) -> Rows:
+            return [row for row in rows if (name in row) == wanted]
 
+        joined = [row for row in having("joined") if lines and not isinstance(row["x"], str)]
+        bars = {"type": "rule", "strokeWidth": self._unit_pt, "clip": True}
+        return [
+            *self._levels(levels),
+            *_layer(joined, {"type": "line", **self._stroke}, color=colour, detail="series", **at),
+            *_layer(having("low"), bars, x="x", y="low", y2="high", color=colour),
+            *_layer(having("joined", False), dot | {"opacity": 0.35}, **painted),
+            *_layer(having("joined"), dot, **painted),
+            *_layer(having("baseline"), self._diamond, tooltip=tips, **at),
+            *_layer(having("winner"), self._ring, **at),
+        ]
 
-def _tips(*pairs: tuple[str, str]) -> list[Any]:
-    return [
-        alt.Tooltip("label:N", title="point"),
-        *(alt.Tooltip(f"{f}:Q", title=title, format=",.5~r") for f, title in pairs),
-    ]
+    def diagonal(self, low: float, high: float) -> list[Json]:
+        ends = [{"x": value, "y": value} for value in (low, high)]
+        return _layer(ends, self._dashes | {"type": "line", "color": GREY, "clip": True}, x="x", y="y")
 
+    def keys(self, series: Sequence[Series], levels: Sequence[Level], lines: bool = True) -> list[Key]:
+        """For every series that has a name, and for each kind of mark in use."""
+        named = {one.name: one.look for one in series}
+        keys = []
+        for name, look in named.items():
+            if look == BASELINE_LOOK or (len(named) == 1 and not name):
+                continue
+            symbol = self._dot | {"shape": look.shape, "fill": look.colour, "stroke": look.colour}
+            keys.append(Key(name, [*self.line_key(name, look.colour).marks, symbol] if lines else [symbol]))
+        dots = [dot for one in series for dot in one.dots]
+        baseline: list[Json] = [self._dashes | {"color": BLACK}] if any(not level.is_limit for level in levels) else []
+        if any(one.look == BASELINE_LOOK for one in series) and lines:
+            baseline += self.line_key("baseline", BLACK).marks
+        if any(dot.baseline for dot in dots):
+            baseline.append(self._diamond)
+        if baseline:
+            keys.append(Key("baseline", baseline))
+        if any(dot.winner for dot in dots):
+            keys.append(self.ring_key())
+        for label in dict.fromkeys(level.label for level in levels if level.is_limit):
+            keys.append(Key(label, [self._dots | {"color": VERMILION}]))
+        if any(dot.breaks_limit for dot in dots):
+            keys.append(Key("breaks a limit", [self._dot | {"fill": "white", "stroke": BLACK}]))
+        return keys
 
-def _where(chart: Any, rows: Rows, field: str, wanted: bool = True) -> list[Any]:
-    """A layer for the rows whose field is set, or with none, no layer: Vega complains of an empty one."""
-    chosen = [row for row in rows if (row.get(field) is not None and row[field] is not False) == wanted]
-    return [chart.properties(data={"values": chosen})] if chosen else []
+    def ring_key(self) -> Key:
+        return Key("best", [self._ring | {"size": self._ring["size"] * 0.7}])
 
+    def line_key(self, name: str, colour: str) -> Key:
+        return Key(name, [{"type": "rule", "color": colour, **self._stroke}])
 
-def _ring(base: Any, rows: Rows) -> list[Any]:
-    return _where(base.mark_point(size=190, color=VERMILION, strokeWidth=2.5, opacity=1), rows, "winner")
+    def heat_map(self, rows: Rows, title: str) -> tuple[list[Json], list[Key]]:
+        """Rows have x, y, value, label, winner and breaks_limit."""
+        scale, legend = {"scheme": "viridis", "reverse": True}, {"orient": "right", "titleOrient": "right"}
+        colour = {"field": "value", "type": "quantitative", "title": title, "scale": scale, "legend": legend}
+        hollow = self._dot | {"fill": "white", "stroke": BLACK}
+        winners, breaking = ([row for row in rows if row[name]] for name in ("winner", "breaks_limit"))
+        layers = [
+            *_layer(rows, {"type": "rect"}, x="x", y="y", color=colour, tooltip=_tips(value=title)),
+            *_layer(breaking, hollow, x="x", y="y"),
+            *_layer(winners, self._ring | {"stroke": "white", "strokeWidth": 4 * self._unit_pt}, x="x", y="y"),
+            *_layer(winners, self._ring, x="x", y="y"),
+        ]
+        keys = [self.ring_key()] if winners else []
+        return layers, [*keys, Key("breaks a limit", [hollow])] if breaking else keys
 
+    def traces(self, rows: Rows, samples_shown: bool = False) -> list[Json]:
+        """Rows have x, y, label and colour."""
+        painted: Json = {"x": "x", "y": "y", "color": _as_given("colour"), "tooltip": _tips(x="s", y="W")}
+        line = {"type": "line", "clip": True, "strokeJoin": "round", "strokeWidth": 1.1 * self._unit_pt}
+        sample = {"type": "circle", "clip": True, "opacity": 1, "size": 10 * self._unit_pt**2}
+        return [
+            *_layer(rows, line, detail="label", **painted),
+            *_layer(rows if samples_shown else [], sample, **painted),
+        ]
 
-def curve(rows: Rows, x_title: str, y_title: str, baselines: Rows, diagonal: bool = False) -> Any:
-    """Rows have x, y, low, high, series, label and winner."""
-    numeric = all(type(row["x"]) in (int, float) for row in rows)
-    x = (
-        alt.X("x:Q", title=x_title, scale=_scale(rows, "x"), axis=alt.Axis(tickCount=7))
-        if numeric
-        else alt.X("x:N", title=x_title, sort=None, axis=alt.Axis(labelAngle=-30))
-    )
-    y = alt.Y("y:Q", title=y_title, scale=_scale(rows + baselines, "y"))
-    colour = _colour(rows)
-    base = _base(rows).encode(x=x, y=y)
-    tips = _tips(("y", y_title), ("low", "95% from"), ("high", "95% to"))
-    bars = base.mark_rule(opacity=0.55, clip=True).encode(y=alt.Y("low:Q", title=y_title), y2="high:Q", color=colour)
-    layers = [
-        *_where(bars, rows, "low"),
-        base.mark_circle(size=14 if len(rows) > CROWDED_ROWS else 45, opacity=1).encode(color=colour, tooltip=tips),
-        *_ring(base, rows),
-    ]
-    if numeric:
-        layers.insert(0, base.mark_line(strokeWidth=1.5).encode(color=colour))
-    if baselines:
-        layers.insert(0, _base(baselines).mark_rule(strokeDash=[5, 4], color=GREY).encode(y=y, tooltip=tips[:2]))
-    if diagonal:
-        layers.insert(0, base.mark_line(strokeDash=[5, 4], color=GREY).encode(y=alt.Y("x:Q", title=y_title)))
-    return alt.layer(*layers)
-
-
-def pareto(rows: Rows) -> Any:
-    """Rows have slowdown x, saving y, front, series, label and winner."""
-    x = alt.X("x:Q", title="Slowdown (%)", scale=alt.Scale(padding=10, nice=False))
-    base = _base(rows).encode(x=x, y=alt.Y("y:Q", title="Energy saving (%)"))
-    colour = _colour(rows)
-    tips = _tips(("y", "saving %"), ("x", "slowdown %"))
-    return alt.layer(
-        *_where(base.mark_circle(size=24, opacity=0.3).encode(color=colour, tooltip=tips), rows, "front", False),
-        *_where(base.mark_line(strokeWidth=1.5).encode(color=colour), rows, "front"),
-        *_where(base.mark_circle(size=40, opacity=1).encode(color=colour, tooltip=tips), rows, "front"),
-        *_ring(base, rows),
-    )
-
-
-def heat_map(rows: Rows, x_title: str, y_title: str, title: str) -> Any:
-    x = alt.X("x:O", title=x_title, axis=alt.Axis(labelOverlap=True, labelAngle=0, labelSeparation=6))
-    base = _base(rows).encode(x=x, y=alt.Y("y:O", title=y_title, sort="descending", axis=alt.Axis(labelOverlap=True)))
-    colour = alt.Color("value:Q", title=title, scale=alt.Scale(scheme="viridis", reverse=True))
-    return alt.layer(base.mark_rect().encode(color=colour, tooltip=_tips(("value", title))), *_ring(base, rows))
-
-
-def trace(rows: Rows, bands: Rows) -> Any:
-    """Rows have t, power and series; bands have start, end and phase."""
-    phases = alt.Scale(domain=["ramp-up", "stable", "ramp-down", "measured"], range=[ORANGE, SKY, PURPLE, BLACK])
-    base = _base(bands).encode(
-        x=alt.X("start:Q", title="Time from the window's start (s)", scale=alt.Scale(nice=False)),
-        x2="end:Q",
-        fill=alt.Fill("phase:N", title=None, scale=phases),
-        tooltip=["phase:N", alt.Tooltip("start:Q", format=".2f"), alt.Tooltip("end:Q", format=".2f")],
-    )
-    tips = [alt.Tooltip("t:Q", title="s", format=".2f"), alt.Tooltip("power:Q", title="W", format=".1f")]
-    return alt.layer(
-        *_where(base.mark_rect(opacity=0.28), bands, "window", False),
-        *_where(base.mark_rect(y=HEIGHT - 5, y2=HEIGHT), bands, "window"),
-        _base(rows)
-        .mark_line(strokeWidth=1.3)
-        .encode(x="t:Q", y=alt.Y("power:Q", title="Power (W)"), color=_colour(rows), tooltip=tips),
-    )
-
-
-def scatter(rows: Rows, x_title: str, y_title: str, order: Sequence[str]) -> Any:
-    colour = alt.Color("series:N", title=None, scale=alt.Scale(domain=list(order), range=[GREY, VERMILION]))
-    size = alt.condition(alt.datum.series == order[-1], alt.value(70), alt.value(16))
-    return (
-        _base(rows)
-        .mark_circle(opacity=0.8)
-        .encode(
-            x=alt.X("x:Q", title=x_title),
-            y=alt.Y("y:Q", title=y_title),
-            color=colour,
-            size=size,
-            tooltip=_tips(("y", y_title)),
-        )
-    )
+    def phases(self, bands: Rows, window_s: float) -> tuple[list[Json], list[Key]]:
+        """Bands have start, end and phase."""
+        rows = [band | {"colour": PHASE_COLOURS[band["phase"]]} for band in bands]
+        shade = {"type": "rect", "opacity": 0.6}
+        bar = {"type": "rule", "color": BLACK, "strokeWidth": 4 * self._unit_pt}
+        layers = [
+            *_layer(rows, shade, x="start", x2="end", color=_as_given("colour")),
+            *_layer([{"start": 0, "end": window_s}], bar, x="start", x2="end", y={"value": "height"}),
+        ]
+        swatch = bar | {"opacity": 0.6, "strokeWidth": 10 * self._unit_pt}
+        keys = [Key(phase, [swatch | {"color": colour}]) for phase, colour in PHASE_COLOURS.items() if bands]
+        return layers, [*keys, Key("measured", [bar])]

@@ -60,7 +60,7 @@ def write_markdown(file: IO[str], columns: Sequence[str], rows: Iterable[Json]) 
         write_line(row.get(name) for name in columns)
 
 
-TEXT_WRITERS = {"csv": write_csv, "json": write_json, "markdown": write_markdown, "md": write_markdown}
+TEXT_WRITERS = {"csv": write_csv, "json": write_json, "markdown": write_markdown}
 """Each streams, so that millions of samples need no memory."""
 
 

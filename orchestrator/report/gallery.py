@@ -1,299 +1,250 @@
-"""Choosing the charts that a sweep's results can fill."""
+"""Choosing the charts that the results of one sweep, or of several, can fill."""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
 
-import numpy as np
-from altair.utils.schemapi import debug_mode
-
-from orchestrator.analysis.answer import Recommendation, title_of
+from orchestrator.analysis.answer import Recommendation
 from orchestrator.analysis.fleet import Fleet
-from orchestrator.analysis.phases import find_bursts
-from orchestrator.analysis.quantities import ENERGY, OURS, POWER, TIME, number, unit_of_work
-from orchestrator.analysis.summary import Summary, baselines, change_pct, metric_names, saving_pct
+from orchestrator.analysis.quantities import ENERGY, OURS, number
+from orchestrator.errors import InputError, suggest
 from orchestrator.knobs import Knob, every_knob
-from orchestrator.records import Json, Setting, params_text
-from orchestrator.report import charts
-from orchestrator.report.charts import Chart, Rows
+from orchestrator.report import charts, curves
+from orchestrator.report.charts import Chart, Dot, Look, Pen, Series
+from orchestrator.report.curves import Drawn, axis_title
+from orchestrator.report.layout import PLAIN, Caption, Drawing, Panel, Style
+from orchestrator.report.selection import Selection, place_text
+from orchestrator.report.subject import VARIATION, Subject, View
+from orchestrator.report.traces import Trace, Traces
 from orchestrator.results.loaded import Results
 
-RATES = {"gflops": "GFLOP/s", "gbytes_per_s": "GB/s", "units_per_s": "Units of work per second"}
 SHORT_NAMES = {
     "heat-graphics_mhz-memory_mhz": "heat-core-memory",
     "heat-graphics_mhz-power_limit_w": "heat-clock-cap",
     "achieved-graphics_mhz": "achieved-clock",
 }
 """What `plot` calls these charts. Any other keeps its long name."""
-MOST_SERIES = 16
-MOST_ROWS = 1500
 MOST_AXES = 5
-MOST_OWN_METRICS = 2
 MOST_HEAT_CELLS = 20_000
-MOST_BURSTS = 100
-LARGEST_DRAWN = 1e150
-"""Vega's own arithmetic overflows on larger values. The tables have them."""
-PARETO_LEAST_REACH_PCT = 30.0
-PARETO_REACH = 2.5
-"""The trade-off is drawn to this many times the slowdown at the end of its front."""
-KEY = "Bars: 95% interval. Ring: the answer."
+MOST_RUNS = 1500
+CURVES, TRADE_OFF, TRACES, NOISE = "Curves", "Trade-off", "Power traces", "Variation and drift"
 
 
-def _coordinates(summary: Summary) -> Json:
-    return summary.point.setting.to_json() | summary.point.params
+class Offer(NamedTuple):
+    """A chart that is not drawn yet, and may prove empty."""
+
+    name: str
+    section: str
+    draw: Callable[[], Drawn | None]
+    usual: bool = True
+    """If not, it is drawn only when asked for by name."""
 
 
-def _drawable(value: float | None) -> float | None:
-    return value if value is not None and abs(value) < LARGEST_DRAWN else None
+def _heat_map(subject: Subject, across: Knob, up: Knob, view: View) -> Drawn | None:
+    """Energy over two knobs, with every other axis where the winner has it."""
+    places = {s: at for s, at in subject.places.items() if at[across.name] is not None and at[up.name] is not None}
+    if not places:
+        return None
+    centre = places[next(filter(subject.wins, places), list(places)[-1])]
+    held = {name: value for name, value in centre.items() if name not in (across.name, up.name)}
+    rows = [
+        {"label": dot.label, "winner": dot.winner, "x": dot.x, "y": at[up.name], "value": dot.y}
+        | {"breaks_limit": dot.breaks_limit}
+        for summary, at in places.items()
+        if held.items() <= at.items() and (reading := subject.reading(summary, ENERGY, view.normalise))
+        for dot in [subject.dot(summary, at[across.name], reading)]
+    ]
+    if not rows:
+        return None
+    notes = [f"At {place_text(held)}."] if place_text(held) else []
+    if len(rows) > MOST_HEAT_CELLS:
+        notes.append(f"The first {MOST_HEAT_CELLS:,} of {len(rows):,} cells; {curves.CHOOSE}.")
+    title = "Energy (% of baseline)" if view.normalise else subject.measures[ENERGY].title
+    layers, keys = Pen(view.style).heat_map(rows[:MOST_HEAT_CELLS], title)
+    x = {"type": "ordinal", "axis": {"labelOverlap": True, "labelAngle": 0}}
+    y = {"type": "ordinal", "sort": "descending", "axis": {"labelOverlap": True}}
+    drawing = Drawing([Panel("", layers, x, y)], axis_title(across.name), axis_title(up.name), keys)
+    return Drawn(drawing, f"Energy by {across.label} and {up.label}", notes)
 
 
-def _axis_title(name: str) -> str:
-    titles = {knob.name: f"{knob.label[:1].upper()}{knob.label[1:]} ({knob.unit})" for knob in every_knob()}
-    return titles.get(name, name)
+def _scatter(series: list[Series], x_title: str, y_title: str, view: View) -> Drawing:
+    pen = Pen(view.style)
+    series = [one for one in series if one.dots]
+    dots = [dot for one in series for dot in one.dots]
+    x, y = charts.axis([0, *(dot.x for dot in dots)]), charts.axis([0, *(dot.y for dot in dots)])
+    panel = Panel("", pen.curves(series, [], y_title, lines=False), x, y)
+    return Drawing([panel], x_title, y_title, pen.keys(series, [], lines=False))
 
 
-def _without_unit(title: str) -> str:
-    return title.partition(" (")[0]
+def _cards(fleet: Fleet, view: View) -> Drawn | None:
+    usual, outlying = Series("card", Look(charts.GREY, "circle")), Series("outlier", Look(charts.VERMILION, "square"))
+    for card in fleet.cards:
+        if card.energy_pct is not None:
+            (outlying if card.outlying else usual).dots.append(Dot(card.time_pct, card.energy_pct, card.name))
+    if not usual.dots and not outlying.dots:
+        return None
+    titles = "Time against the median card (%)", "Energy against the median card (%)"
+    return Drawn(_scatter([usual, outlying], *titles, view), "How the cards differ", ["At the baseline."])
 
 
-def _thin(rows: Rows) -> Rows:
-    stride = math.ceil(len(rows) / MOST_ROWS) or 1
-    return [row for i, row in enumerate(rows) if i % stride == 0 or row.get("winner") or row.get("keep")]
+def _drift_notes(recommendation: Recommendation | None) -> list[str]:
+    if recommendation is None or (drift := recommendation.drift) is None:
+        return []
+    text = f"Baseline drift: {drift.energy_pct:+z.2f}%"
+    return [f"{text} ± {drift.half_width_pct:.2f}." if drift.half_width_pct else f"{text}."]
 
 
-def _front(rows: Rows) -> Rows:
-    """Mark the points that no other beats in both speed and energy."""
-    best: dict[str, float] = {}
-    for row in sorted(rows, key=lambda row: (row["x"], -row["y"])):
-        row["front"] = row["keep"] = row["y"] > best.get(row["series"], -math.inf)
-        best[row["series"]] = max(row["y"], best.get(row["series"], -math.inf))
-    return rows
+def _runs_in_order(subject: Subject, view: View) -> Drawn | None:
+    order = {run.id: place for place, run in enumerate(subject.results.attempts, 1)}
+    others, baseline = Series("other settings", Look(charts.GREY, "circle")), Series("baseline", charts.BASELINE_LOOK)
+    for summary in subject.places:
+        mean_j = summary.mean_of(ENERGY)
+        for run, quantities in zip(summary.runs + summary.outliers, summary.each + summary.outlying, strict=True):
+            if len(summary.runs) > 1 and mean_j and (energy_j := number(quantities, ENERGY)):
+                dot = Dot(order[run.id], 100 * (energy_j / mean_j - 1), f"run {run.id}: {summary.point}")
+                dot.baseline = summary.baseline
+                (baseline if summary.baseline else others).dots.append(dot)
+    if not others.dots and not baseline.dots:
+        return None
+    notes = _drift_notes(subject.recommendation)
+    if (stride := math.ceil(len(others.dots) / MOST_RUNS)) > 1:
+        others.dots = others.dots[::stride]
+        notes.append(f"Of the other settings' runs, one in {stride} is drawn.")
+    drawing = _scatter([others, baseline], "Run, in order", "Energy off its point's mean (%)", view)
+    return Drawn(drawing, "Run-to-run variation", notes)
 
 
-def _winning_keys(recommendation: Recommendation | None) -> set[str]:
-    if recommendation is None:
-        return set()
-    each = [group.answer for group in recommendation.groups]
-    answers = [recommendation.overall] if recommendation.one_workload else each
-    return {answer.winner.measured.key for answer in answers if answer.winner}
+def _answer_and_baseline(subject: Subject) -> list[Trace]:
+    if not subject.places:
+        return []
+    shown = next(filter(subject.wins, subject.places), next(iter(subject.places)))
+    traces = [Trace(subject, shown.runs[-1], "best")] if subject.wins(shown) and not shown.baseline else []
+    if baseline := subject.baseline_of(shown):
+        traces.append(Trace(subject, baseline.runs[-1], "baseline"))
+    return traces
 
 
-def _measures(results: Results) -> dict[str, str]:
-    """The quantities to draw, with their titles."""
-    unit = unit_of_work(results.sweep)
-    known = metric_names(results.summaries)
-    rates = [rate for rate in RATES if rate in known]
-    own = [name for name in known if name in results.sweep.spec.get("workload", {}).get("metrics", ())]
-    measures = {ENERGY: f"Energy (J per {unit})", TIME: f"Time (s per {unit})", POWER: "Power (W)"}
-    return measures | {name: RATES.get(name, name) for name in [*rates[:1], *own[:MOST_OWN_METRICS]]}
+class Catalogue:
+    """Every chart of some sweeps, by name."""
+
+    def __init__(self, subjects: Sequence[Subject], view: View, fleet: Fleet | None = None) -> None:
+        self._subjects = subjects
+        self._view = view
+        self._fleet = fleet
+        self._lone = subjects[0] if len(subjects) == 1 else None
+        knobs = {knob.name: knob for knob in every_knob()}
+        axes = dict.fromkeys(axis for subject in subjects for axis in subject.axes)
+        self._knobs = [knob for name, knob in knobs.items() if name in axes]
+        self._axes = sorted(axes, key=lambda axis: (axis in view.panels, axis not in knobs))
+
+    def _curves(self, variation: bool) -> Iterator[Offer]:
+        measures = {key: one for subject in reversed(self._subjects) for key, one in subject.measures.items()}
+        for (place, axis), measure in itertools.product(enumerate(self._axes), measures.values()):
+            if (measure.key == VARIATION) == variation:
+                usual = measure.usual and place < (1 if variation else MOST_AXES)
+                draw = partial(curves.curve, self._subjects, axis, measure, self._view)
+                yield Offer(f"{measure.key.removeprefix(OURS)}-vs-{axis}", NOISE if variation else CURVES, draw, usual)
+
+    def _trade_offs(self) -> Iterator[Offer]:
+        if self._knobs:
+            yield Offer("pareto", TRADE_OFF, partial(curves.pareto, self._subjects, self._view))
+        for across, up in itertools.combinations(self._knobs, 2):
+            if self._lone:
+                draw = partial(_heat_map, self._lone, across, up, self._view)
+                yield Offer(f"heat-{across.name}-{up.name}", TRADE_OFF, draw)
+        for knob in self._knobs:
+            yield Offer(f"achieved-{knob.name}", TRADE_OFF, partial(curves.achieved, self._subjects, knob, self._view))
+
+    def _trace_of(self, run_id: int) -> Trace:
+        for subject in self._subjects:
+            for run in subject.results.attempts:
+                if run.id == run_id:
+                    if not (trace := Trace(subject, run)).gpus:
+                        raise InputError(f"--run: run {run_id} has no power samples, so it has no trace.")
+                    return trace
+        raise InputError(f"--run: there is no run {run_id} here. `sweepctl export --all` lists each run_id.")
+
+    def _traces(self) -> Iterator[Offer]:
+        asked_for = list(map(self._trace_of, dict.fromkeys(self._view.run_ids)))
+        usual = [trace for subject in self._subjects for trace in _answer_and_baseline(subject)]
+        together = Traces(asked_for or usual, self._view.style)
+        alone = [
+            Offer(f"trace-{trace.role or f'run-{trace.run.id}'}", TRACES, partial(together.one, trace))
+            for trace in together.traces
+            if asked_for or self._lone
+        ]
+        overlaid = Offer("traces", TRACES, together.overlaid)
+        yield from [overlaid, *alone] if asked_for else [*alone, overlaid]
+        yield Offer("ramps", TRACES, together.ramps)
+
+    def _noise(self) -> Iterator[Offer]:
+        if self._lone and self._fleet and len(self._lone.results.sweeps) > 1:
+            yield Offer("cards", NOISE, partial(_cards, self._fleet, self._view))
+        if self._lone and len(self._lone.results.sweeps) == 1:
+            yield Offer("variation", NOISE, partial(_runs_in_order, self._lone, self._view))
+        yield from self._curves(variation=True)
+
+    @cached_property
+    def _offers(self) -> dict[str, Offer]:
+        traces = list(self._traces())
+        others = [*self._curves(variation=False), *self._trade_offs(), *traces, *self._noise()]
+        if self._view.run_ids:
+            others = [*traces, *(offer._replace(usual=False) for offer in others if offer.section != TRACES)]
+        return {charts.file_name(SHORT_NAMES.get(offer.name, offer.name)): offer for offer in others}
+
+    def _pooling_notes(self, offer: Offer) -> list[str]:
+        studies = [subject.results.sweeps for subject in self._subjects if len(subject.results.sweeps) > 1]
+        if not studies or offer.section == NOISE:
+            return []
+        if offer.section == TRACES:
+            return ["Each trace is from one card."]
+        if any(len({sweep.gpu_name for sweep in sweeps}) > 1 for sweeps in studies):
+            return ["Means over cards of different models; give the sweeps' ids to see each."]
+        return ["Means over the cards."]
+
+    def _chart(self, name: str) -> Chart | None:
+        offer = self._offers[name]
+        if (drawn := offer.draw()) is None:
+            return None
+        simulated = [subject.label for subject in self._subjects if subject.results.sweep.simulated]
+        warning = "Simulated" if len(simulated) == len(self._subjects) else ""
+        if simulated and not warning:
+            warning = f"Simulated: {'; '.join(simulated)}"
+        sources = [subject.title for subject in self._subjects if self._lone or subject.title not in subject.label]
+        notes = list(filter(None, [*dict.fromkeys(sources), " ".join([*drawn.notes, *self._pooling_notes(offer)])]))
+        return charts.chart_of(
+            name, offer.section, drawn.drawing, Caption(drawn.title, notes, warning), self._view.style
+        )
+
+    def usual(self) -> Iterator[Chart]:
+        """Each is drawn as it is taken."""
+        return filter(None, (self._chart(name) for name, offer in self._offers.items() if offer.usual))
+
+    def named(self, name: str) -> Chart:
+        if name in self._offers and (chart := self._chart(name)):
+            return chart
+        known = [other for other, offer in self._offers.items() if offer.draw()]
+        whose = "this sweep has" if self._lone else "these sweeps have"
+        raise InputError(f"--chart: {whose} no chart {name!r}. {suggest(name, known)}")
 
 
 class Gallery:
+    """A sweep's or a study's usual charts."""
+
     def __init__(self, results: Results, recommendation: Recommendation | None, fleet: Fleet | None = None) -> None:
-        self._fleet = fleet
         self._results = results
-        self._summaries = results.summaries
-        self._baselines = baselines(self._summaries)
-        self._drift = recommendation.drift if recommendation else None
-        winning = _winning_keys(recommendation)
-        self._winners = [summary for summary in self._summaries if summary.point.key in winning]
-        coordinates = [_coordinates(summary) for summary in self._summaries]
-        names = dict.fromkeys(name for one in coordinates for name in one)
-        self.axes = [name for name in names if len({one.get(name) for one in coordinates} - {None}) > 1]
-        """The knobs and parameters that vary."""
-        self._knobs = {knob.name: knob for knob in every_knob() if knob.name in self.axes}
-        self.measures = _measures(results)
+        self._recommendation = recommendation
+        self._fleet = fleet
 
-    def _finish(self, name: str, section: str, drawing: Any, title: str, key: str = "") -> Chart:
-        return charts.finish(
-            SHORT_NAMES.get(name, name), section, drawing, title, [title_of(self._results.sweeps), key]
-        )
+    def subject(self, label: str) -> Subject:
+        return Subject(label, self._results, self._recommendation, Selection())
 
-    def _row(self, summary: Summary, **fields: Any) -> Json:
-        return {"label": str(summary.point), "winner": summary in self._winners, **fields}
-
-    def _series(self, summary: Summary, axis: str) -> str:
-        """What a point's line is called: its place on the other axes."""
-        point = summary.point
-        setting = Setting.of({name: point.setting.value(knob) for name, knob in self._knobs.items() if name != axis})
-        params = params_text({name: point.params[name] for name in self.axes if name != axis and name in point.params})
-        return params if setting.untouched and params else f"{setting} {params}".strip()
-
-    def curve_rows(self, axis: str, measure: str, slice_only: bool = False) -> Rows:
-        """One line for each combination of the other axes, or only the line through the winner."""
-        lines: dict[str, Rows] = {}
-        for summary in self._summaries:
-            x = _coordinates(summary).get(axis)
-            y = _drawable(summary.mean_of(measure))
-            if x is None or y is None:
-                continue
-            series = self._series(summary, axis)
-            row = self._row(summary, x=str(x).lower() if isinstance(x, bool) else x, y=y, series=series)
-            # An interval wider than the value itself would only squash the axis; the table has it.
-            if (width := summary.half_width(measure)) and width < abs(y):
-                row |= {"low": y - width, "high": y + width}
-            lines.setdefault(series, []).append(row)
-        if not lines:
-            return []
-        kept = {max(lines, key=lambda series: any(row["winner"] for row in lines[series]))}
-        if not slice_only:
-            kept.update(list(lines)[:: math.ceil(len(lines) / MOST_SERIES)])
-        return _thin([row for series, rows in lines.items() if series in kept for row in rows])
-
-    def _curves(self) -> Iterator[Chart]:
-        for axis, (measure, title) in itertools.product(self.axes[:MOST_AXES], self.measures.items()):
-            if not (rows := self.curve_rows(axis, measure)):
-                continue
-            lone = list(self._baselines.values()) if axis in self._knobs and len(self._baselines) == 1 else []
-            level = [self._row(s, y=y) for s in lone if (y := _drawable(s.mean_of(measure))) is not None]
-            yield self._finish(
-                f"{measure.removeprefix(OURS)}-vs-{axis}",
-                "Curves",
-                charts.curve(rows, _axis_title(axis), title, level),
-                f"{_without_unit(title)} against {_without_unit(_axis_title(axis)).lower()}",
-                f"{KEY} Dashes: the baseline." if level else KEY,
-            )
-
-    def pareto_rows(self) -> Rows:
-        """The part of the trade-off that anyone would choose from, without points far slower than the front."""
-        rows = []
-        for summary in self._summaries:
-            baseline = self._baselines.get(summary.place.params_key)
-            slowdown = _drawable(change_pct(summary, baseline, TIME))
-            saving = _drawable(saving_pct(summary, baseline))
-            if slowdown is not None and saving is not None:
-                series = params_text({k: v for k, v in summary.point.params.items() if k in self.axes})
-                rows.append(self._row(summary, x=slowdown, y=saving, series=series))
-        reach = max([PARETO_LEAST_REACH_PCT, *(PARETO_REACH * row["x"] for row in _front(rows) if row["front"])])
-        return _thin([row for row in rows if row["x"] <= reach])
-
-    def _heat_map(self, across: Knob, up: Knob) -> Chart:
-        """Energy over two knobs, with every other axis where the winner has it."""
-        centre = _coordinates(self._winners[0] if self._winners else self._summaries[-1])
-        others = [axis for axis in self.axes if axis not in (across.name, up.name)]
-        held = {axis: centre[axis] for axis in others if centre.get(axis) is not None}
-        rows = []
-        for summary in self._summaries:
-            at = _coordinates(summary)
-            if at[across.name] is not None and at[up.name] is not None and held.items() <= at.items():
-                rows.append(
-                    self._row(summary, x=at[across.name], y=at[up.name], value=_drawable(summary.mean_of(ENERGY)))
-                )
-        titles = _axis_title(across.name), _axis_title(up.name), self.measures[ENERGY]
-        drawing = charts.heat_map(rows[:MOST_HEAT_CELLS], *titles)
-        heading = f"Energy by {across.label} and {up.label}"
-        return self._finish(f"heat-{across.name}-{up.name}", "Trade-off", drawing, heading, params_text(held))
-
-    def _trade_offs(self) -> Iterator[Chart]:
-        if self._knobs and (rows := self.pareto_rows()):
-            key = "Line: the Pareto front. Points far slower than it are not drawn."
-            yield self._finish("pareto", "Trade-off", charts.pareto(rows), "What the saving costs", key)
-        for across, up in itertools.combinations(self._knobs.values(), 2):
-            yield self._heat_map(across, up)
-        for knob in self._knobs.values():
-            if knob.achieved and (rows := self.curve_rows(knob.name, knob.achieved)):
-                titles = f"Requested ({knob.unit})", f"Achieved ({knob.unit})"
-                yield self._finish(
-                    f"achieved-{knob.name}",
-                    "Trade-off",
-                    charts.curve(rows, *titles, [], diagonal=True),
-                    f"Requested against achieved {knob.label}",
-                    "Below the dashes, power, heat or the card's own ceiling held it back.",
-                )
-
-    def _trace(self, name: str, summary: Summary) -> Iterator[Chart]:
-        run = summary.runs[-1]
-        stored = self._results.source.samples(run.id or 0)
-        samples = np.fromiter(((s.gpu, s.t_us / 1e6, s.power_mw / 1000) for s in stored if s.power_mw), (float, 3))
-        if len(samples) < 3:
-            return
-        gpus, times_s, powers_w = samples.T
-        first_gpu = gpus == gpus[0]
-        bands: Rows = []
-        for burst in find_bursts(times_s[first_gpu], powers_w[first_gpu])[:MOST_BURSTS]:
-            bands.append({"phase": "ramp-up", "start": burst.start_s, "end": burst.stable_start_s})
-            bands.append({"phase": "stable", "start": burst.stable_start_s, "end": burst.stable_end_s})
-            bands.append({"phase": "ramp-down", "start": burst.stable_end_s, "end": burst.end_s})
-        span_s = run.details.get("span_s") or run.window_s
-        bands.append({"phase": "measured", "window": True, "start": 0, "end": span_s})
-        rows = [
-            {"series": f"GPU {gpu:g}", "t": round(t_s, 3), "power": round(w, 1)} for gpu, t_s, w in samples.tolist()
-        ]
-        yield self._finish(f"trace-{name}", "Power traces", charts.trace(_thin(rows), bands), f"Power: {summary.point}")
-
-    def _traces(self) -> Iterator[Chart]:
-        shown = (self._winners or self._summaries)[0]
-        if self._winners and not shown.baseline:
-            yield from self._trace("best", shown)
-        if baseline := self._baselines.get(shown.place.params_key):
-            yield from self._trace("baseline", baseline)
-
-    def _drift_text(self) -> str:
-        if self._drift is None:
-            return ""
-        text = f"Baseline drift: {self._drift.energy_pct:+z.2f}%"
-        return f"{text} ± {self._drift.half_width_pct:.2f}" if self._drift.half_width_pct else text
-
-    def _cards(self) -> Iterator[Chart]:
-        rows = [
-            {
-                "label": card.name,
-                "x": card.time_pct,
-                "y": card.energy_pct,
-                "series": "outlier" if card.outlying else "card",
-            }
-            for card in (self._fleet.cards if self._fleet else ())
-            if card.energy_pct is not None
-        ]
-        if rows:
-            titles = "Time against the median card (%)", "Energy against the median card (%)"
-            drawing = charts.scatter(rows, *titles, ("card", "outlier"))
-            yield self._finish("cards", "Variation and drift", drawing, "How the cards differ", "At the baseline.")
-
-    def _variation(self) -> Iterator[Chart]:
-        if len(self._results.sweeps) > 1:
-            yield from self._cards()
-            return
-        order = {run.id: place for place, run in enumerate(self._results.attempts, 1)}
-        rows = []
-        for summary in sorted(self._summaries, key=lambda summary: summary.baseline):
-            mean_j = summary.mean_of(ENERGY)
-            series = "baseline" if summary.baseline else "other settings"
-            for run, quantities in zip(summary.runs, summary.each, strict=True):
-                if len(summary.runs) > 1 and mean_j and (energy_j := number(quantities, ENERGY)):
-                    off_pct = 100 * (energy_j / mean_j - 1)
-                    rows.append(self._row(summary, x=order[run.id], y=off_pct, keep=summary.baseline, series=series))
-        if rows:
-            titles = "Run, in order", "Energy off its point's mean (%)"
-            drawing = charts.scatter(_thin(rows), *titles, ("other settings", "baseline"))
-            yield self._finish("variation", "Variation and drift", drawing, "Run-to-run variation", self._drift_text())
-
-    def draw(self) -> list[Chart]:
-        if not self._summaries:
-            return []
-        with debug_mode(False):  # Altair would check every part against its schema, which takes seconds
-            return [*self._curves(), *self._trade_offs(), *self._traces(), *self._variation()]
+    def draw(self, style: Style = PLAIN) -> list[Chart]:
+        return list(Catalogue([self.subject(self._results.sweep.name)], View(style=style), self._fleet).usual())
 
 
-def comparison_charts(labelled: Sequence[tuple[str, Gallery]]) -> list[Chart]:
-    """Each sweep as one series: its line through its own winner."""
-    found = []
-    with debug_mode(False):
-        if rows := _front([row | {"series": label} for label, gallery in labelled for row in gallery.pareto_rows()]):
-            key = "Each against its own baseline"
-            found.append(charts.finish("pareto", "Comparison", charts.pareto(rows), "What the saving costs", key))
-        axes = list(dict.fromkeys(axis for _, gallery in labelled for axis in gallery.axes))
-        _, first = labelled[0]
-        for axis, (measure, title) in itertools.product(axes[:MOST_AXES], first.measures.items()):
-            rows = [
-                row | {"series": label}
-                for label, gallery in labelled
-                if axis in gallery.axes
-                for row in gallery.curve_rows(axis, measure, slice_only=True)
-            ]
-            if rows:
-                drawing = charts.curve(rows, _axis_title(axis), title, [])
-                name = f"{measure.removeprefix(OURS)}-vs-{axis}"
-                found.append(charts.finish(name, "Comparison", drawing, _without_unit(title), KEY))
-    return found
+def comparison_charts(labelled: Sequence[tuple[str, Gallery]], style: Style = PLAIN) -> list[Chart]:
+    """The sweeps on shared charts, at the same values of whatever is not on the axis."""
+    return list(Catalogue([gallery.subject(label) for label, gallery in labelled], View(style=style)).usual())

@@ -1,11 +1,11 @@
 """One HTML file that needs no network."""
 
 import json
+import warnings
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
 import jinja2
-import vl_convert
 from markupsafe import Markup
 
 from orchestrator.analysis.answer import Answer, Recommendation, gpus_of
@@ -15,7 +15,8 @@ from orchestrator.analysis.fleet import Fleet
 from orchestrator.analysis.goal import goal_text
 from orchestrator.analysis.quantities import ENERGY
 from orchestrator.analysis.summary import typical_spread
-from orchestrator.report import study_tables, tables, wording
+from orchestrator.errors import SweepctlWarning
+from orchestrator.report import rendering, study_tables, tables, wording
 from orchestrator.report.charts import Chart
 from orchestrator.report.tables import Table
 from orchestrator.results.loaded import Results
@@ -26,10 +27,12 @@ MOST_STATISTICS = 40
 
 
 def _vega_library() -> Markup:
-    return Markup(vl_convert.javascript_bundle().replace("</script", "<\\/script"))  # type: ignore[call-arg]
+    return Markup(rendering.vega_library().replace("</script", "<\\/script"))
 
 
 def render(template: str, **values: object) -> str:
+    if values.get("charts") and (reason := rendering.obstacle()):
+        warnings.warn(f"The page has its answer and tables, but no charts. {reason}", SweepctlWarning, stacklevel=2)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("orchestrator.report"),
         autoescape=True,
@@ -38,7 +41,7 @@ def render(template: str, **values: object) -> str:
         keep_trailing_newline=True,
     )
     environment.filters.update(cell_text=cell_text, percent_text=percent_text)
-    environment.globals.update(most_table_rows=MOST_TABLE_ROWS, vega_library=_vega_library)
+    environment.globals.update(most_table_rows=MOST_TABLE_ROWS, vega_library=_vega_library, obstacle=rendering.obstacle)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.get_template(template).render(values)
 

@@ -7,6 +7,7 @@ from orchestrator.analysis.answer import Recommendation
 from orchestrator.analysis.budget import Budget
 from orchestrator.analysis.fleet import Card, Fleet
 from orchestrator.analysis.projection import Projection, Yearly
+from orchestrator.analysis.quantities import unit_of_work
 from orchestrator.analysis.study import card_names
 from orchestrator.records import Params, params_text
 from orchestrator.report.tables import Cell, Table, answers
@@ -28,7 +29,7 @@ def cards(recommendation: Recommendation) -> Table:
             labelled.append((label, card.own.overall, Params()))
         else:
             labelled += [(f"{label} {params_text(one.params)}", one.answer, one.params) for one in card.own.groups]
-    return answers("The best for each card", labelled)
+    return answers("The best for each card", labelled, [unit_of_work(recommendation.sweep)])
 
 
 def cards_by_setting(recommendation: Recommendation) -> Table:
@@ -50,7 +51,8 @@ def fleet_cards(fleet: Fleet, most: int | None = None) -> Table:
     title = "Each card at the baseline, against the median card"
     if len(shown) < len(fleet.cards):
         title += f". The {len(shown)} slowest or outlying; --all shows all {len(fleet.cards)}"
-    columns = ["card", "time", "energy", "time s", "power W", "clock MHz", "°C", "outlier"]
+    unit = unit_of_work(fleet.cards[0].reading.sweep)
+    columns = ["card", "time", "energy", f"s/{unit}", "power W", "clock MHz", "°C", "outlier"]
     return Table(title, columns, list(map(_card_row, shown)))
 
 

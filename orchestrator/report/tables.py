@@ -95,10 +95,12 @@ def points(sweep: Sweep, summaries: Sequence[Summary]) -> Table:
                 " ".join(summary.flags()),
             ]
         )
-    title = f"Points: means per {unit_of_work(sweep)}, ± the 95% interval"
+    unit = unit_of_work(sweep)
+    title = f"Points: means per {unit}, ± the 95% interval"
     if summaries and isinstance(summaries[0], Pooled):
         title += " across cards"
-    return Table(title, ["point", "runs", "time s", "energy J", "power W", "saving", "slowdown", *shown, "flags"], rows)
+    columns = ["point", "runs", f"s/{unit}", f"J/{unit}", "power W", "saving", "slowdown", *shown, "flags"]
+    return Table(title, columns, rows)
 
 
 def least_energy_points(sweep: Sweep, summaries: Sequence[Summary], count: int) -> Table:
@@ -155,7 +157,7 @@ def per_gpu(summaries: Sequence[Summary]) -> Table:
         for entries in zip(*(run.details.get("gpus", ()) for run in summary.runs), strict=False):
             means = [_mean_of(entries, name) for name in ("energy_j", "power_w", "achieved_mhz")]
             rows.append([str(summary.point), entries[0]["uuid"], *means])
-    return Table("Each GPU, per execution", ["point", "GPU", "energy J", "power W", "achieved MHz"], rows)
+    return Table("Each GPU, per execution", ["point", "GPU", "J/execution", "power W", "achieved MHz"], rows)
 
 
 def excluded(tally: Tally) -> Table:
@@ -177,9 +179,15 @@ def _other_window(windows: Windows) -> str:
     return f"whole run: {windows.whole}" if windows.judged_on_active else f"active: {windows.active}"
 
 
-def answers(title: str, labelled: Sequence[tuple[str, Answer, Params]]) -> Table:
-    columns = ["for", "best", "energy saving", "slowdown", "energy J", "time s", "power W", "ties"]
+def answers(title: str, labelled: Sequence[tuple[str, Answer, Params]], units: Sequence[str]) -> Table:
+    """`units` has each row's unit of work, or one for all."""
+    unit = units[0] if len(set(units)) == 1 else "unit"
+    columns = ["for", "best", "energy saving", "slowdown", f"J/{unit}", f"s/{unit}", "power W", "ties"]
     rows = [_answer_row(*one) for one in labelled]
+    if len(set(units)) > 1:
+        columns.append("unit")
+        for row, own in zip(rows, units, strict=True):
+            row.append(own)
     windows = [answer.winner.windows if answer.winner else None for _, answer, _ in labelled]
     if any(windows):
         columns.append("other window")
@@ -195,7 +203,7 @@ def answers(title: str, labelled: Sequence[tuple[str, Answer, Params]]) -> Table
 
 def groups(recommendation: Recommendation) -> Table:
     labelled = [(params_text(group.params), group.answer, group.params) for group in recommendation.groups]
-    return answers("The best for each", labelled)
+    return answers("The best for each", labelled, [unit_of_work(recommendation.sweep)])
 
 
 def trade_off(answer: Answer) -> Table:
@@ -212,13 +220,15 @@ def trade_off(answer: Answer) -> Table:
 
 def compared(comparison: Comparison) -> Table:
     labelled = []
+    units: list[str] = []
     for entry in comparison.entries:
         one = entry.recommendation
         if one.one_workload or not one.groups:
             labelled.append((entry.label, one.overall, Params()))
         else:
             labelled += [(f"{entry.label}, {params_text(g.params)}", g.answer, g.params) for g in one.groups]
-    return answers("Each sweep's best", labelled)
+        units += [unit_of_work(one.sweep)] * (len(labelled) - len(units))
+    return answers("Each sweep's best", labelled, units)
 
 
 def changes(difference: Difference) -> Table:

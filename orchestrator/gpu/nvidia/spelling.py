@@ -53,7 +53,8 @@ def call_text(control: str, value: Value | None) -> str:
 
 
 def smi_line(gpu: GpuInfo, options: str) -> str:
-    return f"sudo nvidia-smi -i {shlex.quote(gpu.uuid) if gpu.origin == Origin.MEASURED else 0} {options}"
+    """A card that was not measured here has no UUID that nvidia-smi would know, so it goes by its index."""
+    return f"sudo nvidia-smi -i {shlex.quote(gpu.uuid) if gpu.origin == Origin.MEASURED else gpu.index} {options}"
 
 
 def command_text(gpu: GpuInfo, control: str, value: Value | None) -> str:

@@ -16,6 +16,6 @@ def test_a_new_knob_gets_curves_and_a_heat_map_and_huge_metrics_are_left_out(mon
         runs += repeats(mhz, [energy_j], knobs={"offset_mv": value}, metrics={"gflops": 1e308})
     results = results_of(runs)
     charts = {chart.name: json.dumps(chart.spec) for chart in Gallery(results, results.recommend()).draw()}
-    assert '"Offset (mV)"' in charts["energy-vs-offset_mv"]
+    assert '["Offset (mV)"]' in charts["energy-vs-offset_mv"]
     assert '"winner": true, "x": 900, "y": 0' in charts["heat-graphics_mhz-offset_mv"]
     assert "gflops-vs-offset_mv" not in charts

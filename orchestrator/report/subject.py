@@ -1,0 +1,250 @@
+"""One sweep or study as charts see it: its points, what can be drawn of them, its answer and its limits."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from orchestrator.analysis import effects, finite
+from orchestrator.analysis.answer import Recommendation, Winner, title_of
+from orchestrator.analysis.goal import goal_of, keeps_limits, limits_of
+from orchestrator.analysis.intervals import relative_variance
+from orchestrator.analysis.quantities import ENERGY, OURS, POWER, TIME, number, unit_of_work
+from orchestrator.analysis.study import card_names
+from orchestrator.analysis.summary import Summary, baselines, metric_names
+from orchestrator.records import Json, Params
+from orchestrator.report.charts import Dot, Level
+from orchestrator.report.layout import Style
+from orchestrator.report.selection import Selection, coordinates
+from orchestrator.results.loaded import Results
+from orchestrator.spec.model import Goal
+
+EFFICIENCY = OURS + "work-per-joule"
+VARIATION = OURS + "run-variation"
+RATES = {"gflops": "GFLOP", "gbytes_per_s": "GB", "units_per_s": None}
+"""Each with what it counts; None for the job's own unit."""
+MOST_OWN_METRICS = 2
+LARGEST_DRAWN = 1e150
+"""Vega's own arithmetic overflows on larger values. The tables have them."""
+BY_SWEEP, NO_PANELS = "sweep", "none"
+SAME_AS = {"power_w": POWER}
+BOUND = re.compile(r"\s*(\w+)\s*[<>]=?\s*(-?\d+\.?\d*(?:e[+-]?\d+)?)\s*")
+"""A rule that is a line on a chart."""
+
+
+@dataclass(frozen=True)
+class View:
+    """What to draw, and how."""
+
+    normalise: bool = False
+    panels: Sequence[str] = ()
+    """Knobs or parameters, BY_SWEEP or NO_PANELS. With none, panels are made where one scale would hide curves."""
+    run_ids: Sequence[int] = ()
+    style: Style = field(default_factory=Style)
+
+
+class Measure(NamedTuple):
+    key: str
+    name: str
+    unit: str = ""
+    usual: bool = True
+    """If not, it is drawn only when asked for by name."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({self.unit})" if self.unit else self.name
+
+
+class Reading(NamedTuple):
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+def drawable(value: float | None) -> float | None:
+    return value if value is not None and abs(value) < LARGEST_DRAWN else None
+
+
+def _divided(amount: float | None, cost: Reading | None) -> Reading | None:
+    if not amount or cost is None or cost.value <= 0:
+        return None
+    if cost.low is None or cost.high is None or cost.low <= 0:
+        return Reading(amount / cost.value)
+    return Reading(amount / cost.value, amount / cost.high, amount / cost.low)
+
+
+class Subject:
+    def __init__(
+        self,
+        label: str,
+        results: Results,
+        recommendation: Recommendation | None,
+        selection: Selection,
+        each_group: bool = False,
+    ) -> None:
+        """With `each_group`, as for --per, every group's answer counts although there is one overall."""
+        self._each_group = each_group
+        self.label = label
+        self.results = results
+        self.recommendation = recommendation
+        self.title = title_of(results.sweeps)
+        self.selection = selection
+
+    # An export of runs or samples needs none of what follows, so each is worked out when it is first used.
+    @cached_property
+    def goal(self) -> Goal:
+        return self.recommendation.goal if self.recommendation else goal_of(self.results.sweep)
+
+    @cached_property
+    def places(self) -> dict[Summary, Json]:
+        """The chosen points, with their knobs and parameters."""
+        every = {summary: coordinates(summary.point) for summary in self.results.summaries}
+        return {summary: place for summary, place in every.items() if self.selection.keeps(place, summary.baseline)}
+
+    @cached_property
+    def axes(self) -> list[str]:
+        """The knobs and parameters that vary."""
+        places = self.places.values()
+        names = dict.fromkeys(name for place in places for name in place)
+        return [name for name in names if len({place.get(name) for place in places} - {None}) > 1]
+
+    @cached_property
+    def _baselines(self) -> dict[str, Summary]:
+        return baselines(self.results.summaries)
+
+    @cached_property
+    def _metrics(self) -> list[str]:
+        return metric_names(self.results.summaries)
+
+    @cached_property
+    def _rate(self) -> str | None:
+        return next((rate for rate in RATES if rate in self._metrics), None)
+
+    @cached_property
+    def _winning(self) -> set[str]:
+        if self.recommendation and not self.recommendation.one_model:
+            return set()  # no card's answer is that of a mean over models
+        return {winner.measured.key for _, winner in self.answers() if winner}
+
+    def answers(self) -> list[tuple[Params, Winner | None]]:
+        """The answer, or where there is one for each model of card or amount of work, those that were chosen."""
+        if (whole := self.recommendation) is None:
+            return [({}, None)]
+        if whole.one_model:
+            return self._answers_in(whole)
+        named = zip(card_names(whole.sweeps), whole.cards, strict=True)
+        return [({"card": name} | params, one) for name, card in named for params, one in self._answers_in(card.own)]
+
+    def _answers_in(self, recommendation: Recommendation) -> list[tuple[Params, Winner | None]]:
+        overall = recommendation.overall.winner
+        chosen = overall is None or self.selection.keeps(overall.point.params, baseline=True)
+        if not recommendation.groups or (recommendation.one_workload and chosen and not self._each_group):
+            return [({}, overall)]
+        groups = [group for group in recommendation.groups if self.selection.keeps(group.params, baseline=True)]
+        return [(group.params, group.answer.winner) for group in groups]
+
+    def baseline_of(self, summary: Summary) -> Summary | None:
+        return self._baselines.get(summary.place.params_key)
+
+    def wins(self, summary: Summary) -> bool:
+        return summary.point.key in self._winning
+
+    @cached_property
+    def breaking(self) -> set[Summary]:
+        """The points whose means break a limit of the goal."""
+        if self.goal.max_slowdown_pct is None and not limits_of(self.goal):
+            return set()
+        means = {summary: summary.mean for summary in [*self.places, *self._baselines.values()]}
+        return {
+            summary
+            for summary in self.places
+            if not keeps_limits(self.goal, means[summary], means[base] if (base := self.baseline_of(summary)) else {})
+        }
+
+    @cached_property
+    def measures(self) -> dict[str, Measure]:
+        unit = unit_of_work(self.results.sweep)
+        found = [
+            Measure(ENERGY, "Energy", f"J/{unit}"),
+            Measure(TIME, "Time", f"s/{unit}"),
+            Measure(POWER, "Power", "W"),
+        ]
+        units = "units of work" if unit == "unit of work" else plural(unit)
+        counted = (RATES[self._rate] if self._rate else None) or units
+        if self._rate:
+            found.append(Measure(self._rate, "Throughput", f"{counted}/s"))
+        found.append(Measure(EFFICIENCY, "Work per joule", f"{counted}/J"))
+        declared = [
+            name for name in self._metrics if name in self.results.sweep.spec.get("workload", {}).get("metrics", ())
+        ]
+        in_goal = [self.goal.objective, *(name for limit in limits_of(self.goal) for name in limit.rule.names)]
+        usual = {*declared[:MOST_OWN_METRICS], *in_goal}
+        found += [Measure(name, name, usual=name in usual) for name in self._metrics if name != self._rate]
+        found.append(Measure(VARIATION, "Variation in energy", "CV, %"))
+        return {measure.key: measure for measure in found}
+
+    def _work(self, summary: Summary) -> float | None:
+        """What is done for the point's energy."""
+        if self._rate is None or RATES[self._rate] is None:
+            return 1.0
+        pairs = [(number(one, self._rate), number(one, TIME)) for one in summary.each]
+        amounts = [rate * time_s for rate, time_s in pairs if rate and time_s and drawable(rate * time_s)]
+        return finite.mean(amounts) if amounts else None
+
+    def _absolute(self, summary: Summary, key: str) -> Reading | None:
+        if key == EFFICIENCY:
+            return _divided(self._work(summary), self._absolute(summary, ENERGY))
+        if key == VARIATION:
+            variance = relative_variance(summary.every_value(ENERGY))
+            return None if variance is None else Reading(100 * variance**0.5)
+        if (mean := summary.mean_of(key)) is None:
+            return None
+        width = summary.half_width(key)
+        return Reading(mean, mean - width, mean + width) if width else Reading(mean)
+
+    def _relative(self, summary: Summary, key: str) -> Reading | None:
+        """In percent of the baseline, with the baseline's own uncertainty in the interval."""
+        if (baseline := self.baseline_of(summary)) is None:
+            return None
+        if key == EFFICIENCY:  # the same parameters do the same work
+            return _divided(100 * 100, self._relative(summary, ENERGY))
+        change = effects.change(summary, baseline, key)
+        return (
+            None if change.pct is None else Reading(*(100 + pct for pct in (change.pct, *(change.interval_pct or ()))))
+        )
+
+    def reading(self, summary: Summary, key: str, normalised: bool = False) -> Reading | None:
+        found = self._relative(summary, key) if normalised else self._absolute(summary, key)
+        return found if found and drawable(found.value) is not None else None
+
+    def dot(self, summary: Summary, x: float | str, reading: Reading) -> Dot:
+        low, high = drawable(reading.low), drawable(reading.high)
+        if low is None or high is None:
+            low = high = None
+        marks = self.wins(summary), summary.baseline, summary in self.breaking
+        return Dot(x, reading.value, str(summary.point), low, high, *marks)
+
+    def slowdown_label(self) -> str:
+        return f"limit: {self.goal.max_slowdown_pct:g}% slower"
+
+    def limits(self, key: str, baseline: Summary | None, normalised: bool) -> list[Level]:
+        """The lines that the goal draws across a chart of this quantity, for the points that have this baseline."""
+        level = baseline.mean_of(key) if baseline else None
+        bounds = [
+            (float(found[2]), f"limit: {limit.text}")
+            for limit in limits_of(self.goal)
+            if (found := BOUND.fullmatch(limit.rule.text)) and SAME_AS.get(found[1], found[1]) == key
+        ]
+        if self.goal.max_slowdown_pct is not None and level and key in (TIME, self._rate):
+            stretch = 1 + self.goal.max_slowdown_pct / 100
+            bounds.append((level * stretch if key == TIME else level / stretch, self.slowdown_label()))
+        if normalised:
+            bounds = [(round(100 * value / level, 9), label) for value, label in bounds] if level else []
+        return [Level(value, label, is_limit=True) for value, label in bounds if drawable(value) is not None]
+
+
+def plural(unit: str) -> str:
+    if unit.endswith(("ch", "sh", "ss")):
+        return f"{unit}es"
+    return f"{unit[:-1]}ies" if unit.endswith("y") and unit[-2:-1] not in "aeiou" else f"{unit}s"

@@ -1,0 +1,165 @@
+"""Power over time: one run with its phases, several on one scale, and their ramps close up."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from orchestrator.analysis.phases import HELD_SAMPLES, Burst, find_bursts
+from orchestrator.records import Json, Run
+from orchestrator.report import charts
+from orchestrator.report.charts import Pen, Rows
+from orchestrator.report.curves import Drawn
+from orchestrator.report.layout import Drawing, Panel, Style
+from orchestrator.report.selection import place_text
+from orchestrator.report.subject import Subject
+
+MOST_SAMPLES = 1500
+"""For each GPU in one panel."""
+MOST_BURSTS = 100
+HEADROOM = 1.05
+RAMP_SAMPLES = 12
+"""A close-up shows at least this many samples on either side of a ramp."""
+TIME_TITLE, POWER_TITLE = "Time from the window's start (s)", "Power (W)"
+THINNED = "Long traces keep the lowest and highest sample of each stretch."
+
+
+class Power(NamedTuple):
+    """One GPU's samples."""
+
+    t_s: np.ndarray
+    power_w: np.ndarray
+
+
+class Trace:
+    def __init__(self, subject: Subject, run: Run, role: str = "") -> None:
+        self.subject = subject
+        self.run = run
+        self.role = role
+
+    @cached_property
+    def gpus(self) -> list[Power]:
+        """Empty if the run has too few samples to draw."""
+        stored = self.subject.results.source.samples(self.run.id or 0)
+        samples = np.fromiter(((s.gpu, s.t_us / 1e6, s.power_mw / 1000) for s in stored if s.power_mw), (float, 3))
+        each = [samples[samples[:, 0] == gpu] for gpu in np.unique(samples[:, 0])]
+        return [Power(own[:, 1], own[:, 2]) for own in each if len(own) >= HELD_SAMPLES]
+
+    @cached_property
+    def bursts(self) -> list[Burst]:
+        return find_bursts(*self.gpus[0])
+
+
+def _rows(power: Power, label: str, colour: str) -> Rows:
+    """Thinned so that every peak and dip stays."""
+    kept = np.arange(len(power.t_s))
+    if len(kept) > MOST_SAMPLES:
+        stretches = np.array_split(kept, MOST_SAMPLES // 2)
+        kept = np.unique([(one[power.power_w[one].argmin()], one[power.power_w[one].argmax()]) for one in stretches])
+    pairs = zip(power.t_s[kept].tolist(), power.power_w[kept].tolist(), strict=True)
+    return [{"x": round(t_s, 4), "y": round(power_w, 1), "label": label, "colour": colour} for t_s, power_w in pairs]
+
+
+class Traces:
+    """Runs whose charts share their scales."""
+
+    def __init__(self, traces: Sequence[Trace], style: Style) -> None:
+        self.traces = [trace for trace in traces if trace.gpus]
+        self._pen = Pen(style)
+        self._every = [power for trace in self.traces for power in trace.gpus]
+
+    def _time_axis(self) -> Json:
+        ends_s = [float(power.t_s[end]) for power in self._every for end in (0, -1)]
+        return {"type": "quantitative", "scale": {"domain": [min(ends_s), max(ends_s)], "nice": False}}
+
+    def _power_axis(self) -> Json:
+        peak_w = max(float(power.power_w.max()) for power in self._every)
+        return {"type": "quantitative", "scale": {"domain": [0, HEADROOM * peak_w]}}
+
+    def _notes(self, traces: Sequence[Trace]) -> list[str]:
+        runs = f"Run{'s' if len(traces) > 1 else ''} {', '.join(str(trace.run.id) for trace in traces)}."
+        return [runs, THINNED] if any(len(p.t_s) > MOST_SAMPLES for one in traces for p in one.gpus) else [runs]
+
+    def _name(self, trace: Trace) -> str:
+        run = trace.run
+        alike = all(other.run.params == run.params for other in self.traces)
+        parts = [trace.subject.label] if len({one.subject for one in self.traces}) > 1 else []
+        parts.append(str(run.setting if alike else run.point))
+        if not trace.role:
+            parts.append(f"run {run.id}")
+        elif trace.role not in parts[-1]:
+            parts[-1] += f" ({trace.role})"
+        return ", ".join(parts)
+
+    def _lines(self) -> list[tuple[Trace, Power, str, str]]:
+        """Each with its name and colour."""
+        lines = [
+            (trace, power, f"{self._name(trace)}, GPU {gpu}" if trace.gpus[1:] else self._name(trace))
+            for trace in self.traces
+            for gpu, power in enumerate(trace.gpus)
+        ]
+        baselines = [name for trace, _, name in lines if trace.run.baseline]
+        black = baselines if len(baselines) == 1 else []
+        looks = iter(charts.looks(len(lines) - len(black)))
+        return [(*line, charts.BLACK if line[2] in black else next(looks).colour) for line in lines]
+
+    def one(self, trace: Trace) -> Drawn:
+        bands: Rows = []
+        for burst in trace.bursts[:MOST_BURSTS]:
+            bands.append({"phase": "ramp-up", "start": burst.start_s, "end": burst.stable_start_s})
+            bands.append({"phase": "stable", "start": burst.stable_start_s, "end": burst.stable_end_s})
+            bands.append({"phase": "ramp-down", "start": burst.stable_end_s, "end": burst.end_s})
+        layers, keys = self._pen.phases(bands, trace.run.details.get("span_s") or trace.run.window_s or 0)
+        colours = {f"GPU {gpu}": look.colour for gpu, look in enumerate(charts.looks(len(trace.gpus)))}
+        rows = [row for power, line in zip(trace.gpus, colours.items(), strict=True) for row in _rows(power, *line)]
+        if len(colours) > 1:
+            keys[:0] = [self._pen.line_key(*line) for line in colours.items()]
+        panel = Panel("", [*layers, *self._pen.traces(rows)], self._time_axis(), self._power_axis())
+        notes = self._notes([trace])
+        if len(trace.bursts) > MOST_BURSTS:
+            notes.append(f"The first {MOST_BURSTS} of {len(trace.bursts):,} bursts are shaded.")
+        where = f"{trace.subject.label}, " if len({one.subject for one in self.traces}) > 1 else ""
+        return Drawn(Drawing([panel], TIME_TITLE, POWER_TITLE, keys), f"Power: {where}{trace.run.point}", notes)
+
+    def _held(self) -> list[str]:
+        params = self.traces[0].run.params
+        alike = params and all(trace.run.params == params for trace in self.traces)
+        return [f"At {place_text(params)}."] if alike else []
+
+    def overlaid(self) -> Drawn | None:
+        if len(self.traces) < 2:
+            return None
+        lines = self._lines()
+        rows = [row for _, power, name, colour in lines for row in _rows(power, name, colour)]
+        panel = Panel("", self._pen.traces(rows), self._time_axis(), self._power_axis())
+        keys = [self._pen.line_key(name, colour) for *_, name, colour in lines]
+        notes = [*self._held(), *self._notes(self.traces)]
+        return Drawn(Drawing([panel], TIME_TITLE, POWER_TITLE, keys), "Power over time", notes)
+
+    def ramps(self) -> Drawn | None:
+        """The rise of each run's first burst and the fall of its last, aligned, with every sample."""
+        if not (lines := [line for line in self._lines() if line[0].bursts]):
+            return None
+        margin_s = RAMP_SAMPLES * max(float(np.median(np.diff(power.t_s))) for _, power, *_ in lines)
+        firsts, lasts = ([trace.bursts[end] for trace, *_ in lines] for end in (0, -1))
+        rise_s = max(burst.stable_start_s - burst.start_s for burst in firsts)
+        fall_s = max(burst.end_s - burst.stable_end_s for burst in lasts)
+        panels = []
+        for title, origins_s, span_s in (
+            ("Ramp-up", [burst.start_s for burst in firsts], (-margin_s / 2, rise_s + margin_s)),
+            ("Ramp-down", [burst.stable_end_s for burst in lasts], (-margin_s / 2, fall_s + margin_s)),
+        ):
+            rows = []
+            for (_, power, name, colour), origin_s in zip(lines, origins_s, strict=True):
+                t_s = power.t_s - origin_s
+                near = (span_s[0] <= t_s) & (t_s <= span_s[1])
+                rows += _rows(Power(t_s[near], power.power_w[near]), name, colour)
+            x = {"type": "quantitative", "scale": {"domain": list(span_s), "nice": False}}
+            panels.append(Panel(title, self._pen.traces(rows, samples_shown=True), x, self._power_axis()))
+        keys = [self._pen.line_key(name, colour) for *_, name, colour in lines]
+        notes = [*self._held(), *self._notes(self.traces)[:1], "Dots: the sensor's samples."]
+        if flat := [str(trace.run.id) for trace in self.traces if not trace.bursts]:
+            notes.append(f"No ramp was found in run {', '.join(flat)}.")
+        drawing = Drawing(panels, "Time from the ramp's start (s)", POWER_TITLE, keys, wide=False)
+        return Drawn(drawing, "The ramps, close up", notes)
