@@ -62,9 +62,10 @@ def _character(character: str) -> str:
         return SPELLINGS[character]
     if character.isascii() and character.isprintable():
         return character
-    letter, *marks = unicodedata.normalize("NFD", character)
-    if letter.isascii() and len(marks) == 1 and marks[0] in ACCENTS:
-        return f"\\{ACCENTS[marks[0]]}{{{letter}}}"
+    decomposed = unicodedata.normalize("NFD", character)
+    letter, mark = decomposed[0], decomposed[1:]
+    if letter.isascii() and mark in ACCENTS:
+        return f"\\{ACCENTS[mark]}{{{letter}}}"
     return rf"\texttt{{U+{ord(character):04X}}}"
 
 

@@ -121,7 +121,7 @@ def _legend(keys: Sequence[Key], width_pt: float, font_pt: float) -> Json:
             layers.append({"mark": mark, "encoding": at})
         text = {"type": "text", "align": "left", "fontSize": font_pt, "lineHeight": line_pt, "lineBreak": "\n"}
         # As data, since Vega would read a mark's own text for expressions.
-        words = {"data": {"values": [{"text": "\n".join(lines)}]}, "encoding": {"text": {"field": "text"}}}
+        words: Json = {"data": {"values": [{"text": "\n".join(lines)}]}, "encoding": {"text": {"field": "text"}}}
         layers.append({"mark": text | {"x": x + symbol_pt, "y": middle}, **words})
         x, y = (width_pt if lines[1:] else x + needed_pt + LINE_HEIGHT * font_pt), y + (len(lines) - 1) * line_pt
     return {"data": {"values": [{}]}, "layer": layers, "width": 1, "height": math.ceil(y + line_pt)}
@@ -132,7 +132,7 @@ def _panel(panel: Panel, titles: dict[str, str | None], size_pt: tuple[float, fl
     for channel, axis, length_pt in (("x", panel.x, size_pt[0]), ("y", panel.y, size_pt[1])):
         ticks: Json = {"tickCount": max(3, round(length_pt / font_pt / TICK_GAPS[channel]))}
         title = _lines(titles[channel] or "", length_pt + 3 * font_pt, font_pt) or None
-        axes[channel] = axis | {"axis": ticks | {"title": title} | axis.get("axis", {})}
+        axes[channel] = {**axis, "axis": {**ticks, "title": title, **axis.get("axis", {})}}
     layers = []
     for layer in panel.layers:
         encoding = {
