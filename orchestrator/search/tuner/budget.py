@@ -61,6 +61,11 @@ def _offers(belief: Belief, deepest: float, aim: Aim) -> tuple[np.ndarray, np.nd
     return -np.expm1(-np.maximum(belief.time.mean, 0)), np.where(allowed, cost, np.inf)
 
 
+def hopeless(demand: Demand, aim: Aim) -> bool:
+    """No level is believed to be worth taking, however much time is in hand."""
+    return demand.belief is not None and not np.isfinite(_offers(demand.belief, demand.deepest, aim)[1]).any()
+
+
 def _lost_s(demand: Demand, aim: Aim) -> np.ndarray:
     """What the phase would have lost at each price."""
     if demand.belief is None:

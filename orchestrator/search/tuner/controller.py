@@ -203,6 +203,8 @@ class Tuner:
         if plan := budget.plan(own, [*demands.values(), rest], self._aim, in_hand_s, learner.slice_cost_s):
             learner.begin(plan.level, plan.hold_s, learner.signal)
             learner.rest_s = 0.0
+        elif budget.hopeless(own, self._aim):
+            learner.reconsider()
 
     def _explained(self, number: int, learner: Learner) -> Decision:
         if learner.wanted != BASELINE:

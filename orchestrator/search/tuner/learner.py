@@ -39,6 +39,8 @@ FORGET_AT_CHANGE = 0.3
 CLOCK_MOVED = 0.05
 POWER_MOVED = 0.15
 """When the baseline has moved by this share, every level means something else, and the belief starts again."""
+RETRY_S = (20.0, 600.0)
+"""A belief that no level is worth taking is dropped after as long again as the phase had run, within these bounds."""
 SHORT_STEP_S = 1.0
 """Counted work can be timed around a stall only if it is reported this often."""
 
@@ -59,6 +61,7 @@ class Learner:
         self._effects = Effects(ladder, options.server)
         self._seconds_at: Counter[int] = Counter()
         self._scatter = Mean()
+        self._retry_at_s: float | None = None
 
     @property
     def wanted(self) -> int:
@@ -113,7 +116,16 @@ class Learner:
         self.deepest_measured = 0.0
         return True
 
+    def reconsider(self) -> None:
+        """Nothing seems worth trying, so no comparison will correct the belief. One unlucky reading can cause that."""
+        if self._retry_at_s is None:
+            self._retry_at_s = self.time_s + min(max(self.time_s, RETRY_S[0]), RETRY_S[1])
+        elif self.time_s >= self._retry_at_s:
+            self._effects.settle(self.belief)
+            self.belief = self._retry_at_s = None
+
     def begin(self, level: int, hold_s: float, signal: Signal) -> None:
+        self._retry_at_s = None
         variation = 0.75 + 0.5 * (self.comparisons * GOLDEN % 1)
         patience_s = OVERDUE * self.slice_cost_s + SLICE_S[1]
         self.cycle = Cycle(level, signal, self.slice_s, hold_s * variation, patience_s)

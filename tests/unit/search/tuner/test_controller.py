@@ -93,6 +93,18 @@ def test_rare_stalls_do_not_swamp_the_comparisons():
     assert_honest(tuner, job)
 
 
+def test_one_unlucky_comparison_does_not_end_the_tuning():
+    def misleading(seen):
+        if seen.end_s > 10 or seen.setting.untouched:
+            return seen
+        counters = seen.counters._replace(dram_pct=0.88 * seen.counters.dram_pct)
+        return seen._replace(counters=counters, energy_j=1.15 * seen.energy_j)
+
+    job = Job([Stage(COMPUTE, 600)], scatter=0.002, drift=0)
+    run_altered(job, tuner_for(), misleading)
+    assert job.saving_pct > 0.8 * best_clock_pct(job.stages, 5) and job.slowdown_pct < 5.5
+
+
 def test_each_phase_keeps_its_own_setting_and_idle_has_none():
     tuner = tuner_for()
     job = Job([Stage(COMPUTE, 60), Stage(MEMORY, 40), Stage(IDLE, 6)] * 6)
