@@ -9,7 +9,6 @@ from orchestrator import units
 from orchestrator.cli import output
 from orchestrator.cli.goals import Maximize, MaxPower, MaxSlowdown, Minimize, Require
 from orchestrator.cli.output import Json, SweepName
-from orchestrator.cli.tuning import tuning_instead
 from orchestrator.errors import InputError, NotFoundError
 
 if TYPE_CHECKING:
@@ -142,8 +141,12 @@ def best(
         raise InputError("--format prints only the setting. Leave it out to see the projection.")
     try:
         results = load(sweep)
-    except NotFoundError as missing:
-        lease = tuning_instead(sweep, missing).lease
+    except NotFoundError:
+        from orchestrator.app.tunings import find_tuning
+
+        if (stored := find_tuning(sweep)) is None:
+            raise
+        lease = stored.lease
         raise InputError(
             f"{lease.name} is a tuning. `sweepctl show {lease.id}` has its answer, and `exec --best` applies it."
         ) from None

@@ -43,7 +43,7 @@ AcceptChanges = Annotated[bool, typer.Option("--accept-changes", help="Go on alt
 
 def swept(params: list[str] | None) -> dict[str, list[Scalar]]:
     """The values that each --param gives."""
-    from orchestrator.importing.table import scalar
+    from orchestrator.importing.recorded import scalar
 
     return {name: [scalar(word) for word in text.split(",")] for name, text in pairs("--param", params)}
 
@@ -67,7 +67,7 @@ class SpecFlags:
 
     def _keys(self, command: list[str]) -> list[tuple[str, Any]]:
         from orchestrator.app.specs import toml_value
-        from orchestrator.importing.table import scalar
+        from orchestrator.importing.recorded import scalar
 
         given = {
             "sweep.graphics_mhz": self.clocks,

@@ -97,7 +97,7 @@ def profile(
     sweepctl profile image -p policy=async --timeline image.json
     """
     from orchestrator.app import profiling
-    from orchestrator.importing.table import scalar
+    from orchestrator.importing.recorded import scalar
     from orchestrator.report import tables
 
     given = {name: scalar(text) for name, text in output.pairs("--param", params)}
