@@ -190,7 +190,7 @@ class Pen:
             *_layer(joined, {"type": "line", **self._stroke}, color=colour, detail="series", **at),
             *_layer(having("low"), bars, x="x", y="low", y2="high", color=colour),
             *_layer(having("joined", False), dot | {"opacity": 0.35}, **painted),
-            *_layer(having("joined"), dot, **painted),
+            *_layer(having("joined"), dot | {"ariaRoleDescription": "measurement"}, **painted),
             *_layer(having("baseline"), self._diamond, tooltip=tips, **at),
             *_layer(having("winner"), self._ring, **at),
         ]
