@@ -7,6 +7,7 @@ its own arguments. With names of workloads as arguments, it measures only their 
 
 import contextlib
 import gc
+import math
 import sys
 import time
 from collections import defaultdict
@@ -25,7 +26,7 @@ from workloads.tiles import Tile
 from workloads.timing import Loop
 
 STATISTICS_ROUNDS = 80
-KERNEL_ROUNDS = 9
+LEAST_S = 0.3
 LARGE = {
     "stream": {"n": 1 << 27},
     "vector-sum": {"n": 1 << 27},
@@ -54,7 +55,7 @@ SMALL = {
 }
 
 
-def time_s(step, least_s=0.3):
+def time_s(step, least_s=LEAST_S):
     step()
     count = 1
     while True:
@@ -146,27 +147,27 @@ def kernel_costs(name, workload):
     return {"layer" if name == "decode" else "stream_add": each}
 
 
-def kernel_times_s(name, workload):
+def kernel_times_s(name, workload, rounds):
     """Each launch's time, by kernel. Executions are queued on one stream, so that the host keeps ahead of it."""
     if name == "transfer":  # it waits between its phases, and times the kernel itself
-        return {"stream_add": [workload.metrics()["kernel_event_s"]] * KERNEL_ROUNDS}
+        return {"stream_add": [workload.metrics()["kernel_event_s"]] * rounds}
     execute = workload.engine.execute_serially if isinstance(workload, Pipeline) else workload.execute
     if name == "blocked-gemm":
         execute = workload.engine.execute
     workload.synchronise()
     times_s = defaultdict(list)
-    for span in cuda.spans_between_marks(lambda mark: [execute(mark=mark) for _ in range(KERNEL_ROUNDS)]):
+    for span in cuda.spans_between_marks(lambda mark: [execute(mark=mark) for _ in range(rounds)]):
         times_s[span.name].append(span.end_s - span.start_s)
     return times_s
 
 
-def kernel_rows(name, workload, top):
+def kernel_rows(name, workload, rounds, top):
     """Heaviest first."""
-    times_s = kernel_times_s(name, workload)
+    times_s = kernel_times_s(name, workload, rounds)
     rows = []
     for kernel, cost in kernel_costs(name, workload).items():
         each_s = float(np.median(times_s[kernel]))
-        launches = len(times_s[kernel]) // KERNEL_ROUNDS
+        launches = len(times_s[kernel]) // rounds
         rows.append({"kernel": kernel, "launches": launches, "ms each": 1000 * each_s} | share(cost, each_s, top))
     return sorted(rows, key=lambda row: -row["launches"] * row["ms each"])
 
@@ -177,7 +178,8 @@ def roofline(labels, top):
         name = label.split()[0]
         workload = prepared(name, validate=False, **LARGE[label])
         ours_s = time_s(workload.execute)
-        kernels += [{"workload": label} | row for row in kernel_rows(name, workload, top)]
+        rounds = math.ceil(LEAST_S / ours_s)  # as long as the whole is timed, since the clock swings under a power cap
+        kernels += [{"workload": label} | row for row in kernel_rows(name, workload, rounds, top)]
         times = {"ms": 1000 * ours_s, "CuPy ms": 1000 * time_s(idiomatic(name, workload))}
         workloads.append({"workload": label} | times | share(workload.cost(), ours_s, top))
         del workload

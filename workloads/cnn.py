@@ -8,9 +8,9 @@ from workloads.schedule import Step, read, write, zero
 from workloads.source import Defines
 
 CHANNELS, CLASSES = 8, 10
-POOLING_ROWS, CONVOLUTION_ROWS = 2, 4
-"""The most that one thread makes."""
-GROUP, SLICE = 3, 1024
+POOLING_ROWS, CONVOLUTION_ROWS = 2, 3
+"""The most that one thread makes. Higher strips take registers that are better spent on more threads."""
+GROUP, SLICE = 2, 512
 """The images, and the features of each, that one warp of the dense layer takes."""
 WARP = 32
 
@@ -57,7 +57,6 @@ class Cnn(Pipeline):
             "CONVOLUTION_ROWS": convolution_rows,
             "GROUP": GROUP,
             "SLICE": SLICE,
-            "BLOCK_THREADS": max(768, self.p.block),
         }
 
     def buffers(self) -> Buffers:
