@@ -5,12 +5,12 @@ import random
 
 import pytest
 
-from benchmarks import dense
 from orchestrator.analysis.answer import Basis
 from orchestrator.analysis.curve import along_curves
 from orchestrator.analysis.quantities import ENERGY
 from orchestrator.analysis.summary import summarise
 from orchestrator.records import Run
+from tests.support import dense
 from tests.support.runs import answer_to
 
 CLOCKS = range(510, 1411, 15)
