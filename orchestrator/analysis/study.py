@@ -15,6 +15,7 @@ from orchestrator.analysis.sittings import shifts
 from orchestrator.analysis.summary import Places, Summary
 from orchestrator.analysis.tally import Tally
 from orchestrator.gpu.instructions import instructions_for
+from orchestrator.knobs import every_knob
 from orchestrator.records import Run, State, Sweep
 from orchestrator.units import percent_text, some_of
 
@@ -37,6 +38,12 @@ def is_adaptive(sweep: Sweep) -> bool:
     return search.get("strategy") == "adaptive" or bool(search.get("within"))
 
 
+def _has_shares(sweep: Sweep) -> bool:
+    """A share such as "80%" is of each card's own limit, and so comes to other watts where those differ."""
+    axes = sweep.spec.get("sweep", {})
+    return any("%" in str(axes.get(knob.name)) for knob in every_knob() if knob.takes_shares)
+
+
 class Digest:
     """What is kept of a study whose cards were read one at a time. With a question, each card also answers it."""
 
@@ -51,15 +58,15 @@ class Digest:
         self._pool = Pool(objective)
         self._estimated: set[str] = set()
         places: Places = {}
-        adaptive = []
+        with_own_settings = []
         for sweep, runs in cards:
             summaries = best.points_of(runs, objective, places)
             self._take(sweep, runs, summaries)
-            if is_adaptive(sweep):
-                adaptive.append((sweep, summaries))
+            if is_adaptive(sweep) or _has_shares(sweep):
+                with_own_settings.append((sweep, summaries))
             else:
                 self._add_to_pool(sweep, summaries)
-        for sweep, summaries in adaptive:
+        for sweep, summaries in with_own_settings:
             self._add_to_pool(sweep, filled_in(summaries, list(places.values())))
         self.points = self._pool.every_point()
 
@@ -141,6 +148,22 @@ class Digest:
         others = [text for lines in every if lines.caveats != every[-1].caveats for text in lines.caveats]
         return replace(winner, apply=apply, undo=undo), others[:1]
 
+    def _why_none_overall(self, competing: Sequence[Summary]) -> str | None:
+        if len({sweep.gpu_name for sweep in self.sweeps}) > 1:
+            return "The cards are of several models, so there is a best for each and none overall."
+        if len(competing) < len(self.points) and all(point.baseline for point in competing):
+            why = "No setting was measured on over half of the cards, so there is a best for each and none overall."
+            if any(map(_has_shares, self.sweeps)):
+                return f"{why} A share comes to other watts on a card with another limit: for one answer, sweep watts."
+            return why
+        return None
+
+    def _on_those_left_out(self, competing: Sequence[Summary]) -> list[str]:
+        left_out = [str(point.point) for point in self.points if point not in competing]
+        if not left_out or any(map(is_adaptive, self.sweeps)):
+            return []
+        return [f"Measured on too few of the cards to compete: {some_of(left_out)}."]
+
     def recommendation(self) -> Recommendation:
         question, last = self._question, self.sweeps[-1]
         assert question is not None
@@ -149,17 +172,18 @@ class Digest:
         best.check_names(question, self.points)
         each: list[Effect | None] = [None] * len(self.sweeps)
         notes: list[str] = []
-        if len({sweep.gpu_name for sweep in self.sweeps}) > 1:
-            apart = Answer(None, ["The cards are of different models, so there is a best for each and none overall."])
+        competing = on_most_cards(self.points)
+        if why := self._why_none_overall(competing):
             one_workload = all(answer.one_workload for answer in self._answers)
-            whole = Recommendation(last, question.goal, apart, one_workload, None, [], one_model=False)
+            whole = Recommendation(last, question.goal, Answer(None, [why]), one_workload, None, [], one_for_all=False)
         else:
-            whole = best.answer_points(last, on_most_cards(self.points), question)
+            whole = best.answer_points(last, competing, question)
+            notes = self._on_those_left_out(competing)
         if winner := whole.overall.winner:
             chosen = next(point for point in self.points if point.point.key == winner.measured.key)
-            winner, notes = self._for_every_card(winner, chosen.runs[0].mechanism)
+            winner, on_lines = self._for_every_card(winner, chosen.runs[0].mechanism)
             whole = replace(whole, overall=replace(whole.overall, winner=winner))
             each = self._effects(chosen)
-            notes = self._on_the_winner(winner, each, question.goal.max_slowdown_pct) + notes
+            notes = self._on_the_winner(winner, each, question.goal.max_slowdown_pct) + on_lines + notes
         whole = replace(whole, cards=list(map(CardAnswer, self._answers, each)))
         return best.concluded(whole, question, last.name, notes + self._on_the_cards())

@@ -70,5 +70,5 @@ def _from_study(reference: str, goal: GoalChanges, gpus: Sequence[GpuInfo]) -> C
         return Choice({}, None, warnings)
     measured_gpus = len((sweep.gpu_uuid or "").split(","))
     power_w = None if answer.power_w is None else answer.power_w * len(gpus) / measured_gpus
-    expected = Expectation(sweep.id, sweep.name, power_w, saving.pct, saving.interval_pct)
+    expected = Expectation(sweep.id, sweep.name, power_w, saving.pct, saving.interval_pct, answer.baseline)
     return Choice(asked_for(answer.setting), expected, warnings)

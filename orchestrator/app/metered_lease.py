@@ -32,7 +32,7 @@ class Outcome:
     """The figures so far. They are final once the work has ended."""
 
     setting: Setting
-    gpus: list[GpuInfo]
+    gpus: list[GpuInfo] = field(repr=False)
     lease: str | None = None
     """Its id. There is none where nothing is set."""
     time_s: float = 0.0
@@ -106,10 +106,10 @@ class MeteredLease:
         outcome.power_w = None if outcome.energy_j is None else outcome.energy_j / metered_s
 
     def _saving(self) -> Saving:
-        if self._expected is None or not self._sums_held:
+        if self._expected is None or self._lease is None or not self._sums_held:
             return Saving()
         metered_s = min(one.metered_s for one in self._sums_held)
-        return estimate(self._expected, sum(one.energy_j for one in self._sums_held), metered_s)
+        return estimate(self._expected, self._lease.grant.gpus, [one.energy_j for one in self._sums_held], metered_s)
 
     def _account(self, exit_status: int | None = None, final: bool = False) -> Account:
         outcome = self.outcome
@@ -143,8 +143,8 @@ class MeteredLease:
             self._lease.close(self._account(exit_status, final=True))
             outcome.ended_early = self._lease.ended_early  # the news may have crossed our release
             outcome.restored = bool(self._lease.ended and self._lease.ended.restored)
-        if doubt := self._saving().doubt:
-            self._warn(doubt)
+        if warning := self._saving().warning:
+            self._warn(warning)
         if outcome.energy_j is None:
             self._warn("The GPU's energy could not be read for all of the time, so the job's total is unknown.")
         elif outcome.rough:

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.analysis.answer import Effect, Recommendation
+from orchestrator.analysis.answer import Effect, Recommendation, Winner
 from orchestrator.analysis.goal import goal_text
 from orchestrator.analysis.goal_changes import GoalChanges
 from orchestrator.errors import InputError
+from orchestrator.lease.saving import Baseline
 from orchestrator.records import Setting, Sweep
 from orchestrator.results.loaded import results_of
 from orchestrator.results.sources import find_study
@@ -23,14 +24,23 @@ class Recommended:
     """The mean draw at this setting, of all the sweep's GPUs together."""
     effect: Effect
     measured_on_this_card: bool
+    baseline: Baseline = Baseline()
+
+
+def _baseline(recommendation: Recommendation, winner: Winner) -> Baseline:
+    found = [gpu for sweep in recommendation.sweeps for gpu in sweep.provenance.get("gpus") or ()]
+    limits_w = [gpu["power_limit_w"] for gpu in found if gpu.get("power_limit_w") is not None]
+    if winner.baseline_power_w is not None:
+        limits_w.append(winner.baseline_power_w / len((recommendation.sweep.gpu_uuid or "").split(",")))
+    return Baseline(found[0].get("held", {}) if found else {}, min(limits_w, default=None))
 
 
 def _recommended(recommendation: Recommendation, measured_on_this_card: bool) -> Recommended:
     sweep = recommendation.sweep
-    if not recommendation.one_model:
+    if not recommendation.one_for_all:
         raise InputError(
-            f"{sweep.name} has cards of several models, and no one answer for these. Name the sweep of a card like "
-            f"yours by its id, from `sweepctl best {sweep.name}`."
+            f"{sweep.name} has no one answer for these GPUs. {recommendation.overall.notes[0]} Name the sweep of a "
+            f"card like yours by its id, from `sweepctl best {sweep.name}`."
         )
     if not recommendation.one_workload:
         raise InputError(
@@ -42,7 +52,8 @@ def _recommended(recommendation: Recommendation, measured_on_this_card: bool) ->
         raise InputError(
             f"No setting of {sweep.name} meets the goal ({goal_text(recommendation.goal)}). Loosen its limits."
         )
-    return Recommended(sweep, winner.point.setting, winner.power_w, winner.effect, measured_on_this_card)
+    baseline = _baseline(recommendation, winner)
+    return Recommended(sweep, winner.point.setting, winner.power_w, winner.effect, measured_on_this_card, baseline)
 
 
 def recommended_for(reference: str, changes: GoalChanges, gpu_uuids: Sequence[str]) -> list[Recommended]:

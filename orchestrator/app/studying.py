@@ -36,6 +36,8 @@ def _applications(results: Results) -> list[Application]:
         raise InputError(f"{sweep.name} has cards of several models. Name the sweeps of one model by their ids.")
     if pooled := [summary for summary in summaries if isinstance(summary, Pooled)]:
         summaries = on_most_cards(pooled)
+        if len(summaries) < len(pooled) and all(summary.baseline for summary in summaries):
+            raise InputError(f"No setting of {sweep.name} is on over half of its cards. Name one sweep by its id.")
     parts = split(summaries, varied_params(summaries))
     workloads = Counter(params.get(WHICH) for params, _ in parts)
     found = []

@@ -7,10 +7,13 @@ import pytest
 from scipy import stats
 
 from orchestrator import load
+from orchestrator.analysis.best import Question
 from orchestrator.analysis.goal_changes import GoalChanges
+from orchestrator.analysis.study import Digest
 from orchestrator.app.choosing import Wish, choose
 from orchestrator.errors import InputError
 from orchestrator.gpu.device import GpuInfo
+from orchestrator.spec.model import Goal
 from tests.unit.app.studies import answered, home, imported, rows_of, said  # noqa: F401
 
 CURVE = {1380: (1.0, 250), 1200: (1.04, 200), 900: (1.3, 150)}
@@ -115,3 +118,35 @@ def test_a_nightly_check_does_not_pass_for_want_of_a_common_point(tmp_path):
     imported(tmp_path, rows_of("before", CURVE) + rows_of("after", {1300: (1, 240), 600: (2, 100)}))
     with pytest.raises(InputError, match="no point in common"):
         said("compare", "before", "after", "--threshold", "3%")
+
+
+def with_shares(folder, *shares):
+    """Two cards of one model, found at limits of 700 and 650 W. Each draws all of its cap."""
+    rows = []
+    for card, limit_w in enumerate((700, 650)):
+        curve = {limit_w * share // 100: (1.0, limit_w * share // 100) for share in shares} | {700: (1.0, 600)}
+        rows += rows_of("job", curve, knob="power_limit_w", gpu_uuid=f"GPU-{card}")
+    imported(folder, rows)
+    cards = list(load("job").cards())
+    for sweep, runs in cards:  # as a sweep of ours has them
+        for run in runs:
+            if run.baseline:
+                run.power_limit_w = None
+        sweep.spec["sweep"] = {"power_limit_w": [f"{share}%" for share in shares]}
+    return Digest(cards, Question(Goal())).recommendation()
+
+
+def test_a_share_that_comes_to_other_watts_on_each_card_gives_each_its_answer(tmp_path):
+    best = with_shares(tmp_path, 80)
+    assert best.found and best.overall.winner is None and "A share comes to other watts" in best.overall.notes[0]
+    assert [card.own.overall.winner.point.setting.power_limit_w for card in best.cards] == [560, 520]
+    assert "No clock or power limit" not in said("best", "job")
+    with pytest.raises(InputError, match="no one answer for these GPUs. No setting"):
+        chosen_mhz(0, 1)
+
+
+def test_several_shares_give_the_study_a_cap_that_lies_within_those_of_every_card(tmp_path):
+    best = with_shares(tmp_path, 60, 80)
+    assert best.overall.winner.point.setting.power_limit_w == 420
+    assert best.overall.winner.effect.saving.pct == pytest.approx(30)
+    assert "Measured on too few of the cards to compete: 390 W" in " ".join(best.overall.notes)
