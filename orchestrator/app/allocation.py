@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from orchestrator.app import slurm
@@ -29,12 +29,18 @@ def allocated(present: list[GpuInfo], env: Mapping[str, str] = os.environ) -> li
     return [gpu for gpu in present if str(gpu.index) in noted or gpu.uuid in noted] or visible or []
 
 
+def means_all(wanted: Sequence[int | str] | None) -> bool:
+    return wanted is not None and [str(word).strip().lower() for word in wanted] == ["all"]
+
+
 def usable(
     present: list[GpuInfo], wanted: list[int | str] | None, env: Mapping[str, str] = os.environ
 ) -> list[GpuInfo]:
-    """The wanted GPUs, or with None the visible ones. Inside a Slurm job, any other than its own is refused."""
+    """The wanted GPUs, or with None or "all" the visible ones. Inside a Slurm job, only its own are allowed."""
     own = allocated(present, env) if "SLURM_JOB_ID" in env else present
-    if wanted is not None:
+    if wanted == []:
+        raise InputError("gpus: name at least one, or leave it out for all that you can see.")
+    if wanted is not None and not means_all(wanted):
         chosen = [select(present, one) for one in wanted]
     else:
         visible = backend_for().visible(present, env)

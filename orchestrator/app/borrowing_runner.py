@@ -9,10 +9,10 @@ from orchestrator.app.borrowed_store import BorrowedStore
 from orchestrator.daemon.client import TIMEOUT_S, Client
 from orchestrator.daemon.lease_client import DaemonLender
 from orchestrator.errors import InputError, LeaseEndedError, SweepctlError
+from orchestrator.gpu import rights
 from orchestrator.gpu.custody import RESTORE_PATIENCE_S, Custody
 from orchestrator.gpu.device import Gpu, RefusedError, Writes
 from orchestrator.gpu.journal import Entry, Journal
-from orchestrator.gpu.nvidia import rights
 from orchestrator.lease.borrowed import RELEASE_PATIENCE_S, Lease
 from orchestrator.lease.events import Cause
 from orchestrator.lease.records import LONGEST_NAME, Account, LeaseKind, Terms
@@ -25,8 +25,6 @@ from orchestrator.sweep.channel import BEAT_S, Channel, Interrupted
 from orchestrator.sweep.means import Means
 from orchestrator.sweep.messages import Beat, Order, Outcome, Stalled
 
-WAITING = "waiting: "
-"""How a lease that is not granted yet begins what it tells."""
 OUTCOMES = {
     Cause.BUSY: Outcome.BUSY,
     Cause.EXPIRED: Outcome.BUSY,
@@ -71,7 +69,7 @@ class _Loan:
         self, client: Client, terms: Terms, gpus: Sequence[Gpu], channel: Channel, cut_short: _CutShort
     ) -> None:
         self._gpus, self._channel, self._cut_short = gpus, channel, cut_short
-        self._heard: list[str] = []
+        self._heard: list[str | Stalled] = []
         self._lease: Lease | None = None
         self._over: str | None = None
         self._stopped_by_us = False
@@ -90,15 +88,15 @@ class _Loan:
 
     def _pass_on(self) -> None:
         while self._heard:
-            text = self._heard.pop(0)
-            if text.startswith(WAITING):
-                self._channel.emit(Stalled(text.removeprefix(WAITING)))
+            heard = self._heard.pop(0)
+            if isinstance(heard, Stalled):
+                self._channel.emit(heard)
             else:
-                self._channel.caution(text)
+                self._channel.caution(heard)
 
     def _await_grant(self, lender: DaemonLender) -> Lease:
         with ThreadPoolExecutor(1) as thread:
-            granting = thread.submit(Lease, lender, self._hear)
+            granting = thread.submit(Lease, lender, self._hear, lambda reason: self._heard.append(Stalled(reason)))
             try:
                 while not wait([granting], BEAT_S).done:
                     self._pass_on()

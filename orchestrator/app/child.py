@@ -4,6 +4,8 @@ The job shares our terminal, descriptors and process group, and does not die wit
 """
 
 import contextlib
+import errno
+import functools
 import os
 import resource
 import select
@@ -12,10 +14,10 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from orchestrator.errors import InputError
 from orchestrator.processes import Identity
@@ -52,6 +54,22 @@ def check_command(command: Sequence[str]) -> None:
         raise InputError("Give the command to run after `--`.")
     if shutil.which(command[0]) is None:
         raise InputError(f"{command[0]!r} is not a program that can be run. Check its path and permissions.")
+
+
+def _as_a_shell_would(
+    start: Callable[[Sequence[str]], subprocess.Popen[Any]], command: Sequence[str]
+) -> subprocess.Popen[Any]:
+    """The kernel refuses a script that has no #! line. Shells, `env` and `nice` give it to sh."""
+    try:
+        return start(command)
+    except OSError as error:
+        path = shutil.which(command[0])
+        if error.errno != errno.ENOEXEC or path is None:
+            raise
+        with open(path, "rb") as file:
+            if b"\0" in file.readline(256):  # a program for another machine
+                raise
+        return start(["/bin/sh", path, *command[1:]])
 
 
 class _Witness:
@@ -100,17 +118,18 @@ class Job:
                 signal.signal(number, lambda *_: None)
         caller = Identity.of_caller()
         as_other = caller.uid != os.geteuid()
+        start = functools.partial(
+            subprocess.Popen,
+            env=caller.env | dict(env or {}),
+            stdout=stdout,
+            stderr=stderr,
+            close_fds=False,
+            user=caller.uid if as_other else None,
+            group=caller.gid if as_other else None,
+            extra_groups=caller.groups if as_other else None,
+        )
         try:
-            self._process = subprocess.Popen(
-                command,
-                env=caller.env | dict(env or {}),
-                stdout=stdout,
-                stderr=stderr,
-                close_fds=False,
-                user=caller.uid if as_other else None,
-                group=caller.gid if as_other else None,
-                extra_groups=caller.groups if as_other else None,
-            )
+            self._process = _as_a_shell_would(start, command)
         except OSError as error:
             raise InputError(f"{command[0]!r} cannot be started: {error.strerror}.") from None
         self.pid = self._process.pid

@@ -1,6 +1,7 @@
 """What `doctor` looks at. Only verifying control ever leads to a setter."""
 
 import importlib.metadata
+import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from orchestrator.app.hold_findings import hold_findings
 from orchestrator.app.residents import occupancy
 from orchestrator.daemon.client import Client
 from orchestrator.errors import SweepctlError
-from orchestrator.gpu import device, probe
+from orchestrator.gpu import device, probe, rights
 from orchestrator.gpu.backend import backend_for
 from orchestrator.gpu.device import GpuError, GpuInfo
 from orchestrator.gpu.journal import Journal
@@ -36,10 +37,22 @@ class Checkup:
         return {"ok": self.ok, "checks": [asdict(finding) for finding in self.findings]}
 
 
-def _permissions(gpu: GpuInfo) -> Finding:
+def _daemon_lends(home: Home) -> bool:
+    from orchestrator.app.borrowing import find_lender
+
+    try:
+        lender = find_lender(home)
+    except SweepctlError:
+        return False  # the daemon's own check says why
+    return lender is not None and lender.allows_leases
+
+
+def _permissions(gpu: GpuInfo, daemon_lends: bool) -> Finding:
     why = backend_for().lacking_rights(gpu)
     if why is None:
         return Finding(Level.OK, "permissions", f"{gpu} can be changed by this process")
+    if daemon_lends and rights.forbidden(gpu.uuid) is None:
+        return Finding(Level.OK, "permissions", f"the daemon sets {gpu} for you, within site policy")
     remedy = "Measuring works; for settings use sudo or the daemon."
     return Finding(Level.WARN, "permissions", f"{gpu} is read-only here: {why}", remedy)
 
@@ -115,9 +128,9 @@ def _driver(home: Home) -> Iterator[Finding]:
     if survey.start_s > SLOW_START_S:
         message = f"it took {survey.start_s:.0f} s to start, and every command will wait as long"
         yield Finding(Level.WARN, "driver", message, "Start nvidia-persistenced, which keeps it started.")
-    ignore_patterns = _ignore_patterns(home)
+    ignore_patterns, daemon_lends = _ignore_patterns(home), _daemon_lends(home)
     for gpu in survey.gpus:
-        yield from (_permissions(gpu), _persistence(gpu), _mig(gpu))
+        yield from (_permissions(gpu, daemon_lends), _persistence(gpu), _mig(gpu))
         yield from _processes(gpu, survey.clients[gpu.uuid], ignore_patterns)
         yield from _journal(gpu)
 
@@ -142,6 +155,8 @@ def _database(home: Home) -> Iterator[Finding]:
         if local.exists and database.revision():
             database.prepare()
             yield Finding(Level.OK, "database", f"{database}, schema {database.revision()}")
+        elif not local.exists and os.path.exists(home.database):
+            yield Finding(Level.OK, "database", f"{database} is another user's, and is read through the daemon")
         else:
             yield Finding(Level.OK, "database", f"{database} will be created on first use")
     except SweepctlError as error:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from orchestrator.analysis.goal_changes import GoalChanges
 from orchestrator.daemon.client import Client
 from orchestrator.errors import DeniedError, InputError, NotFoundError
+from orchestrator.gpu import rights
 from orchestrator.paths import SYSTEM_ROOT, Home
 from orchestrator.scheduler.holds import HoldFiles, Holdings, HoldState
 
@@ -35,8 +36,6 @@ def _caller() -> "Caller":
 
 def _refuse_if_read_only(uuids: Iterable[str]) -> None:
     """The caller's environment binds what the daemon does for them, too."""
-    from orchestrator.gpu.nvidia import rights
-
     if reason := next(filter(None, map(rights.forbidden, uuids)), None):
         raise DeniedError(f"{reason.partition('. ')[0]}.")
 
@@ -113,7 +112,11 @@ def place(wishes: "list[Wish]", duration_s: float | None) -> Holdings:
 
 def release(gpus: Wanted) -> Holdings:
     """Of these GPUs, or of all."""
+    from orchestrator.app.allocation import means_all
+
     home = Home.find()
+    if means_all(gpus):
+        gpus = None
     _refuse_if_read_only(status.hold.gpu_uuid for status in current(home).holds)
     if client := Client.find(home):
         return _ask(client, "release", body={"gpus": gpus})

@@ -4,20 +4,22 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.app import allocation
 from orchestrator.daemon.client import Client
-from orchestrator.errors import DeniedError, InputError, NotFoundError
+from orchestrator.errors import DeniedError, InputError, NotFoundError, SweepctlError, SweepctlWarning
+from orchestrator.gpu import rights
 from orchestrator.gpu.backend import backend_for
 from orchestrator.gpu.device import GpuInfo
-from orchestrator.gpu.nvidia import rights
 from orchestrator.lease.borrowed import Lease
-from orchestrator.lease.records import LONGEST_NAME, LeaseRecord, Terms
+from orchestrator.lease.records import LONGEST_NAME, LeaseKind, LeaseRecord, Terms
 from orchestrator.lease.selection import Selection
 from orchestrator.paths import Home
+from orchestrator.records import State
 from orchestrator.users import caller_name, caller_uid
 
 SHORTEST_ID = 4
@@ -114,8 +116,19 @@ def active_leases() -> list[LeaseRecord]:
     return [lease for lease in Selection().among(leases) if lease.ended_at is None]
 
 
+def own_in_force(name: str) -> list[LeaseRecord]:
+    """The caller's jobs of this name, newest first. `exec --best` names one after its sweep."""
+    try:
+        named = [lease for lease in active_leases() if lease.name == name and lease.owner == caller_name()]
+    except SweepctlError:  # a daemon that is too busy to say must not keep a sweep from being cancelled
+        return []
+    return [lease for lease in named if lease.kind != LeaseKind.SWEEP]
+
+
 def find_lease(reference: str) -> LeaseRecord | None:
-    """By name the caller's own newest, or with none of their own, anyone's. Else by an id or its start."""
+    """By name the caller's own newest, one in force first, or else anyone's. Else by an id or its start."""
+    if in_force := own_in_force(reference):
+        return in_force[0]
     for owner in (caller_name(), None):
         if named := recorded_leases(Selection(name=reference, owner=owner, limit=1)):
             return named[0]
@@ -125,6 +138,40 @@ def find_lease(reference: str) -> LeaseRecord | None:
     if len(found) > 1:
         raise InputError(f"More than one lease's id starts with {reference!r}. Give more of it.")
     return found[0].without_details() if found else None
+
+
+def _has_unfinished_sweep(name: str) -> bool:
+    from orchestrator.results.sources import find_study
+
+    with contextlib.suppress(NotFoundError), warnings.catch_warnings(action="ignore", category=SweepctlWarning):
+        own = [status for status in find_study(name).statuses if status.owner == caller_name()]
+        return any(status.state not in (State.DONE, State.CANCELLED) for status in own)
+    return False
+
+
+def job_to_cancel(name: str) -> LeaseRecord | None:
+    """The caller's lease of this name that is in force, unless they have an unfinished sweep of that name too."""
+    in_force = own_in_force(name)
+    if not in_force or _has_unfinished_sweep(name):
+        return None
+    if len(in_force) > 1:
+        ids = ", ".join(lease.id for lease in in_force)
+        raise InputError(f"You have {len(in_force)} leases named {name!r}. Give the id of one: {ids}.")
+    return in_force[0]
+
+
+@contextlib.contextmanager
+def sweeps_only(reference: str) -> Iterator[None]:
+    """`status` lists leases beside sweeps, so say which this is, and not that there is no such thing."""
+    try:
+        yield
+    except NotFoundError:
+        if (lease := find_lease(reference)) is None:
+            raise
+        raise InputError(
+            f"{lease.name} ({lease.id}) is a lease, not a sweep. Its job and output are its owner's own; "
+            "`status`, `watch` and `cancel` take it."
+        ) from None
 
 
 def cancel_lease(lease: LeaseRecord) -> LeaseRecord:

@@ -9,7 +9,7 @@ from orchestrator.errors import InputError
 from orchestrator.gpu import probe
 from orchestrator.gpu.backend import Backend, backend_for
 from orchestrator.gpu.device import Client, GpuInfo
-from orchestrator.gpu.nvidia.rights import NEEDS_ROOT
+from orchestrator.gpu.rights import NEEDS_ROOT
 from orchestrator.gpu.writes import avoided_by, undo_for, writes_for
 from orchestrator.knobs import control_named
 from orchestrator.paths import Home

@@ -128,6 +128,9 @@ def _fail(message: str, status: int) -> None:
 
 def main() -> None:
     boot.collect_less()
+    # Python has None for a stream that the caller closed. Ours is not inherited, so a job finds it closed too.
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     warnings.simplefilter("default", SweepctlWarning)

@@ -71,7 +71,7 @@ def _print_winner(recommendation: "Recommendation", winner: "Winner") -> None:
 
 
 def print_recommendation(
-    recommendation: "Recommendation", most_cards: int | None = CARDS_SHOWN, remarks: Sequence[str] = ()
+    recommendation: "Recommendation", most_cards: int | None = CARDS_SHOWN, more_notes: Sequence[str] = ()
 ) -> None:
     from orchestrator.analysis.goal import goal_text
     from orchestrator.report import study_tables, tables, wording
@@ -88,7 +88,7 @@ def print_recommendation(
         _print_winner(recommendation, winner)
     elif not recommendation.found:
         output.say("  no point meets the limits")
-    for note in [*wording.notes(recommendation.overall), *remarks]:
+    for note in [*wording.notes(recommendation.overall), *more_notes]:
         output.say(f"- {note}")
     output.table(*tables.trade_off(recommendation.overall))
 

@@ -1,5 +1,7 @@
 """pause, resume and cancel."""
 
+from typing import NoReturn
+
 import typer
 
 from orchestrator.app import control, leasing
@@ -17,7 +19,7 @@ def _say_delay(statuses: list[Status]) -> None:
         output.warn(progress_line(status), "")
 
 
-def _stop(reference: str, state: State, as_json: bool) -> None:
+def _stop(reference: str, state: State, as_json: bool) -> NoReturn:
     statuses = control.stop(reference, state, _say_delay)
     tell_study(statuses, as_json)
     for status in statuses:
@@ -33,7 +35,8 @@ def pause(sweep: SweepName, as_json: Json = False) -> None:
     \b
     sweepctl pause train-clocks
     """
-    _stop(sweep, State.PAUSED, as_json)
+    with leasing.sweeps_only(sweep):
+        _stop(sweep, State.PAUSED, as_json)
 
 
 def cancel(sweep: SweepName, as_json: Json = False) -> None:
@@ -42,14 +45,16 @@ def cancel(sweep: SweepName, as_json: Json = False) -> None:
     \b
     sweepctl cancel train-clocks
     """
-    try:
-        _stop(sweep, State.CANCELLED, as_json)
-    except NotFoundError:
-        if (lease := leasing.find_lease(sweep)) is None:
-            raise
-        lease = leasing.cancel_lease(lease)
-        output.tell(as_json, lease.to_json(), lease_board.line(lease))
-        raise typer.Exit(1 if lease.ended_at is None else 0) from None
+    lease = leasing.job_to_cancel(sweep)
+    if lease is None:
+        try:
+            _stop(sweep, State.CANCELLED, as_json)
+        except NotFoundError:
+            if (lease := leasing.find_lease(sweep)) is None:
+                raise
+    lease = leasing.cancel_lease(lease)
+    output.tell(as_json, lease.to_json(), lease_board.line(lease))
+    raise typer.Exit(1 if lease.ended_at is None else 0)
 
 
 def resume(sweep: SweepName, accept_changes: AcceptChanges = False, as_json: Json = False) -> None:
@@ -60,7 +65,7 @@ def resume(sweep: SweepName, accept_changes: AcceptChanges = False, as_json: Jso
     """
     from orchestrator.cli import terminal
 
-    with terminal.watching() as observer:
+    with leasing.sweeps_only(sweep), terminal.watching() as observer:
         outcome = control.resume(sweep, accept_changes, observer)
     if isinstance(outcome, list):
         tell_study(outcome, as_json)

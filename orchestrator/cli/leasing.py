@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 JobGpus = Annotated[
     str | None,
     typer.Option(
-        "--gpus", metavar="N,…", help="Indices or UUIDs; the job then sees only these. By default all visible."
+        "--gpu", "--gpus", metavar="N,…", help="Indices or UUIDs; the job then sees only these. By default all visible."
     ),
 ]
 Wait = Annotated[bool, typer.Option("--wait", help="Queue for a busy GPU, instead of being refused.")]
@@ -97,38 +98,47 @@ def exec_(
     executed.exit.mirror()
 
 
+def _amount_text(value: float) -> str:
+    """A short job is a tiny part of a kWh, which is easier to read without an exponent."""
+    return units.number_text(value) if abs(value) >= 1 else f"{Decimal(f'{value:.3g}'):f}"
+
+
 def _saved_text(total: "Total") -> str | None:
     if not total.estimated:
         return None
-    text = units.number_text(total.saved_kwh)
+    text = _amount_text(total.saved_kwh)
     if total.saved_ci_kwh is not None:
-        text += f" ({' to '.join(map(units.number_text, total.saved_ci_kwh))})"
+        text += f" ({' to '.join(map(_amount_text, total.saved_ci_kwh))})"
     return text
+
+
+def _measured_text(total: "Total") -> str | None:
+    return None if total.unmetered == total.leases else _amount_text(total.energy_kwh)
 
 
 def _worth_text(found: "Savings", energy_kwh: float) -> str:
     cost, co2_kg = found.cost(energy_kwh), found.co2_kg(energy_kwh)
     text = "" if cost is None else f", worth {cost:,.2f}"
-    return text if co2_kg is None else f"{text}, {units.number_text(co2_kg)} kg of CO2"
+    return text if co2_kg is None else f"{text}, {_amount_text(co2_kg)} kg of CO2"
 
 
 def _print_savings(found: "Savings") -> None:
     from orchestrator.app.savings import largest_first
 
     totals, overall = found.totals, found.totals.overall
-    used = f"{units.number_text(overall.energy_kwh)} kWh{_worth_text(found, overall.energy_kwh)}"
+    used = f"{_amount_text(overall.energy_kwh)} kWh{_worth_text(found, overall.energy_kwh)}"
     output.say(f"Measured: {overall.leases} lease{'' if overall.leases == 1 else 's'} used {used}.")
     if overall.estimated:
         saved = f"{_saved_text(overall)} kWh{_worth_text(found, overall.saved_kwh)}"
         output.say(f"Estimated: {overall.estimated} of them saved {saved}.")
     if overall.estimated < overall.leases:
-        output.say(f"No saving is claimed for {overall.leases - overall.estimated}: no sweep or tuning backs one.")
+        others = overall.leases - overall.estimated
+        output.say(f"No saving is claimed for {others}: set by hand, or unlike the job or baseline that was measured.")
     if overall.unmetered:
         output.say(f"The energy of {overall.unmetered} is unknown.")
     for title, group in (("user", totals.by_user), ("GPU", totals.by_gpu), ("name", totals.by_name)):
         rows = [
-            [key, total.leases, total.hours, None if total.unmetered == total.leases else total.energy_kwh]
-            + [_saved_text(total)]
+            [key, total.leases, _amount_text(total.hours), _measured_text(total), _saved_text(total)]
             for key, total in largest_first(group)
         ]
         output.table(f"By {title}", [title, "leases", "hours", "measured kWh", "estimated saving kWh"], rows)

@@ -25,8 +25,8 @@ def progress_line(status: Status) -> str:
     line = f"{title(status)} ({status.id}): {status.state}, {runs_text(status)} runs on {status.card}"
     if left := time_left(status):
         line += f", {left} left"
-    if remark := sweep_note(status):
-        line += f": {remark}"
+    if note := sweep_note(status):
+        line += f": {note}"
     return line
 
 

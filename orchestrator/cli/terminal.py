@@ -88,9 +88,9 @@ def watching() -> Iterator[Terminal]:
         yield terminal
 
 
-def _print_results(results: Results, recommendation: Recommendation, remarks: list[str]) -> None:
+def _print_results(results: Results, recommendation: Recommendation, more_notes: list[str]) -> None:
     answers.print_points(results, most=30)
-    answers.print_recommendation(recommendation, remarks=remarks)
+    answers.print_recommendation(recommendation, more_notes=more_notes)
     sudo = "" if caller_uid() == os.geteuid() else "sudo "
     reference = shlex.quote(results.sweep.name) if recommendation.cards else results.sweep.id
     output.say(f"\nFor pictures: `{sudo}sweepctl report {reference} -o report.html`")

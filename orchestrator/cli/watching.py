@@ -12,7 +12,7 @@ from orchestrator.cli import board, holding, lease_board, output
 from orchestrator.cli.output import Json, SweepName
 from orchestrator.cli.progress import progress_line, tell_study
 from orchestrator.errors import NotFoundError, SweepctlError
-from orchestrator.lease.records import LeaseRecord
+from orchestrator.lease.records import LeaseKind, LeaseRecord
 from orchestrator.lease.selection import Selection
 from orchestrator.paths import Home
 from orchestrator.records import ACTIVE, State
@@ -63,6 +63,10 @@ def _tell_one(reference: str, wanted: filtering.Filter, as_json: bool) -> None:
     if not (statuses := list(filter(wanted.passes, found.statuses))):
         raise NotFoundError(f"No sweep of {reference!r} passes these filters.")
     tell_study(statuses, as_json)
+    if not as_json:
+        for lease in _active_leases():
+            if lease.name == reference and lease.kind != LeaseKind.SWEEP:
+                output.say(lease_board.line(lease))
 
 
 def status(
@@ -125,7 +129,8 @@ def wait(
     sweepctl wait train-clocks --timeout 8h && sweepctl report train-clocks
     """
     timeout_s = output.parsed("--timeout", units.seconds, timeout)
-    study = following.Followed(sweep)
+    with leasing.sweeps_only(sweep):
+        study = following.Followed(sweep)
     ended = study.wait(timeout_s)
     statuses = study.statuses()
     if not ended:
@@ -209,7 +214,8 @@ def logs(
     \b
     sweepctl logs train-clocks --follow
     """
-    ids = following.ids_of(sweep)
+    with leasing.sweeps_only(sweep):
+        ids = following.ids_of(sweep)
     texts = dict.fromkeys(ids, "")
     last_shown = ids[0] if len(ids) == 1 else None
     for sweep_id, text in following.log_chunks(ids, follow):

@@ -34,8 +34,11 @@ class Lender(Protocol):
 class Lease:
     """Making one waits for the grant, or raises the refusal. `tell` gets what the user should hear, from any thread."""
 
-    def __init__(self, lender: Lender, tell: Callable[[str], None]) -> None:
+    def __init__(
+        self, lender: Lender, tell: Callable[[str], None], on_waiting: Callable[[str], None] | None = None
+    ) -> None:
         self._lender, self._tell = lender, tell
+        self._on_waiting = on_waiting or (lambda reason: tell(f"waiting: {reason}"))
         self._events = lender.events()
         self.ended: Ended | None = None
         """Set once the lease is over."""
@@ -58,7 +61,7 @@ class Lease:
                 case Granted(grant):
                     return grant
                 case Waiting(reason=reason):
-                    self._tell(f"waiting: {reason}")
+                    self._on_waiting(reason)
                 case Notice(text):
                     self._tell(text)
                 case Ended() as ended:

@@ -124,7 +124,7 @@ class LeaseRecord:
     name: str
     kind: LeaseKind
     state: State
-    """Waiting, running, done if its borrower gave it back, or failed if it ended for another reason."""
+    """Waiting, running, done once it is given back or its time is up, cancelled, or else failed."""
     owner: str
     host: str
     gpu_uuid: str

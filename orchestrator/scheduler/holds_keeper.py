@@ -218,7 +218,10 @@ class HoldKeeper:
         reports = self._keep({hold.gpu_uuid: hold.setting for hold in holds})
         for hold, report in zip(holds, reports, strict=True):
             if report.state == Keeping.BUSY:
-                raise InputError(f"{hold.gpu} is busy: {report.message}. Wait for it, or pause it, and try again.")
+                raise InputError(
+                    f"{hold.gpu} is busy with a sweep or lease: {report.message}. `sweepctl status` shows which. "
+                    "Wait for it, or pause the sweep or cancel the lease, and try again."
+                )
             if report.state == Keeping.FAILED:
                 raise InputError(report.message)
         for hold in holds:

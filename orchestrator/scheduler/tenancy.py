@@ -27,6 +27,8 @@ from orchestrator.spec.one_setting import one_setting
 from orchestrator.units import duration_text
 from orchestrator.users import user_name
 
+END_STATES = {Cause.RELEASED: State.DONE, Cause.EXPIRED: State.DONE, Cause.REVOKED: State.CANCELLED}
+"""Any other end is a failure."""
 log = logging.getLogger("sweepctl")
 
 
@@ -191,7 +193,7 @@ class Tenancy:
         self.ending = ended
         if self.granted:
             record = self.record
-            record.state = State.DONE if ended.cause == Cause.RELEASED and ended.restored else State.FAILED
+            record.state = END_STATES.get(ended.cause, State.FAILED) if ended.restored else State.FAILED
             record.reason, record.ended_at = ended.reason or None, time.time()
             log.info("%s has ended (%s). %s", self.label, ended.cause, ended.reason)
             self._lending.book.enter(self._page)

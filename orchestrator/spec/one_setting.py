@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, suggest
 from orchestrator.gpu.device import GpuInfo
-from orchestrator.knobs import GRAPHICS_CLOCK, MEMORY_CLOCK, POWER_LIMIT, knob_named
+from orchestrator.knobs import GRAPHICS_CLOCK, MEMORY_CLOCK, POWER_LIMIT, every_knob, knob_named
 from orchestrator.records import Setting
 from orchestrator.spec.axes import Axes
 from orchestrator.spec.load import validate
@@ -34,6 +34,9 @@ def one_setting(
 ) -> Setting:
     """`written` has, by the names of the knobs, one value each as a spec takes it: 1200, "1.2GHz", "70%" or "max"."""
     given = {name: value for name, value in written.items() if value is not None}
+    known = [knob.name for knob in every_knob()]
+    if unknown := [name for name in given if name not in known]:
+        raise InputError(f"setting: {unknown[0][:60]!r} is not a knob. {suggest(unknown[0], known)}")
     with in_flags():
         section = validate(Axes, given | {"mechanism": mechanism}, "The setting")
         for knob, axis in section.axes().items():

@@ -83,7 +83,7 @@ def carry_out(
     channel: Channel,
     starting_s: float = 0.0,
 ) -> str | None:
-    """Measure what the history lacks. Returns a remark on what failed along the way.
+    """Measure what the history lacks. Returns a note on what failed along the way.
 
     `starting_s` is how long this runner took to get here, which counts towards `search.within`.
     """
@@ -154,15 +154,15 @@ def _measurer(means: Means, plan: Plan, earlier: list[Run]) -> Iterator[Measurer
         yield measurer
 
 
-def _with_shift(remark: str | None, runs: list[Run], sitting: Sitting, channel: Channel) -> str | None:
+def _with_shift(note: str | None, runs: list[Run], sitting: Sitting, channel: Channel) -> str | None:
     shift = next((shift for shift in shifts(runs) if shift.sitting == sitting.number), None)
     if shift is None:
-        return remark
+        return note
     if shift.significant:
         channel.caution(str(shift))
     else:
         channel.log(str(shift))
-    return "; ".join(filter(None, (shift.brief, remark)))
+    return "; ".join(filter(None, (shift.brief, note)))
 
 
 def _save(means: Means, recorder: Recorder, rest: Callable[[], None], result: Result) -> None:
@@ -191,15 +191,15 @@ def serve(means: Means) -> str | None:
             channel.emit(Stalled(None))
             save = functools.partial(_save, means, recorder, measurer.rest)
             starting_s = 0.0 if order.simulate else time.monotonic() - began_s
-            remark = carry_out(plan, order.seed, history, measurer, save, channel, starting_s)
+            note = carry_out(plan, order.seed, history, measurer, save, channel, starting_s)
         if history.sitting.number:
             channel.emit(Beat(extra_s=LOADING_S))
-            remark = _with_shift(remark, list(store.runs(order.sweep_id)), history.sitting, channel)
+            note = _with_shift(note, list(store.runs(order.sweep_id)), history.sitting, channel)
         if not order.simulate:
             channel.emit(Beat(extra_s=LOADING_S))
             with contextlib.suppress(SweepctlError, OSError):  # only later sweeps would gain by it
                 learn_reach(home, plan, list(store.runs(order.sweep_id)))
-        return remark
+        return note
 
 
 def _end_of(means: Means) -> Ended:

@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+from orchestrator.errors import InputError
 from tests.support.lease_kills import LeaseKills
 from tests.support.standin import CRASH, HANG, until
 
@@ -63,7 +64,7 @@ def test_with_no_setting_it_only_meters_and_needs_no_rights(machine):
     [
         (["--clock", "900"], {"SWEEPCTL_READ_ONLY": "1"}, "SWEEPCTL_READ_ONLY"),
         (["--clock", "9000"], {}, "outside"),
-        (["--clock", "900,1200"], {}, "one setting"),
+        (["--clock", "900,1200"], {}, "give one value"),
         (["--cap", "lots"], {}, "a power"),
         (["--best", "nothing"], {}, "no sweep"),
         (["--cap", "300", "--summary", "missing/s.json"], {}, "cannot be written"),
@@ -193,6 +194,35 @@ def test_a_lease_is_shown_and_can_be_cancelled_from_outside(machine):
     )
 
 
+def test_a_name_means_the_lease_in_force_once_its_sweep_is_done(machine):
+    machine.daemon()
+    machine.reach("done", machine.submit(machine.spec(name="train")))
+    process = start_job(machine, "--clock", 900, "--name", "train")
+    machine.cli("exec", "--gpu", 1, "--clock", 900, "--name", "train", "--", "true")
+    [lease] = machine.client().call("leases", active=1)
+    assert lease["id"] in machine.cli("status", "train").stdout
+    assert "is a lease" in machine.cli("logs", lease["id"], status=2).stderr
+    assert machine.json("cancel", "train", status=None)["id"] == lease["id"]
+    until(machine.restored)
+    end_job(machine, process)
+    assert machine.client().call("leases", lease["id"])["state"] == "cancelled"
+
+
+def test_the_api_names_the_keys_of_a_setting(machine):
+    machine.daemon()
+    with pytest.raises(InputError, match="Allowed: graphics_mhz, memory_mhz, power_limit_w"):
+        machine.client().call("holds", body={"holds": [{"gpu": 0, "setting": {"cap": 300}}]})
+
+
+def test_a_script_with_no_interpreter_line_runs_and_closed_streams_stay_closed(machine):
+    script = machine.root / "job"
+    script.write_text("test -e /proc/$$/fd/1 || test -e /proc/$$/fd/2 || exit $1")
+    script.chmod(0o755)
+    words = ("exec", "--gpus", "all", "--clock", 900, "--", script, 7)
+    machine.cli(*words, status=7, preexec_fn=lambda: os.closerange(1, 3))
+    assert machine.restored() and machine.calls(gpu=0) and machine.calls(gpu=1)
+
+
 def test_best_applies_a_sweeps_answer_and_estimates_the_saving(machine):
     machine.become("h100")
     machine.set(compute_pct=20, ridge_pct=0)
@@ -211,6 +241,9 @@ def test_best_applies_a_sweeps_answer_and_estimates_the_saving(machine):
     totals = machine.json("savings", "--price", 2, "--co2", 500)
     assert (totals["leases"], totals["estimated"]) == (2, 1)
     assert totals["saved_cost"] == pytest.approx(2 * summary["saved_j"] / 3.6e6)
+    machine.cli("hold", "--gpus", "all", "--clock", 1200)
+    assert "another hold" in machine.cli("exec", "--gpus", 0, "--best", "test", "--", *work).stderr
+    machine.cli("release", "--gpus", "all")
     machine.become("a100", gpu=1)
     assert "does not carry over" in machine.cli("exec", "--gpus", 1, "--best", "test", "--", "true", status=2).stderr
     machine.cli("run", "--simulate", "h100", "--builtin", "gemm", "--caps", "400", "--name", "model")

@@ -89,4 +89,5 @@ def test_it_is_planned_and_restored(machine):
     plan = machine.json("plan", machine.spec(sweep={"boost_mv": "min", "power_limit_w": 200}), "--simulate", "v100")
     assert plan["points"][1]["calls"] == ["nvmlDeviceSetPowerManagementLimit(200000)", "set_boost(0)"]
     assert plan["restore_calls"] == ["nvmlDeviceSetPowerManagementLimit(250000)", "set_boost(20)"]
+    assert "has no call for" in machine.cli("plan", machine.spec(sweep={"boost_mv": "min"}), status=2).stderr
     assert machine.python(KILLED_AND_RESTORED) == [0, 20, 40, 20]

@@ -26,8 +26,9 @@ from orchestrator.gpu.device import (
     select_each,
 )
 from orchestrator.gpu.nvidia.gpm import open_gpm
-from orchestrator.gpu.nvidia.rights import NEEDS_ROOT, forbidden, refusal_for
+from orchestrator.gpu.nvidia.rights import refusal_for
 from orchestrator.gpu.nvidia.spelling import SPELLINGS, call_text
+from orchestrator.gpu.rights import NEEDS_ROOT, forbidden
 from orchestrator.gpu.throttle import throttle_of
 from orchestrator.knobs import APPLICATION_CLOCKS, LIMIT
 

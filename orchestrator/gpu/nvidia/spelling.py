@@ -3,7 +3,7 @@
 import shlex
 from typing import NamedTuple
 
-from orchestrator.gpu.device import GpuInfo, Value
+from orchestrator.gpu.device import GpuInfo, UnsupportedError, Value
 from orchestrator.knobs import APPLICATION_CLOCKS, GRAPHICS_LOCK, LIMIT, MEMORY_LOCK, UNKNOWN
 from orchestrator.records import Origin
 
@@ -38,6 +38,12 @@ SPELLINGS = {
 }
 
 
+def _spelling_of(control: str) -> Spelling:
+    if control not in SPELLINGS:
+        raise UnsupportedError(f"The NVIDIA back end has no call for the control {control!r}. Try it with --simulate.")
+    return SPELLINGS[control]
+
+
 def _arguments(spelling: Spelling, value: Value, per_unit: int) -> list[str]:
     return [
         placeholder if number == UNKNOWN else f"{number / per_unit:.10g}"
@@ -46,7 +52,7 @@ def _arguments(spelling: Spelling, value: Value, per_unit: int) -> list[str]:
 
 
 def call_text(control: str, value: Value | None) -> str:
-    spelling = SPELLINGS[control]
+    spelling = _spelling_of(control)
     if value is None:
         return f"{spelling.resetter}()"
     return f"{spelling.setter}({', '.join(_arguments(spelling, value, 1))})"
@@ -58,7 +64,7 @@ def smi_line(gpu: GpuInfo, options: str) -> str:
 
 
 def command_text(gpu: GpuInfo, control: str, value: Value | None) -> str:
-    spelling = SPELLINGS[control]
+    spelling = _spelling_of(control)
     if value is None:
         return smi_line(gpu, str(spelling.reset_option))
     return smi_line(gpu, f"{spelling.option} {','.join(_arguments(spelling, value, spelling.per_option_unit))}")

@@ -5,7 +5,7 @@ import pytest
 from orchestrator.app import borrowing, planning, slurm
 from orchestrator.errors import InputError
 from orchestrator.gpu import probe
-from orchestrator.gpu.nvidia.rights import NEEDS_ROOT
+from orchestrator.gpu.rights import NEEDS_ROOT
 from orchestrator.gpu.simulated import cards
 from orchestrator.records import Origin, Setting
 from orchestrator.spec.model import Spec
