@@ -141,6 +141,8 @@ def test_a_share_that_comes_to_other_watts_on_each_card_gives_each_its_answer(tm
     assert best.found and best.overall.winner is None and "A share comes to other watts" in best.overall.notes[0]
     assert [card.own.overall.winner.point.setting.power_limit_w for card in best.cards] == [560, 520]
     assert "No clock or power limit" not in said("best", "job")
+    said("report", "job", "-o", tmp_path / "report.html")
+    assert "a best for each" in (tmp_path / "report.html").read_text()
     with pytest.raises(InputError, match="no one answer for these GPUs. No setting"):
         chosen_mhz(0, 1)
 
