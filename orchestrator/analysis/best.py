@@ -43,7 +43,7 @@ def _found_setting(sweep: Sweep) -> Setting:
 
 
 def _ties(everything: Contest, chosen: Summary, recommended: Point) -> list[Point]:
-    close = [summary for summary in everything.ranked if not everything.noise.apart(summary, chosen)]
+    close = [summary for summary in everything.ranked if everything.noise.tied(summary, chosen)]
     points = [
         Point(everything.needed_setting(summary), summary.point.params)
         for summary in close

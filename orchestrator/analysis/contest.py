@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from orchestrator.analysis.goal import keeps_slowdown, limits_of, objective_key
-from orchestrator.analysis.intervals import TAIL, t_quantile
+from orchestrator.analysis.intervals import IDENTICAL, TAIL, f_quantile, t_quantile
 from orchestrator.analysis.luck import lucky_points
 from orchestrator.analysis.quantities import TIME
 from orchestrator.analysis.summary import Summary, baselines, lines
@@ -18,6 +18,8 @@ from orchestrator.spec.model import Goal
 WILD_SPREAD = 0.05
 WILD_TIMES_USUAL = 5
 """Repeats that vary by more than WILD_SPREAD, and this many times the usual, do not count towards the noise."""
+FEWEST_TO_BE_STEADY = 3
+"""Two runs agree by chance too often."""
 
 
 class Noise:
@@ -36,16 +38,34 @@ class Noise:
 
     def apart(self, a: Summary, b: Summary, comparisons: int = 1) -> bool:
         """Whether two points differ by more than their noise, allowing for having picked from many."""
+        return self._apart(a, b, self._squares, self._freedom, comparisons)
+
+    def tied(self, a: Summary, b: Summary) -> bool:
+        """Whether two points cannot be told apart. Noise elsewhere does not tie two that are clearly steadier."""
+        if self.apart(a, b):
+            return False
+        if any(summary.weight(self._name) != summary.count for summary in (a, b)):
+            return True  # a mean that is read from a curve has its neighbours' noise
+        spreads = [(variance, s.freedom) for s in (a, b) if (variance := s.scatter(self._name)) is not None]
+        freedom = sum(freedom for _, freedom in spreads)
+        squares = sum(variance * freedom for variance, freedom in spreads)
+        if not FEWEST_TO_BE_STEADY - 1 <= freedom < self._freedom or squares < IDENTICAL:
+            return True
+        elsewhere = (self._squares - squares) / (self._freedom - freedom)
+        steadier = elsewhere > f_quantile(self._freedom - freedom, freedom) * squares / freedom
+        return not (steadier and self._apart(a, b, squares, freedom))
+
+    def _apart(self, a: Summary, b: Summary, squares: float, freedom: int, comparisons: int = 1) -> bool:
         first, second = a.mean_of(self._name), b.mean_of(self._name)
         if first is None or second is None or first == second:
             return False
         size = max(abs(first), abs(second))
         gap = abs(first / size - second / size)
-        if not self._freedom:  # with no repeats, the meter's own uncertainty is all there is to go on
+        if not freedom:  # with no repeats, the meter's own uncertainty is all there is to go on
             errors = [(run.uncertainty_j or 0) / run.energy_j for run in (*a.runs, *b.runs) if run.energy_j]
             return gap > math.hypot(*errors)
-        error = math.sqrt(self._squares / self._freedom * (1 / a.weight(self._name) + 1 / b.weight(self._name)))
-        return gap > t_quantile(self._freedom, TAIL / comparisons) * error
+        error = math.sqrt(squares / freedom * (1 / a.weight(self._name) + 1 / b.weight(self._name)))
+        return gap > t_quantile(freedom, TAIL / comparisons) * error
 
 
 @dataclass
@@ -150,5 +170,5 @@ class Contest:
             return Choice(self.baseline_of(leader), leader, outliers)
         if leader.baseline:
             return Choice(leader, leader, outliers)
-        ties = [s for s in credible if not self.noise.apart(s, leader) and self.worth_setting(s, confirmed)]
+        ties = [s for s in credible if self.noise.tied(s, leader) and self.worth_setting(s, confirmed)]
         return Choice(self._fastest_and_simplest(ties), leader, outliers)

@@ -22,6 +22,14 @@ def t_quantile(freedom: float, tail: float = TAIL) -> float:
     return float(stdtrit(freedom, 1 - tail))
 
 
+@functools.lru_cache(maxsize=1024)
+def f_quantile(top_freedom: float, bottom_freedom: float) -> float:
+    """The ratio of two equal variances' estimates passes this with a chance of TAIL."""
+    from scipy.special import fdtri
+
+    return float(fdtri(top_freedom, bottom_freedom, 1 - TAIL))
+
+
 def relative_variance(values: Sequence[float]) -> float | None:
     """The squared coefficient of variation."""
     if len(values) < 2 or not (centre := mean(values)):

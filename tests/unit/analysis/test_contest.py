@@ -54,3 +54,19 @@ def test_clocks_against_caps_on_the_simulator_needs_no_cap():
     plan = plan_of("h100", sweep={"graphics_mhz": [1035, 1140], "power_limit_w": [500, 700]}, repeats=2)
     answer = answer_of(runs_of(plan))
     assert answer["beats_baseline"] and answer["setting"]["power_limit_w"] is None
+
+
+def test_noise_elsewhere_does_not_tie_a_lone_run_with_a_steady_best():
+    steady, lone = repeats(1110, [838, 844, 839], 1.08), repeats(1200, [872], 1.05)
+    noisy_baseline = repeats(None, [1093, 1034, 1066])
+    noisy_point = [*repeats(None, [1064, 1067, 1061]), *repeats(600, [1040, 960, 1000], 1.5)]
+    for others in (noisy_baseline, noisy_point):
+        winner = answer_to([*others, *steady, *lone, *repeats(1005, [852], 1.15)]).winner
+        assert winner.point.setting.graphics_mhz == 1110
+        assert 1200 not in [tie.setting.graphics_mhz for tie in winner.ties]
+    assert chosen_mhz([*noisy_baseline, *repeats(1110, [820, 862, 839], 1.08), *lone]) == 1200
+
+
+def test_repeats_that_are_copies_are_not_taken_for_steady():
+    runs = [*repeats(None, [1093, 1034, 1066]), *repeats(1110, [840] * 3, 1.08), *repeats(1200, [850], 1.05)]
+    assert chosen_mhz(runs) == 1200
