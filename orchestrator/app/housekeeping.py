@@ -1,19 +1,28 @@
-"""Tagging, renaming and deleting a study: through the daemon, or directly."""
+"""Tagging, renaming and deleting a study, and deleting a tuning: through the daemon, or directly."""
 
+import contextlib
 import os
+import time
 from collections.abc import Callable, Sequence
 
-from orchestrator.errors import InputError
+from orchestrator.daemon.client import Client
+from orchestrator.errors import InputError, NotFoundError
+from orchestrator.lease.records import LeaseRecord
 from orchestrator.paths import Home
 from orchestrator.results.sources import Local, Remote, find_study
 from orchestrator.scheduler import housekeeping
 from orchestrator.scheduler.housekeeping import Labels
+from orchestrator.scheduler.lease_book import Book, Page
 from orchestrator.scheduler.spool import DAEMON
 from orchestrator.scheduler.tickets import Ticket
 from orchestrator.spec.load import validate
 from orchestrator.status import Status
 from orchestrator.store import editing
+from orchestrator.store.leases import delete_lease
 from orchestrator.users import caller_name
+
+COPY_PATIENCE_S = 5.0
+"""A lease that no daemon lent is copied to the database by a process of its own, just after its end."""
 
 
 def _editable(local: Local, statuses: list[Status]) -> list[Ticket | None]:
@@ -70,3 +79,33 @@ def delete(reference: str, confirm: Callable[[list[Status]], bool]) -> list[Stat
         housekeeping.remove_files(home, status.id)
         editing.delete(local.store, status.id)
     return statuses
+
+
+def _page_left(book: Book, lease: LeaseRecord) -> Page | None:
+    """Its page, if nothing has moved that to the database in good time."""
+    deadline_s = time.monotonic() + COPY_PATIENCE_S
+    while page := next((page for page in book.read_all() if page.record.id == lease.id), None):
+        if not page.closed:
+            raise housekeeping.still_open(lease)
+        if time.monotonic() > deadline_s:
+            break
+        time.sleep(0.1)
+    return page
+
+
+def delete_tuning(lease: LeaseRecord, confirm: Callable[[], bool]) -> bool:
+    """False if `confirm` does not agree."""
+    housekeeping.check_tuning_deletable(lease, os.geteuid())
+    if not confirm():
+        return False
+    home = Home.find()
+    if client := Client.find(home):
+        with contextlib.suppress(NotFoundError):  # it is in the caller's own home
+            client.call("leases", lease.id, "delete", body={})
+            return True
+    book, local = Book(home), Local(home)
+    if page := _page_left(book, lease):
+        book.discard(page.record.id)
+    if local.exists:
+        delete_lease(local.store.database, lease.id)
+    return True

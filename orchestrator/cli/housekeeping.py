@@ -9,7 +9,9 @@ import typer
 from orchestrator.cli import launch, output
 from orchestrator.cli.output import Json, SweepName, pairs
 from orchestrator.cli.progress import study_json, tell_study
-from orchestrator.errors import InputError
+from orchestrator.cli.tuning import tuning_instead
+from orchestrator.errors import InputError, NotFoundError
+from orchestrator.lease.records import LeaseRecord
 from orchestrator.records import Json as Document
 from orchestrator.records import Origin
 from orchestrator.results.sources import find_study
@@ -103,6 +105,10 @@ def rename(sweep: SweepName, name: Annotated[str, typer.Argument(metavar="NAME")
 def _ask(statuses: list[Status]) -> bool:
     listed = "\n".join(f"  {one.label}: {one.runs_done} runs, {one.owner}'s, on {one.card}" for one in statuses)
     output.warn(f"This deletes for good, with samples, logs and output:\n{listed}", "")
+    return _agreed()
+
+
+def _agreed() -> bool:
     print("Delete? [y/N] ", end="", file=sys.stderr, flush=True)
     answer = sys.stdin.readline() if sys.stdin else ""
     if not answer:
@@ -110,12 +116,28 @@ def _ask(statuses: list[Status]) -> bool:
     return answer.strip().lower() in ("y", "yes")
 
 
+def _delete_tuning(lease: LeaseRecord, yes: bool, as_json: bool) -> None:
+    from orchestrator.app import housekeeping
+
+    label = f"{lease.name} ({lease.id})"
+
+    def ask() -> bool:
+        output.warn(f"This deletes {lease.owner}'s tuning {label} for good, and takes it out of `savings`.", "")
+        return _agreed()
+
+    gone = housekeeping.delete_tuning(lease, lambda: yes or ask())
+    output.tell(
+        as_json, {"deleted": [lease.id] if gone else []}, f"Deleted {label}." if gone else "Nothing is deleted."
+    )
+    raise typer.Exit(0 if gone else 1)
+
+
 def delete(
     sweep: SweepName,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Delete a study that has ended, with its runs, samples, logs and output. It asks first.
+    """Delete a study that has ended, with its runs, samples, logs and output, or a tuning. It asks first.
 
     \b
     sweepctl delete first-try
@@ -123,6 +145,10 @@ def delete(
     """
     from orchestrator.app import housekeeping
 
+    try:
+        find_study(sweep)
+    except NotFoundError as missing:
+        _delete_tuning(tuning_instead(sweep, missing).lease, yes, as_json)
     deleted = housekeeping.delete(sweep, lambda statuses: yes or _ask(statuses))
     for status in deleted:
         if status.origin == Origin.MEASURED and status.elsewhere:

@@ -103,6 +103,7 @@ def application(supervisor: Supervisor, holds: Holds, simulate: str | None) -> w
         ("POST", "/v1/leases/{id}/setting", leases.apply),
         ("POST", "/v1/leases/{id}/account", leases.account),
         ("POST", "/v1/leases/{id}/release", leases.release),
+        ("POST", "/v1/leases/{id}/delete", leases.delete),
         ("GET", "/v1/holds", holds.listing),
         ("POST", "/v1/holds", holds.place),
         ("POST", "/v1/holds/release", holds.release),

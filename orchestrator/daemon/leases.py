@@ -19,12 +19,13 @@ from orchestrator.lease.events import Cause, Ended, Event, LeaseEndedError, even
 from orchestrator.lease.records import Account, LeaseKind, Terms
 from orchestrator.lease.selection import Selection
 from orchestrator.records import Json
+from orchestrator.scheduler import housekeeping
 from orchestrator.scheduler.lease_terms import Borrower
 from orchestrator.scheduler.supervisor import Supervisor
 from orchestrator.scheduler.tenancy import Tenancy
 from orchestrator.scheduler.tickets import Tie
 from orchestrator.spec.fields import Seconds, Section
-from orchestrator.store.leases import read_leases
+from orchestrator.store.leases import delete_lease, read_leases
 from orchestrator.units import finite
 
 LOOK_AT_CONNECTION_S = 0.25
@@ -180,6 +181,16 @@ class LeaseRoutes:
         if len(found) > 1:
             raise InputError(f"Several leases start with {selection.id}. Give more of the id.")
         return found[0]
+
+    async def delete(self, request: web.Request) -> Json:
+        queue, book = self._queue, self._leases.book
+        lease = records.LeaseRecord.from_json(await self.one(request))
+        housekeeping.check_tuning_deletable(lease, peer_of(request).uid)
+        await queue.flush_leases(book)
+        if lease.id in book.pages:  # it would be copied to the database again
+            raise UnavailableError(queue.lease_problem) if queue.lease_problem else housekeeping.still_open(lease)
+        await queue.write(delete_lease, queue.store.database, lease.id)
+        return {"deleted": [lease.id]}
 
 
 async def _relay(events: asyncio.Queue[Event], request: web.Request, response: web.StreamResponse) -> None:

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field
 
 from orchestrator import studies
 from orchestrator.errors import DeniedError, InputError
+from orchestrator.lease.records import LeaseKind, LeaseRecord
 from orchestrator.paths import Home
 from orchestrator.records import ENDED
 from orchestrator.scheduler.spool import DamagedError, Spool
@@ -70,6 +71,21 @@ def check_editable(status: Status, ticket: Ticket | None, uid: int) -> None:
     check_recorded_owner(status, uid)
     if status.state not in ENDED:
         raise InputError(f"{status.label} is {status.state} on {status.host}. Do this there, or once it has ended.")
+
+
+def check_tuning_deletable(lease: LeaseRecord, uid: int) -> None:
+    """Only its record is at stake, so the owner recorded there will do."""
+    label = f"{lease.name} ({lease.id})"
+    if lease.kind != LeaseKind.TUNE:
+        raise InputError(f"{label} is no tuning. The records of other leases are kept.")
+    if uid != 0 and lease.owner != user_name(uid):
+        raise DeniedError(f"{label} belongs to {lease.owner}. Only they or root may do that.")
+    if lease.ended_at is None:
+        raise InputError(f"{label} is {lease.state} on {lease.host}. Delete it once its job has ended.")
+
+
+def still_open(lease: LeaseRecord) -> InputError:
+    return InputError(f"The record of {lease.name} ({lease.id}) is still being written. Try again once its job ends.")
 
 
 def check_unclaimed(status: Status, spool: Spool) -> None:

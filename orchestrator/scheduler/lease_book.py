@@ -86,6 +86,11 @@ class Book:
         except OSError as error:
             log.warning("%s: cannot write its record: %s", page.record.id, error.strerror)
 
+    def discard(self, lease_id: str) -> None:
+        with contextlib.suppress(OSError):
+            (self._home.root / FOLDER / f"{lease_id}.json").unlink()
+        self.pages.pop(lease_id, None)
+
     def copy_to(self, put: Callable[[LeaseRecord], None]) -> None:
         """Bring the database up to date, and drop the pages that it has for good. It may run on another thread."""
         for page in list(self.pages.values()):
@@ -98,6 +103,4 @@ class Book:
                     page.copied = False
                     raise
             if closed:
-                with contextlib.suppress(OSError):
-                    (self._home.root / FOLDER / f"{page.record.id}.json").unlink()
-                del self.pages[page.record.id]
+                self.discard(page.record.id)

@@ -31,3 +31,8 @@ def read_leases(database: Database, selection: Selection) -> list[LeaseRecord]:
         if not sa.inspect(connection).has_table(leases.name):
             return []
         return [LeaseRecord.from_json(dict(row)) for row in connection.execute(query).mappings()]
+
+
+def delete_lease(database: Database, lease_id: str) -> None:
+    with database.writing(needs=LEASES_SINCE) as connection:
+        connection.execute(leases.delete().where(leases.c.id == storable_text(lease_id)))

@@ -83,6 +83,7 @@ def test_a_silent_job_is_tuned_shown_stored_reported_and_remembered(machine):
     tuner = start_until_changed(machine)
     until(lambda: any(lease["saved_j"] for lease in machine.client().call("leases")), what="a live account")
     assert re.search(r"job +tune +running .* saving .*%.*, slowdown .*%", machine.cli("status").stdout)
+    assert "once its job has ended" in machine.cli("delete", "job", "--yes", status=2).stderr
     done = let_finish(machine, tuner)
     figures = summary(machine)
     assert machine.restored() and not machine.journals()
@@ -94,6 +95,8 @@ def test_a_silent_job_is_tuned_shown_stored_reported_and_remembered(machine):
     assert figures["id"] in (machine.root / "job.html").read_text()
     shown = machine.cli("exec", "--gpus", 0, "--best", "job", "--", "standin", "show", 0).stdout
     assert json.loads(shown)["lock_mhz"] == figures["setting"]["graphics_mhz"]
+    assert machine.json("delete", "job", "--yes") == {"deleted": [figures["id"]]}
+    assert machine.client().call("leases", kind="tune") == []
 
 
 def test_a_dry_run_sets_and_stores_nothing_and_leaves_streams_and_status_to_the_job(machine):

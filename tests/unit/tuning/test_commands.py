@@ -1,13 +1,18 @@
 """A simulated tuning, from the command line to the database and back."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from typer.testing import CliRunner
 
+from orchestrator.app.tunings import find_tuning
 from orchestrator.cli import build_app
-from orchestrator.errors import InputError, NotFoundError
+from orchestrator.errors import DeniedError, InputError, NotFoundError
+from orchestrator.lease.records import LeaseKind
+from orchestrator.scheduler.housekeeping import check_tuning_deletable
 from orchestrator.tuning import modelled
+from orchestrator.users import user_name
 
 NAME = "<b>job</b>"
 HEAD_START = "It started from an earlier tuning; the figures are this job's own."
@@ -60,3 +65,25 @@ def test_what_only_a_sweep_can_answer_is_refused_with_the_reason():
         sweepctl("show", NAME, "--run", "1")
     with pytest.raises(NotFoundError, match="There is no sweep 'other'"):
         sweepctl("report", "other")
+
+
+def test_a_tuning_is_deleted_once_that_is_agreed_and_then_starts_no_job():
+    first, second = tune()["id"], tune()["id"]
+    declined = CliRunner().invoke(build_app(), ["delete", NAME], input="n\n")
+    assert declined.exit_code == 1 and second in declined.stderr
+    assert json.loads(sweepctl("delete", NAME, "--yes", "--json")) == {"deleted": [second]}
+    assert json.loads(sweepctl("show", NAME, "--json"))["id"] == first
+    sweepctl("delete", first[:7], "--yes")
+    with pytest.raises(NotFoundError):
+        sweepctl("delete", NAME, "--yes")
+    assert HEAD_START not in tune()["notes"]
+
+
+def test_only_its_owner_or_root_deletes_a_tuning_and_no_other_lease_is_deleted():
+    lease = replace(find_tuning(tune()["id"]).lease, owner=user_name(4242))
+    for uid in (0, 4242):
+        check_tuning_deletable(lease, uid)
+    with pytest.raises(DeniedError, match="belongs to"):
+        check_tuning_deletable(lease, 4243)
+    with pytest.raises(InputError, match="is no tuning"):
+        check_tuning_deletable(replace(lease, kind=LeaseKind.EXEC), 0)
