@@ -183,12 +183,22 @@ class Pen:
         def having(name: str, wanted: bool = True) -> Rows:
             return [row for row in rows if (name in row) == wanted]
 
+        def only(some: Rows, *names: str) -> Rows:
+            """A page holds each layer's data."""
+            return [{name: row[name] for name in names} for row in some]
+
         joined = [row for row in having("joined") if lines and not isinstance(row["x"], str)]
         bars = {"type": "rule", "strokeWidth": self._unit_pt, "clip": True}
         return [
             *self._levels(levels),
-            *_layer(joined, {"type": "line", **self._stroke}, color=colour, detail="series", **at),
-            *_layer(having("low"), bars, x="x", y="low", y2="high", color=colour),
+            *_layer(
+                only(joined, "x", "y", "series", "colour"),
+                {"type": "line", **self._stroke},
+                color=colour,
+                detail="series",
+                **at,
+            ),
+            *_layer(only(having("low"), "x", "low", "high", "colour"), bars, x="x", y="low", y2="high", color=colour),
             *_layer(having("joined", False), dot | {"opacity": 0.35}, **painted),
             *_layer(having("joined"), dot | {"ariaRoleDescription": "measurement"}, **painted),
             *_layer(having("baseline"), self._diamond, tooltip=tips, **at),

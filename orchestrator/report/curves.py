@@ -21,8 +21,8 @@ MOST_LINES = 12
 MOST_LINES_COMPARED = 6
 MOST_PANELS = 12
 MOST_PANELS_ASKED_FOR = 64
-MOST_DOTS = 1500
-"""On one line."""
+MOST_DOTS = 2000
+"""On one chart."""
 MOST_TICKS = 8
 """Up to this many whole values each get a tick of their own."""
 FLATTENING_RATIO = 2.5
@@ -162,8 +162,9 @@ class Arrangement:
         in_order = sorted(self.lines, key=lambda line: subjects.index(line.subject))
         names = list(dict.fromkeys(self._name(line) for line in in_order if self._name(line) != "baseline"))
         self._looks = dict(zip(names, charts.looks(len(names)), strict=True))
-        if any(len(line.dots) > MOST_DOTS for line in self.lines):
-            self.notes.append(f"Lines are thinned to {MOST_DOTS:,} points; `export` has all.")
+        self._stride = math.ceil(sum(len(line.dots) for line in self.lines) / MOST_DOTS)
+        if self._stride > 1:
+            self.notes.append(f"One point in {self._stride} is drawn; {CHOOSE}.")
 
     def _within_bounds(self, lines: list[Line], panel_names: list[str], most_panels: int) -> dict[str, list[Line]]:
         panels = _split(lines, panel_names)
@@ -191,8 +192,12 @@ class Arrangement:
         return ", ".join(filter(None, parts)) or _not_set(self._naming)
 
     def series(self, line: Line) -> Series:
-        stride = math.ceil(len(line.dots) / MOST_DOTS)
-        dots = [dot for place, dot in enumerate(line.dots) if place % stride == 0 or dot.winner or dot.baseline]
+        has_front = not all(dot.joined for dot in line.dots)
+        dots = [
+            dot
+            for place, dot in enumerate(line.dots)
+            if place % self._stride == 0 or dot.winner or dot.baseline or (has_front and dot.joined)
+        ]
         return Series(self._name(line), self._looks.get(self._name(line), charts.BASELINE_LOOK), dots)
 
     def drawing(
@@ -223,8 +228,9 @@ class Arrangement:
         ]
         if len(panels) > 1 and not one_scale:
             self.notes.append("Each panel has its own scale.")
+        is_text = x["type"] == "nominal"
         all_series = [one for some in series.values() for one in some]
-        keys = pen.keys(all_series, [level for some in levels.values() for level in some])
+        keys = pen.keys(all_series, [level for some in levels.values() for level in some], not is_text)
         return Drawing(panels, *titles, keys)
 
 

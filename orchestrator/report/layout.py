@@ -94,6 +94,7 @@ def configuration(style: Style) -> Json:
         | lines
         | widths
         | {"labelSeparation": size / 2, "labelFlush": False, "titlePadding": size / 3},
+        "axisY": {"labelFlush": True},  # a label above its axis would push one panel's title out of line
         "legend": lettering | {"orient": "bottom", "symbolOpacity": 1},
         "view": {"stroke": None},
     }

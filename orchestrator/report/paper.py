@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from orchestrator.analysis import effects
-from orchestrator.analysis.answer import Effect, Estimate
+from orchestrator.analysis.answer import Basis, Effect, Estimate
 from orchestrator.analysis.goal import goal_text
 from orchestrator.analysis.quantities import ENERGY, POWER, TIME, unit_of_work
 from orchestrator.analysis.summary import Summary
@@ -116,6 +116,8 @@ def best(subjects: Sequence[Subject]) -> str:
             energy_j, time_s, power_w = map(_number, (winner.energy_j, winner.time_s, winner.power_w))
             setting = str(winner.point.setting)
             rows.append(Row(subject, params | winner.point.params, setting, energy_j, time_s, power_w, winner.effect))
+    if any(winner and winner.basis == Basis.CURVE for subject in subjects for _, winner in subject.answers()):
+        notes.append("Figures also rest on a fit through neighbouring settings.")
     return _tabular(subjects, rows, "Best", notes)
 
 

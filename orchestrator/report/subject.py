@@ -125,6 +125,12 @@ class Subject:
     def _winning(self) -> set[str]:
         if self.recommendation and not self.recommendation.one_model:
             return set()  # no card's answer is that of a mean over models
+        if (
+            self.recommendation
+            and not self.recommendation.one_workload
+            and len(self._baselines) == len(self.results.summaries)
+        ):
+            return set()  # each point would win a contest of one
         return {winner.measured.key for _, winner in self.answers() if winner}
 
     def answers(self) -> list[tuple[Params, Winner | None]]:

@@ -134,7 +134,7 @@ def test_no_winner_is_named_among_different_workloads(machine):
     assert "workload=cg " in said and "different work" in said and "leave the GPU" not in said
     machine.cli("report", "test")
     page = (machine.root / "report.html").read_text()
-    assert "One answer for each workload" in page and '"winner":false' not in page
+    assert "One answer for each workload" in page and '"winner":true' not in page
     assert machine.json("best", "test")["one_workload"] is False
     assert "No measured point" in machine.cli("best", "test", "--max-power", "1", status=1).stdout
 

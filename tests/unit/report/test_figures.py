@@ -1,0 +1,207 @@
+"""What charts show, read from their data and from the SVG that Vega draws."""
+
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import pytest
+
+from orchestrator.app.plotting import catalogue_of, font_families, size_pt
+from orchestrator.app.subjects import subjects_of
+from orchestrator.errors import InputError, SweepctlWarning
+from orchestrator.records import Sample
+from orchestrator.report import rendering
+from orchestrator.report.layout import Style
+from orchestrator.report.subject import View
+from tests.support.runs import CURVE, repeats, results_of
+
+ENERGY = "energy-vs-graphics_mhz"
+SHAPE = {None: 100, 900: 92, 1200: 88, 1500: 97}
+
+
+def sized(scale=1.0, sizes=(1, 10, 100), **fields):
+    runs = [
+        run
+        for n in sizes
+        for mhz, energy_j in SHAPE.items()
+        for run in repeats(mhz, [scale * n * energy_j * share for share in (0.99, 1, 1.01)], n, params={"n": n})
+    ]
+    return results_of(runs, **fields)
+
+
+def capped(best_w, caps=(150, 200, 250, 300), **fields):
+    runs = repeats(None, [100, 101])
+    for cap_w in caps:
+        for mhz, energy_j in ((900, 80), (1200, 90)):
+            runs += repeats(mhz, [energy_j + min(9, (cap_w - best_w) ** 2 / 50)] * 2, knobs={"power_limit_w": cap_w})
+    return results_of(runs, **fields)
+
+
+def chart(name, *opened, where=(), labels=(), goal=None, **view):
+    answers = [results.recommend(**goal or {}) for results in opened]
+    return catalogue_of(subjects_of(opened, answers, where, labels), View(**view)).named(name)
+
+
+def panels(drawn):
+    return drawn.spec["vconcat"][0]["concat"]
+
+
+def rows(panel, mark):
+    return [row for layer in panel["layer"] if layer["mark"]["type"] == mark for row in layer["data"]["values"]]
+
+
+def levels(panel):
+    return {row["label"]: row.get("y", row.get("x")) for row in rows(panel, "rule") if "low" not in row}
+
+
+def legend(drawn):
+    return [layer["data"]["values"][0]["text"] for layer in drawn.spec["vconcat"][1]["layer"] if "data" in layer]
+
+
+def words(drawn):
+    svg = ElementTree.fromstring(drawn.image("svg"))
+    return " ".join(part for text in svg.iterfind(".//{*}text") for part in text.itertext())
+
+
+def test_sizes_get_a_panel_each_so_that_the_dip_fills_it():
+    drawn = chart(ENERGY, sized())
+    assert [panel["title"]["text"] for panel in panels(drawn)] == [["n=1"], ["n=10"], ["n=100"]]
+    for panel, n in zip(panels(drawn), (1, 10, 100), strict=True):
+        low, high = panel["layer"][0]["encoding"]["y"]["scale"]["domain"]
+        assert 85 * n < low < 88 * n and high == pytest.approx(100 * n)
+    assert "Each panel has its own scale." in drawn.notes[-1]
+    assert len(panels(chart(ENERGY, sized(), panels=["none"]))) == 1
+
+
+def test_normalised_each_point_is_a_share_of_its_own_baseline_with_both_their_errors():
+    (panel,) = panels(chart(ENERGY, sized(), normalise=True))
+    assert [row["y"] for row in rows(panel, "line")] == pytest.approx([92, 88, 97] * 3)
+    assert levels(panel) == {"baseline": 100}
+    first = rows(panel, "point")[0]
+    assert (first["high"] - first["low"]) / 2 == pytest.approx(92 * 2.776 * 0.01 * (2 / 3) ** 0.5, rel=0.02)
+
+
+def test_two_cards_share_each_workload_s_panel_and_keep_their_own_baselines():
+    drawn = chart(ENERGY, sized(gpu_name="P100"), sized(0.7, gpu_name="V100"), where=[("n", "1,100")])
+    assert legend(drawn) == ["P100", "V100", "baseline", "best"]
+    assert [[row["y"] for row in rows(panel, "rule") if "low" not in row] for panel in panels(drawn)] == [
+        pytest.approx([100, 70]),
+        pytest.approx([10_000, 7000]),
+    ]
+    assert "At n=10." in chart(ENERGY, sized(), sized(), where=[("n", "10")]).notes[-1]
+
+
+def test_cards_are_compared_at_the_same_caps_which_are_named():
+    drawn = chart(ENERGY, capped(150), capped(300), labels=["a", "b"])
+    assert legend(drawn)[:6] == [f"{card}, {cap_w} W" for card in "ab" for cap_w in (150, 200, 300)]
+    assert "6 of 8 lines are drawn" in drawn.notes[-1]
+    apart = chart(ENERGY, capped(150, [150]), capped(300, [300]), labels=["a", "b"])
+    assert legend(apart)[:2] == ["a, 150 W", "b, 300 W"]
+
+
+def test_every_line_is_in_the_legend_and_those_left_out_are_counted():
+    drawn = chart(ENERGY, capped(121, range(100, 140)))
+    assert len({row["series"] for row in rows(panels(drawn)[0], "line")}) == 12
+    assert sum(text.endswith(" W") for text in legend(drawn)) == 12 and "121 W" in legend(drawn)
+    assert "12 of 40 lines are drawn" in words(drawn) and "…" not in words(drawn)
+    assert "The first 12 of 20 panels" in chart(ENERGY, sized(sizes=range(1, 21))).notes[-1]
+    assert "Nothing to draw here for b." in chart("energy-vs-n", sized(), capped(150), labels=["a", "b"]).notes[-1]
+
+
+def test_limits_are_drawn_on_their_quantities_and_points_that_break_them_are_hollow():
+    goal = {"max_slowdown": "25%", "max_power": "90W", "require": ["p99 < 15"]}
+    drawn = {name: chart(f"{name}-vs-graphics_mhz", results_of(CURVE), goal=goal) for name in ("time", "power", "p99")}
+    assert levels(panels(drawn["time"])[0])["limit: 25% slower"] == pytest.approx(1.25 * 1.001)
+    assert levels(panels(drawn["power"])[0])["limit: at most 90 W"] == 90
+    assert levels(panels(drawn["p99"])[0])["limit: p99 < 15"] == 15
+    assert levels(panels(chart("pareto", results_of(CURVE), goal=goal))[0]) == {"limit: 25% slower": 25}
+    assert {row["x"] for row in rows(panels(drawn["time"])[0], "point") if row["fill"] == "white"} == {600, 900}
+    assert "breaks a limit" in legend(drawn["time"])
+
+
+def counted(work, per_unit_j):
+    runs = [
+        run
+        for mhz, share in ((None, 1), (900, 0.8), (1200, 0.9))
+        for run in repeats(mhz, [100], metrics={"units_per_s": 50, "energy_per_unit_j": per_unit_j * share})
+    ]
+    return results_of(runs, spec={"workload": {"work": work}})
+
+
+def test_work_per_joule_is_in_the_job_s_own_unit_or_in_gflop():
+    drawn = chart("work-per-joule-vs-graphics_mhz", counted("tokens", 2))
+    assert [row["y"] for row in rows(panels(drawn)[0], "line")] == pytest.approx([1 / 1.6, 1 / 1.8])
+    assert "Work per joule (tokens/J)" in words(drawn)
+    runs = [*repeats(900, [50], 2, metrics={"gflops": 500}), *repeats(1200, [100], 1, metrics={"gflops": 1000})]
+    drawn = chart("work-per-joule-vs-graphics_mhz", results_of([*repeats(None, [120]), *runs]))
+    assert [row["y"] for row in rows(panels(drawn)[0], "line")] == [20, 10] and "(GFLOP/J)" in words(drawn)
+
+
+def test_joules_for_different_units_of_work_never_share_an_axis():
+    drawn = chart(ENERGY, counted("tokens", 2), counted("images", 3))
+    assert "Energy (% of baseline)" in words(drawn) and "units of work differ" in drawn.notes[-1]
+
+
+def test_each_point_has_its_variation():
+    (panel,) = panels(chart("run-variation-vs-graphics_mhz", results_of(CURVE)))
+    assert [row["y"] for row in rows(panel, "line")] == pytest.approx([100 / 70.5, 100 / 70, 100 / 85])
+
+
+def traced():
+    """Run number n draws 100 + 10 n W from 0 to 100 s, after a ramp of 0.2 s, with one spike."""
+
+    def samples(run_id):
+        for step in range(-100, 5100):
+            share = min(max(step / 10, 0), 1) if step < 5000 else 0
+            yield Sample(0, step * 20_000, 1000 * (900 if step == 2501 else round(30 + share * (70 + 10 * run_id))))
+
+    results = results_of(CURVE)
+    results.source = SimpleNamespace(samples=samples)
+    return results
+
+
+def test_traces_share_a_scale_and_keep_their_peaks_and_their_ramps():
+    alone = [panels(chart(f"trace-run-{run}", traced(), run_ids=[2, 7]))[0] for run in (2, 7)]
+    assert alone[0]["layer"][-1]["encoding"]["y"]["scale"] == alone[1]["layer"][-1]["encoding"]["y"]["scale"]
+    overlaid = chart("traces", traced(), run_ids=[2, 7])
+    assert legend(overlaid) == ["baseline, run 2", "900 MHz, run 7"]
+    powers_w = [row["y"] for row in rows(panels(overlaid)[0], "line")]
+    assert len(powers_w) <= 3000 and powers_w.count(900) == 2
+    up, _ = panels(chart("ramps", traced(), run_ids=[7]))
+    assert set(range(30, 171, 14)) == {row["y"] for row in rows(up, "line")}
+    with pytest.raises(InputError, match="no run 99"):
+        chart("traces", traced(), run_ids=[99])
+    with pytest.raises(InputError, match="no power samples"):
+        chart("traces", results_of(CURVE), run_ids=[1])
+
+
+@pytest.mark.parametrize(
+    ("size", "wanted_pt", "split"), [("3.5x2.5in", (252, 180), "none"), ("18x6cm", (510, 170), "n")]
+)
+def test_a_figure_has_exactly_the_size_asked_for(size, wanted_pt, split):
+    assert rendering.size_pt(chart(ENERGY, sized(), panels=[split], style=Style(size_pt(size))).spec) == wanted_pt
+
+
+def test_without_title_and_notes_a_simulated_figure_still_says_so_and_labels_stay_text():
+    label = "</text>{datum.x} '\"\\ & a"
+    style = Style(title="", notes=False, x_label=label, y_label="Joules")
+    said = words(chart(ENERGY, capped(1, [1], origin="simulated"), capped(1, [1]), labels=[label, "b"], style=style))
+    assert said.count(label) == 3 and "Simulated: <" in said and "Joules" in said
+    assert "Energy" not in said and "Bars" not in said
+
+
+def test_what_cannot_be_done_is_refused_with_a_remedy():
+    for options, message in (
+        ({"where": [("m", "1")]}, "no point has 'm'"),
+        ({"where": [("n", "7")]}, "Choose from: 1; 10; 100"),
+        ({"panels": ["size"]}, "--panels: no point has 'size'"),
+        ({"labels": ["a", "b"]}, "one for each sweep"),
+        ({"style": Style((72, 72))}, "--size leaves no room"),
+    ):
+        with pytest.raises(InputError, match=message):
+            chart(ENERGY, sized(), **options)
+    with pytest.raises(InputError, match="leaves no point"):
+        chart(ENERGY, capped(1, [1]), capped(2, [2]), where=[("power_limit_w", "2W")])
+    with pytest.raises(InputError, match="not a size"):
+        size_pt("3x2")
+    with pytest.warns(SweepctlWarning, match="not installed"):
+        font_families("No Such Font")
