@@ -5,8 +5,9 @@ import re
 from collections.abc import Sequence
 
 _NUMBER = r"(\d{1,15}(?:\.\d{0,20})?(?:e[+-]?\d{1,2})?|\.\d{1,20})"
-_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "hr": 3600, "d": 86400}
-_SECONDS |= {word + s: n for word, n in (("second", 1), ("minute", 60), ("hour", 3600)) for s in ("", "s")}
+_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_WORDS = {"sec": 1, "second": 1, "min": 60, "minute": 60, "hr": 3600, "hour": 3600, "day": 86400, "week": 7 * 86400}
+_SECONDS |= {word + s: n for word, n in _WORDS.items() for s in ("", "s")}
 LONGEST_S = 366 * 86400
 
 

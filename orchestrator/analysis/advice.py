@@ -16,7 +16,7 @@ from orchestrator.analysis.quantities import ENERGY, POWER, TIME
 from orchestrator.analysis.study import is_adaptive
 from orchestrator.analysis.summary import Place, Summary
 from orchestrator.errors import InputError, SweepctlError
-from orchestrator.records import Json, Point, Setting, Sweep
+from orchestrator.records import Json, Origin, Point, Setting, Sweep
 from orchestrator.units import some_of
 
 UNTOUCHED = Setting()
@@ -181,9 +181,10 @@ def _notes(mix: Mix, default: Setting, used: Sequence[Setting], effect: Effect, 
     shared, measured = (len(set(settings) - {UNTOUCHED}) for settings in (mix.settings, mix.measured))
     if shared < measured:
         fewest = min(mix.curves, key=lambda curve: len(curve.costs))
+        remedy = "" if fewest.sweep.origin == Origin.IMPORTED else "; `sweepctl extend` adds more"
         notes.append(
             f"The default is chosen among the {shared} of {measured} settings that every application has. "
-            f"{fewest.name} has fewest; `sweepctl extend` adds more."
+            f"{fewest.name} has fewest{remedy}."
         )
     saving_pct, slowdown_pct = effect.saving.interval_pct, effect.slowdown.interval_pct
     if default.untouched:

@@ -141,7 +141,9 @@ def plan_budget(mix: Mix, watts: float, rest_w: float = 0.0, most_gpus: int | No
     levels = _worthwhile(every)
     even = {plan.gpus: plan for plan in map(all_at, levels) if plan.gpus}
     if not even:
-        raise InputError(f"--budget: {watts:g} W is under the {levels[0].watts:g} W of one GPU at its lowest setting.")
+        raise InputError(
+            f"--budget: {watts:g} W is under the {levels[0].watts:.0f} W of one GPU at its lowest setting."
+        )
     plan = max(even.values(), key=lambda plan: (plan.work, -plan.gpus))
     counts = {count for gpus in even for count in (gpus, gpus + 1) if count <= (most_gpus or count)}
     pairs = itertools.product(sorted(counts), itertools.combinations(levels, 2))

@@ -147,6 +147,11 @@ def compare(
 ) -> Comparison:
     """Given each one's `points`, the later ones are also set against the first. A threshold vouches for equal work."""
     sweeps = [recommendation.sweep for recommendation in recommendations]
+    if threshold_pct is not None and sweeps[0].id in [sweep.id for sweep in sweeps[1:]]:
+        raise InputError(
+            f"--threshold: {sweeps[0].id} would be compared with itself. A name means its newest study, so give the "
+            "reference one a name of its own with `sweepctl rename`."
+        )
     labels = _labels(recommendations)
     workloads = [workload_of(sweep) for sweep in sweeps]
     notes = []

@@ -126,7 +126,7 @@ class Digest:
         if limit_pct is not None and (slow := [sweep for sweep, _, pct in known if pct > limit_pct]):
             notes.append(f"The {limit_pct:g}% limit holds for the mean, but not on {self._named(slow)}.")
         if missing := [sweep for sweep, effect in zip(self.sweeps, each, strict=True) if effect is None]:
-            notes.append(f"This setting has no result on {self._named(missing)}.")
+            notes.append(f"This setting or the study's baseline has no result on {self._named(missing)}.")
         if winner.measured.key in self._estimated:
             notes.append("A card that did not measure this setting has it read from between its two nearest.")
         return notes

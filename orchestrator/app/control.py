@@ -9,7 +9,7 @@ from orchestrator.app.submitting import context
 from orchestrator.daemon.client import Client
 from orchestrator.errors import DeniedError, InputError, SweepctlError, SweepctlWarning, UnavailableError
 from orchestrator.paths import Home
-from orchestrator.records import ACTIVE, State
+from orchestrator.records import ACTIVE, Origin, State
 from orchestrator.results.sources import Found, Local, Remote, find_study
 from orchestrator.status import Status
 from orchestrator.users import caller_name
@@ -34,6 +34,8 @@ def unsupervised(home: Home, statuses: list[Status]) -> tuple["Foreground", list
 
     foreground, caller = Foreground.in_home(home, Site(home.config)), Identity.of_caller()
     tickets = [ticket for status in statuses if (ticket := foreground.spool.load(status.id))]
+    if not tickets and statuses[-1].origin == Origin.IMPORTED:
+        raise DeniedError(f"{statuses[-1].name} was imported, so only its results can be read. Import a fuller table.")
     if not tickets:
         raise DeniedError(f"{statuses[-1].id} was not started under {home.root}, so only its results can be read here.")
     for ticket in tickets:

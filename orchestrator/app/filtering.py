@@ -10,8 +10,12 @@ from orchestrator import units
 from orchestrator.lease.records import LeaseRecord
 from orchestrator.status import Status
 
+DAYS_AGO = {"today": 0, "yesterday": 1}
+
 
 def _moment(text: str, days_after_a_date: int) -> float:
+    if text in DAYS_AGO:
+        text = (date.today() - timedelta(days=DAYS_AGO[text])).isoformat()
     try:
         if "-" not in text and text.strip()[-1:].isalpha():  # a bare 2026 is no number of seconds
             return time.time() - units.seconds(text)

@@ -9,15 +9,30 @@ from orchestrator.analysis.best import NothingValidError
 from orchestrator.analysis.fleet import Fleet, fleet_of
 from orchestrator.analysis.pooled import Pooled, on_most_cards
 from orchestrator.analysis.work import split, varied_params
-from orchestrator.errors import InputError, suggest
+from orchestrator.app import following
+from orchestrator.app.filtering import Filter
+from orchestrator.errors import InputError, NotFoundError, suggest
 from orchestrator.records import params_text
 from orchestrator.results.loaded import Results, load
 from orchestrator.spec.builtins import WHICH
 
 
+def _meant_by(reference: str) -> Iterator[Results]:
+    """A reference that names nothing may be a pattern of names."""
+    try:
+        yield load(reference)
+    except NotFoundError:
+        if set(reference).isdisjoint("*?["):
+            raise
+        matching = following.listing(everything=True, wanted=Filter(name=reference)).statuses
+        if not matching:
+            raise
+        yield from map(load, sorted({status.name for status in matching}))
+
+
 def _each_once(references: Sequence[str]) -> Iterator[Results]:
     seen = set()
-    for results in map(load, references):
+    for results in itertools.chain.from_iterable(map(_meant_by, references)):
         if (ids := frozenset(sweep.id for sweep in results.sweeps)) not in seen:
             seen.add(ids)
             yield results
@@ -61,11 +76,14 @@ def _weighted(application: Application, weights: Mapping[str, float]) -> Applica
     return application._replace(weight=application.weight * next((weights[one] for one in wider if one in weights), 1))
 
 
-def mix_of(references: Sequence[str], weights: Mapping[str, float]) -> Mix:
+def mix_of(references: Sequence[str], weights: Mapping[str, float], shares: bool = False) -> Mix:
+    """With `shares` the weights are percentages, beside which the usual weight of 1 would mean nothing."""
     applications = [one for results in _each_once(references) for one in _applications(results)]
     known = {name for application in applications for name in _names_of(application)}
     if unknown := set(weights) - known:
         raise InputError(f"--weight: there is no application {min(unknown)!r}. {suggest(min(unknown), known)}")
+    if shares and (left := [one.name for one in applications if weights.keys().isdisjoint(_names_of(one))]):
+        raise InputError(f"--weight: {left[0]} has no percentage. Give each application one, or use plain numbers.")
     weighted = [one for application in applications if (one := _weighted(application, weights)).weight]
     if not weighted:
         raise InputError("--weight: every application has a weight of 0. Give one more than that.")

@@ -81,7 +81,8 @@ def print_recommendation(
         output.table(*study_tables.cards(recommendation))
     else:
         output.table(*study_tables.cards_by_setting(recommendation))
-    cards = f" on all {len(recommendation.cards)} cards" if recommendation.cards else ""
+    over = "on all" if recommendation.goal.max_slowdown_pct is None else "on average over"
+    cards = f" {over} {len(recommendation.cards)} cards" if recommendation.cards else ""
     mark = " [simulated]" if recommendation.sweep.simulated else ""
     output.say(f"\nBest for {goal_text(recommendation.goal)}{cards}{mark}:")
     if winner := recommendation.overall.winner:

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from orchestrator.analysis.advice import Advice
     from orchestrator.analysis.budget import Budget
 
-Sweeps = Annotated[list[str], typer.Argument(metavar="SWEEP...", help="Ids, or names for your newest studies.")]
+Sweeps = Annotated[
+    list[str], typer.Argument(metavar="SWEEP...", help="Ids, names of studies, or patterns like 'train-*'.")
+]
 CARDS_SHOWN = 16
 
 
@@ -80,12 +82,15 @@ def _print_budget(budget: "Budget") -> None:
 
 def _weights(texts: list[str] | None) -> dict[str, float]:
     """A name may itself hold a parameter, as in `train batch=32=3`."""
-    weights = {}
+    weights, shares = {}, set()
     for text in texts or ():
         name, _, value = text.rpartition("=")
         if not name:
             raise InputError(f"--weight {text}: write it as NAME=3.")
-        weights[name.strip()] = amount(f"--weight {name}", value)
+        weights[name.strip()] = amount(f"--weight {name}", value.removesuffix("%"))
+        shares.add(value.endswith("%"))
+    if len(shares) > 1:
+        raise InputError("--weight: write all the weights as percentages, or none.")
     return weights
 
 
@@ -113,7 +118,7 @@ def advise(
     rest_w = output.parsed("--rest-of-node", units.watts, rest_of_node)
     if budget_w is None and (gpus is not None or rest_w is not None):
         raise InputError("--gpus and --rest-of-node describe a budget. Add one, like --budget 4kW.")
-    mix = mix_of(sweeps, _weights(weight))
+    mix = mix_of(sweeps, _weights(weight), shares=any(text.endswith("%") for text in weight or ()))
     given = advice.advise(mix, limit_pct)
     plan = None if budget_w is None else plan_budget(mix, budget_w, rest_w or 0.0, gpus)
     if as_json:

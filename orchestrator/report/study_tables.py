@@ -14,6 +14,7 @@ from orchestrator.report.tables import Cell, Table, answers
 from orchestrator.units import number_text, percent_text
 
 OUTLIERS_NAMED = 10
+PLANS_SHOWN = 12
 
 
 def _signed(pct: float | None) -> str | None:
@@ -64,7 +65,9 @@ def fleet_lines(fleet: Fleet) -> list[str]:
         spread += f", and one card's repeats by {fleet.repeat_spread_pct:.2f}% in time"
     lines = [f"{spread} (coefficients of variation).", f"The worst card is {fleet.cards[0]}."]
     outliers = fleet.outliers
-    lines += [f"Outlier: {card}. Likely cause: {card.cause} ({card.evidence})." for card in outliers[:OUTLIERS_NAMED]]
+    for card in outliers[:OUTLIERS_NAMED]:
+        which = "It is an outlier" if card is fleet.cards[0] else f"Outlier: {card}"
+        lines.append(f"{which}. Likely cause: {card.cause} ({card.evidence}).")
     if len(outliers) > OUTLIERS_NAMED:
         lines.append(f"The table has {len(outliers) - OUTLIERS_NAMED} more outliers.")
     return lines if outliers else [*lines, "No card is an outlier."]
@@ -89,12 +92,16 @@ def exceptions(advice: Advice) -> Table:
 
 
 def plans(budget: Budget) -> Table:
+    most_work = sorted(budget.others, key=lambda plan: -plan.work)[:PLANS_SHOWN]
     rows: list[list[Cell]] = [
         [plan.gpus, str(level.setting), plan.watts, plan.work, _signed(100 * (1 / level.work - 1))]
         for plan in budget.others
+        if plan in most_work
         for _, level in plan.parts
     ]
     title = f"What fits {number_text(budget.watts)} W; work is counted in untouched GPUs"
+    if len(most_work) < len(budget.others):
+        title += f". The {len(most_work)} of {len(budget.others)} with most work; --json has all"
     return Table(title, ["GPUs", "setting", "watts", "work", "each job's slowdown"], rows)
 
 

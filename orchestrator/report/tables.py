@@ -208,10 +208,12 @@ def groups(recommendation: Recommendation) -> Table:
 
 def trade_off(answer: Answer) -> Table:
     steps = [*answer.trade_off.steps, answer.trade_off.knee] if answer.trade_off else []
+    same_params = all(step.point.params == steps[0].point.params for step in steps)
     rows: list[list[Cell]] = [
         [
             "the knee" if step.max_slowdown_pct is None else f"{step.max_slowdown_pct:g}%",
-            *map(str, (step.point, step.effect.saving, step.effect.slowdown)),
+            str(step.point.setting if same_params else step.point),
+            *map(str, (step.effect.saving, step.effect.slowdown)),
         ]
         for step in steps
     ]
@@ -234,7 +236,9 @@ def compared(comparison: Comparison) -> Table:
 def changes(difference: Difference) -> Table:
     labelled = [*((str(point), one) for point, one in difference.points), ("mean", difference.overall)]
     rows: list[list[Cell]] = [[label, str(one.energy), str(one.time)] for label, one in labelled]
-    title = f"{difference.label}, against the first at equal settings, with 95% intervals"
+    title = f"{difference.label}, against the first at equal settings"
+    if any(one.energy.interval_pct or one.time.interval_pct for _, one in labelled):
+        title += ", with 95% intervals"
     return Table(title, ["point", "change in energy", "change in time"], rows)
 
 

@@ -1,7 +1,10 @@
 """The recommendation, on hand-built runs and on the simulator."""
 
+from dataclasses import replace
+
 import pytest
 
+from orchestrator.report import tables
 from tests.support.runs import CURVE, answer_to, chosen_mhz, repeats, sweep_of
 from tests.support.simulated import answer_of, plan_of, runs_of
 
@@ -62,3 +65,8 @@ def test_lines_that_will_not_last_are_marked(persistence):
     answer = answer_to(CURVE, sweep_of(provenance={"gpus": [gpu]}))
     assert answer.winner.apply == ["sudo nvidia-smi -i GPU-1 -lgc 900,900"]
     assert ("persistence" in " ".join(answer.notes).lower()) == (persistence is False)
+
+
+def test_the_trade_off_does_not_repeat_parameters_that_never_change():
+    answer = answer_to([replace(run, params={"n": 4096}) for run in CURVE])
+    assert [row[1] for row in tables.trade_off(answer).rows[:3]] == ["baseline", "baseline", "1200 MHz"]

@@ -11,7 +11,7 @@ from orchestrator.analysis.advice import advise
 from orchestrator.analysis.budget import WORTH_MIXING, plan_budget
 from orchestrator.app.importing import Hints, import_table
 from orchestrator.app.studying import mix_of
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, NotFoundError
 from tests.unit.app.studies import answered, home, imported, rows_of, said  # noqa: F401
 
 KNOBS = ("memory_mhz", "power_limit_w", "graphics_mhz")
@@ -142,3 +142,35 @@ def test_one_default_is_for_one_model(tmp_path):
     old, new = imported(tmp_path, rows_of("old", curve) + rows_of("new", curve, gpu="A100"))
     with pytest.raises(InputError, match="A100 and V100"):
         said("advise", old.id, new.id)
+
+
+@pytest.fixture
+def three_jobs(tmp_path):
+    curve = {mhz: (1380 / mhz, 40 + mhz**2 / 9000) for mhz in range(600, 1381, 30)}
+    imported(tmp_path, [row for name in ("train-a", "train-b", "serve") for row in rows_of(name, curve, repeats=1)])
+
+
+def weights_of(*words):
+    return {one["name"]: one["weight"] for one in answered("advise", *words)["applications"]}
+
+
+def test_a_pattern_names_several_applications(three_jobs):
+    assert weights_of("train-*", "train-a") == {"train-a": 0.5, "train-b": 0.5}
+    with pytest.raises(NotFoundError):
+        weights_of("test-*")
+
+
+def test_weights_may_be_percentages_if_all_are(three_jobs):
+    mix = ("train-a", "serve", "--weight", "serve=70%")
+    assert weights_of(*mix, "--weight", "train-a=30%") == pytest.approx({"train-a": 0.3, "serve": 0.7})
+    for more in ((), ("--weight", "train-a=3")):
+        with pytest.raises(InputError, match="percentage"):
+            weights_of(*mix, *more)
+
+
+def test_of_many_plans_the_table_has_those_with_most_work(three_jobs):
+    budget = answered("advise", "serve", "--budget", "8kW")["budget"]
+    table = said("advise", "serve", "--budget", "8kW").partition(f"The 12 of {len(budget['others'])} with most work")[2]
+    counts = [int(line.split()[0]) for line in table.partition("\n\n")[0].splitlines()[2:]]
+    by_work = sorted(budget["others"], key=lambda plan: -plan["work"])
+    assert sorted(counts) == sorted(plan["gpus"] for plan in by_work[:12])

@@ -36,9 +36,12 @@ def test_each_filter(part, passing, failing):
     assert [value for value in passing + failing if Filter(**{part: value}).passes(Status.of(SWEEP))] == passing
 
 
-def test_a_time_may_be_an_age_and_nothing_else():
+def test_a_time_may_be_an_age_or_a_recent_day_and_nothing_else():
     assert start_of("1d") - start_of("7d") == pytest.approx(6 * 86400, abs=60)
-    for text in ("yesterday", "2026", "2026-13-01", "9999-12-31"):
+    assert start_of("2 weeks") == pytest.approx(start_of("14days"), abs=60)
+    assert start_of("90 mins") == pytest.approx(start_of("1h30m"), abs=60)
+    assert start_of("yesterday") < end_of("yesterday") == start_of(f"{datetime.now():%F}") == start_of("today")
+    for text in ("lately", "2026", "2026-13-01", "9999-12-31"):
         with pytest.raises(ValueError, match="is no time"):
             end_of(text)
 

@@ -11,7 +11,7 @@ from orchestrator.analysis.best import Question
 from orchestrator.analysis.goal_changes import GoalChanges
 from orchestrator.analysis.study import Digest
 from orchestrator.app.choosing import Wish, choose
-from orchestrator.errors import InputError
+from orchestrator.errors import DeniedError, InputError
 from orchestrator.gpu.device import GpuInfo
 from orchestrator.spec.model import Goal
 from tests.unit.app.studies import answered, home, imported, rows_of, said  # noqa: F401
@@ -118,6 +118,20 @@ def test_a_nightly_check_does_not_pass_for_want_of_a_common_point(tmp_path):
     imported(tmp_path, rows_of("before", CURVE) + rows_of("after", {1300: (1, 240), 600: (2, 100)}))
     with pytest.raises(InputError, match="no point in common"):
         said("compare", "before", "after", "--threshold", "3%")
+
+
+def test_a_nightly_check_does_not_pass_by_comparing_a_study_with_itself(four_cards):
+    with pytest.raises(InputError, match="compared with itself"):
+        said("compare", "job", "job", "--threshold", "3%")
+
+
+def test_a_limit_on_a_study_is_said_to_be_on_the_mean(four_cards):
+    assert "at most 5% slower on average over 4 cards:" in said("best", "job", "--max-slowdown", "5%")
+
+
+def test_an_import_cannot_be_extended_and_is_told_why(four_cards):
+    with pytest.raises(DeniedError, match="job was imported"):
+        said("extend", "job", "--repeats", "+1")
 
 
 def with_shares(folder, *shares):
