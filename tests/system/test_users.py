@@ -44,8 +44,7 @@ def test_work_runs_as_its_submitter_and_only_they_control_it(node):
     for command in ("cancel", "pause", "resume", "logs"):
         assert "belongs to" in node.cli(command, "test", status=2, **second).stderr
     assert node.json("status", "test", **second)["state"] == "running"
-    (node.root / "gpus").chmod(0o666)
-    checkup = node.cli("doctor", status=None, **second).stdout
+    checkup = node.cli("doctor", status=None, **borrower(node, SECOND)).stdout
     assert "the daemon sets GPU 1" in checkup and "will be created" not in checkup
     assert "may not use" in node.cli("ping", status=2, **as_user(node, SECOND, ())).stderr
     (first["cwd"] / "go").touch()
