@@ -26,10 +26,10 @@ class Listing(NamedTuple):
     """Whether older sweeps were left out."""
 
 
-def listing(everything: bool, wanted: Filter = NO_FILTER) -> Listing:
+def listing(everything: bool, wanted: Filter = NO_FILTER, recent: int = RECENT) -> Listing:
     """Running sweeps first, then the newest. Only a filter leaves an unfinished sweep out."""
     found: dict[str, Status] = {}
-    limit = RECENT + 1 if wanted == NO_FILTER and not everything else 0
+    limit = recent + 1 if wanted == NO_FILTER and not everything else 0
     for source in reversed(sources(Home.find())):
         found |= {status.id: status for status in source.statuses(limit)}
     ordered = sorted(
@@ -38,7 +38,7 @@ def listing(everything: bool, wanted: Filter = NO_FILTER) -> Listing:
     shown = [
         status
         for position, status in enumerate(ordered)
-        if everything or position < RECENT or status.state not in ENDED or status.recurs_at or status.quarantined
+        if everything or position < recent or status.state not in ENDED or status.recurs_at or status.quarantined
     ]
     return Listing(shown, len(shown) < len(ordered))
 

@@ -20,6 +20,8 @@ T = TypeVar("T")
 Work = Status | LeaseRecord
 PING_PATIENCE_S = 3.0
 MOST_ENDED = 8
+LOOKED_BACK = 100
+"""Records come in the order in which they were made, and what has just ended may have been made well before others."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,14 @@ def _is_to_come(work: Work) -> bool:
     return work.state != State.RUNNING and (work.state not in ENDED or bool(getattr(work, "recurs_at", None)))
 
 
+def _recent_sweeps() -> list[Status]:
+    statuses = following.listing(everything=False, recent=2 * LOOKED_BACK).statuses
+    unfinished = sum(status.state not in ENDED for status in statuses)
+    if unfinished <= LOOKED_BACK:
+        return statuses
+    return following.listing(everything=False, recent=unfinished + LOOKED_BACK).statuses
+
+
 def overview(seen: Seen) -> Overview:
     """A part that cannot be read becomes a problem, and leaves the others."""
     daemon = daemon_now()
@@ -102,9 +112,9 @@ def overview(seen: Seen) -> Overview:
             missed.append(f"The {what} cannot be listed. {error}")
             return otherwise
 
-    sweeps: list[Status] = attempt("sweeps", lambda: following.listing(everything=False).statuses, [])
+    sweeps: list[Status] = attempt("sweeps", _recent_sweeps, [])
     leases: list[LeaseRecord] = attempt("leases", leasing.active_leases, [])
-    newest = Selection(limit=MOST_ENDED + len(leases))
+    newest = Selection(limit=LOOKED_BACK + len(leases))
     past: list[LeaseRecord] = attempt("past leases", lambda: leasing.recorded_leases(newest), [])
     holdings = attempt("holds", holding.current, Holdings([], []))
 

@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from orchestrator import studies
@@ -33,8 +33,11 @@ class Preview:
     tuning: Tuning | None = None
     notes: Sequence[str] = ()
     tables: Sequence[Table] = ()
-    charts: "Sequence[Chart]" = field(default_factory=list)
+    charts: "Sequence[Chart]" = ()
     why_no_charts: str | None = None
+    groups: Table | None = None
+    """The answers of a sweep that has none overall."""
+    points: Table | None = None
 
 
 def why_no_charts() -> str | None:
@@ -64,8 +67,7 @@ def study_of(sweep_id: str) -> Found:
     if not (study := own.provenance.get("study")):
         return Found(source, statuses[-1:])
     alike = {status.id: status for status in source.statuses(0) if (status.name, status.owner) == (own.name, own.owner)}
-    nearest = sorted(alike, key=lambda other: abs(alike[other].created_at - own.created_at))
-    batches = (nearest[first : first + MOST_SWEEPS] for first in range(0, len(nearest), MOST_SWEEPS))
+    batches = (list(alike)[first : first + MOST_SWEEPS] for first in range(0, len(alike), MOST_SWEEPS))
     together = [sweep for batch in batches for sweep in source.records(batch) if sweep.provenance.get("study") == study]
     return Found(source, [alike[sweep.id] for sweep in studies.resolve(together, own.name, own.owner or "")])
 
@@ -79,12 +81,20 @@ def _of_results(results: Results, with_charts: bool) -> Preview:
     if not results.attempts:
         return Preview(notes=["No run has finished."])
     recommendation = reading.answer_if_any(results)
-    shown = [tables.points(results.sweep, results.summaries), tables.excluded(results.tally)]
-    if recommendation:
-        shown = [tables.trade_off(recommendation.overall), tables.groups(recommendation), *shown]
-    notes = wording.notes(recommendation.overall) if recommendation else ["No run is valid."]
+    points, excluded = tables.points(results.sweep, results.summaries), tables.excluded(results.tally)
+    if recommendation is None:
+        return Preview(notes=["No run is valid."], tables=[excluded])
     charts, why = _drawn(draw) if with_charts else ([], None)
-    return Preview(recommendation, None, notes, shown, charts, why)
+    answer, groups = recommendation.overall, tables.groups(recommendation)
+    return Preview(
+        recommendation=recommendation,
+        notes=wording.notes(answer),
+        tables=[groups, tables.trade_off(answer), points, excluded],
+        charts=charts,
+        why_no_charts=why,
+        groups=None if answer.winner else groups,
+        points=points,
+    )
 
 
 def of_sweep(sweep_id: str, with_charts: bool = True) -> Preview:
@@ -111,7 +121,8 @@ def of_tuning(lease_id: str) -> Preview:
     notes = [tuning_text.evidence_sentence(tuning), tuning_text.signal_sentence(tuning), *tuning.notes]
     rows = [tuning_text.phase_cells(phase) for phase in tuning.outcome.phases]
     phases = Table("Phases, each at its usual setting", tuning_text.PHASE_COLUMNS, rows)
-    return Preview(None, tuning, notes, [phases], *_drawn(draw))
+    charts, why = _drawn(draw)
+    return Preview(tuning=tuning, notes=notes, tables=[phases], charts=charts, why_no_charts=why)
 
 
 def of_comparison(sweep_ids: Sequence[str]) -> Preview:
@@ -126,7 +137,8 @@ def of_comparison(sweep_ids: Sequence[str]) -> Preview:
     opened = [load(sweep_id) for sweep_id in sweep_ids]
     comparison = compare([results.recommend() for results in opened], [results.summaries for results in opened])
     shown = [tables.compared(comparison), *map(tables.changes, comparison.differences)]
-    return Preview(None, None, comparison.notes, shown, *_drawn(draw))
+    charts, why = _drawn(draw)
+    return Preview(notes=comparison.notes, tables=shown, charts=charts, why_no_charts=why)
 
 
 def sweep_report(sweep_id: str, whole_study: bool) -> str:

@@ -178,6 +178,13 @@ def test_a_thousand_sweeps_are_paged_and_searched_and_ticks_are_kept(ask):
     assert f'value="{many[3].id}" checked' in ask("/history", q="paper", sweep=many[3].id)
 
 
+def test_what_has_just_ended_is_shown_however_long_the_queue_behind_it(ask):
+    queued = [sweep(number, "queued", state=State.QUEUED) for number in range(1, 300)]
+    Local(Home.find()).store.add_sweeps([sweep(0, "first", state=State.FAILED, ended_at=2e9), *queued])
+    page = ask("/")
+    assert names(page) == ["queued"] * 20 + ["first"] and "279 more" in page
+
+
 def test_an_older_study_of_a_name_leads_to_its_own_report(ask):
     older = [measured(card, gpu_uuid=f"GPU-{card}", provenance={"study": "one"}) for card in range(3)]
     newer = measured(9, gpu_uuid="GPU-0", provenance={"study": "two"})
