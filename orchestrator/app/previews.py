@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 CHART_PACKAGES = {"altair": "altair", "vl_convert": "vl-convert-python"}
 """By the name of the module."""
 MOST_COMPARED = 12
+PANEL_PT = 320, 180
+"""Smaller than in a report, so that a chart's text can be read at a phone's width."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,7 @@ class Preview:
     points: Table | None = None
 
 
-def why_no_charts() -> str | None:
-    """None if charts can be drawn here."""
+def _lacking() -> str | None:
     missing = [package for module, package in CHART_PACKAGES.items() if importlib.util.find_spec(module) is None]
     if not missing:
         return None
@@ -51,13 +52,39 @@ def why_no_charts() -> str | None:
     )
 
 
+def why_no_charts() -> str | None:
+    """None if charts can be drawn here."""
+    if importlib.util.find_spec("vl_convert") is None:
+        return _lacking()
+    from orchestrator.report import rendering
+
+    return rendering.obstacle()
+
+
+def why_no_reports() -> str | None:
+    """None if a report can be written here, if need be without its charts."""
+    try:
+        importlib.import_module("orchestrator.report.html")
+    except ImportError as error:
+        return _lacking() or str(error)
+    return None
+
+
+def vega_library() -> str:
+    if why := why_no_charts():
+        raise NotFoundError(why)
+    from orchestrator.report import rendering
+
+    return rendering.vega_library()
+
+
 def _drawn(draw: "Callable[[], Sequence[Chart]]") -> "tuple[Sequence[Chart], str | None]":
     if why := why_no_charts():
         return [], why
     try:
         return draw(), None
     except (SweepctlError, ImportError) as error:
-        return [], f"Charts cannot be drawn: {error}"
+        return [], _lacking() or f"Charts cannot be drawn: {error}"
 
 
 def study_of(sweep_id: str) -> Found:
@@ -75,8 +102,9 @@ def study_of(sweep_id: str) -> Found:
 def _of_results(results: Results, with_charts: bool) -> Preview:
     def draw() -> "Sequence[Chart]":
         from orchestrator.report.gallery import Gallery
+        from orchestrator.report.layout import Style
 
-        return Gallery(results, recommendation, reading.fleet_in(results)).draw()
+        return Gallery(results, recommendation, reading.fleet_in(results)).draw(Style(panel_pt=PANEL_PT))
 
     if not results.attempts:
         return Preview(notes=["No run has finished."])
@@ -112,7 +140,8 @@ def of_tuning(lease_id: str) -> Preview:
     def draw() -> "Sequence[Chart]":
         from orchestrator.report.tuning import timeline_charts
 
-        return timeline_charts(tuning.timeline)
+        size = dict(zip(("width", "height"), PANEL_PT, strict=True))
+        return [chart._replace(spec=chart.spec | size) for chart in timeline_charts(tuning.timeline)]
 
     lease = lease_with_id(lease_id)
     if not lease.account.details:
@@ -128,9 +157,11 @@ def of_tuning(lease_id: str) -> Preview:
 def of_comparison(sweep_ids: Sequence[str]) -> Preview:
     def draw() -> "Sequence[Chart]":
         from orchestrator.report.gallery import Gallery, comparison_charts
+        from orchestrator.report.layout import Style
 
         entries = zip(comparison.entries, opened, strict=True)
-        return comparison_charts([(entry.label, Gallery(one, entry.recommendation)) for entry, one in entries])
+        labelled = [(entry.label, Gallery(one, entry.recommendation)) for entry, one in entries]
+        return comparison_charts(labelled, Style(panel_pt=PANEL_PT))
 
     if not 2 <= len(sweep_ids) <= MOST_COMPARED:
         raise InputError(f"Tick from 2 to {MOST_COMPARED} sweeps in the history to compare them.")
@@ -150,5 +181,7 @@ def sweep_report(sweep_id: str, whole_study: bool) -> str:
 def tuning_report(lease_id: str) -> str:
     from orchestrator.app import tunings
 
+    if why := _lacking():
+        raise InputError(why)
     lease = lease_with_id(lease_id)
     return tunings.report_page(tunings.Stored(lease, tuning_in(lease)))

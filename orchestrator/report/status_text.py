@@ -46,4 +46,4 @@ def lease_note(lease: LeaseRecord) -> str:
         parts.append(f"saving {saving}, slowdown {slowdown}")
     elif lease.account.saved_j is not None:
         parts.append(f"saved about {energy_text(lease.account.saved_j)}")
-    return "; ".join(parts)
+    return "; ".join([*(part.removesuffix(".") for part in parts[:-1]), *parts[-1:]])

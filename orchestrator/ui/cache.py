@@ -13,7 +13,7 @@ from orchestrator.errors import SweepctlError
 T = TypeVar("T")
 MOST_KEPT = 64
 REST_FACTOR = 5
-"""A result stands for this many times as long as it took, since the node's cores belong to the jobs being measured."""
+"""Bringing a result up to date is followed by a rest this many times as long: the cores are the measured jobs'."""
 LONGEST_REST_S = 60.0
 RETRY_S = 5.0
 log = logging.getLogger("sweepctl")
@@ -32,7 +32,7 @@ class _Entry:
     value: Any = None
     problem: str | None = None
     version: Hashable = None
-    rests_until_s: float = 0.0
+    retry_s: float = 0.0
     job: Future[None] | None = None
 
 
@@ -41,6 +41,7 @@ class Cache:
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="results")
         self._lock = threading.Lock()
         self._entries: dict[Hashable, _Entry] = {}
+        self._rests_until_s = 0.0
 
     def once(self, work: Callable[[], T]) -> T:
         """Take a turn on the same thread, and keep nothing."""
@@ -52,13 +53,18 @@ class Cache:
             entry = self._entries[key] = self._entries.pop(key, _Entry())  # the latest asked for goes last
             if len(self._entries) > MOST_KEPT:
                 del self._entries[next(iter(self._entries))]
-            due = entry.job is None or entry.version != version or entry.problem is not None
-            if due and (entry.job is None or entry.job.done()) and time.monotonic() >= entry.rests_until_s:
+            if self._is_due(entry, version):
                 entry.job = self._worker.submit(self._fill, entry, version, work)
         if entry.job:
             wait([entry.job], max(0.0, patience_s))
         with self._lock:
             return Outcome(entry.value, entry.problem, entry.version == version and entry.problem is None)
+
+    def _is_due(self, entry: _Entry, version: Hashable) -> bool:
+        if entry.job is None:
+            return True
+        outdated = entry.version != version or entry.problem is not None
+        return outdated and entry.job.done() and time.monotonic() >= max(self._rests_until_s, entry.retry_s)
 
     def _fill(self, entry: _Entry, version: Hashable, work: Callable[[], object]) -> None:
         began_s, value, problem = time.thread_time(), entry.value, None
@@ -69,7 +75,9 @@ class Cache:
         except Exception as error:  # one sweep's odd data must not take the page from everybody else's
             log.exception("Results could not be worked out")
             problem = f"This could not be worked out ({type(error).__name__}). The terminal of `sweepctl ui` says why."
-        rest_s = min(LONGEST_REST_S, REST_FACTOR * (time.thread_time() - began_s))
+        now_s, rest_s = time.monotonic(), REST_FACTOR * (time.thread_time() - began_s)
         with self._lock:
+            if entry.value is not None:  # the first time also loads libraries, and somebody is waiting for it
+                self._rests_until_s = min(now_s + LONGEST_REST_S, max(now_s, self._rests_until_s) + rest_s)
             entry.value, entry.problem, entry.version = value, problem, version
-            entry.rests_until_s = time.monotonic() + (max(rest_s, RETRY_S) if problem else rest_s)
+            entry.retry_s = now_s + RETRY_S if problem else 0.0

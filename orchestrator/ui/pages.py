@@ -11,7 +11,7 @@ from orchestrator.analysis.caveats import ORIGINS
 from orchestrator.app import filtering, history, previews, savings
 from orchestrator.app.overview import Work, daemon_now, overview
 from orchestrator.app.previews import Preview
-from orchestrator.errors import InputError, SweepctlError, suggest
+from orchestrator.errors import InputError, suggest
 from orchestrator.gpu.monitor import Monitor
 from orchestrator.records import ENDED, State
 from orchestrator.results.sources import find_study
@@ -119,7 +119,7 @@ class Pages:
             outcome=outcome,
             origin_note=ORIGINS.get(work.origin),
             live=work.state not in ENDED or (outcome is not None and not outcome.current),
-            why_no_charts=previews.why_no_charts(),
+            reports=previews.why_no_reports() is None,
         )
 
     def history(self, asked: Asked) -> str:
@@ -148,7 +148,7 @@ class Pages:
             kinds={"": "any kind"} | {kind: f"{kind}s" for kind in history.KINDS},
             states={"": "any state"} | {str(state): str(state) for state in State},
             periods=PERIODS,
-            reports=previews.why_no_charts() is None,
+            reports=previews.why_no_reports() is None,
         )
 
     def savings(self, asked: Asked) -> str:
@@ -173,8 +173,8 @@ class Pages:
         return self._report(partial(previews.tuning_report, asked.id))
 
     def _report(self, write: Callable[[], str]) -> str:
-        if why := previews.why_no_charts():
-            raise SweepctlError(f"A report has charts. {why}")
+        if why := previews.why_no_reports():
+            raise InputError(f"A report cannot be written here. {why}")
         return self._cache.once(write)
 
 

@@ -1,7 +1,6 @@
 """The web server: on loopback, for those who have the token, and only to read."""
 
 import asyncio
-import functools
 import logging
 import re
 import secrets
@@ -12,7 +11,7 @@ from importlib import resources
 
 from aiohttp import web
 
-from orchestrator.app.previews import why_no_charts
+from orchestrator.app.previews import vega_library
 from orchestrator.errors import DeniedError, InputError, NotFoundError, SweepctlError
 from orchestrator.gpu.monitor import Monitor
 from orchestrator.ui.pages import Asked, Pages
@@ -54,15 +53,6 @@ def _script(read: Callable[[], str]) -> Handler:
 
 def _page_script() -> str:
     return resources.files(__package__).joinpath("templates/page.js").read_text(encoding="utf-8")
-
-
-@functools.cache
-def _vega_script() -> str:
-    if why := why_no_charts():
-        raise NotFoundError(why)
-    import vl_convert
-
-    return vl_convert.javascript_bundle()  # type: ignore[call-arg]
 
 
 def _page(write: Callable[[Asked], str], policy: str = PAGE_POLICY) -> Handler:
@@ -111,7 +101,7 @@ def application(token: str, monitor: Monitor) -> web.Application:
         "/lease/{id}": _page(pages.lease),
         "/lease/{id}/report": _page(pages.tuning_report, REPORT_POLICY),
         "/page.js": _script(_page_script),
-        "/vega.js": _script(_vega_script),
+        "/vega.js": _script(vega_library),
     }
     app = web.Application(middlewares=[guard])
     app.add_routes(web.get(path, handler) for path, handler in routes.items())

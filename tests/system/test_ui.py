@@ -1,6 +1,7 @@
 """`sweepctl ui` as a process, on the stand-in, and in Chromium."""
 
 import json
+import resource
 import shutil
 import signal
 import socket
@@ -11,12 +12,16 @@ import pytest
 
 from orchestrator import boot
 from orchestrator.gpu import monitor
+from tests.conftest import needs_root
 from tests.support.browser import PHONE, Browser, NoSandboxError
+from tests.support.node import FIRST, OPEN_TO_USERS, as_user
 from tests.support.standin import HANG, until
 
 NAME = "</script><img src=x onerror=alert(1)>'\"&amp;"
 STEPWISE = "until rm ticket 2>/dev/null || test -e go; do sleep 0.05; done; standin job 0 1 150"
 UNTIL_TOLD = "standin job 1 1 1000000 & until test -e enough; do sleep 0.1; done; kill $!"
+CLOCKS_DRAWN = """new Set([...document.querySelectorAll('figure[id$=energy-vs-graphics_mhz] .mark-symbol path')]
+    .map(mark => mark.__data__.datum.label).filter(label => label?.endsWith(' MHz'))).size"""
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -65,15 +70,13 @@ def test_a_night_is_watched_in_a_browser_until_the_daemon_and_the_page_stop(mach
         (machine.root / "ticket").touch()
         until(lambda done=done: machine.status(gated)["runs_done"] == done)
     shows(browser, f"#panel-{gated}", "3 of 4 runs")
-    points = "[...document.querySelectorAll('figure[id$=energy-vs-graphics_mhz] [aria-roledescription=circle]')].length"
-    browser.wait(f"{points} == 2")
+    browser.wait(f"{CLOCKS_DRAWN} == 2")
     shows(browser, "#queue", "later")
     shows(browser, ".gpu:first-child", NAME)
     for text in ("train", "Held at 650 W", "limit 650 W"):
         shows(browser, ".gpu:last-child", text)
     browser.wait("document.querySelector('figure[id^=chart-l][id$=power] svg.marks') != null")
     browser.resize(PHONE)
-    browser.wait("document.querySelector('figure svg.marks').width.baseVal.value < 360")
     assert not browser.overflows()
 
     (machine.root / "enough").touch()
@@ -85,7 +88,7 @@ def test_a_night_is_watched_in_a_browser_until_the_daemon_and_the_page_stop(mach
     assert browser.value("window.sameDocument")
 
     browser.follow(NAME)
-    assert browser.value(points) == 3 and browser.text("h1").startswith(NAME) and not browser.overflows()
+    assert browser.value(CLOCKS_DRAWN) == 3 and browser.text("h1").startswith(NAME) and not browser.overflows()
     browser.follow("Compare with…")
     assert not browser.overflows()
     browser.value(f"document.querySelector('[value={later}]').click()")
@@ -124,6 +127,27 @@ def test_it_needs_no_chart_library_sets_nothing_and_outlasts_a_gpu_that_hangs(ma
     assert machine.calls(0) == machine.calls(1) == []
     ui.kill()
     until(lambda: not machine.processes(), what="the end of the child that reads the GPUs")
+
+
+def test_under_a_limit_on_addresses_it_says_why_it_has_no_charts_and_still_gives_the_report(machine):
+    machine.cli("run", "--simulate", "h100", "--builtin", "gemm", "--caps", "300,500")
+    _, url = start_ui(machine, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (8 << 30, 8 << 30)))
+    until(lambda: "Energy saving" in fetch(url))
+    for page in (fetch(url), fetch(url.replace("/?", "/sweep/gemm/report?"))):
+        assert "ulimit -v" in page and "Energy saving" in page and "<figure" not in page
+
+
+@needs_root
+def test_another_user_sees_a_failure_but_not_the_job_s_output(machine):
+    machine.configure(OPEN_TO_USERS)
+    machine.daemon()
+    failed = machine.submit(machine.spec(["sh", "-c", "echo pass$((1 + 1))word; exit 3"], gpus=[0]))
+    machine.reach("failed", failed)
+    pages = []
+    for options in ({}, as_user(machine, FIRST)):
+        pages.append(fetch(start_ui(machine, **options)[1].replace("/?", f"/sweep/{failed}?")))
+    assert ["status 3" in page for page in pages] == [True, True]
+    assert ["pass2word" in page for page in pages] == [True, False]
 
 
 def test_the_monitor_drops_stale_readings_and_lets_go_of_the_driver_when_nobody_looks(machine, monkeypatch):

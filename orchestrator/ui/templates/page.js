@@ -22,14 +22,12 @@ function loadVega() {
 
 // A chart is drawn out of sight and then swapped in, so that it neither flickers nor moves the page.
 async function draw(figure) {
-  const before = drawn.get(figure), text = figure.dataset.spec, width = figure.clientWidth;
-  if (before?.text === text && before.width === width) return;
+  const before = drawn.get(figure), text = figure.dataset.spec;
+  if (before?.text === text) return;
   const sheet = document.createElement("div");
   try {
     await loadVega();
-    const spec = fitted(JSON.parse(text), width, Number(figure.dataset.height));
-    const chart = await vegaEmbed(sheet, spec, {renderer: "svg", actions: false});
-    drawn.set(figure, {text, width, chart});
+    drawn.set(figure, {text, chart: await vegaEmbed(sheet, JSON.parse(text), {renderer: "svg", actions: false})});
   } catch (error) {
     sheet.textContent = `This chart is missing: ${error.message}.`;
     drawn.delete(figure);
@@ -38,20 +36,8 @@ async function draw(figure) {
   before?.chart.finalize();
 }
 
-// A single plot takes the width that it has, and keeps the size of its text. One of several panels is scaled instead.
-function fitted(spec, width, height) {
-  if (typeof spec.width !== "number") return spec;
-  if (spec.config?.title) spec.config.title.limit = width - 20;
-  return {...spec, width, height: height || spec.height, autosize: {type: "fit-x", contains: "padding"}};
-}
-
-let drawing = Promise.resolve();
-
-function drawAll() {
-  drawing = drawing.then(async () => {
-    for (const figure of document.querySelectorAll("figure[data-spec]")) await draw(figure);
-  });
-  return drawing;
+async function drawAll() {
+  for (const figure of document.querySelectorAll("figure[data-spec]")) await draw(figure);
 }
 
 function copyAttributes(old, fresh) {
@@ -122,5 +108,4 @@ async function keepCurrent() {
   }
 }
 
-addEventListener("resize", drawAll);
 keepCurrent();

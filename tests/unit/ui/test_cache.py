@@ -25,6 +25,14 @@ def test_a_version_is_worked_out_once_and_stands_in_for_the_next(monkeypatch):
     assert kept.get("a", 2, work, PATIENT_S) == Outcome(2, None, current=True) and calls == [1, 2]
 
 
+def test_during_a_rest_nothing_is_brought_up_to_date_but_what_is_new_is_worked_out(monkeypatch):
+    monkeypatch.setattr(cache, "REST_FACTOR", 1e9)
+    kept = Cache()
+    for key, version in (("a", 1), ("b", 1), ("a", 2)):
+        assert kept.get(key, version, lambda: sum(range(10**6)), PATIENT_S).current
+    assert not kept.get("b", 2, list, PATIENT_S).current and kept.get("c", 1, list, PATIENT_S).current
+
+
 def test_a_failure_is_told_beside_the_last_result_and_tried_again(monkeypatch):
     monkeypatch.setattr(cache, "REST_FACTOR", 0)
     monkeypatch.setattr(cache, "RETRY_S", 0)

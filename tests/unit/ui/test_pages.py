@@ -228,4 +228,3 @@ def test_without_the_libraries_that_draw_it_says_why_and_shows_the_rest(ask, mon
     monkeypatch.setitem(sys.modules, "vl_convert", None)
     for page in (ask("/"), ask(f"/sweep/{ids[0]}"), ask("/compare", sweep=ids)):
         assert "lacks vl-convert-python" in page and "900 MHz" in page and "<figure" not in page
-    assert "pip install vl-convert-python" in ask(f"/sweep/{ids[0]}/report", 503)
