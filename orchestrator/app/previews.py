@@ -1,6 +1,7 @@
 """Results as the live page shows them, finished or not. All but the charts works without the libraries that draw."""
 
 import importlib.util
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -85,6 +86,9 @@ def _drawn(draw: "Callable[[], Sequence[Chart]]") -> "tuple[Sequence[Chart], str
         return draw(), None
     except (SweepctlError, ImportError) as error:
         return [], _lacking() or f"Charts cannot be drawn: {error}"
+    except Exception as error:  # the answer and the tables stand without them
+        logging.getLogger("sweepctl").exception("Charts could not be drawn")
+        return [], f"The charts failed ({type(error).__name__}). The terminal of `sweepctl ui` says why."
 
 
 def study_of(sweep_id: str) -> Found:

@@ -223,6 +223,12 @@ def test_the_line_of_power_breaks_where_nothing_was_read():
     assert trace_lines([(54, 100), (48, 200), (6, 50), (0, 0)], 200) == [[(10, 50), (20, 0)], [(90, 75), (100, 100)]]
 
 
+def test_a_chart_that_fails_leaves_the_answer(ask, monkeypatch):
+    monkeypatch.setattr("orchestrator.report.gallery.Gallery.draw", lambda *_: 1 / 0)
+    text = words(ask(f"/sweep/{measured(1)}"))
+    assert "The charts failed (ZeroDivisionError)" in text and "Energy saving 30.0%" in text
+
+
 def test_without_the_libraries_that_draw_it_says_why_and_shows_the_rest(ask, monkeypatch):
     ids = [measured(1), measured(2)]
     monkeypatch.setitem(sys.modules, "vl_convert", None)
