@@ -131,10 +131,10 @@ def test_a_narrow_terminal_gets_whole_words_and_whole_commands_and_no_colour(mac
 def test_no_winner_is_named_among_different_workloads(machine):
     spec = machine.spec(None, workload={"builtin": ["stream", "cg"]}, protocol={"min_measure": 1})
     said = machine.cli("run", spec, "--simulate", "h100").stdout
-    assert "workload=cg " in said and "different work" in said and "leave the GPU" not in said
+    assert "workload=cg " in said and "none overall" in said and "leave the GPU" not in said
     machine.cli("report", "test")
     page = (machine.root / "report.html").read_text()
-    assert "One answer for each workload" in page and '"winner":true' not in page
+    assert "One answer for each" in page and '"winner":true' not in page
     assert machine.json("best", "test")["one_workload"] is False
     assert "No measured point" in machine.cli("best", "test", "--max-power", "1", status=1).stdout
 
