@@ -136,7 +136,7 @@ def test_no_winner_is_named_among_different_workloads(machine):
     page = (machine.root / "report.html").read_text()
     assert "One answer for each" in page and '"winner":true' not in page
     assert machine.json("best", "test")["one_workload"] is False
-    assert "No measured point" in machine.cli("best", "test", "--max-power", "1", status=1).stdout
+    assert "no point meets the limits" in machine.cli("best", "test", "--max-power", "1", status=1).stdout
 
 
 def test_after_a_run_the_database_is_one_file_that_can_be_copied(machine):
