@@ -32,7 +32,7 @@ test-lowest: $(VENV)/.test
 
 # Record a release under tests/fixtures, for the tests named test_released.py: make pin RELEASE=commit
 pin: $(VENV)/.test
-	cd tests/support && $(abspath $(BIN))/python -m released.pin $(or $(RELEASE),$(error name a commit or tag: make pin RELEASE=v0.1.0))
+	cd tests/support && $(abspath $(BIN))/python -m released.pin $(or $(RELEASE),$(error name a commit or tag: make pin RELEASE=v0.2.0))
 
 $(VENV)/.product: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

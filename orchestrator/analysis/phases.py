@@ -80,7 +80,7 @@ def _lowest_held_w(power_w: np.ndarray) -> float:
 def _floor(power_w: np.ndarray) -> tuple[float, float]:
     """The lowest level that the trace holds, and the power that is clearly above it."""
     near = power_w <= IDLE_BAND * _lowest_held_w(power_w) + 1
-    stride = 1 + np.count_nonzero(near) // SAMPLES_AT_ONCE  # A median needs no more samples than that.
+    stride = 1 + int(np.count_nonzero(near)) // SAMPLES_AT_ONCE  # A median needs no more samples than that.
     if not near[::stride].any():
         stride = 1
     near = near[::stride]
