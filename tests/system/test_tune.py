@@ -193,3 +193,10 @@ def test_with_no_signal_it_says_so_and_changes_nothing(machine):
 def test_without_the_right_to_set_it_is_refused_before_the_job_starts(machine):
     machine.cli("tune", "--gpus", 0, "--", "touch", "ran", status=2, env={"SWEEPCTL_READ_ONLY": "1"})
     assert not (machine.root / "ran").exists()
+
+
+def test_a_tuning_that_no_daemon_lent_can_be_deleted_as_soon_as_it_ends(machine):
+    let_finish(machine, start_until_changed(machine))
+    assert machine.json("delete", "job", "--yes") == {"deleted": [summary(machine)["id"]]}
+    assert not list(machine.home.glob("leases/*.json"))
+    assert "There is no" in machine.cli("show", "job", status=2).stderr
