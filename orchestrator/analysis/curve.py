@@ -83,6 +83,8 @@ class _Parabolas(NamedTuple):
     members: NDArray[np.intp]
     weights: Floats
     """Of the members, in the value at the point."""
+    shares: Floats
+    """The part of one mean's noise that is left in that value."""
     residuals: Floats
     """The matrix that leaves what the parabola does not explain."""
 
@@ -96,7 +98,8 @@ def _parabolas(positions: tuple[float, ...], size: int) -> _Parabolas:
     offsets = x[members] - x[:, None]
     design = (offsets / np.abs(offsets).max(axis=1, keepdims=True))[..., None] ** np.arange(TERMS)
     solution = np.linalg.pinv(design)
-    return _Parabolas(members, solution[:, 0], np.eye(size) - design @ solution)
+    weights = solution[:, 0]
+    return _Parabolas(members, weights, (weights**2).sum(axis=1), np.eye(size) - design @ solution)
 
 
 def _roughness(positions: Sequence[float], y: Floats) -> Floats:
@@ -121,10 +124,10 @@ class _Smoothed(NamedTuple):
 
 
 def _smoothed(positions: tuple[float, ...], y: Floats, size: int) -> _Smoothed:
-    members, weights, residuals = _parabolas(positions, size)
-    values = (weights * y[members]).sum(axis=1)
-    shares = (weights**2).sum(axis=1)
-    variances = ((residuals @ y[members][..., None]) ** 2).sum(axis=(1, 2)) / (size - TERMS)
+    members, weights, shares, residuals = _parabolas(positions, size)
+    around = y[members]
+    values = (weights * around).sum(axis=1)
+    variances = ((residuals @ around[..., None]) ** 2).sum(axis=(1, 2)) / (size - TERMS)
     noise = _roughness(positions, y)[members[:, :-2]].mean(axis=1)
     near = (y - values) ** 2 <= FARTHEST_DEVIATIONS**2 * variances
     good = near & (variances <= WORST_FIT * noise) & (variances > IDENTICAL) & (np.abs(values - y) < 1)
@@ -132,7 +135,7 @@ def _smoothed(positions: tuple[float, ...], y: Floats, size: int) -> _Smoothed:
     shared = np.maximum(0, variances - noise)
     nearest = _parabolas(positions, NEAREST)
     apart = (values - (nearest.weights * y[nearest.members]).sum(axis=1)) ** 2
-    misfit = np.maximum(0, apart - noise * ((nearest.weights**2).sum(axis=1) - shares))
+    misfit = np.maximum(0, apart - noise * (nearest.shares - shares))
     errors = noise * shares + shared + misfit
     return _Smoothed(*(column.tolist() for column in (values, errors, shares, noise, good)))
 

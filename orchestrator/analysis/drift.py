@@ -43,5 +43,6 @@ def drift(summaries: Sequence[Summary]) -> Drift | None:
     if freedom <= 0:
         return Drift(100 * slope, None)
     scatter = sum((y - level - slope * x) ** 2 for x, y in zip(shares, offsets, strict=True)) / freedom
-    error = math.sqrt(scatter / (statistics.pvariance(shares) * len(shares)))
+    middle = statistics.fmean(shares)
+    error = math.sqrt(scatter / sum((share - middle) ** 2 for share in shares))
     return Drift(100 * slope, 100 * t_quantile(freedom) * error)

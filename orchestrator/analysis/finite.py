@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from orchestrator.records import Run
@@ -30,8 +30,9 @@ def finite_or_none(value: Any) -> Any:
     return value
 
 
-def all_finite(numbers: Iterable[float | None]) -> bool:
-    return all(map(math.isfinite, filter(None, numbers)))
+def all_finite(numbers: Collection[float | None]) -> bool:
+    """A finite sum settles it, and is quicker to find."""
+    return math.isfinite(sum(filter(None, numbers), 0.0)) or all(map(math.isfinite, filter(None, numbers)))
 
 
 def finite_run(run: Run) -> Run:

@@ -23,8 +23,6 @@ END_DIP_STEPS = 4
 
 def _dips(line: dict[float, Summary], name: str, sign: int) -> set[Summary]:
     """Points that lie further below each neighbour than the curve could fall over the distance between them."""
-    if all(summary.count >= FEWEST_TO_OUTVOTE for summary in line.values()):
-        return set()
     curve = [(value, summary, mean) for value, summary in line.items() if (mean := summary.mean_of(name)) and mean > 0]
     if len(curve) < SHORTEST_CURVE:
         return set()
@@ -56,6 +54,8 @@ def _dips(line: dict[float, Summary], name: str, sign: int) -> set[Summary]:
 
 def lucky_points(summaries: Sequence[Summary], name: str, sign: int = 1) -> set[Summary]:
     """Lone dips in a curve, and pairs of repeats that disagree. `sign` is -1 where more is better."""
+    if all(summary.count >= FEWEST_TO_OUTVOTE for summary in summaries):
+        return set()
     found = {summary for summary in summaries if summary.count == 2 and (summary.scatter(name) or 0) > DISAGREEMENT**2}
     for knob in every_knob():
         for line in lines(summaries, knob):

@@ -53,9 +53,11 @@ def quantities_of(run: Run, readings: Sequence[str] = ()) -> Quantities:
     """A caller with many runs passes the `reading_names()`."""
     found = {name: getattr(run, name) for name in readings or reading_names()}
     found |= run.metrics
-    if units := _units_done(run):
-        found |= {name: value / units for name, value in run.metrics.items() if value and name.endswith("_energy_j")}
-    energy_j, time_s = _energy_and_time(run)
+    energy_j, time_s = run.energy_j, run.time_s
+    if "units_per_s" in run.metrics:
+        energy_j, time_s = _energy_and_time(run)
+        if units := _units_done(run):
+            found |= {name: j / units for name, j in run.metrics.items() if j and name.endswith("_energy_j")}
     found[ENERGY], found[TIME], found[POWER] = energy_j, time_s, run.power_w
     found[EDP] = found[ED2P] = None
     if energy_j and time_s:

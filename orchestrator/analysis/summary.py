@@ -191,7 +191,9 @@ def gather(runs: Iterable[Run], places: Places | None = None) -> list[Summary]:
     for run in runs:
         if not run.usable:
             continue
-        spelling = run.graphics_mhz, run.memory_mhz, run.power_limit_w, repr(run.params), repr(run.details.get("knobs"))
+        params = repr(run.params) if run.params else None
+        knobs = repr(run.details["knobs"]) if "knobs" in run.details else None
+        spelling = run.graphics_mhz, run.memory_mhz, run.power_limit_w, params, knobs
         if (place := places.get(spelling)) is None:
             place = places[spelling] = Place(run.point)
         key = place.point.key

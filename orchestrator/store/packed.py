@@ -9,7 +9,12 @@ from orchestrator.records import Run
 
 RUN_FIELDS = tuple(field.name for field in dataclasses.fields(Run))
 JSON_FIELDS = ("params", "metrics", "details")
-PAGE = 5000
+RECURRING_FIELDS = (
+    *("stage", "status", "verdict", "mechanism", "energy_source", "graphics_mhz", "memory_mhz", "power_limit_w"),
+    *("achieved_memory_mhz", "enforced_limit_w"),
+)
+"""These have few values, of which the runs of a page share one copy."""
+PAGE = 2500
 MOST_SWEEPS = 500
 """How many sweeps are asked for at once."""
 
@@ -26,6 +31,9 @@ def unpack(page: Sequence[PackedRun], fields: Sequence[str] = RUN_FIELDS) -> lis
     for name in JSON_FIELDS:
         # As one document, a column is parsed several times faster, and its rows share their keys in memory.
         columns[name] = json.loads(f"[{','.join(columns[name])}]", parse_constant=lambda _: None)
+    for name in columns.keys() & RECURRING_FIELDS:
+        first: dict[Any, Any] = {}
+        columns[name] = list(map(first.setdefault, columns[name], columns[name]))
     columns["flags"] = [text.split(";") if text else [] for text in columns["flags"]]
     missing = [None] * len(page)
     return list(zip(sweep_ids, map(Run, *(columns.get(name, missing) for name in RUN_FIELDS)), strict=True))

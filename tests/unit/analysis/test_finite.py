@@ -46,3 +46,8 @@ def test_json_stays_finite(values, counts_work, count):
     everything += [recommendation.to_json() for recommendation in recommendations]
     text = json.dumps(everything, allow_nan=False) + str(tables.points(results.sweep, results.summaries))
     assert not {"inf", "nan"} & set(re.findall(r"[a-z]+", text))
+
+
+def test_numbers_whose_sum_overflows_are_still_finite():
+    assert finite.all_finite([1e308, 1e308, None])
+    assert not finite.all_finite([math.inf, -math.inf]) and not finite.all_finite([1.0, math.nan])
