@@ -163,18 +163,8 @@ class Sample(NamedTuple):
     energy_mj: int | None = None
 
 
-class _Slotted:
-    """For a record that is held by the ten thousand. Slots spare each a dict, and `vars` gives a copy of its fields."""
-
-    __slots__: tuple[str, ...] = ()
-
-    @property
-    def __dict__(self) -> Json:  # type: ignore[override]
-        return {name: getattr(self, name) for name in self.__slots__}
-
-
-@dataclass(slots=True)
-class Run(_Slotted):
+@dataclass
+class Run:
     """One measurement of a point. Time and energy are per execution of the workload."""
 
     repeat: int = 0

@@ -26,4 +26,7 @@ def test_a_page_gives_back_its_runs_with_one_copy_of_a_recurring_value():
 def test_a_run_serves_as_any_plain_record_does():
     run = RUNS[2]
     assert vars(run) == dataclasses.asdict(run)
+    changed = copy.copy(run)
+    changed.note = "a program's own"
+    assert vars(changed) is vars(changed) and vars(changed)["note"] == changed.note
     assert Run(**vars(run)) == copy.copy(run) == copy.deepcopy(run) == pickle.loads(pickle.dumps(run)) == run
