@@ -17,8 +17,7 @@ from orchestrator.app.tunings import Stored, earlier_tuning
 from orchestrator.clock import Clock
 from orchestrator.errors import InputError, SweepctlError
 from orchestrator.gpu.backend import backend_for
-from orchestrator.gpu.device import ActivityCounters, Gpu, GpuInfo, counters_of
-from orchestrator.gpu.nvidia.dcgm import open_dcgm
+from orchestrator.gpu.device import Gpu, GpuInfo
 from orchestrator.lease.borrowed import Lease
 from orchestrator.lease.records import Account, LeaseKind, LeaseRecord, Terms, new_lease_id
 from orchestrator.records import Json, Origin, Setting, State
@@ -146,10 +145,6 @@ def _open_gpus(request: Request, running: RunningJob | None) -> Sequence[Gpu]:
     return running.gpus_among(gpus) if running and not request.gpus else gpus
 
 
-def _counters(gpu: Gpu) -> ActivityCounters | None:
-    return counters_of(gpu) or open_dcgm(gpu.info.uuid)
-
-
 def _opening(name: str, gpus: Sequence[GpuInfo], loop: Loop, request: Request) -> str:
     where = f"{name} on {' + '.join(map(str, gpus))}"
     doing = f"Watching {where}. Nothing is set." if request.dry_run else f"Tuning {where} for {loop.goal_text}."
@@ -200,7 +195,8 @@ def _tune_job(request: Request, goal: Goal, trace: Trace | None, tell: Tell) -> 
         memory = _memory(request, name, gpus[0], tell)
         lease = None if request.dry_run else _lease(request, name, gpus, running, tell)
         try:
-            observer = Observer([CardReader(gpu, _counters(gpu)) for gpu in opened], heard.source, Clock())
+            cards = [CardReader(gpu, backend_for().counters(gpu)) for gpu in opened]
+            observer = Observer(cards, heard.source, Clock())
             setter = LeaseSetter(lease) if lease else None
             gpus, choices = (lease.grant.gpus, lease.grant.choices) if lease else (gpus, {})
             loop = Loop(observer, options_for(goal, gpus, choices, request.pace.is_server(command)), setter, memory)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from orchestrator.clock import Clock
-from orchestrator.gpu.device import Gpu, GpuInfo, Value
+from orchestrator.gpu.device import ActivityCounters, Gpu, GpuInfo, Value
 
 
 class Backend(Protocol):
@@ -13,6 +13,9 @@ class Backend(Protocol):
 
     def open(self, wanted: Sequence[int | str] | None = None) -> Sequence[Gpu]:
         """Open the wanted GPUs in this process, each once, without a call into the others. None opens all."""
+
+    def counters(self, gpu: Gpu) -> ActivityCounters | None:
+        """The card's own, or else those of a service that the site runs. Asking the service can take seconds."""
 
     def visible(self, present: Sequence[GpuInfo], env: Mapping[str, str]) -> list[GpuInfo] | None:
         """The GPUs that a program with this environment sees, in its order. None if the environment does not say."""

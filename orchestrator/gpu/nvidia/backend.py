@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from orchestrator import boot
 from orchestrator.gpu import probe
-from orchestrator.gpu.device import Gpu, GpuInfo, Value, matching
+from orchestrator.gpu.device import ActivityCounters, Gpu, GpuInfo, Value, counters_of, matching
 from orchestrator.gpu.nvidia import rights, spelling
 from orchestrator.knobs import APPLICATION_CLOCKS
 
@@ -36,6 +36,11 @@ class NvidiaBackend:
         from orchestrator.gpu.nvidia import nvml
 
         return nvml.discover() if wanted is None else nvml.open_gpus(wanted)
+
+    def counters(self, gpu: Gpu) -> ActivityCounters | None:
+        from orchestrator.gpu.nvidia.dcgm import open_dcgm
+
+        return counters_of(gpu) or open_dcgm(gpu.info.uuid)
 
     def visible(self, present: Sequence[GpuInfo], env: Mapping[str, str]) -> list[GpuInfo] | None:
         if VISIBLE not in env:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from orchestrator.clock import Clock, VirtualClock
 from orchestrator.errors import InputError, suggest
-from orchestrator.gpu.device import GpuInfo, Value, select_each
+from orchestrator.gpu.device import ActivityCounters, Gpu, GpuInfo, Value, counters_of, select_each
 from orchestrator.gpu.nvidia import spelling
 from orchestrator.gpu.simulated import cards
 from orchestrator.gpu.simulated.simulator import SimulatedGpu
@@ -24,6 +24,9 @@ class SimulatedBackend:
 
     def open(self, wanted: Sequence[int | str] | None = None) -> list[SimulatedGpu]:
         return [SimulatedGpu(self._model, gpu.index, self._clock, self._seed) for gpu in self.survey(wanted=wanted)]
+
+    def counters(self, gpu: Gpu) -> ActivityCounters | None:
+        return counters_of(gpu)
 
     def visible(self, present: Sequence[GpuInfo], env: Mapping[str, str]) -> list[GpuInfo] | None:
         """No environment hides a model."""
