@@ -246,14 +246,14 @@ class Recommendation:
     groups: list[Group]
     cards: list[CardAnswer] = field(default_factory=list)
     """Empty unless it is a study of several."""
-    one_model: bool = True
+    cards_comparable: bool = True
     """Whether the cards are of one model and share a setting. If not, only each card has an answer."""
     exec_line: str | None = None
     """The command that runs a job at the overall winner's setting."""
 
     @property
     def found(self) -> bool:
-        if not self.one_model:
+        if not self.cards_comparable:
             return any(card.own.found for card in self.cards)
         if not self.one_workload:
             return any(group.answer.winner for group in self.groups)

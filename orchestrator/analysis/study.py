@@ -175,7 +175,9 @@ class Digest:
         competing = on_most_cards(self.points)
         if why := self._why_none_overall(competing):
             one_workload = all(answer.one_workload for answer in self._answers)
-            whole = Recommendation(last, question.goal, Answer(None, [why]), one_workload, None, [], one_model=False)
+            whole = Recommendation(
+                last, question.goal, Answer(None, [why]), one_workload, None, [], cards_comparable=False
+            )
         else:
             whole = best.answer_points(last, competing, question)
             notes = self._on_those_left_out(competing)

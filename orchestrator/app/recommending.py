@@ -37,7 +37,7 @@ def _baseline(recommendation: Recommendation, winner: Winner) -> Baseline:
 
 def _recommended(recommendation: Recommendation, measured_on_this_card: bool) -> Recommended:
     sweep = recommendation.sweep
-    if not recommendation.one_model:
+    if not recommendation.cards_comparable:
         raise InputError(
             f"{sweep.name} has no one answer for these GPUs. {recommendation.overall.notes[0]} Name the sweep of a "
             f"card like yours by its id, from `sweepctl best {sweep.name}`."

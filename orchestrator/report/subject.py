@@ -123,7 +123,7 @@ class Subject:
 
     @cached_property
     def _winning(self) -> set[str]:
-        if self.recommendation and not self.recommendation.one_model:
+        if self.recommendation and not self.recommendation.cards_comparable:
             return set()  # no card's answer is that of a mean over models
         if (
             self.recommendation
@@ -137,7 +137,7 @@ class Subject:
         """The answer, or where there is one for each model of card or amount of work, those that were chosen."""
         if (whole := self.recommendation) is None:
             return [({}, None)]
-        if whole.one_model:
+        if whole.cards_comparable:
             return self._answers_in(whole)
         named = zip(card_names(whole.sweeps), whole.cards, strict=True)
         return [({"card": name} | params, one) for name, card in named for params, one in self._answers_in(card.own)]
