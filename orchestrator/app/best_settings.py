@@ -20,16 +20,15 @@ def _model(name: str) -> str:
 
 
 def check_applies(sweep: Sweep | LeaseRecord, gpu: GpuInfo, warn: Callable[[str], None]) -> None:
+    again = "Tune the job on this card" if isinstance(sweep, LeaseRecord) else "Run the sweep on this card"
     if sweep.simulated:
-        raise InputError(
-            f"--best: {sweep.name} was simulated, so its answer says nothing of {gpu}. Run the sweep on this card."
-        )
+        raise InputError(f"--best: {sweep.name} was simulated, so its answer says nothing of {gpu}. {again}.")
     if sweep.gpu_name is None:
         warn(f"{sweep.name} does not say which card it was measured on, so its answer may not suit {gpu}.")
     elif _model(gpu.name) not in map(_model, sweep.gpu_name.split(GROUP_SEPARATOR)):
         raise InputError(
             f"--best: {sweep.name} was measured on {sweep.gpu_name}, and its answer does not carry over to {gpu}. "
-            "Run the sweep on this card, or give the setting with --clock, --memory or --cap."
+            f"{again}, or give the setting with --clock, --memory or --cap."
         )
     if sweep.driver and sweep.driver != gpu.driver:
         warn(

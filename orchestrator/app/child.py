@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from orchestrator.app.programs import not_runnable
 from orchestrator.errors import InputError
 from orchestrator.processes import Identity
 
@@ -53,7 +54,7 @@ def check_command(command: Sequence[str]) -> None:
     if not command:
         raise InputError("Give the command to run after `--`.")
     if shutil.which(command[0]) is None:
-        raise InputError(f"{command[0]!r} is not a program that can be run. Check its path and permissions.")
+        raise InputError(not_runnable(command[0]))
 
 
 def _as_a_shell_would(

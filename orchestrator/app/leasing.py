@@ -5,7 +5,7 @@ import os
 import re
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -51,8 +51,26 @@ def chosen_gpus(wanted: Sequence[int | str] | None) -> list[GpuInfo]:
     return allocation.usable(present, None if wanted is None else list(wanted))
 
 
-def open_lease(terms: Terms, tell: Callable[[str], None]) -> Lease:
+def open_lease(terms: Terms, gpus: Sequence[GpuInfo], tell: Callable[[str], None]) -> Lease:
     """Wait for the grant, or raise the refusal. Under sudo the lease is that of the user who called it."""
+    try:
+        return _granted(terms, tell)
+    except InputError as refusal:
+        raise type(refusal)(numbered(str(refusal), gpus)) from None
+
+
+def numbered(refusal: str, gpus: Sequence[GpuInfo]) -> str:
+    """A lender knows GPUs by their UUIDs, and the user by their numbers. The refusal of one may not be that of all."""
+    refused = next((gpu for gpu in gpus if refusal.startswith(gpu.uuid)), None)
+    if refused is None:
+        return refusal
+    text = f"GPU {refused.index} ({refused.uuid}){refusal.removeprefix(refused.uuid)}"
+    return (
+        text if len(gpus) == 1 else f"{text} If the job does not need all {len(gpus)} GPUs, name its own with --gpus."
+    )
+
+
+def _granted(terms: Terms, tell: Callable[[str], None]) -> Lease:
     if not 0 < len(terms.name) <= LONGEST_NAME:
         raise InputError(f"--name: give 1 to {LONGEST_NAME} characters.")
     if terms.duration_s is not None and terms.duration_s <= 0:
@@ -160,18 +178,24 @@ def job_to_cancel(name: str) -> LeaseRecord | None:
     return in_force[0]
 
 
-@contextlib.contextmanager
-def sweeps_only(reference: str) -> Iterator[None]:
+def check_is_no_lease(reference: str) -> None:
     """`status` lists leases beside sweeps, so say which this is, and not that there is no such thing."""
-    try:
-        yield
-    except NotFoundError:
-        if (lease := find_lease(reference)) is None:
-            raise
+    from orchestrator.results.sources import find_study
+
+    with contextlib.suppress(NotFoundError), warnings.catch_warnings(action="ignore", category=SweepctlWarning):
+        find_study(reference)
+        return
+    if (lease := find_lease(reference)) is None:
+        return
+    if lease.kind == LeaseKind.TUNE:
         raise InputError(
-            f"{lease.name} ({lease.id}) is a lease, not a sweep. Its job and output are its owner's own; "
-            "`status`, `watch` and `cancel` take it."
-        ) from None
+            f"{lease.name} is a tuning. `sweepctl show {lease.id}` has its answer, `report` its charts, and "
+            "`exec --best` applies it. This command takes only sweeps."
+        )
+    raise InputError(
+        f"{lease.name} ({lease.id}) is a lease, not a sweep. Its job and output are its owner's own; "
+        "`status`, `watch` and `cancel` take it."
+    )
 
 
 def cancel_lease(lease: LeaseRecord) -> LeaseRecord:

@@ -71,7 +71,7 @@ class MeteredLease:
         self._lease: Lease | None = None
         try:
             if choice.setting:
-                self._lease = open_lease(replace(terms, setting=choice.setting), tell)
+                self._lease = open_lease(replace(terms, setting=choice.setting), gpus, tell)
                 self.outcome.setting, self.outcome.lease = self._lease.setting, self._lease.grant.id
             self._first = self._tally.read(START_PATIENCE_S)
         except BaseException:

@@ -2,12 +2,29 @@
 
 import os
 import shutil
+from typing import TYPE_CHECKING
 
 from orchestrator.errors import InputError
-from orchestrator.spec.model import Spec
+
+if TYPE_CHECKING:
+    from orchestrator.spec.model import Spec
 
 
-def check_programs(spec: Spec) -> None:
+def not_runnable(name: str, directory: str = ".") -> str:
+    """Why a command's first word is no program, with the remedy."""
+    path = os.path.join(directory, name)
+    if not os.path.isfile(path):
+        remedy = "Check its path and spelling."
+    elif os.access(path, os.X_OK):
+        remedy = f"It is not on the PATH, so write ./{name}."
+    elif name.endswith(".py"):
+        remedy = f"Write `python {name}`."
+    else:
+        remedy = "Put its interpreter before it, or set its x bit."
+    return f"{name!r} is not a program that can be run. {remedy}"
+
+
+def check_programs(spec: "Spec") -> None:
     """A placeholder, or a command that runs first, may yet supply what is missing, so those cases pass."""
     workload = spec.workload
     if workload is None or workload.setup or "{" in (workload.cwd or ""):
@@ -22,6 +39,4 @@ def check_programs(spec: Spec) -> None:
     for argv in filter(None, (workload.command, server_command)):
         program = os.path.join(directory, argv[0]) if "/" in argv[0] else argv[0]
         if "{" not in program and not shutil.which(program, path=search_path):
-            raise InputError(
-                f"workload.command: {argv[0]!r} is not a program that can be run. Check its path and its x bit."
-            )
+            raise InputError(f"workload.command: {not_runnable(argv[0], directory)}")

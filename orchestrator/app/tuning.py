@@ -165,7 +165,7 @@ def _lease(request: Request, name: str, gpus: Sequence[GpuInfo], running: Runnin
         duration_s=None if running else request.duration_s,
         attach=[*request.attach, *(running.foreign_pids if running else ())],
     )
-    return open_lease(terms, tell)
+    return open_lease(terms, gpus, tell)
 
 
 def _see_through(job: Job | RunningJob, worker: Worker, setter: LeaseSetter | None, tell: Tell) -> list[str]:

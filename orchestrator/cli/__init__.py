@@ -30,6 +30,7 @@ from orchestrator.cli import (
     ui,
     watching,
 )
+from orchestrator.cli.command import Command
 from orchestrator.errors import SweepctlError, SweepctlWarning
 
 TASKS: dict[str, tuple[Callable[..., object], ...]] = {
@@ -103,7 +104,7 @@ def build_app() -> typer.Typer:
         for command in commands:
             name = command.__name__.rstrip("_")
             settings = {"allow_interspersed_args": name not in WRAPPERS}
-            app.command(name, context_settings=settings, rich_help_panel=task)(command)
+            app.command(name, cls=Command, context_settings=settings, rich_help_panel=task)(command)
     app.command("slurm-job", hidden=True)(service.slurm_job)
     app.add_typer(database.app, name="db", rich_help_panel="Look after a node")
     return app

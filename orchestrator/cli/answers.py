@@ -9,7 +9,7 @@ from orchestrator import units
 from orchestrator.cli import output
 from orchestrator.cli.goals import Maximize, MaxPower, MaxSlowdown, Minimize, Require
 from orchestrator.cli.output import Json, SweepName
-from orchestrator.errors import InputError, NotFoundError
+from orchestrator.errors import InputError
 
 if TYPE_CHECKING:
     from orchestrator.analysis.answer import Recommendation, Winner
@@ -140,17 +140,7 @@ def best(
     use = _use(gpus, hours, price, co2, rest_of_node)
     if form and use and not as_json:
         raise InputError("--format prints only the setting. Leave it out to see the projection.")
-    try:
-        results = load(sweep)
-    except NotFoundError:
-        from orchestrator.app.tunings import find_tuning
-
-        if (stored := find_tuning(sweep)) is None:
-            raise
-        lease = stored.lease
-        raise InputError(
-            f"{lease.name} is a tuning. `sweepctl show {lease.id}` has its answer, and `exec --best` applies it."
-        ) from None
+    results = load(sweep)
     recommendation = results.recommend(
         per, same_work, minimize=minimize, maximize=maximize, max_slowdown=max_slowdown, max_power=max_power,
         require=require,

@@ -35,8 +35,7 @@ def pause(sweep: SweepName, as_json: Json = False) -> None:
     \b
     sweepctl pause train-clocks
     """
-    with leasing.sweeps_only(sweep):
-        _stop(sweep, State.PAUSED, as_json)
+    _stop(sweep, State.PAUSED, as_json)
 
 
 def cancel(sweep: SweepName, as_json: Json = False) -> None:
@@ -65,7 +64,7 @@ def resume(sweep: SweepName, accept_changes: AcceptChanges = False, as_json: Jso
     """
     from orchestrator.cli import terminal
 
-    with leasing.sweeps_only(sweep), terminal.watching() as observer:
+    with terminal.watching() as observer:
         outcome = control.resume(sweep, accept_changes, observer)
     if isinstance(outcome, list):
         tell_study(outcome, as_json)

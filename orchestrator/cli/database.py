@@ -8,6 +8,7 @@ import typer
 
 from orchestrator import units
 from orchestrator.cli import output
+from orchestrator.cli.command import Command
 from orchestrator.cli.output import Json
 from orchestrator.errors import InputError
 from orchestrator.paths import Home
@@ -26,7 +27,7 @@ def _existing() -> "Store":
     return local.store
 
 
-@app.command()
+@app.command(cls=Command)
 def upgrade(as_json: Json = False) -> None:
     """Create the schema, or bring it up to date.
 
@@ -42,7 +43,7 @@ def upgrade(as_json: Json = False) -> None:
     )
 
 
-@app.command()
+@app.command(cls=Command)
 def backup(path: Path, as_json: Json = False) -> None:
     """Write everything to a new SQLite file, while sweeps go on.
 
@@ -55,7 +56,7 @@ def backup(path: Path, as_json: Json = False) -> None:
     output.tell(as_json, {"path": str(path)}, f"Wrote {path}")
 
 
-@app.command()
+@app.command(cls=Command)
 def copy(
     url: Annotated[str, typer.Argument(help="For example postgresql://sweepctl@db/sweepctl")], as_json: Json = False
 ) -> None:
@@ -72,7 +73,7 @@ def copy(
     output.tell(as_json, counts._asdict(), f"{text} Leases copied or brought up to date: {counts.leases}.")
 
 
-@app.command()
+@app.command(cls=Command)
 def prune(
     older_than: Annotated[str, typer.Option(metavar="TIME", help="Sweeps that ended longer ago than this, like 90d.")],
     thin: Annotated[str | None, typer.Option(metavar="TIME", help="Keep one mean sample for each such period.")] = None,

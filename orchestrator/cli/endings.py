@@ -37,3 +37,10 @@ def format_for(path: Path | None, formats: Sequence[str], asked: str | None = No
     endings = ", ".join(f".{ENDINGS.get(form, form)}" for form in formats)
     other = f", or use `sweepctl {writer}`" if writer else ""
     raise InputError(f"-o {path}: this command cannot write that format. End the name in {endings}{other}.")
+
+
+def check_named_for(option: str, path: Path | None, form: str) -> None:
+    """For an option that writes one format. Any name will do but one that promises another."""
+    implied = implied_by(path)
+    if implied != form and implied in (*IMAGES, *DATA, *PAGES):
+        raise InputError(f"{option} writes {form.upper()}, which {path} does not suggest. End the name in .{form}.")

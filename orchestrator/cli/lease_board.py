@@ -18,7 +18,11 @@ def _title(lease: LeaseRecord) -> str:
 
 
 def _power_text(lease: LeaseRecord) -> str:
-    return "" if lease.account.power_w is None else f"{lease.account.power_w:.0f} W"
+    """Of a lease that has ended, the mean: its last reading says little."""
+    account, power_w = lease.account, lease.account.power_w
+    if lease.ended_at is not None and account.energy_j is not None and account.time_s:
+        power_w = account.energy_j / account.time_s
+    return "" if power_w is None else f"{power_w:.0f} W"
 
 
 def _age_text(lease: LeaseRecord) -> str:
@@ -36,13 +40,15 @@ def line(lease: LeaseRecord) -> str:
     text = f"{_title(lease)} ({lease.id}), {lease.owner}'s {lease.kind}: {lease.state}"
     if lease.granted_at is not None:
         text += f", {_age_text(lease)} at {lease.setting}"
-    if lease.account.power_w is not None:
-        text += f", {_power_text(lease)}"
+    if power := _power_text(lease):
+        text += f", {power}"
     return "; ".join(filter(None, (text, lease_note(lease))))
 
 
 def print_list(leases: Sequence[LeaseRecord]) -> None:
-    output.table("", COLUMNS, [_row(lease) for lease in leases])
+    columns = dict(zip(COLUMNS, zip(*map(_row, leases), strict=True), strict=True))
+    filled = {name: cells for name, cells in columns.items() if any(cells)}
+    output.table("", list(filled), list(zip(*filled.values(), strict=True)))
 
 
 def live_lines(leases: Sequence[LeaseRecord]) -> list[Any]:

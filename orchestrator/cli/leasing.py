@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from orchestrator import units
-from orchestrator.cli import goals, output
+from orchestrator.cli import endings, goals, output
 from orchestrator.cli.holding import Best, Cap, Clock, For, Memory
 from orchestrator.cli.output import Json
 from orchestrator.errors import InputError
@@ -77,6 +77,7 @@ def exec_(
     from orchestrator.app import executing, leasing
     from orchestrator.app.choosing import Wish
 
+    endings.check_named_for("--summary", summary, "json")
     leasing.check_writable("--summary", summary)
     goal = GoalChanges(minimize, maximize, max_slowdown, max_power, require or None)
     request = executing.Request(
@@ -127,13 +128,17 @@ def _print_savings(found: "Savings") -> None:
 
     totals, overall = found.totals, found.totals.overall
     used = f"{_amount_text(overall.energy_kwh)} kWh{_worth_text(found, overall.energy_kwh)}"
-    output.say(f"Measured: {overall.leases} lease{'' if overall.leases == 1 else 's'} used {used}.")
+    if metered := overall.leases - overall.unmetered:
+        output.say(f"Measured: {metered} lease{'' if metered == 1 else 's'} used {used}.")
     if overall.estimated:
         saved = f"{_saved_text(overall)} kWh{_worth_text(found, overall.saved_kwh)}"
         output.say(f"Estimated: {overall.estimated} of them saved {saved}.")
     if overall.estimated < overall.leases:
         others = overall.leases - overall.estimated
-        output.say(f"No saving is claimed for {others}: set by hand, or unlike the job or baseline that was measured.")
+        output.say(
+            f"No saving is claimed for {others}: set by hand, tuned too briefly, or unlike the job or baseline that "
+            "was measured."
+        )
     if overall.unmetered:
         output.say(f"The energy of {overall.unmetered} is unknown.")
     for title, group in (("user", totals.by_user), ("GPU", totals.by_gpu), ("name", totals.by_name)):
@@ -152,7 +157,7 @@ def savings(
     name: Annotated[str | None, typer.Option(help="Only the leases of this name.")] = None,
     as_json: Json = False,
 ) -> None:
-    """What leases used and saved, by user, GPU and name.
+    """What jobs under exec and tune used and saved, by user, GPU and name.
 
     \b
     sweepctl savings --since 30d --price 0.25 --co2 300

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from orchestrator import units
-from orchestrator.cli import output
-from orchestrator.cli.goals import Maximize, MaxPower, Minimize, Require
+from orchestrator.cli import endings, output
+from orchestrator.cli.goals import MaxPower, Require
 from orchestrator.cli.holding import For
 from orchestrator.cli.leasing import Attach, JobGpus, Summary, Wait, tell_beside_job
 from orchestrator.errors import InputError, NotFoundError
@@ -31,7 +31,10 @@ def _conclude(stored: "Stored", summary: Path | None, report: Path | None) -> No
     from orchestrator.app.tunings import report_page
     from orchestrator.report.tuning_text import closing_lines
 
-    tell_beside_job("\n".join(closing_lines(stored.lease, stored.tuning)))
+    lines = closing_lines(stored.lease, stored.tuning)
+    if report is None and stored.lease.id and stored.tuning.outcome.comparisons:
+        lines.append(f"  For pictures: `sweepctl report {stored.lease.id} -o tuning.html`")
+    tell_beside_job("\n".join(lines))
     if summary is not None:
         _write(summary, json.dumps(stored.to_json()) + "\n")
     if report is not None:
@@ -68,8 +71,10 @@ def report_tuning(stored: "Stored", goal: "GoalChanges", path: Path, as_json: bo
 def tune(
     command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND", show_default=False)] = None,
     pid: Annotated[int | None, typer.Option("--pid", metavar="PID", help="Tune a job that already runs.")] = None,
-    max_slowdown: Annotated[str | None, typer.Option(metavar="5%", help="The limit for the whole job; 5%.")] = None,
-    minimize: Minimize = None, maximize: Maximize = None, max_power: MaxPower = None, require: Require = None,
+    max_slowdown: Annotated[str | None, typer.Option(metavar="5%", help="For the whole job; 5% by default.")] = None,
+    minimize: Annotated[str | None, typer.Option(metavar="WHAT", help="energy, edp, ed2p, power or time.")] = None,
+    maximize: Annotated[str | None, typer.Option(hidden=True)] = None,
+    max_power: MaxPower = None, require: Require = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Set nothing; show signal, pace and phases.")] = False,
     simulate: Annotated[
         str | None, typer.Option(metavar="MODEL", help="A modelled job on an h100, a100, v100 or p100.")
@@ -107,6 +112,8 @@ def tune(
     from orchestrator.app import leasing, tuning
     from orchestrator.tuning.sources.choice import PaceOptions
 
+    for option, path, form in (("--summary", summary, "json"), ("--report", report, "html"), ("--trace", trace, "csv")):
+        endings.check_named_for(option, path, form)
     leasing.check_writable("--summary", summary)
     leasing.check_writable("--report", report)
     request = tuning.Request(

@@ -19,8 +19,9 @@ from orchestrator.records import ACTIVE, State
 from orchestrator.results.sources import find_study
 from orchestrator.status import Status
 
-NONE_YET = "No sweeps yet. `sweepctl init` writes a starter spec."
+NONE_YET = "No sweeps yet. `sweepctl init` writes a starter spec, and `sweepctl tune` needs none."
 RECENT_LEASES = 20
+RECENT_TUNINGS = 5
 MaybeSweep = Annotated[str | None, typer.Argument(metavar="SWEEP", show_default=False)]
 
 
@@ -36,6 +37,19 @@ def _active_leases() -> list[LeaseRecord]:
     except SweepctlError as error:
         output.warn(f"The leases cannot be listed. {error}")
         return []
+
+
+def _listed_leases(wanted: filtering.Filter, everything: bool) -> list[LeaseRecord]:
+    """Those in force, and the latest tunings, since they are results as sweeps are."""
+    active = list(filter(wanted.passes, _active_leases()))
+    limit = RECENT_TUNINGS + len(active) if wanted == filtering.NO_FILTER and not everything else None
+    try:
+        tunings = leasing.recorded_leases(Selection(kind=LeaseKind.TUNE, limit=limit))
+    except SweepctlError:  # without its database, a daemon still lists what runs
+        return active
+    shown = {lease.id for lease in active}
+    ended = [lease for lease in tunings if lease.id not in shown and wanted.passes(lease)]
+    return active + (ended if everything else ended[:RECENT_TUNINGS])
 
 
 def _list_leases(wanted: filtering.Filter, everything: bool, as_json: bool) -> None:
@@ -71,7 +85,7 @@ def _tell_one(reference: str, wanted: filtering.Filter, as_json: bool) -> None:
 
 def status(
     sweep: MaybeSweep = None,
-    everything: Annotated[bool, typer.Option("--all", help="List older sweeps that have ended too.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="List older sweeps and tunings too.")] = False,
     name: Annotated[str | None, typer.Option(metavar="PATTERN", help="Only these names: 'dgemm*'.")] = None,
     user: Annotated[str | None, typer.Option(metavar="PATTERN", help="Only these owners.")] = None,
     host: Annotated[str | None, typer.Option(metavar="PATTERN", help="Only these nodes: 'gpu0[1-4]'.")] = None,
@@ -83,7 +97,7 @@ def status(
     leases: Annotated[bool, typer.Option("--leases", help="List leases and tunings, past ones too.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show the progress of one study or lease, or list the unfinished and the recent sweeps.
+    """Show the progress of one study or lease, or list what runs and the recent sweeps and tunings.
 
     \b
     sweepctl status
@@ -102,16 +116,16 @@ def status(
     if as_json:
         output.emit([one.to_json() for one in statuses])
         return
-    active = list(filter(wanted.passes, _active_leases()))
+    listed = _listed_leases(wanted, everything)
     if statuses:
         board.print_list(statuses)
         if more:
             output.say("… and more; --all lists them.")
-    if active:
+    if listed:
         if statuses:
             output.say()
-        lease_board.print_list(active)
-    if not statuses and not active:
+        lease_board.print_list(listed)
+    if not statuses and not listed:
         unfiltered = wanted == filtering.NO_FILTER
         output.say(f"{NONE_YET}{Home.find().sudo_hint}" if unfiltered else "No sweep passes these filters.")
     if wanted == filtering.NO_FILTER:
@@ -129,8 +143,7 @@ def wait(
     sweepctl wait train-clocks --timeout 8h && sweepctl report train-clocks
     """
     timeout_s = output.parsed("--timeout", units.seconds, timeout)
-    with leasing.sweeps_only(sweep):
-        study = following.Followed(sweep)
+    study = following.Followed(sweep)
     ended = study.wait(timeout_s)
     statuses = study.statuses()
     if not ended:
@@ -214,8 +227,7 @@ def logs(
     \b
     sweepctl logs train-clocks --follow
     """
-    with leasing.sweeps_only(sweep):
-        ids = following.ids_of(sweep)
+    ids = following.ids_of(sweep)
     texts = dict.fromkeys(ids, "")
     last_shown = ids[0] if len(ids) == 1 else None
     for sweep_id, text in following.log_chunks(ids, follow):

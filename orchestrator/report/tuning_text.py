@@ -30,10 +30,15 @@ def evidence_sentence(tuning: Tuning) -> str:
     outcome = tuning.outcome
     if not outcome.comparisons:
         return "No setting was compared with the baseline, so no saving is claimed."
-    return (
-        f"Intervals are 95%, for the whole job, from {outcome.comparisons} comparisons with its own baseline "
+    comparisons = "1 comparison" if outcome.comparisons == 1 else f"{outcome.comparisons} comparisons"
+    text = (
+        f"Intervals are 95%, for the whole job, from {comparisons} with its own baseline "
         f"({duration_text(outcome.baseline_s)} in all)."
     )
+    lost_energy = outcome.energy_saving_pct is not None and outcome.energy_saving_pct < 0
+    if lost_energy and all(phase.setting.untouched for phase in outcome.phases):
+        text += " The job ran mostly at the baseline, so the loss is what trying other settings cost."
+    return text
 
 
 def phase_cells(phase: PhaseSummary) -> Sequence[str]:

@@ -18,7 +18,7 @@ from orchestrator.scheduler.tickets import Tie
 
 FOLDER = "leases"
 WRITE_PERIOD_S = 30.0
-"""An account that is not the last is written at most this often."""
+"""An account that is not the last is written at most this often, once the lease is past its first minute."""
 LATE_ACCOUNT_S = 30 * 86400.0
 """How long after a lease's end a borrower whose process cannot be seen may still give an account."""
 LENDER_DIED = "The process that had lent it has stopped."
@@ -77,7 +77,8 @@ class Book:
     def enter(self, page: Page, at_once: bool = True) -> None:
         """A full disk costs only the record's safety from a crash."""
         self.pages[page.record.id] = page
-        if not at_once and time.monotonic() - page.written_s < WRITE_PERIOD_S:
+        age_s = time.time() - page.record.created_at  # a user looks soon after the start, and then seldom
+        if not at_once and time.monotonic() - page.written_s < min(WRITE_PERIOD_S, age_s / 2):
             return
         page.copied, page.written_s = False, time.monotonic()
         data = {"record": page.record.to_json(), "uid": page.uid, "borrower": page.borrower, "lender": page.lender}

@@ -58,9 +58,9 @@ class PrintedWork(Source):
         if self._failure:
             return [f"Progress was no longer read: {self._failure}."]
         if not self._counter.has_matched:
-            return [f"--progress {self._pattern!r} matched nothing in {self._place}."]
+            return [f"--progress '{self._pattern}' matched nothing in {self._place}."]
         if self._reached is None:
-            return [f"The count that --progress {self._pattern!r} matched never rose. It must be a running total."]
+            return [f"The count that --progress '{self._pattern}' matched never rose. It must be a running total."]
         return []
 
 

@@ -7,9 +7,11 @@ import pytest
 from typer.testing import CliRunner
 
 from orchestrator.app.tunings import find_tuning
-from orchestrator.cli import build_app
+from orchestrator.cli import build_app, watching
 from orchestrator.errors import DeniedError, InputError, NotFoundError
 from orchestrator.lease.records import LeaseKind
+from orchestrator.records import Setting
+from orchestrator.report.tuning_text import evidence_sentence
 from orchestrator.scheduler.housekeeping import check_tuning_deletable
 from orchestrator.tuning import modelled
 from orchestrator.users import user_name
@@ -55,12 +57,37 @@ def test_the_next_job_of_that_name_on_that_card_starts_from_it():
     assert jobs[1]["energy_saving_pct"] > jobs[0]["energy_saving_pct"]
 
 
+def test_status_lists_the_latest_tunings_that_have_ended(monkeypatch):
+    monkeypatch.setattr(watching, "RECENT_TUNINGS", 1)
+    first, second = tune()["id"], tune()["id"]
+    listed = sweepctl("status")
+    assert second in listed and first not in listed and "No sweeps" not in listed
+    assert first in sweepctl("status", "--all")
+    assert second not in sweepctl("status", "--name", "other")
+
+
+@pytest.mark.parametrize(("option", "name"), [("--report", "a.pdf"), ("--trace", "a.json"), ("--summary", "a.csv")])
+def test_a_file_named_for_another_format_is_refused_before_the_job(option, name, tmp_path):
+    with pytest.raises(InputError, match=f"{option} writes"):
+        sweepctl("tune", "--simulate", "h100", option, name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_loss_at_the_baseline_is_explained():
+    stored = find_tuning(tune()["id"]).tuning
+    phases = tuple(replace(phase, setting=Setting()) for phase in stored.outcome.phases)
+    lost = replace(stored, outcome=replace(stored.outcome, comparisons=1, energy_saving_pct=-0.5, phases=phases))
+    assert "1 comparison with" in evidence_sentence(lost) and "the loss is" in evidence_sentence(lost)
+    assert "the loss is" not in evidence_sentence(stored)
+
+
 def test_what_only_a_sweep_can_answer_is_refused_with_the_reason():
     tune()
     with pytest.raises(InputError, match="answers only its own goal"):
         sweepctl("report", NAME, "--max-slowdown", "10%")
-    with pytest.raises(InputError, match=r"is a tuning\. `sweepctl show l"):
-        sweepctl("best", NAME)
+    for words in (["best"], ["export"], ["wait"], ["logs"], ["fleet"], ["compare", NAME], ["plot"]):
+        with pytest.raises(InputError, match=r"is a tuning\. `sweepctl show l"):
+            sweepctl(*words, NAME)
     with pytest.raises(InputError, match="has no runs"):
         sweepctl("show", NAME, "--run", "1")
     with pytest.raises(NotFoundError, match="There is no sweep 'other'"):
