@@ -59,6 +59,8 @@ def _phase_line(phase: PhaseSummary, dry_run: bool) -> str:
 def closing_lines(lease: LeaseRecord, tuning: Tuning) -> list[str]:
     title = f"{lease.name} ({lease.id})" if lease.id else lease.name
     lines = [f"{title}: {used_text(lease)} in {duration_text(lease.account.time_s)}"]
+    if lease.ended_at is None:
+        lines[0] += " so far; it is still running"
     if tuning.outcome.comparisons:
         lines.append(f"  {tuning.effect}")
     if not tuning.dry_run:

@@ -11,7 +11,7 @@ from orchestrator.cli import build_app, watching
 from orchestrator.errors import DeniedError, InputError, NotFoundError
 from orchestrator.lease.records import LeaseKind
 from orchestrator.records import Setting
-from orchestrator.report.tuning_text import evidence_sentence
+from orchestrator.report.tuning_text import closing_lines, evidence_sentence
 from orchestrator.scheduler.housekeeping import check_tuning_deletable
 from orchestrator.tuning import modelled
 from orchestrator.users import user_name
@@ -79,6 +79,12 @@ def test_a_loss_at_the_baseline_is_explained():
     lost = replace(stored, outcome=replace(stored.outcome, comparisons=1, energy_saving_pct=-0.5, phases=phases))
     assert "1 comparison with" in evidence_sentence(lost) and "the loss is" in evidence_sentence(lost)
     assert "the loss is" not in evidence_sentence(stored)
+
+
+def test_a_tuning_that_still_runs_says_so():
+    stored = find_tuning(tune()["id"])
+    assert "still running" not in closing_lines(stored.lease, stored.tuning)[0]
+    assert "still running" in closing_lines(replace(stored.lease, ended_at=None), stored.tuning)[0]
 
 
 def test_what_only_a_sweep_can_answer_is_refused_with_the_reason():
