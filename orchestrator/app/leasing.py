@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.app import allocation
-from orchestrator.daemon.client import Client
+from orchestrator.daemon.client import TIMEOUT_S, Client
 from orchestrator.errors import DeniedError, InputError, NotFoundError, SweepctlError, SweepctlWarning
 from orchestrator.gpu import rights
 from orchestrator.gpu.backend import backend_for
@@ -92,12 +92,12 @@ def _granted(terms: Terms, tell: Callable[[str], None]) -> Lease:
     return Lease(LocalLender(home, terms), tell)
 
 
-def _from_daemon(client: Client, selection: Selection) -> list[LeaseRecord]:
+def _from_daemon(client: Client, selection: Selection, timeout_s: float) -> list[LeaseRecord]:
     with contextlib.suppress(NotFoundError):  # no such lease, or a daemon of release 0.1
         if selection.id is not None:
-            return [LeaseRecord.from_json(client.call("leases", selection.id))]
+            return [LeaseRecord.from_json(client.call("leases", selection.id, timeout_s=timeout_s))]
         query = {name: value for name, value in vars(selection).items() if value is not None}
-        return [LeaseRecord.from_json(lease) for lease in client.call("leases", **query)]
+        return [LeaseRecord.from_json(lease) for lease in client.call("leases", timeout_s=timeout_s, **query)]
     return []
 
 
@@ -109,7 +109,7 @@ def _on_own_pages(home: Home) -> list[LeaseRecord]:
     return [page.record for page in Book(home).read_all()]
 
 
-def recorded_leases(selection: Selection) -> list[LeaseRecord]:
+def recorded_leases(selection: Selection, timeout_s: float = TIMEOUT_S) -> list[LeaseRecord]:
     """The daemon's, and those in the caller's own home. Newest first."""
     from orchestrator.results.sources import Local
 
@@ -121,7 +121,7 @@ def recorded_leases(selection: Selection) -> list[LeaseRecord]:
         from orchestrator.store.leases import read_leases
 
         stored = read_leases(local.store.database, selection)
-    return selection.among([*stored, *pages, *(_from_daemon(client, selection) if client else ())])
+    return selection.among([*stored, *pages, *(_from_daemon(client, selection, timeout_s) if client else ())])
 
 
 def active_leases() -> list[LeaseRecord]:

@@ -22,6 +22,8 @@ from orchestrator.status import Status
 NONE_YET = "No sweeps yet. `sweepctl init` writes a starter spec, and `sweepctl tune` needs none."
 RECENT_LEASES = 20
 RECENT_TUNINGS = 5
+TUNINGS_PATIENCE_S = 1.0
+"""Past tunings are in the database, and one that hangs must not hold `status` up."""
 MaybeSweep = Annotated[str | None, typer.Argument(metavar="SWEEP", show_default=False)]
 
 
@@ -44,7 +46,7 @@ def _listed_leases(wanted: filtering.Filter, everything: bool) -> list[LeaseReco
     active = list(filter(wanted.passes, _active_leases()))
     limit = RECENT_TUNINGS + len(active) if wanted == filtering.NO_FILTER and not everything else None
     try:
-        tunings = leasing.recorded_leases(Selection(kind=LeaseKind.TUNE, limit=limit))
+        tunings = leasing.recorded_leases(Selection(kind=LeaseKind.TUNE, limit=limit), TUNINGS_PATIENCE_S)
     except SweepctlError:  # without its database, a daemon still lists what runs
         return active
     shown = {lease.id for lease in active}
