@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import json
+import os
+import signal
 import subprocess
 from dataclasses import asdict
 from typing import Any
@@ -79,8 +81,10 @@ class HolderProcess:
         if self._process is None:
             return {}
         self.dismiss()
-        with contextlib.suppress(ProcessLookupError):
-            self._process.kill()
+        if self._process.returncode is None:
+            # Its own kill() may reap it first, and asyncio's watcher then complains on the job's stderr.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._process.pid, signal.SIGKILL)
         with contextlib.suppress(TimeoutError):  # a process stuck in the driver may outlast even SIGKILL
             await asyncio.wait_for(self._process.wait(), TICK_S)
         uuids = sorted(set(self._order.gpus) & set(journalled_uuids()))

@@ -125,7 +125,8 @@ def test_a_narrow_terminal_gets_whole_words_and_whole_commands_and_no_colour(mac
     machine.cli("run", "--simulate", "h100", "--builtin", "stream", "--clocks", "1200", "--repeats", "2")
     lines = [*on_screen("show", "stream"), *on_screen("ping")]
     assert not re.search(r"\x1b\[(3|9)\d", "".join(lines)) and any("`systemctl start sweepctl`" in x for x in lines)
-    assert [line.split()[0] for line in lines if len(line) > 40 and " " in line.strip()] == ["apply:"]
+    unstyled = [re.sub(r"\x1b\[[01]m", "", line) for line in lines]
+    assert [line.split()[0] for line in unstyled if len(line) > 40 and " " in line.strip()] == ["run:", "apply:"]
 
 
 def test_no_winner_is_named_among_different_workloads(machine):

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from tests.conftest import REPOSITORY, needs_root
 from tests.support.manual import blocks
-from tests.support.node import FIRST, SECOND, as_user
+from tests.support.node import FIRST, GATED, SECOND, as_user, go
 from tests.support.standin import until
 from tests.system.test_users import node  # noqa: F401
 
@@ -93,9 +93,10 @@ def test_the_daemon_extends_every_card_under_today_s_policy_and_reports_a_shift(
     machine.daemon()
     (machine.root / "pause").write_text("0.1")
     job = ["sh", "-c", "echo $TOKEN >> tokens; sleep $(cat pause)"]
-    spec = machine.spec(job, gpus="all", sweep=CLOCK, repeats=3, workload={"env": {"TOKEN": "secret"}})
+    spec = machine.spec(job, gpus="all", sweep=CLOCK, repeats=3, workload={"env": {"TOKEN": "secret"}, "setup": GATED})
     machine.submit(spec)
     assert "once it is done" in machine.cli("extend", "test", "--caps", 400, status=2).stderr
+    go(machine)
     first = machine.json("wait", "test")["sweeps"]
     assert sorted(sweep["gpu_indices"] for sweep in first) == [[0], [1]]
 
