@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # Most tests wait on real processes, so more of them than cores can run at once.
 JOBS ?= 4
+# Or every process compiles the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo unit test lint test-lowest pin
 

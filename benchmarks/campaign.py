@@ -28,7 +28,16 @@ def main():
     parser.add_argument("--set", action="append", default=[], help="passed to submit")
     args = parser.parse_args()
     scratch_home()
-    daemon = start_daemon()
+    daemons = [start_daemon()]
+    try:
+        carry_out(args, daemons)
+    finally:
+        daemons[-1].terminate()
+        daemons[-1].wait()
+
+
+def carry_out(args, daemons):
+    daemon = daemons[-1]
     ids = [sweepctl_json("submit", spec, *(f"--set={pair}" for pair in args.set))["id"] for spec in args.specs]
     while (status := sweepctl_json("status", ids[0]))["runs_done"] < 2 and status["state"] != "failed":
         time.sleep(0.3)
@@ -36,23 +45,19 @@ def main():
     for process in [daemon, *daemon.children(recursive=True)]:
         process.kill()
     daemon.wait()
-    daemon = start_daemon()
-    try:
-        for sweep in ids:
-            print(
-                sweepctl("wait", sweep, check=False)
-                + sweepctl("show", sweep).split("\nStatistics")[0].split("\nThe best")[0]
-            )
-        after = sweepctl_json("export", ids[0], "--all")
-        slots = {tuple(run.values())[: list(run).index("repeat") + 1] for run in after}
-        lost = sum(run not in after for run in before)
+    daemons.append(start_daemon())
+    for sweep in ids:
         print(
-            f"Killed after {len(before)} runs: {len(after)} of {status['runs_planned']} in the end, "
-            f"{lost} lost, {len(after) - len(slots)} doubled"
+            sweepctl("wait", sweep, check=False)
+            + sweepctl("show", sweep).split("\nStatistics")[0].split("\nThe best")[0]
         )
-    finally:
-        daemon.terminate()
-        daemon.wait()
+    after = sweepctl_json("export", ids[0], "--all")
+    slots = {tuple(run.values())[: list(run).index("repeat") + 1] for run in after}
+    lost = sum(run not in after for run in before)
+    print(
+        f"Killed after {len(before)} runs: {len(after)} of {status['runs_planned']} in the end, "
+        f"{lost} lost, {len(after) - len(slots)} doubled"
+    )
 
 
 if __name__ == "__main__":

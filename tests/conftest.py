@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -22,6 +23,12 @@ settings.load_profile("quick")
 REPOSITORY = Path(__file__).parents[1]
 DATA = Path(os.environ.get("SWEEPCTL_DATA", REPOSITORY.parent / "shared" / "data"))
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+
+
+def pytest_collection_finish():
+    """The collector would otherwise walk every library and every test again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def reachable_folder():

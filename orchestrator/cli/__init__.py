@@ -90,7 +90,13 @@ def _root(
     """
 
 
-def build_app() -> typer.Typer:
+def _name_of(command: Callable[..., object]) -> str:
+    return command.__name__.rstrip("_")
+
+
+def build_app(first_word: str | None = None) -> typer.Typer:
+    """Typer takes a millisecond for each command, so a first word that names one spares it the others."""
+    is_command = any(_name_of(command) == first_word for commands in TASKS.values() for command in commands)
     options = {"help_option_names": ["-h", "--help"]}
     app = typer.Typer(
         cls=_ByTask,
@@ -102,11 +108,14 @@ def build_app() -> typer.Typer:
     app.callback()(_root)
     for task, commands in TASKS.items():
         for command in commands:
-            name = command.__name__.rstrip("_")
+            name = _name_of(command)
+            if is_command and name != first_word:
+                continue
             settings = {"allow_interspersed_args": name not in WRAPPERS}
             app.command(name, cls=Command, context_settings=settings, rich_help_panel=task)(command)
-    app.command("slurm-job", hidden=True)(service.slurm_job)
-    app.add_typer(database.app, name="db", rich_help_panel="Look after a node")
+    if not is_command:
+        app.command("slurm-job", hidden=True)(service.slurm_job)
+        app.add_typer(database.app, name="db", rich_help_panel="Look after a node")
     return app
 
 
@@ -116,7 +125,7 @@ def _dispatch(words: list[str]) -> None:
     if words[:1] == ["status"] and len(names) < 2 and not "".join(names).startswith("-"):
         watching.status(next(iter(names), None), everything="--all" in words, as_json="--json" in words)
     else:
-        build_app()(prog_name="sweepctl")
+        build_app(next(iter(words), None))(prog_name="sweepctl")
 
 
 def _fail(message: str, status: int) -> None:

@@ -1,11 +1,12 @@
 """The one way to vl-convert, whose JavaScript engine ends the process if it cannot reserve its address space."""
 
 import functools
+import importlib.util
 import re
 import resource
+from types import ModuleType
 
 import psutil
-import vl_convert
 
 from orchestrator.errors import SweepctlError
 from orchestrator.records import Json
@@ -23,6 +24,8 @@ class CannotDrawError(SweepctlError):
 @functools.cache  # once the engine runs, its reservation would count against itself
 def obstacle() -> str | None:
     """Why no chart can be drawn here, if that is so."""
+    if importlib.util.find_spec("vl_convert") is None:
+        return "Charts cannot be drawn, because this Python lacks their engine. Run `pip install vl-convert-python`."
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     needed = psutil.Process().memory_info().vms + RESERVED_GIB * GIB
     if limit == resource.RLIM_INFINITY or limit >= needed:
@@ -39,9 +42,14 @@ def check() -> None:
         raise CannotDrawError(reason)
 
 
-def _svg(spec: Json) -> str:
+def _engine() -> ModuleType:
+    """Loaded only to draw, so that tables and exports need none of it."""
     check()
-    return vl_convert.vegalite_to_svg(spec)
+    return importlib.import_module("vl_convert")
+
+
+def _svg(spec: Json) -> str:
+    return _engine().vegalite_to_svg(spec)
 
 
 def size_pt(spec: Json) -> tuple[float, float]:
@@ -52,24 +60,21 @@ def size_pt(spec: Json) -> tuple[float, float]:
 
 def image(spec: Json, form: str) -> bytes:
     """As svg, pdf or png."""
-    check()
     if form == "svg":
         return _svg(spec).encode()
     if form == "pdf":
-        return vl_convert.vegalite_to_pdf(spec)
-    return vl_convert.vegalite_to_png(spec, ppi=PNG_DPI)
+        return _engine().vegalite_to_pdf(spec)
+    return _engine().vegalite_to_png(spec, ppi=PNG_DPI)
 
 
 @functools.cache
 def vega_library() -> str:
     """The script with which a page draws charts."""
-    check()
-    return vl_convert.javascript_bundle()  # type: ignore[call-arg]
+    return _engine().javascript_bundle()
 
 
 def has_font(families: str) -> bool:
     """A missing font is replaced in silence, so its text is drawn with two fallbacks, which then differ."""
-    check()
     marks = [{"type": "text", "text": "Ag", "font": f"{families}, {other}"} for other in ("monospace", "sans-serif")]
-    first, second = (vl_convert.vegalite_to_png({"data": {"values": [{}]}, "mark": mark}) for mark in marks)
+    first, second = (_engine().vegalite_to_png({"data": {"values": [{}]}, "mark": mark}) for mark in marks)
     return first == second

@@ -116,7 +116,11 @@ def test_it_needs_no_chart_library_sets_nothing_and_outlasts_a_gpu_that_hangs(ma
     (machine.root / "lacking/sitecustomize.py").write_text(
         "import sys\nsys.modules.update(altair=None, vl_convert=None)"
     )
-    ui, url = start_ui(machine, env={"PYTHONPATH": f"{machine.root}/lacking:{boot.ROOT}"})
+    lacking = {"PYTHONPATH": f"{machine.root}/lacking:{boot.ROOT}"}
+    assert {run["power_limit_w"] for run in machine.json("export", "gemm", env=lacking)} == {None, 300, 500}
+    machine.cli("report", "gemm", "-o", "report.html", env=lacking)
+    assert "pip install vl-convert-python" in (machine.root / "report.html").read_text()
+    ui, url = start_ui(machine, env=lacking)
     until(lambda: "limit 650 W" in (page := fetch(url)) and "Energy saving" in page)
     assert "this Python lacks altair and vl-convert-python" in fetch(url)
     listening = [one.laddr.ip for one in psutil.Process(ui.pid).net_connections() if one.status == psutil.CONN_LISTEN]

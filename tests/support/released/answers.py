@@ -43,8 +43,9 @@ def _in_home(root):
 
 def invoke(root, line):
     """Run a command that needs no GPU in this process, and return what it printed."""
+    words = shlex.split(line.format(root=root))
     with _in_home(root):
-        result = CliRunner().invoke(build_app(), shlex.split(line.format(root=root)), catch_exceptions=False)
+        result = CliRunner().invoke(build_app(words[0]), words, catch_exceptions=False)
     assert result.exit_code == 0, f"{line}: {result.output}"
     return result.stdout
 

@@ -154,7 +154,7 @@ class Machine:
     def read(self, *words):
         """A command that only reads results, run in this process: a new one would take most of a second to start."""
         only_ours = dict.fromkeys(os.environ) | self.env
-        result = CliRunner().invoke(build_app(), list(map(str, words)), env=only_ours, catch_exceptions=False)
+        result = CliRunner().invoke(build_app(words[0]), list(map(str, words)), env=only_ours, catch_exceptions=False)
         gc.collect()  # closes its database connections
         assert result.exit_code == 0, result.output
         return result.stdout

@@ -37,7 +37,7 @@ def rows_of(workload, curve, repeats=3, slower=1.0, knob="graphics_mhz", **colum
 
 
 def said(*words, status=0):
-    done = CliRunner().invoke(build_app(), list(map(str, words)), catch_exceptions=False)
+    done = CliRunner().invoke(build_app(words[0]), list(map(str, words)), catch_exceptions=False)
     assert done.exit_code == status, done.output
     return done.stdout
 

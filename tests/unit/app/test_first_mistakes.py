@@ -26,7 +26,7 @@ def lease_of_age(age_s):
 
 @pytest.mark.parametrize("words", [["tune"], ["compare"], ["plot"], ["run"], ["db", "backup"]])
 def test_help_names_no_python_type(words):
-    shown = CliRunner().invoke(build_app(), [*words, "--help"]).stdout
+    shown = CliRunner().invoke(build_app(*words[:1]), [*words, "--help"]).stdout
     assert "Options:" in shown and not re.search(r"<(list|str|int|float|path|Path)|\{[A-Z]", shown)
 
 

@@ -28,7 +28,7 @@ def short_job(tmp_path, monkeypatch):
 
 
 def sweepctl(*words):
-    done = CliRunner().invoke(build_app(), words, catch_exceptions=False)
+    done = CliRunner().invoke(build_app(words[0]), words, catch_exceptions=False)
     assert done.exit_code == 0, done.output
     return done.stdout
 
