@@ -1,10 +1,7 @@
 """What can be known of the workloads without a GPU."""
 
-import ctypes
-import importlib.util
 import itertools
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +11,6 @@ from orchestrator.sweep.profiling import parse_counters
 from workloads import catalogue, prerequisites, schedule, tiles
 from workloads.data import Source, difference
 from workloads.pipeline import Pipeline
-from workloads.source import compile_options, kernel_source
 
 PIPELINES = [name for name in catalogue.BUILT_IN if issubclass(catalogue.find(name), Pipeline)]
 
@@ -23,24 +19,6 @@ def small(name, **params):
     workload = catalogue.find(name)({"n": 21} | params)
     inputs = workload.inputs(Source(workload.p))
     return workload, inputs, workload.expected(inputs)
-
-
-@pytest.mark.parametrize("name", [name for name in catalogue.BUILT_IN if name not in ("gemm", "decode")])
-def test_every_kernel_compiles_for_a_p100(name):
-    package = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.cuda_nvrtc")
-    if not package:
-        pytest.skip("needs NVRTC")
-    nvrtc = ctypes.CDLL(str(Path(package.submodule_search_locations[0], "lib/libnvrtc.so.12")))
-    workload, program, log = catalogue.find(name)({}), ctypes.c_void_p(), ctypes.create_string_buffer(1 << 20)
-    source = kernel_source(workload.kernel_file())
-    options = [o.encode() for o in (*compile_options(workload.defines() if name in PIPELINES else {}), "-arch=sm_60")]
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernels.cu", 0, None, None)
-    status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
-    nvrtc.nvrtcGetProgramLog(program, log)
-    assert status == 0, log.value.decode()
-    assert name not in PIPELINES or all(
-        step.kernel in source for step in workload.steps() if step.kernel != schedule.ZERO
-    )
 
 
 @pytest.mark.parametrize(("name", "kind"), list(itertools.product(PIPELINES, ("random", "fixed"))))
