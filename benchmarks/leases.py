@@ -16,7 +16,7 @@ from tests.support.lease_kills import LeaseKills
 from tests.support.standin import until
 
 STARTS = 9
-WATCH_S = 60
+WATCH_S = 20
 SETTING = ("--gpus", "0", "--clock", "900", "--cap", "300")
 ACCOUNTS_A_DAY = round(86400 / ACCOUNT_PERIOD_S)
 HURRIED_HOLDER = """
@@ -53,8 +53,13 @@ def delay_s(machine, *before):
     return statistics.median(delays_s)
 
 
-def cpu_s(processes):
-    return sum(process.cpu_times().user + process.cpu_times().system for process in processes)
+def cpu_pct(processes):
+    def used_s():  # by each process's own CPU clock, as clock_getcpuclockid gives it
+        return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
+
+    before_s = used_s()
+    time.sleep(WATCH_S)
+    return 100 * (used_s() - before_s) / WATCH_S
 
 
 def private_mb(processes):
@@ -68,20 +73,22 @@ def cost(way, with_daemon, flags):
             machine.become("h100")
             machine.set(compute_pct=20, ridge_pct=0)
             job = ("standin", "job", "0", "10", "50")
-            machine.cli("run", machine.spec(job, sweep={"graphics_mhz": [1200]}, repeats=3))
+            machine.cli(
+                "run", machine.spec(job, sweep={"graphics_mhz": [1200]}, repeats=3, goal={"max_slowdown": "100%"})
+            )
         daemon = [psutil.Process(machine.daemon().pid)] if with_daemon else []
         added_s = delay_s(machine, *boot.command("orchestrator.cli", "exec", *flags, "--")) - delay_s(machine)
-        daemon_mb = private_mb(daemon)
+        time.sleep(2)
+        daemon_mb, idle_pct = private_mb(daemon), cpu_pct(daemon) if daemon else 0.0
         machine.start("exec", *flags, "--", "sleep", "1001")
         until(lambda: any(process.name() == "sleep" for process in machine.processes("sleep 1001")))
         time.sleep(2)
         ours = [process for process in machine.processes() if process.cmdline() != ["sleep", "1001"]]
-        before_s = cpu_s(ours)
-        time.sleep(WATCH_S)
         return {
             "way": way,
             "s before the job": added_s,
-            "% of a core": 100 * (cpu_s(ours) - before_s) / WATCH_S,
+            "% of a core": cpu_pct(ours) - idle_pct,
+            "the idle daemon's %": idle_pct,
             "MB added": private_mb(ours) - daemon_mb,
         }
 
@@ -116,7 +123,7 @@ def main():
     if options.only in (None, "cost"):
         ways = (
             ("through the daemon", True, SETTING),
-            ("--best, through the daemon", True, ("--gpus", "0", "--best", "test", "--max-slowdown", "100%")),
+            ("--best, through the daemon", True, ("--gpus", "0", "--best", "test")),
             ("as root, alone", False, SETTING),
         )
         show("What exec adds to the bare job", [cost(*way) for way in ways])

@@ -66,7 +66,7 @@ def execute(command: Sequence[str], request: Request, tell: Callable[[str], None
     request.wish.check()
     child.check_command(command)
     try:
-        gpus = leasing.chosen_gpus(request.gpus)
+        gpus = leasing.chosen_gpus(request.gpus, may_fork=True)
         choice = _choose_aside(request.wish, gpus)
         terms = request.terms(LeaseKind.EXEC, leasing.name_of(command), gpus, choice)
         metered = MeteredLease(terms, choice, gpus, tell)

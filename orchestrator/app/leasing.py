@@ -45,9 +45,9 @@ def check_writable(option: str, path: Path | None) -> None:
         raise InputError(f"{option}: {path} cannot be written. Name a file in a folder of yours that exists.")
 
 
-def chosen_gpus(wanted: Sequence[int | str] | None) -> list[GpuInfo]:
+def chosen_gpus(wanted: Sequence[int | str] | None, may_fork: bool = False) -> list[GpuInfo]:
     """The wanted GPUs, or with None those that the caller can see."""
-    present = backend_for().survey()
+    present = backend_for().survey(may_fork=may_fork)
     return allocation.usable(present, None if wanted is None else list(wanted))
 
 

@@ -120,10 +120,12 @@ def build_app(first_word: str | None = None) -> typer.Typer:
 
 
 def _dispatch(words: list[str]) -> None:
-    """Scripts poll `status`, and Typer's parsing would be over a third of its time, so its plain forms go direct."""
+    """Scripts poll `status`, and jobs wait for `exec`. Typer's parsing takes 0.1 s, so plain forms skip it."""
     names = [word for word in words[1:] if word not in ("--json", "--all")]
     if words[:1] == ["status"] and len(names) < 2 and not "".join(names).startswith("-"):
         watching.status(next(iter(names), None), everything="--all" in words, as_json="--json" in words)
+    elif words[:1] == ["exec"] and (options := leasing.plain_exec_options(words[1:])):
+        leasing.exec_(**options)
     else:
         build_app(next(iter(words), None))(prog_name="sweepctl")
 

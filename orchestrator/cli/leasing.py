@@ -4,7 +4,7 @@ import contextlib
 import json
 from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from orchestrator.app.savings import Savings
     from orchestrator.lease.totals import Total
 
+PLAIN_FLAGS = {"--best", "--clock", "--memory", "--cap", "--gpus", "--name", "--summary"}
 JobGpus = Annotated[
     str | None,
     typer.Option(
@@ -97,6 +98,20 @@ def exec_(
         except InputError as error:
             tell_beside_job(str(error))
     executed.exit.mirror()
+
+
+def plain_exec_options(words: list[str]) -> dict[str, Any] | None:
+    """The arguments of `exec_`, if the words are just pairs of a plain flag and its value, `--`, and a command."""
+    if "--" not in words:
+        return None
+    end = words.index("--")
+    flags, values = words[:end:2], words[1:end:2]
+    if len(flags) != len(values) or not set(flags) <= PLAIN_FLAGS or any(value[:1] == "-" for value in values):
+        return None
+    options: dict[str, Any] = {flag.removeprefix("--"): value for flag, value in zip(flags, values, strict=True)}
+    if "summary" in options:
+        options["summary"] = Path(options["summary"])
+    return options | {"command": words[end + 1 :]}
 
 
 def _amount_text(value: float) -> str:

@@ -28,7 +28,7 @@ from orchestrator.spec.fields import Seconds, Section
 from orchestrator.store.leases import delete_lease, read_leases
 from orchestrator.units import finite
 
-LOOK_AT_CONNECTION_S = 0.25
+LOOK_AT_CONNECTION_S = 1.0
 MOST_GPUS = 64
 LARGEST_NUMBER = 1e15
 LARGEST_LIMIT = 2**31 - 1

@@ -8,8 +8,13 @@ from orchestrator.gpu.device import ActivityCounters, Gpu, GpuInfo, Value
 
 
 class Backend(Protocol):
-    def survey(self, timeout_s: float = ..., wanted: Sequence[int | str] | None = None) -> list[GpuInfo]:
-        """Describe every GPU that answers, or only the wanted ones. A hung driver cannot hang the caller."""
+    def survey(
+        self, timeout_s: float = ..., wanted: Sequence[int | str] | None = None, may_fork: bool = False
+    ) -> list[GpuInfo]:
+        """Describe every GPU that answers, or only the wanted ones. A hung driver cannot hang the caller.
+
+        `may_fork` is quicker, and is for a process that is ours and has only just started.
+        """
 
     def open(self, wanted: Sequence[int | str] | None = None) -> Sequence[Gpu]:
         """Open the wanted GPUs in this process, each once, without a call into the others. None opens all."""

@@ -29,8 +29,10 @@ def _cuda_id(gpu: GpuInfo, form: str, inherited: Sequence[str]) -> str:
 
 
 class NvidiaBackend:
-    def survey(self, timeout_s: float = probe.TIMEOUT_S, wanted: Sequence[int | str] | None = None) -> list[GpuInfo]:
-        return probe.survey(timeout_s, wanted)
+    def survey(
+        self, timeout_s: float = probe.TIMEOUT_S, wanted: Sequence[int | str] | None = None, may_fork: bool = False
+    ) -> list[GpuInfo]:
+        return probe.survey(timeout_s, wanted, may_fork)
 
     def open(self, wanted: Sequence[int | str] | None = None) -> Sequence[Gpu]:
         from orchestrator.gpu.nvidia import nvml

@@ -16,7 +16,9 @@ class SimulatedBackend:
         self._clock = clock or VirtualClock()
         self._seed = seed
 
-    def survey(self, timeout_s: float = 0.0, wanted: Sequence[int | str] | None = None) -> list[GpuInfo]:
+    def survey(
+        self, timeout_s: float = 0.0, wanted: Sequence[int | str] | None = None, may_fork: bool = False
+    ) -> list[GpuInfo]:
         if self._model not in cards.CARDS:
             raise InputError(f"--simulate: {self._model!r} is not known. {suggest(self._model, cards.CARDS)}")
         present = cards.survey(self._model)
