@@ -19,6 +19,7 @@ STARTS = 9
 WATCH_S = 20
 SETTING = ("--gpus", "0", "--clock", "900", "--cap", "300")
 ACCOUNTS_A_DAY = round(86400 / ACCOUNT_PERIOD_S)
+PROCESSES = {"borrower": "metered_lease", "meter": "meter.tally", "holder": "scheduler.holder", "daemon": "cli daemon"}
 HURRIED_HOLDER = """
 import sys
 if "orchestrator.scheduler.holder" in sys.orig_argv:
@@ -104,7 +105,9 @@ def week():
         with subprocess.Popen([sys.executable, "-c", WEEK], env=machine.env, **pipes) as borrower:
             for day in range(1, 8):
                 assert borrower.stdout.readline() == "\n"
-                yield {"day": day, "MB with the daemon": private_mb(machine.processes())}
+                ours = {name: machine.processes(words)[0] for name, words in PROCESSES.items()}
+                resident_mb = {name: process.memory_info().rss / 1e6 for name, process in ours.items()}
+                yield {"day": day} | resident_mb
                 print(file=borrower.stdin, flush=True)
         assert borrower.returncode == 0, json.dumps(machine.client().call("leases"))
 
@@ -128,7 +131,7 @@ def main():
         )
         show("What exec adds to the bare job", [cost(*way) for way in ways])
     if options.only in (None, "week"):
-        show("A simulated week", list(week()))
+        show("A simulated week: resident MB", list(week()))
     if options.only in (None, "kills"):
         show("Seeded kills", list(kills(options.kills)))
 

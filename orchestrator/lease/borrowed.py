@@ -2,8 +2,9 @@
 
 import contextlib
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol, Self
 
 from orchestrator.errors import SweepctlError
@@ -51,7 +52,8 @@ class Lease:
         self.setting = self.grant.applied.setting
         self._releasing = False
         self._reporter = ThreadPoolExecutor(1, thread_name_prefix="sweepctl-account")
-        self._unsent: Account | None = None
+        self._unsent: deque[Account] = deque(maxlen=1)
+        self._sending: Future[None] | None = None
         self._listener = threading.Thread(target=self._listen, name="sweepctl-lease", daemon=True)
         self._listener.start()
 
@@ -95,14 +97,14 @@ class Lease:
 
     def report(self, account: Account) -> None:
         """Pass on the account so far, also after the end. It neither waits nor raises: the next one replaces it."""
-        self._unsent = account
-        self._reporter.submit(self._send_latest)
+        self._unsent.append(account)
+        if self._sending is None or self._sending.running() or self._sending.done():  # else one waits its turn
+            self._sending = self._reporter.submit(self._send_latest)
 
     def _send_latest(self) -> None:
-        account, self._unsent = self._unsent, None
-        if account is not None:
+        if self._unsent:
             with contextlib.suppress(SweepctlError, OSError):
-                self._lender.report(self.grant.id, account)
+                self._lender.report(self.grant.id, self._unsent.pop())
 
     def release(self) -> None:
         """Give the GPUs back, and wait until they are."""
