@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from tests.support.standin import postgres
 os.environ["SWEEPCTL_SETTER_UUID_PREFIX"] = standin.UUID_PREFIX
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ.pop("SWEEPCTL_DATABASE_URL", None)
+# A shell starts a background job with Ctrl-C ignored, which the processes that we send it to would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=int(os.environ.get("EXAMPLES", 150))

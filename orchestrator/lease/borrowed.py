@@ -75,7 +75,7 @@ class Lease:
                 self._tell(event.text)
             elif isinstance(event, Ended):
                 is_news, self.ended = self.ended is None, event
-                if is_news and not self._releasing:
+                if is_news and self.ended_early is not None:
                     self._tell(f"The lease has ended, and the job runs on. {event.reason}")
                 elif not event.restored:
                     self._tell(event.reason)

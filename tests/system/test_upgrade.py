@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 
@@ -36,7 +37,8 @@ def with_oldest_schema(url):
 @pytest.fixture
 def old_node(machine):
     """Runs the released command line on a home of its own."""
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=REPOSITORY, capture_output=True)
+    history = ["--git-dir", os.environ["SWEEPCTL_GIT_DIR"]] if "SWEEPCTL_GIT_DIR" in os.environ else []
+    archive = subprocess.run(["git", *history, "archive", RELEASE], cwd=REPOSITORY, capture_output=True)
     if archive.returncode:
         pytest.skip("needs the repository's history")
     folder = machine.root / "released"

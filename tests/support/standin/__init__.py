@@ -25,7 +25,8 @@ HERE = Path(__file__).parent
 UUID_PREFIX = "GPU-57a2d100-"
 HANG, CRASH, IGNORE, STALL = -1, -2, -3, -4
 NOT_SUPPORTED, NO_PERMISSION, UNKNOWN = 3, 4, 999
-QUICK = {"settle": 0, "warmup_runs": 0, "min_measure": 0, "steady_timeout": 0}
+QUICK = {"settle": 0.25, "warmup_runs": 0, "min_measure": 0, "steady_timeout": 0}
+"""With less settling, a setting's step in power lies so near a short window that the run may rightly be suspect."""
 CONTROLS = ("limit_mw", "lock_mhz", "memory_lock_mhz", "app_memory_mhz", "app_graphics_mhz")
 
 
