@@ -18,6 +18,9 @@ os.environ.pop("SWEEPCTL_DATABASE_URL", None)
 # A shell starts a background job with Ctrl-C ignored, which the processes that we send it to would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# The collector would walk every library again and again as they load. It starts again once the tests are collected.
+gc.set_threshold(0)
+
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=int(os.environ.get("EXAMPLES", 150))
 )
@@ -29,9 +32,8 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 
 def pytest_collection_finish():
-    """The collector would otherwise walk every library and every test again and again."""
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(50_000)
 
 
 def reachable_folder():

@@ -2,7 +2,10 @@
 
 import csv
 import io
+import os
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -12,11 +15,19 @@ from tests.unit.app.studies import answered, home, imported, rows_of, said  # no
 CURVE = {250: (1, 240), 200: (1.1, 195), 150: (1.5, 149)}
 
 
+@pytest.fixture(scope="module")
+def two_cards(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cards")
+    with mock.patch.dict(os.environ, SWEEPCTL_HOME=str(folder / "home")):
+        imported(folder, rows_of("old", CURVE, knob="power_limit_w", gpu="P100_a&b"))
+        imported(folder, rows_of("new", CURVE, slower=0.5, knob="power_limit_w"))
+    return folder / "home"
+
+
 @pytest.fixture(autouse=True)
-def cards(tmp_path, home, monkeypatch):  # noqa: F811
+def cards(tmp_path, home, monkeypatch, two_cards):  # noqa: F811
     monkeypatch.chdir(tmp_path)
-    imported(tmp_path, rows_of("old", CURVE, knob="power_limit_w", gpu="P100_a&b"))
-    imported(tmp_path, rows_of("new", CURVE, slower=0.5, knob="power_limit_w"))
+    shutil.copytree(two_cards, tmp_path / "home")
 
 
 @pytest.mark.parametrize(

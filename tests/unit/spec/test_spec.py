@@ -125,10 +125,18 @@ def test_a_spec_as_windows_saves_it(tmp_path, saved):
     assert read_document(tmp_path / "a.toml") == {"name": "für", "repeats": 2}
 
 
+@pytest.fixture(scope="module")
+def validator():
+    schema = json_schema()
+    kind = jsonschema.validators.validator_for(schema)
+    kind.check_schema(schema)
+    return kind(schema)
+
+
 @pytest.mark.parametrize("path", sorted((REPOSITORY / "examples").glob("*.toml")), ids=lambda path: path.stem)
-def test_examples_fit_the_schema_and_survive_the_trip_through_json(path):
+def test_examples_fit_the_schema_and_survive_the_trip_through_json(path, validator):
     data = read_document(path)
-    jsonschema.validate(data, json_schema())
+    validator.validate(data)
     spec = validate(Spec, data)
     assert validate(Spec, json.loads(json.dumps(spec.to_json()))) == spec
 
