@@ -18,9 +18,6 @@ os.environ.pop("SWEEPCTL_DATABASE_URL", None)
 # A shell starts a background job with Ctrl-C ignored, which the processes that we send it to would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# The collector would walk every library again and again as they load. It starts again once the tests are collected.
-gc.set_threshold(0)
-
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=int(os.environ.get("EXAMPLES", 150))
 )
@@ -29,6 +26,12 @@ settings.load_profile("quick")
 REPOSITORY = Path(__file__).parents[1]
 DATA = Path(os.environ.get("SWEEPCTL_DATA", REPOSITORY.parent / "shared" / "data"))
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection():
+    """The garbage collector would otherwise walk every library and every test again and again."""
+    gc.set_threshold(0)
 
 
 def pytest_collection_finish():
