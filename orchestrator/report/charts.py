@@ -121,10 +121,9 @@ def axis(values: Iterable[float | str | None], padding_pt: float = 8) -> Json:
     if len(numbers) < len(known) or not known:
         return {"type": "nominal", "scale": {"domain": list(dict.fromkeys(known))}, "axis": {"labelAngle": -30}}
     low, high = min(numbers), max(numbers)
-    scale: Json = {"domain": [low, high], "nice": False, "zero": False, "padding": padding_pt}
-    if low > 0 and high > LOG_AXIS_RATIO * low:
-        scale["type"] = "log"
-    elif low == high:
+    scale: Json = {"domain": [low, high], "nice": False, "padding": padding_pt}
+    scale |= {"type": "log"} if low > 0 and high > LOG_AXIS_RATIO * low else {"zero": False}
+    if low == high:
         scale["domain"] = [low - (abs(low) or 1) / 10, high + (abs(low) or 1) / 10]
     return {"type": "quantitative", "scale": scale}
 

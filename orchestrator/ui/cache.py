@@ -48,23 +48,24 @@ class Cache:
         return self._worker.submit(work).result()
 
     def get(self, key: Hashable, version: Hashable, work: Callable[[], T], patience_s: float = 0.0) -> Outcome[T]:
-        """The result for this version if it comes in time, or else the last one."""
+        """The result for this version if it comes in time, or else the last one. Waiting for it cuts a rest short."""
         with self._lock:
             entry = self._entries[key] = self._entries.pop(key, _Entry())  # the latest asked for goes last
             if len(self._entries) > MOST_KEPT:
                 del self._entries[next(iter(self._entries))]
-            if self._is_due(entry, version):
+            if self._is_due(entry, version, awaited=patience_s > 0):
                 entry.job = self._worker.submit(self._fill, entry, version, work)
         if entry.job:
             wait([entry.job], max(0.0, patience_s))
         with self._lock:
             return Outcome(entry.value, entry.problem, entry.version == version and entry.problem is None)
 
-    def _is_due(self, entry: _Entry, version: Hashable) -> bool:
+    def _is_due(self, entry: _Entry, version: Hashable, awaited: bool) -> bool:
         if entry.job is None:
             return True
         outdated = entry.version != version or entry.problem is not None
-        return outdated and entry.job.done() and time.monotonic() >= max(self._rests_until_s, entry.retry_s)
+        not_before_s = entry.retry_s if awaited else max(self._rests_until_s, entry.retry_s)
+        return outdated and entry.job.done() and time.monotonic() >= not_before_s
 
     def _fill(self, entry: _Entry, version: Hashable, work: Callable[[], object]) -> None:
         began_s, value, problem = time.thread_time(), entry.value, None

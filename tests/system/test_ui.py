@@ -103,7 +103,7 @@ def test_a_night_is_watched_in_a_browser_until_the_daemon_and_the_page_stop(mach
     shows(browser, "#summary", "no daemon")
     assert NAME in browser.text("#ended") and "train" in browser.text("#ended")
     # Vega's advice on a chart's spec is no fault of the page.
-    assert [one for one in browser.complaints if one.get("args", [{}])[0].get("value") != "WARN"] == []
+    assert browser.complaints == []
     assert all(request.startswith((url.partition("?")[0], "data:")) for request in browser.requests)
     ui.send_signal(signal.SIGINT)
     machine.finish(ui)

@@ -25,12 +25,13 @@ def test_a_version_is_worked_out_once_and_stands_in_for_the_next(monkeypatch):
     assert kept.get("a", 2, work, PATIENT_S) == Outcome(2, None, current=True) and calls == [1, 2]
 
 
-def test_during_a_rest_nothing_is_brought_up_to_date_but_what_is_new_is_worked_out(monkeypatch):
+def test_during_a_rest_a_result_is_brought_up_to_date_only_for_someone_who_waits(monkeypatch):
     monkeypatch.setattr(cache, "REST_FACTOR", 1e9)
     kept = Cache()
     for key, version in (("a", 1), ("b", 1), ("a", 2)):
         assert kept.get(key, version, lambda: sum(range(10**6)), PATIENT_S).current
-    assert not kept.get("b", 2, list, PATIENT_S).current and kept.get("c", 1, list, PATIENT_S).current
+    assert not kept.get("b", 2, lambda: "refreshed").current
+    assert kept.get("b", 2, lambda: "opened", PATIENT_S) == Outcome("opened", None, current=True)
 
 
 def test_a_failure_is_told_beside_the_last_result_and_tried_again(monkeypatch):
