@@ -18,7 +18,8 @@ class Decode(Workload):
         "batch": Param(1, "sequences that each get a token", high=8192),
         "precision": Param("fp16", "number format", choices=("fp16", "bf16", "fp32")),
     }
-    METRICS = ("tokens_per_s",)
+    METRICS = ("tokens_per_s", "energy_per_token_j")
+    """The second is added by whoever meters the run."""
 
     def cost(self) -> Cost:
         p = self.p

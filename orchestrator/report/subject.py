@@ -18,7 +18,7 @@ from orchestrator.report.charts import Dot, Level
 from orchestrator.report.layout import Style
 from orchestrator.report.selection import Selection, coordinates
 from orchestrator.results.loaded import Results
-from orchestrator.spec.model import Goal
+from orchestrator.spec.model import ENERGY_PER_TOKEN, Goal
 
 EFFICIENCY = OURS + "work-per-joule"
 VARIATION = OURS + "run-variation"
@@ -185,7 +185,7 @@ class Subject:
             name for name in self._metrics if name in self.results.sweep.spec.get("workload", {}).get("metrics", ())
         ]
         in_goal = [self.goal.objective, *(name for limit in limits_of(self.goal) for name in limit.rule.names)]
-        usual = {*declared[:MOST_OWN_METRICS], *in_goal}
+        usual = {*declared[:MOST_OWN_METRICS], *in_goal, ENERGY_PER_TOKEN}
         found += [Measure(name, name, usual=name in usual) for name in self._metrics if name != self._rate]
         found.append(Measure(VARIATION, "Variation in energy", "CV, %"))
         return {measure.key: measure for measure in found}

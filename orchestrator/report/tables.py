@@ -12,6 +12,7 @@ from orchestrator.analysis.quantities import ENERGY, POWER, TIME, unit_of_work
 from orchestrator.analysis.summary import Summary, baselines, change_pct, metric_names, saving_pct
 from orchestrator.analysis.tally import Tally
 from orchestrator.records import Json, Params, Point, Run, Sweep, params_text
+from orchestrator.spec.model import ENERGY_PER_TOKEN
 from orchestrator.units import number_text, percent_text
 
 HIDDEN_METRICS = ("difference", "cpu_time_s", "energy_per_unit_j")
@@ -59,13 +60,13 @@ def _phases(summaries: Sequence[Summary]) -> list[str]:
 
 
 def _shown_metrics(sweep: Sweep, summaries: Sequence[Summary]) -> list[str]:
-    """Those that the goal names, and the first few others."""
+    """Those that the goal names, the energy of a token, and the first few others."""
     goal = goal_of(sweep)
     in_goal = {goal.objective, *(name for limit in limits_of(goal) for name in limit.rule.names)}
     hidden = {*HIDDEN_METRICS, *(phase + ending for phase in _phases(summaries) for ending in ("_s", "_sd_s"))}
     metrics = metric_names(summaries)
     first = [name for name in metrics if name not in hidden][:METRICS_SHOWN]
-    return [name for name in metrics if name in first or name in in_goal]
+    return [name for name in metrics if name in {*first, *in_goal, ENERGY_PER_TOKEN}]
 
 
 def _point_label(summary: Summary, varied: set[str]) -> str:

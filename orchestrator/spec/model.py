@@ -28,6 +28,8 @@ from orchestrator.spec.workload import Rules, Workload
 
 OBJECTIVES = ("energy", "edp", "ed2p", "time", "power")
 RUN_FIGURES = ("time_s", "energy_j", "power_w", "achieved_mhz", "temperature_c", "utilization_pct")
+ENERGY_PER_TOKEN = "energy_per_token_j"
+"""A metric of a built-in workload that reports `tokens_per_s`."""
 WORK_METRICS = ("energy_per_unit_j", "units_per_s")
 ALL_GPUS = "all"
 Count = Annotated[StrictInt, Field(ge=1, le=10_000)]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from orchestrator.flags import Flag
 from orchestrator.records import Run
+from orchestrator.spec.model import ENERGY_PER_TOKEN
 from orchestrator.spec.rules import Rule
 from orchestrator.spec.workload import RUN_READINGS, Workload
 from orchestrator.sweep.numbers import LARGEST, is_usable
@@ -46,6 +47,8 @@ def judge_metrics(run: Run, workload: Workload, unreadable: Mapping[str, float])
             run.metrics[name] = None
     if workload.counts_work:
         _add_work_metrics(run, workload)
+    elif workload.builtin and (tokens_per_s := run.metrics.get("tokens_per_s")):
+        run.metrics[ENERGY_PER_TOKEN] = run.power_w / tokens_per_s if run.power_w else None
     values = {name: getattr(run, name) for name in RUN_READINGS} | run.params | run.metrics
     problems = {
         f"metric {name} is {value:g}, which is no usable number": Flag.METRIC_UNREADABLE

@@ -6,6 +6,7 @@ import pytest
 from orchestrator.gpu.simulated.cards import CARDS
 from orchestrator.sweep.jobs.job import RunFailure
 from orchestrator.sweep.jobs.simulated import load_of
+from tests.support.simulated import plan_of, runs_of
 from workloads.base import UnsupportedError
 from workloads.decode import Decode
 from workloads.products import FORMATS, format_on
@@ -41,3 +42,10 @@ def test_each_layer_multiplies_its_input_by_its_own_weights(precision):
 def test_a_larger_batch_moves_decoding_from_memory_to_arithmetic():
     one, many = (load_of(CARDS["h100"], "decode", {"batch": batch}) for batch in (1, 1024))
     assert one.compute_s < one.memory_s and many.memory_s < many.compute_s
+
+
+def test_a_sweep_of_decode_gives_the_energy_of_a_token():
+    runs = runs_of(plan_of("h100", workload={"builtin": "decode"}, sweep={"params": {"batch": [1, 64]}}, repeats=1))
+    assert len(runs) == 2
+    for run in runs:
+        assert run.metrics["energy_per_token_j"] == pytest.approx(run.energy_j / run.params["batch"], rel=1e-3)
