@@ -4,6 +4,7 @@ python -m benchmarks.campaign [--set KEY=VALUE] [SPEC...]
 """
 
 import argparse
+import contextlib
 import subprocess
 import time
 
@@ -15,11 +16,16 @@ from orchestrator import boot
 SPECS = [f"examples/{name}.toml" for name in ("gemm-sizes", "stream-ops", "command", "server", "continuous", "native")]
 
 
-def start_daemon():
+@contextlib.contextmanager
+def running_daemon():
     daemon = psutil.Popen(boot.command("orchestrator.cli", "daemon"), stderr=subprocess.DEVNULL)
-    while "answers" not in sweepctl("ping", check=False):
-        time.sleep(0.1)
-    return daemon
+    try:
+        while "answers" not in sweepctl("ping", check=False):
+            time.sleep(0.1)
+        yield daemon
+    finally:
+        daemon.terminate()
+        daemon.wait()
 
 
 def main():
@@ -28,30 +34,18 @@ def main():
     parser.add_argument("--set", action="append", default=[], help="passed to submit")
     args = parser.parse_args()
     scratch_home()
-    daemons = [start_daemon()]
-    try:
-        carry_out(args, daemons)
-    finally:
-        daemons[-1].terminate()
-        daemons[-1].wait()
-
-
-def carry_out(args, daemons):
-    daemon = daemons[-1]
-    ids = [sweepctl_json("submit", spec, *(f"--set={pair}" for pair in args.set))["id"] for spec in args.specs]
-    while (status := sweepctl_json("status", ids[0]))["runs_done"] < 2 and status["state"] != "failed":
-        time.sleep(0.3)
-    before = sweepctl_json("export", ids[0])
-    for process in [daemon, *daemon.children(recursive=True)]:
-        process.kill()
-    daemon.wait()
-    daemons.append(start_daemon())
-    for sweep in ids:
-        print(
-            sweepctl("wait", sweep, check=False)
-            + sweepctl("show", sweep).split("\nStatistics")[0].split("\nThe best")[0]
-        )
-    after = sweepctl_json("export", ids[0], "--all")
+    with running_daemon() as daemon:
+        ids = [sweepctl_json("submit", spec, *(f"--set={pair}" for pair in args.set))["id"] for spec in args.specs]
+        while (status := sweepctl_json("status", ids[0]))["runs_done"] < 2 and status["state"] != "failed":
+            time.sleep(0.3)
+        before = sweepctl_json("export", ids[0])
+        for process in [daemon, *daemon.children(recursive=True)]:
+            process.kill()
+    with running_daemon():
+        for sweep in ids:
+            print(sweepctl("wait", sweep, check=False), end="")
+            print(sweepctl("show", sweep).split("\nStatistics")[0].split("\nThe best")[0])
+        after = sweepctl_json("export", ids[0], "--all")
     slots = {tuple(run.values())[: list(run).index("repeat") + 1] for run in after}
     lost = sum(run not in after for run in before)
     print(

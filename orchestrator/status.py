@@ -115,3 +115,8 @@ class Status:
         """Without the job's output, which can hold secrets."""
         warnings = [without_output(warning) or "" for warning in self.warnings]
         return dataclasses.replace(self, reason=without_output(self.reason), last_line=None, warnings=warnings)
+
+
+def quarantine_text(uuid: str, why: str) -> str:
+    """The reason often starts with the UUID too."""
+    return f"{uuid} is quarantined: {'it' if why.startswith(uuid) else ''}{why.removeprefix(uuid)}"

@@ -143,19 +143,24 @@ def own_in_force(name: str) -> list[LeaseRecord]:
     return [lease for lease in named if lease.kind != LeaseKind.SWEEP]
 
 
-def find_lease(reference: str) -> LeaseRecord | None:
-    """By name the caller's own newest, one in force first, or else anyone's. Else by an id or its start."""
-    if in_force := own_in_force(reference):
-        return in_force[0]
+def find_recorded(reference: str, kind: LeaseKind | None = None) -> LeaseRecord | None:
+    """By name the caller's own newest, or with none of their own, anyone's. Else by an id or its start."""
     for owner in (caller_name(), None):
-        if named := recorded_leases(Selection(name=reference, owner=owner, limit=1)):
+        if named := recorded_leases(Selection(name=reference, kind=kind, owner=owner, limit=1)):
             return named[0]
     if len(reference) < SHORTEST_ID:
         return None
-    found = recorded_leases(Selection(id=reference, limit=2))
+    found = recorded_leases(Selection(id=reference, kind=kind, limit=2))
     if len(found) > 1:
-        raise InputError(f"More than one lease's id starts with {reference!r}. Give more of it.")
+        what = "tuning" if kind == LeaseKind.TUNE else "lease"
+        raise InputError(f"More than one {what}'s id starts with {reference!r}. Give more of it.")
     return found[0].without_details() if found else None
+
+
+def find_lease(reference: str) -> LeaseRecord | None:
+    """One of the caller's that is in force comes before any newer one."""
+    in_force = own_in_force(reference)
+    return in_force[0] if in_force else find_recorded(reference)
 
 
 def _has_unfinished_sweep(name: str) -> bool:

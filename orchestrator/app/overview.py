@@ -13,7 +13,7 @@ from orchestrator.lease.selection import Selection
 from orchestrator.paths import Home
 from orchestrator.records import ENDED, State
 from orchestrator.scheduler.holds import Holdings, HoldStatus
-from orchestrator.status import Status
+from orchestrator.status import Status, quarantine_text
 from orchestrator.sweep.neighbours import Resident, residents
 
 T = TypeVar("T")
@@ -126,7 +126,7 @@ def overview(seen: Seen) -> Overview:
     ended = sorted((w for w in works if w.state in ENDED), key=lambda work: -(work.ended_at or work.created_at))
 
     shown = {gpu.info.uuid for gpu in seen.gpus}
-    problems += [f"{uuid} is quarantined: {why}" for uuid, why in daemon.quarantine.items()]
+    problems += [quarantine_text(uuid, why) for uuid, why in daemon.quarantine.items()]
     problems += [
         f"{status.label} left {uuid} changed. Put it back with `sweepctl restore`."
         for status in sweeps

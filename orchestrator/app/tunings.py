@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from orchestrator.analysis.goal_changes import GoalChanges
-from orchestrator.app.leasing import SHORTEST_ID, recorded_leases
+from orchestrator.app.leasing import find_recorded, recorded_leases
 from orchestrator.errors import InputError
 from orchestrator.hardware import GpuInfo
 from orchestrator.lease.records import LeaseKind, LeaseRecord
@@ -91,25 +91,14 @@ def _with_details(lease: LeaseRecord) -> Stored:
     return Stored(whole, tuning_in(whole))
 
 
-def _named(name: str, owner: str | None) -> list[LeaseRecord]:
-    return recorded_leases(Selection(name=name, kind=LeaseKind.TUNE, owner=owner, limit=MOST_EARLIER))
-
-
 def find_tuning(reference: str) -> Stored | None:
-    """By name the caller's own newest, or with none of their own, anyone's. Else by an id or its start."""
-    if named := _named(reference, caller_name()) or _named(reference, None):
-        return _with_details(named[0])
-    if len(reference) < SHORTEST_ID:
-        return None
-    found = recorded_leases(Selection(id=reference, kind=LeaseKind.TUNE, limit=2))
-    if len(found) > 1:
-        raise InputError(f"More than one tuning's id starts with {reference!r}. Give more of it.")
-    return Stored(found[0], tuning_in(found[0])) if found else None
+    found = find_recorded(reference, LeaseKind.TUNE)
+    return None if found is None else _with_details(found)
 
 
 def earlier_tuning(name: str, gpu: GpuInfo) -> Stored | None:
     """The caller's newest of this name that learned something, on this model of card. A model's never serves a card."""
-    for lease in _named(name, caller_name()):
+    for lease in recorded_leases(Selection(name=name, kind=LeaseKind.TUNE, owner=caller_name(), limit=MOST_EARLIER)):
         same_card = (lease.gpu_name, lease.origin) == (gpu.name, gpu.origin)
         if same_card and lease.account.saved_j is not None:
             return _with_details(lease)

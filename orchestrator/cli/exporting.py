@@ -87,6 +87,8 @@ def export(
     )
     if path and as_json:
         output.emit({"path": str(path)})
+    elif path:
+        output.warn(f"Wrote {path}", "")
 
 
 def _write_comparison(comparison: "Comparison", subjects: "Sequence[Subject]", path: Path, form: str) -> None:

@@ -14,6 +14,7 @@ from orchestrator.cli.progress import tell_study
 from orchestrator.daemon.client import Client
 from orchestrator.paths import Home, shipped
 from orchestrator.records import State
+from orchestrator.status import quarantine_text
 
 
 def daemon(
@@ -49,7 +50,7 @@ def ping(as_json: Json = False) -> None:
     answer = Client.require(Home.find()).call("ping", timeout_s=5)
     simulated = f" [simulated: {answer['simulate']}]" if answer["simulate"] else ""
     lines = [f"sweepctl {answer['version']} answers{simulated}", *answer.get("problems", ())]
-    lines += [f"{uuid} is quarantined: {why}" for uuid, why in answer["quarantine"].items()]
+    lines += [quarantine_text(uuid, why) for uuid, why in answer["quarantine"].items()]
     output.tell(as_json, answer, "\n".join([*lines, *filter(None, [answer["database_problem"]])]))
 
 

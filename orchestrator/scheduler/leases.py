@@ -13,6 +13,7 @@ from orchestrator.scheduler import lease_terms
 from orchestrator.scheduler.backoff import Backoff
 from orchestrator.scheduler.lease_terms import Borrower
 from orchestrator.scheduler.tenancy import Lending, Tenancy
+from orchestrator.status import quarantine_text
 
 MOST_PER_USER = 32
 BRIEF_WAIT_S = 5.0
@@ -62,7 +63,7 @@ class Leases:
     def _obstacle(self, tenancy: Tenancy, taken: Mapping[str, Claim]) -> Claim | None:
         for uuid in tenancy.terms.gpus:
             if uuid in self._lending.quarantine.reasons:
-                return Claim(f"{uuid} is quarantined: {self._lending.quarantine.reasons[uuid]}", brief=True)
+                return Claim(quarantine_text(uuid, self._lending.quarantine.reasons[uuid]), brief=True)
             if uuid in taken:
                 return Claim(f"{uuid} is taken by {taken[uuid].label}.", taken[uuid].brief)
         return None

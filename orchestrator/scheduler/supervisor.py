@@ -32,6 +32,7 @@ from orchestrator.scheduler.tenancy import Lending, Tenancy
 from orchestrator.scheduler.tickets import OVERDUE, Change, Ticket
 from orchestrator.scheduler.timetable import Slot, Wait
 from orchestrator.scheduler.transitions import Rest, Situation
+from orchestrator.status import quarantine_text
 from orchestrator.sweep import messages
 from orchestrator.sweep.messages import Order, Outcome
 
@@ -247,7 +248,7 @@ class Supervisor:
             self._wake_at(slot.until)
             self.queue.change(ticket, State.WAITING, slot.reason)
         elif stuck:
-            reason = f"{stuck[0]} is quarantined: {self.quarantine.reasons[stuck[0]]}"
+            reason = quarantine_text(stuck[0], self.quarantine.reasons[stuck[0]])
             self._settle(ticket, State.FAILED if ticket.foreground else State.WAITING, reason)
         elif pause := self._backoff.in_force([ticket.id, *ticket.uuids], now):
             self._wake_at(pause.until)
@@ -326,7 +327,7 @@ class Supervisor:
         del self._runners[ticket.id]
         live = self.queue.live.pop(ticket.id)
         for uuid, why in ending.left_changed.items():
-            log.error("%s is quarantined: %s", uuid, why)
+            log.error(quarantine_text(uuid, why))
             self.quarantine.add(uuid, why, runner.order.token)
         with self._contained(ticket):
             if ending.outcome == Outcome.CLOSED and slot.from_opening and not live.took_s:

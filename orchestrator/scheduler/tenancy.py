@@ -24,6 +24,7 @@ from orchestrator.scheduler.quarantine import Quarantine
 from orchestrator.scheduler.site import Site
 from orchestrator.scheduler.tickets import Kind, Tie
 from orchestrator.spec.one_setting import one_setting
+from orchestrator.status import quarantine_text
 from orchestrator.units import duration_text
 from orchestrator.users import user_name
 
@@ -183,7 +184,7 @@ class Tenancy:
         left_changed = await self.holder.finish()
         self.holder = self.power_w = None
         for uuid, why in left_changed.items():
-            log.error("%s is quarantined: %s", uuid, why)
+            log.error(quarantine_text(uuid, why))
             self._lending.quarantine.add(uuid, why)
         if left_changed:
             return Ended(ended.cause, " ".join([ended.reason, *left_changed.values()]).strip(), restored=False)

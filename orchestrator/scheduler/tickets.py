@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 from orchestrator.gpu.device import GpuInfo
 from orchestrator.processes import Identity
 from orchestrator.records import ACTIVE, Json, State, Sweep, without_output
-from orchestrator.status import Status
+from orchestrator.status import Status, quarantine_text
 
 OVERDUE = "its stop_by time has passed"
 BORROWED = "borrowed"
@@ -143,7 +143,7 @@ class Ticket:
     def reason_with(self, unrestored: dict[str, str]) -> str:
         """The reason of a sweep that left GPUs changed, now that these still are."""
         if unrestored:
-            about_gpus = " ".join(f"{uuid} is quarantined: {why}" for uuid, why in unrestored.items())
+            about_gpus = " ".join(quarantine_text(uuid, why) for uuid, why in unrestored.items())
         else:
             about_gpus = "Its GPU could not be put back at once, and has been since."
         cause = without_output(self.cause)
