@@ -15,13 +15,20 @@ import sqlalchemy as sa
 from orchestrator.errors import InputError, SweepctlError, UnavailableError
 from orchestrator.paths import Home, shipped
 from orchestrator.store import sqlite_file
-from orchestrator.store.schema import HEAD, OLDEST_USABLE
+from orchestrator.store.schema import HEAD, OLDEST_USABLE, metadata
 
 NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse.sshfs", "fuse.gluster", "9p")
 _UPGRADE_LOCK = 0x5357_4550
 """The key of the advisory lock that Postgres holds while a node changes the schema."""
 _BAD_VALUE_CLASSES = ("22", "54")
 """The SQLSTATE classes of a value that is wrong or too large."""
+_versions = sa.Table(
+    "alembic_version",
+    sa.MetaData(),
+    sa.Column("version_num", sa.String(32)),
+    sa.PrimaryKeyConstraint("version_num", name="alembic_version_pkc"),
+)
+"""As Alembic makes it."""
 
 
 class RejectedError(SweepctlError):
@@ -46,6 +53,12 @@ def _parsed(text: str) -> sa.URL:
     if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
         raise InputError(f"The database must be a SQLite file or Postgres, not {url!r}. {remedy}")
     return url
+
+
+def _revision_in(connection: sa.Connection) -> str | None:
+    if not sa.inspect(connection).has_table(_versions.name):
+        return None
+    return connection.scalar(_versions.select())
 
 
 class Database:
@@ -127,9 +140,7 @@ class Database:
 
     def revision(self) -> str | None:
         with self._connected() as connection:
-            if not sa.inspect(connection).has_table("alembic_version"):
-                return None
-            return connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
+            return _revision_in(connection)
 
     def _follow_file(self, path: Path) -> None:
         """Make sure that our connections lead to the file that is at the path now."""
@@ -175,21 +186,14 @@ class Database:
         """Bring the schema up to date. One from a newer release is refused before anything is written."""
         if self.file:
             self._follow_file(self.file)
-        if (found := self.revision()) != HEAD:
+        found = self.revision() or self._create()
+        if found != HEAD:
             self._migrate(found)
         self._revision = HEAD
 
-    def _migrate(self, found: str | None) -> None:
-        from alembic import command, config, script
-
-        settings = config.Config()
-        settings.set_main_option("script_location", str(shipped("migrations")).replace("%", "%%"))
-        known = {step.revision for step in script.ScriptDirectory.from_config(settings).walk_revisions()}
-        if found and found not in known:
-            raise InputError(
-                f"The database {self} has schema {found}, from a newer sweepctl or another program; this release "
-                f"knows up to {HEAD}. It was left untouched. Install the release that wrote it, or a later one."
-            )
+    @contextlib.contextmanager
+    def _changing_schema(self) -> Iterator[sa.Connection]:
+        """One transaction, for which any other process that wants the same waits."""
         with self._connected() as connection:
             if self.file:
                 sqlite_file.use_write_ahead_log(cast(sqlite3.Connection, connection.connection.dbapi_connection))
@@ -197,9 +201,33 @@ class Database:
             else:
                 connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
                 connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_UPGRADE_LOCK})")
+            yield connection
+            connection.commit()
+
+    def _create(self) -> str:
+        """Make today's tables at once, which spares loading Alembic. Another process may have been first."""
+        with self._changing_schema() as connection:
+            if found := _revision_in(connection):
+                return found
+            _versions.create(connection, checkfirst=True)
+            metadata.create_all(connection, checkfirst=False)
+            connection.execute(_versions.insert(), {"version_num": HEAD})
+        return HEAD
+
+    def _migrate(self, found: str) -> None:
+        from alembic import command, config, script
+
+        settings = config.Config()
+        settings.set_main_option("script_location", str(shipped("migrations")).replace("%", "%%"))
+        known = {step.revision for step in script.ScriptDirectory.from_config(settings).walk_revisions()}
+        if found not in known:
+            raise InputError(
+                f"The database {self} has schema {found}, from a newer sweepctl or another program; this release "
+                f"knows up to {HEAD}. It was left untouched. Install the release that wrote it, or a later one."
+            )
+        with self._changing_schema() as connection:
             settings.attributes["connection"] = connection
             command.upgrade(settings, "head")
-            connection.commit()
 
     def warning(self) -> str | None:
         if not self.file:

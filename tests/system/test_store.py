@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import alembic.command
+import alembic.config
 import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
@@ -15,6 +17,7 @@ from alembic.migration import MigrationContext
 from orchestrator.errors import InputError
 from orchestrator.lease.records import Account, LeaseKind, LeaseRecord
 from orchestrator.lease.selection import Selection
+from orchestrator.paths import shipped
 from orchestrator.records import Run, Sample, Sweep
 from orchestrator.store import database, maintenance, schema
 from orchestrator.store.leases import put_lease, read_leases
@@ -65,8 +68,30 @@ def test_a_run_is_never_doubled_and_never_half_saved(store):
     assert store.sweep("new").runs_done == 1
 
 
-def test_the_migrations_build_the_schema_that_the_code_expects(store):
-    with store.database.reading() as connection:
+def described(connection):
+    """Every table as the database tells of it, with partial indexes and SQLite's options."""
+    inspector, tables = sa.inspect(connection), {}
+    for name in inspector.get_table_names():
+        columns = {c["name"]: (str(c["type"]), c["nullable"], c["default"]) for c in inspector.get_columns(name)}
+        indexes = [
+            (index["name"], index["column_names"], index["unique"], list(map(str, index["dialect_options"].values())))
+            for index in inspector.get_indexes(name)
+        ]
+        keys = (inspector.get_pk_constraint, inspector.get_foreign_keys, inspector.get_unique_constraints)
+        tables[name] = (columns, indexes, [read(name) for read in keys], inspector.get_table_options(name))
+    return tables
+
+
+def test_a_new_database_is_what_the_migrations_build(store):
+    settings = alembic.config.Config()
+    settings.set_main_option("script_location", str(shipped("migrations")))
+    with store.database.writing() as connection:
+        created, everything = described(connection), sa.MetaData()
+        everything.reflect(connection)
+        everything.drop_all(connection)
+        settings.attributes["connection"] = connection
+        alembic.command.upgrade(settings, "head")
+        assert described(connection) == created and set(created) > set(schema.metadata.tables)
         assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
     assert store.database.revision() == schema.HEAD
 
