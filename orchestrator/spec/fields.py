@@ -18,9 +18,8 @@ LONGEST_COMMAND = 128 << 10
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
-    )
+    # The docstring under a key becomes its description in `starter.json_schema`.
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 def _quantity(*examples: str) -> WithJsonSchema:

@@ -1,8 +1,18 @@
 """A first spec, and the schema that editors check specs against."""
 
+import ast
+import inspect
+import itertools
+import sys
+from collections.abc import Iterator
+
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core.core_schema import ModelSchema
+
 from orchestrator.gpu.device import GpuInfo
 from orchestrator.knobs import GRAPHICS_CLOCK, POWER_LIMIT, Knob, every_knob
 from orchestrator.records import Json
+from orchestrator.spec.fields import Section
 from orchestrator.spec.model import Spec
 from orchestrator.spec.settings import can_sweep
 
@@ -12,8 +22,29 @@ _LISTS = {"Spec": ["gpus"], "Workload": ["builtin", "valid_if", "attach"], "Goal
 """The keys whose one value may stand without its brackets."""
 
 
+def _docstrings(section: type) -> Iterator[tuple[str, str]]:
+    """Each field of a class that has a docstring under it."""
+    for node in ast.parse(inspect.getsource(sys.modules[section.__module__])).body:
+        if isinstance(node, ast.ClassDef) and node.name == section.__name__:
+            for pair in itertools.pairwise(node.body):
+                match pair:
+                    case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        yield name, inspect.cleandoc(text)
+
+
+class _Describing(GenerateJsonSchema):
+    """pydantic's own `use_attribute_docstrings` reads the source as a class is made: 40 ms at every command's start."""
+
+    def model_schema(self, schema: ModelSchema) -> Json:
+        described, model = super().model_schema(schema), schema["cls"]
+        for section in (base for base in model.__mro__ if issubclass(base, Section)):
+            for name, text in _docstrings(section):
+                described["properties"][model.model_fields[name].alias or name]["description"] = text
+        return described
+
+
 def json_schema() -> Json:
-    schema = Spec.model_json_schema()
+    schema = Spec.model_json_schema(schema_generator=_Describing)
     schema["properties"]["$schema"] = {"type": "string"}
     for section in (schema, *schema["$defs"].values()):
         for name in _LISTS.get(section.get("title", ""), ()):
