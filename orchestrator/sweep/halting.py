@@ -6,8 +6,8 @@ from orchestrator.records import LAST_LINES, Run, RunStatus
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.settings import can_sweep
 from orchestrator.sweep.channel import Interrupted
-from orchestrator.sweep.measurer import Result
 from orchestrator.sweep.messages import Outcome
+from orchestrator.sweep.result import Result
 from orchestrator.sweep.verdict import GRAPHICS_SHORTFALL_MHZ
 
 BROKEN_JOB = {Flag.METRIC_MISSING, Flag.METRIC_UNREADABLE, Flag.RULE_FAILED, Flag.WRONG_RESULT, Flag.ENERGY_MISSING}

@@ -2,22 +2,22 @@
 
 import contextlib
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 from orchestrator.flags import Flag
 from orchestrator.gpu.custody import Custody
 from orchestrator.meter.meter import Meter
-from orchestrator.records import Run, RunStatus, Sample, Setting
+from orchestrator.records import Run, RunStatus, Setting
 from orchestrator.search.history import Step
 from orchestrator.spec.model import Spec
 from orchestrator.sweep import verdict
 from orchestrator.sweep.assessment import Applied, Assessor
 from orchestrator.sweep.channel import Channel, Interrupted
-from orchestrator.sweep.extract import Output
 from orchestrator.sweep.jobs.job import Job, Measured, Request, RunFailure
 from orchestrator.sweep.limits import Limits, temperature_c
 from orchestrator.sweep.messages import Outcome
+from orchestrator.sweep.result import Result, blank_run, run_name
 from orchestrator.sweep.sensors import PolledSensor
 from orchestrator.sweep.sharing import LOOK_PERIOD_S, Sharing
 from orchestrator.sweep.steady import is_steady
@@ -29,26 +29,6 @@ KEPT_TRACE_S = 2.0
 STEADY_PERIOD_S = 0.25
 DEPARTURE_S = 5.0
 """How long a process that another daemon started for the job may stay on the GPU after the job's end."""
-
-
-@dataclass
-class Result:
-    run: Run
-    samples: Callable[[], Iterable[Sample]] = tuple
-    """Valid until the next run begins."""
-    outputs: list[Output] = field(default_factory=list)
-
-
-def blank_run(step: Step) -> Run:
-    run = Run(step.repeat, step.attempt, step.stage, baseline=step.point.setting.untouched, params=step.point.params)
-    run.setting = step.point.setting
-    return run
-
-
-def run_name(run: Run) -> str:
-    """A file name for one attempt."""
-    key = run.point.key.encode(errors="replace")
-    return f"{zlib.crc32(key):08x}{zlib.adler32(key):08x}-{run.repeat}-{run.attempt}"
 
 
 @dataclass

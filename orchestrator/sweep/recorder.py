@@ -13,8 +13,8 @@ from orchestrator.records import Run, Sample
 from orchestrator.store.database import RejectedError
 from orchestrator.store.store import Store
 from orchestrator.sweep.channel import Channel
-from orchestrator.sweep.measurer import Result, run_name
 from orchestrator.sweep.messages import Beat, Stalled
+from orchestrator.sweep.result import Result, run_name
 
 RETRY_S = 1.0
 MOST_KEPT_OUTPUT_BYTES = 2 << 30

@@ -12,7 +12,7 @@ from orchestrator.knobs import GRAPHICS_CLOCK, MEMORY_CLOCK, POWER_LIMIT
 from orchestrator.records import Origin, Run, Setting
 from orchestrator.search.history import Step
 from orchestrator.sweep import verdict
-from orchestrator.sweep.measurer import Result, blank_run
+from orchestrator.sweep.result import Result, blank_run
 
 UNRECORDED_MEMORY_MHZ = 0
 """The key of the graphics clocks in a table that has no memory clocks."""

@@ -30,7 +30,7 @@ from orchestrator.sweep.allowance import Allowance
 from orchestrator.sweep.channel import Channel, Interrupted
 from orchestrator.sweep.halting import FailureLimit
 from orchestrator.sweep.means import Means
-from orchestrator.sweep.measurer import Measurer, Result
+from orchestrator.sweep.measurer import Measurer
 from orchestrator.sweep.messages import (
     Beat,
     Ended,
@@ -45,6 +45,7 @@ from orchestrator.sweep.messages import (
 from orchestrator.sweep.reach import learn_reach
 from orchestrator.sweep.recorder import Recorder
 from orchestrator.sweep.replay import Replay
+from orchestrator.sweep.result import Result
 from orchestrator.sweep.setup import real_measurer, simulated_measurer
 
 OUTCOMES = {

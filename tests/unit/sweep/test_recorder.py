@@ -8,7 +8,7 @@ from orchestrator.store.store import Store
 from orchestrator.sweep import recorder
 from orchestrator.sweep.channel import Channel
 from orchestrator.sweep.extract import Output
-from orchestrator.sweep.measurer import Result
+from orchestrator.sweep.result import Result
 
 
 @pytest.mark.parametrize("bound", ["limit", "disk"])
