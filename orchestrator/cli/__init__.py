@@ -1,54 +1,34 @@
 """The command line. Commands import what they need when they run, so that `status` stays quick."""
 
+import importlib
 import json
 import os
 import sys
 import warnings
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
 from orchestrator import __version__, boot
-from orchestrator.cli import (
-    control,
-    database,
-    holding,
-    housekeeping,
-    ingest,
-    launch,
-    leasing,
-    machine,
-    measuring,
-    output,
-    plotting,
-    reading,
-    service,
-    study,
-    tuning,
-    ui,
-    watching,
-)
-from orchestrator.cli.command import Command
+from orchestrator.cli import output
 from orchestrator.errors import SweepctlError, SweepctlWarning
 
-TASKS: dict[str, tuple[Callable[..., object], ...]] = {
-    "Save energy": (tuning.tune, leasing.exec_, holding.hold, holding.release, leasing.savings),
-    "Measure": (measuring.measure, measuring.profile, ingest.analyze, machine.workloads),
-    "Start a sweep": (launch.init, launch.plan, launch.run, launch.submit, housekeeping.extend, ingest.import_),
+TASKS = {
+    "Save energy": "tuning.tune leasing.exec_ holding.hold holding.release leasing.savings",
+    "Measure": "measuring.measure measuring.profile ingest.analyze machine.workloads",
+    "Start a sweep": "launch.init launch.plan launch.run launch.submit housekeeping.extend ingest.import_",
     "Follow and steer": (
-        *(watching.status, watching.watch, ui.ui, watching.wait, watching.logs),
-        *(control.pause, control.resume, control.cancel),
+        "watching.status watching.watch ui.ui watching.wait watching.logs control.pause control.resume control.cancel"
     ),
-    "Get answers": (reading.best, reading.show, reading.compare, study.fleet, study.advise),
-    "Make figures and files": (reading.report, plotting.plot, reading.export),
-    "Keep order": (housekeeping.tag, housekeeping.rename, housekeeping.delete, ingest.extract),
+    "Get answers": "reading.best reading.show reading.compare study.fleet study.advise",
+    "Make figures and files": "reading.report plotting.plot reading.export",
+    "Keep order": "housekeeping.tag housekeeping.rename housekeeping.delete ingest.extract",
     "Look after a node": (
-        *(machine.gpus, machine.doctor, machine.restore),
-        *(service.daemon, service.ping, service.deploy, holding.slurm),
+        "machine.gpus machine.doctor machine.restore service.daemon service.ping service.deploy holding.slurm"
     ),
 }
+"""The commands, each as its module in this package and its function. They are named so that only one need load."""
 WRAPPERS = ("measure", "exec", "tune")
 """Everything after the first argument of one of these belongs to the command that it runs."""
 
@@ -90,13 +70,21 @@ def _root(
     """
 
 
-def _name_of(command: Callable[..., object]) -> str:
-    return command.__name__.rstrip("_")
+def _name_of(command: str) -> str:
+    return command.partition(".")[2].rstrip("_")
+
+
+def _loaded(command: str) -> Any:
+    module, _, name = command.partition(".")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
 
 
 def build_app(first_word: str | None = None) -> typer.Typer:
-    """Typer takes a millisecond for each command, so a first word that names one spares it the others."""
-    is_command = any(_name_of(command) == first_word for commands in TASKS.values() for command in commands)
+    """With a first word that names a command, it has that one alone."""
+    from orchestrator.cli.command import Command
+
+    every = [(task, command) for task, commands in TASKS.items() for command in commands.split()]
+    named = [(task, command) for task, command in every if _name_of(command) == first_word]
     options = {"help_option_names": ["-h", "--help"]}
     app = typer.Typer(
         cls=_ByTask,
@@ -106,16 +94,13 @@ def build_app(first_word: str | None = None) -> typer.Typer:
         context_settings=options,
     )
     app.callback()(_root)
-    for task, commands in TASKS.items():
-        for command in commands:
-            name = _name_of(command)
-            if is_command and name != first_word:
-                continue
-            settings = {"allow_interspersed_args": name not in WRAPPERS}
-            app.command(name, cls=Command, context_settings=settings, rich_help_panel=task)(command)
-    if not is_command:
-        app.command("slurm-job", hidden=True)(service.slurm_job)
-        app.add_typer(database.app, name="db", rich_help_panel="Look after a node")
+    for task, command in named or every:
+        name = _name_of(command)
+        settings = {"allow_interspersed_args": name not in WRAPPERS}
+        app.command(name, cls=Command, context_settings=settings, rich_help_panel=task)(_loaded(command))
+    if not named:
+        app.command("slurm-job", hidden=True)(_loaded("service.slurm_job"))
+        app.add_typer(_loaded("database.app"), name="db", rich_help_panel="Look after a node")
     return app
 
 
@@ -123,9 +108,9 @@ def _dispatch(words: list[str]) -> None:
     """Scripts poll `status`, and jobs wait for `exec`. Typer's parsing takes 0.1 s, so plain forms skip it."""
     names = [word for word in words[1:] if word not in ("--json", "--all")]
     if words[:1] == ["status"] and len(names) < 2 and not "".join(names).startswith("-"):
-        watching.status(next(iter(names), None), everything="--all" in words, as_json="--json" in words)
-    elif words[:1] == ["exec"] and (options := leasing.plain_exec_options(words[1:])):
-        leasing.exec_(**options)
+        _loaded("watching.status")(next(iter(names), None), everything="--all" in words, as_json="--json" in words)
+    elif words[:1] == ["exec"] and (options := _loaded("leasing.plain_exec_options")(words[1:])):
+        _loaded("leasing.exec_")(**options)
     else:
         build_app(next(iter(words), None))(prog_name="sweepctl")
 
