@@ -15,11 +15,12 @@ from orchestrator.errors import DeniedError, InputError, NotFoundError, Sweepctl
 from orchestrator.gpu import rights
 from orchestrator.gpu.backend import backend_for
 from orchestrator.gpu.device import GpuInfo
-from orchestrator.lease.borrowed import Lease
+from orchestrator.lease.borrowed import Lease, Lender
 from orchestrator.lease.records import LONGEST_NAME, LeaseKind, LeaseRecord, Terms
 from orchestrator.lease.selection import Selection
 from orchestrator.paths import Home
 from orchestrator.records import State
+from orchestrator.scheduler.holder_messages import start_holder
 from orchestrator.users import caller_name, caller_uid
 
 SHORTEST_ID = 4
@@ -87,9 +88,19 @@ def _granted(terms: Terms, tell: Callable[[str], None]) -> Lease:
         return Lease(DaemonLender(client, terms), tell)
     if any(os.path.exists(path) and not os.access(path, os.W_OK) for path in home.sockets()):
         Client.require(home)  # it says how to get access
-    from orchestrator.scheduler.local_lender import LocalLender
+    return Lease(_local_lender(home, terms), tell)
 
-    return Lease(LocalLender(home, terms), tell)
+
+def _local_lender(home: Home, terms: Terms) -> Lender:
+    holder = start_holder()  # first, so that it loads while we load the site's policy
+    try:
+        from orchestrator.scheduler.local_lender import LocalLender
+
+        return LocalLender(home, terms, holder)
+    except BaseException:
+        with holder:
+            holder.kill()
+        raise
 
 
 def _from_daemon(client: Client, selection: Selection, timeout_s: float) -> list[LeaseRecord]:

@@ -4,8 +4,11 @@ The lender writes an `Order`, and after it any number of settings. The end of it
 """
 
 import json
+import subprocess
 from dataclasses import dataclass
 from enum import StrEnum, auto
+
+from orchestrator import boot
 
 
 class Word(StrEnum):
@@ -39,6 +42,17 @@ class Order:
     ignore: list[str]
     duration_s: float | None
     """Counted from the first setting. The holder keeps it too, since its lender may be stopped."""
+
+
+def start_holder() -> subprocess.Popen[bytes]:
+    """It touches nothing until it has an order, and ends with its pipe."""
+    return subprocess.Popen(
+        boot.command("orchestrator.scheduler.holder"),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        cwd="/",
+        start_new_session=True,
+    )
 
 
 def encode(value: object) -> bytes:

@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import json
-import os
-import signal
 import subprocess
 from dataclasses import asdict
 from typing import Any
@@ -15,7 +13,7 @@ from orchestrator.gpu.journal import journalled_uuids
 from orchestrator.lease.events import Cause
 from orchestrator.records import Setting
 from orchestrator.scheduler.driver import in_driver_thread
-from orchestrator.scheduler.holder_messages import Order, Word, encode
+from orchestrator.scheduler.holder_messages import Order, Word, encode, start_holder
 
 TICK_S = 1.0
 SILENCE_WHEN_ENDING_S = 1.0
@@ -24,46 +22,44 @@ LONGEST_LINE_BYTES = 1 << 22
 
 
 class HolderProcess:
-    def __init__(self, order: Order, driver_timeout_s: float) -> None:
-        self._order, self._timeout_s = order, driver_timeout_s
-        self._process: asyncio.subprocess.Process | None = None
+    def __init__(self, order: Order, driver_timeout_s: float, started: subprocess.Popen[bytes] | None = None) -> None:
+        """`started` is a holder that has had no order yet."""
+        self._order, self._timeout_s, self._process = order, driver_timeout_s, started
+        self._lines = asyncio.StreamReader(LONGEST_LINE_BYTES)
+        self._from_holder: asyncio.ReadTransport | None = None
+        self._to_holder: asyncio.WriteTransport | None = None
         self._heard = self._dismissed = False
 
     async def start(self) -> None:
-        self._process = await asyncio.create_subprocess_exec(
-            *boot.command("orchestrator.scheduler.holder"),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            cwd="/",
-            start_new_session=True,
-            limit=LONGEST_LINE_BYTES,
-        )
+        self._process = process = self._process or start_holder()
+        loop, reading = asyncio.get_running_loop(), asyncio.StreamReaderProtocol(self._lines)
+        self._from_holder, _ = await loop.connect_read_pipe(lambda: reading, process.stdout)
+        self._to_holder, _ = await loop.connect_write_pipe(asyncio.Protocol, process.stdin)
         self._send(asdict(self._order))
         if self._dismissed:
             self.dismiss()
 
     def _send(self, message: object) -> None:
-        assert self._process and self._process.stdin
-        if not self._process.stdin.is_closing():
-            self._process.stdin.write(encode(message))
+        assert self._to_holder
+        if not self._to_holder.is_closing():
+            self._to_holder.write(encode(message))
 
     def apply(self, setting: Setting) -> None:
         self._send(setting.to_json())
 
     def dismiss(self) -> None:
         self._dismissed = True
-        if self._process and self._process.stdin:
-            self._process.stdin.close()
+        if self._to_holder:
+            self._to_holder.close()
 
     async def hear(self) -> tuple[Word, Any]:
         """What it says next. A holder that dies or falls silent is heard as one that has ended."""
-        assert self._process and self._process.stdout
         limit_s = self._timeout_s if self._heard else probe.START_TIMEOUTS * self._timeout_s
         silent_s = ending_s = 0.0  # counted in ticks, so that time in which we were stopped does not count
         while silent_s < limit_s and ending_s < SILENCE_WHEN_ENDING_S:
             was_dismissed = self._dismissed
             try:
-                line = await asyncio.wait_for(self._process.stdout.readline(), TICK_S)
+                line = await asyncio.wait_for(self._lines.readline(), TICK_S)
             except TimeoutError:
                 silent_s += TICK_S
                 if was_dismissed:
@@ -81,12 +77,11 @@ class HolderProcess:
         if self._process is None:
             return {}
         self.dismiss()
-        if self._process.returncode is None:
-            # Its own kill() may reap it first, and asyncio's watcher then complains on the job's stderr.
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self._process.pid, signal.SIGKILL)
-        with contextlib.suppress(TimeoutError):  # a process stuck in the driver may outlast even SIGKILL
-            await asyncio.wait_for(self._process.wait(), TICK_S)
+        self._process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # a process stuck in the driver may outlast even SIGKILL
+            await in_driver_thread(self._process.wait, TICK_S)
+        if self._from_holder:
+            self._from_holder.close()
         uuids = sorted(set(self._order.gpus) & set(journalled_uuids()))
         restores = (in_driver_thread(_restore, uuid, self._timeout_s, self._process.pid) for uuid in uuids)
         return {uuid: why for uuid, why in zip(uuids, await asyncio.gather(*restores), strict=True) if why}

@@ -30,12 +30,13 @@ LOOK_AROUND_S = 1.0
 
 
 class LocalLender:
-    def __init__(self, home: Home, terms: Terms) -> None:
+    def __init__(self, home: Home, terms: Terms, holder: subprocess.Popen[bytes]) -> None:
         self._home = home
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._woken = asyncio.Event()
         site = Site(home.config)
-        self._leases = Leases(Lending(home, site, Book(home), Quarantine(site, lambda _: None)), self._woken.set)
+        lending = Lending(home, site, Book(home), Quarantine(site, lambda _: None), spare_holders=[holder])
+        self._leases = Leases(lending, self._woken.set)
         uid = os.geteuid() if terms.for_uid is None else terms.for_uid
         self._borrower = Borrower(uid, Tie(*processes.this_process()), privileged=True, through_daemon=False)
         self._tenancy = self._leases.ask(terms, self._borrower, self._events.put)

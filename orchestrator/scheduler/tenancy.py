@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import socket
+import subprocess
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator import processes
@@ -42,6 +43,8 @@ class Lending:
     book: Book
     quarantine: Quarantine
     simulated_only: bool = False
+    spare_holders: list[subprocess.Popen[bytes]] = field(default_factory=list)
+    """Started ahead, so that a lease need not wait for Python to load."""
 
 
 class Tenancy:
@@ -125,7 +128,8 @@ class Tenancy:
             ignore=config.policy.ignore_processes,
             duration_s=lease_terms.duration_allowed_s(self.terms, config.policy),
         )
-        self.holder = HolderProcess(order, config.driver_timeout_s)
+        spares = self._lending.spare_holders
+        self.holder = HolderProcess(order, config.driver_timeout_s, spares.pop() if spares else None)
 
     def _grant(self, writes: Any) -> None:
         config, record = self._lending.site.config, self.record
