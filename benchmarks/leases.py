@@ -18,6 +18,7 @@ from tests.support.standin import until
 STARTS = 9
 WATCH_S = 20
 SETTING = ("--gpus", "0", "--clock", "900", "--cap", "300")
+BEST = ("--gpus", "0", "--best", "test")
 ACCOUNTS_A_DAY = round(86400 / ACCOUNT_PERIOD_S)
 PROCESSES = {"borrower": "metered_lease", "meter": "meter.tally", "holder": "scheduler.holder", "daemon": "cli daemon"}
 HURRIED_HOLDER = """
@@ -44,14 +45,12 @@ assert metered.finish().ended_early is None
 """
 
 
-def delay_s(machine, *before):
-    """The median time until the job reads its own clock."""
-    delays_s = []
+def delays_s(machine, *before):
+    """For each start, the time until the job reads its own clock."""
     for _ in range(STARTS):
         began_s = time.time()
         done = subprocess.run([*before, "date", "+%s.%N"], env=machine.env, capture_output=True, check=True)
-        delays_s.append(float(done.stdout) - began_s)
-    return statistics.median(delays_s)
+        yield float(done.stdout) - began_s
 
 
 def cpu_pct(processes):
@@ -78,7 +77,8 @@ def cost(way, with_daemon, flags):
                 "run", machine.spec(job, sweep={"graphics_mhz": [1200]}, repeats=3, goal={"max_slowdown": "100%"})
             )
         daemon = [psutil.Process(machine.daemon().pid)] if with_daemon else []
-        added_s = delay_s(machine, *boot.command("orchestrator.cli", "exec", *flags, "--")) - delay_s(machine)
+        command, bare_s = boot.command("orchestrator.cli", "exec", *flags, "--"), statistics.median(delays_s(machine))
+        added_s = [delay_s - bare_s for delay_s in delays_s(machine, *command)]
         time.sleep(2)
         daemon_mb, idle_pct = private_mb(daemon), cpu_pct(daemon) if daemon else 0.0
         machine.start("exec", *flags, "--", "sleep", "1001")
@@ -87,7 +87,8 @@ def cost(way, with_daemon, flags):
         ours = [process for process in machine.processes() if process.cmdline() != ["sleep", "1001"]]
         return {
             "way": way,
-            "s before the job": added_s,
+            "s before the job": statistics.median(added_s),
+            "the first time": added_s[0],
             "% of a core": cpu_pct(ours) - idle_pct,
             "the idle daemon's %": idle_pct,
             "MB added": private_mb(ours) - daemon_mb,
@@ -126,8 +127,9 @@ def main():
     if options.only in (None, "cost"):
         ways = (
             ("through the daemon", True, SETTING),
-            ("--best, through the daemon", True, ("--gpus", "0", "--best", "test")),
+            ("--best, through the daemon", True, BEST),
             ("as root, alone", False, SETTING),
+            ("--best, as root, alone", False, BEST),
         )
         show("What exec adds to the bare job", [cost(*way) for way in ways])
     if options.only in (None, "week"):

@@ -9,6 +9,7 @@ from orchestrator.errors import InputError
 from orchestrator.gpu.device import GpuInfo
 from orchestrator.lease.records import LeaseRecord
 from orchestrator.records import Sweep
+from orchestrator.results.sources import Found
 
 GROUP_SEPARATOR = " + "
 """Between the names of the cards that one sweep measured together."""
@@ -54,9 +55,9 @@ def best_for(
 
 
 def best_for_job(
-    reference: str, changes: GoalChanges, gpus: Sequence[GpuInfo], warn: Callable[[str], None]
+    study: Found, changes: GoalChanges, gpus: Sequence[GpuInfo], warn: Callable[[str], None]
 ) -> Recommended:
     """The same for a job. It goes at the pace of its slowest GPU, so they all get one setting."""
-    answer = recommended_together(reference, changes, [gpu.uuid for gpu in gpus])
+    answer = recommended_together(study, changes, [gpu.uuid for gpu in gpus])
     _check_each(gpus, [answer] * len(gpus), warn)
     return answer

@@ -1,13 +1,17 @@
 """From the flags of `exec` to the one setting that a job's GPUs are given."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 from orchestrator.analysis.goal_changes import GoalChanges
+from orchestrator.app import kept_answers
 from orchestrator.errors import InputError, NotFoundError
 from orchestrator.gpu.device import GpuInfo
 from orchestrator.lease.records import Asked, asked_for
 from orchestrator.lease.saving import Expectation
+from orchestrator.paths import Home
+from orchestrator.records import Json
+from orchestrator.results.sources import Found, find_study
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,11 @@ class Choice:
     setting: Asked
     expected: Expectation | None = None
     warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, data: Json) -> "Choice":
+        expected = None if data["expected"] is None else Expectation.from_json(data["expected"])
+        return cls(data["setting"], expected, data["warnings"])
 
 
 def choose(wish: Wish, gpus: Sequence[GpuInfo]) -> Choice:
@@ -60,10 +69,21 @@ def _from_tuning(reference: str, goal: GoalChanges, gpus: Sequence[GpuInfo]) -> 
 
 
 def _from_study(reference: str, goal: GoalChanges, gpus: Sequence[GpuInfo]) -> Choice:
+    home, study = Home.find(), find_study(reference)
+    cards = [(gpu.index, gpu.uuid, gpu.name, gpu.driver) for gpu in gpus]
+    key = kept_answers.fingerprint(study, (goal, cards))
+    if answer := kept_answers.kept(home).get(key):
+        return Choice.from_json(answer)
+    choice = _worked_out(study, goal, gpus)
+    kept_answers.keep(home, key, asdict(choice))
+    return choice
+
+
+def _worked_out(study: Found, goal: GoalChanges, gpus: Sequence[GpuInfo]) -> Choice:
     from orchestrator.app.best_settings import best_for_job
 
     warnings: list[str] = []
-    answer = best_for_job(reference, goal, gpus, warnings.append)
+    answer = best_for_job(study, goal, gpus, warnings.append)
     sweep, saving = answer.sweep, answer.effect.saving
     if answer.setting.untouched:
         warnings.append(f"Nothing in {sweep.name} beats the GPU as it is, so the job runs unchanged.")

@@ -58,7 +58,9 @@ def _choose_aside(wish: Wish, gpus: list[GpuInfo]) -> Choice:
     from concurrent.futures import ProcessPoolExecutor
 
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(choose, wish, gpus).result()
+        choosing = pool.submit(choose, wish, gpus)
+        leasing.load_local_lender()
+        return choosing.result()
 
 
 def execute(command: Sequence[str], request: Request, tell: Callable[[str], None]) -> Executed:

@@ -1,6 +1,7 @@
 """Getting a lease, from the daemon or on local custody, and finding the records of past ones."""
 
 import contextlib
+import importlib
 import os
 import re
 import time
@@ -89,6 +90,12 @@ def _granted(terms: Terms, tell: Callable[[str], None]) -> Lease:
     if any(os.path.exists(path) and not os.access(path, os.W_OK) for path in home.sockets()):
         Client.require(home)  # it says how to get access
     return Lease(_local_lender(home, terms), tell)
+
+
+def load_local_lender() -> None:
+    """For a caller with a wait to fill: where no daemon listens, load what will stand in for it."""
+    if not any(map(os.path.exists, Home.find().sockets())):
+        importlib.import_module("orchestrator.scheduler.local_lender")
 
 
 def _local_lender(home: Home, terms: Terms) -> Lender:

@@ -11,7 +11,7 @@ from orchestrator.errors import InputError
 from orchestrator.lease.saving import Baseline
 from orchestrator.records import Setting, Sweep
 from orchestrator.results.loaded import results_of
-from orchestrator.results.sources import find_study
+from orchestrator.results.sources import Found, find_study
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,9 @@ def recommended_for(reference: str, changes: GoalChanges, gpu_uuids: Sequence[st
     return [answer(uuid if uuid in own else None) for uuid in gpu_uuids]
 
 
-def recommended_together(reference: str, changes: GoalChanges, gpu_uuids: Sequence[str]) -> Recommended:
+def recommended_together(study: Found, changes: GoalChanges, gpu_uuids: Sequence[str]) -> Recommended:
     """One for a job's GPUs: from the sweep of exactly these, or else from all the study's cards of their model."""
-    source, statuses = find_study(reference)
+    source, statuses = study
     own = [status for status in statuses if status.runs_done and set(status.uuids) == set(gpu_uuids)]
     models = {status.gpu_name for status in statuses if status.gpu_uuid in gpu_uuids}
     alike = [status for status in statuses if status.gpu_name in models]

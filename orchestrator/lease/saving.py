@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from orchestrator.hardware import GpuInfo
 from orchestrator.knobs import LIMIT
+from orchestrator.records import Json
 
 FAR_OFF = 0.25
 """A draw that differs from the sweep's by more than this share is that of other work than it measured."""
@@ -41,6 +42,12 @@ class Expectation:
     saving_pct: float | None
     saving_ci_pct: tuple[float, float] | None
     baseline: Baseline = Baseline()
+
+    @classmethod
+    def from_json(cls, data: Json) -> "Expectation":
+        interval_pct = data["saving_ci_pct"] and tuple(data["saving_ci_pct"])
+        typed: Json = {"saving_ci_pct": interval_pct, "baseline": Baseline(**data["baseline"])}
+        return cls(**data | typed)
 
 
 class Saving(NamedTuple):

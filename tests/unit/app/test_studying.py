@@ -10,10 +10,14 @@ from orchestrator import load
 from orchestrator.analysis.best import Question
 from orchestrator.analysis.goal_changes import GoalChanges
 from orchestrator.analysis.study import Digest
+from orchestrator.app import choosing, kept_answers
 from orchestrator.app.choosing import Wish, choose
 from orchestrator.errors import DeniedError, InputError
 from orchestrator.gpu.device import GpuInfo
+from orchestrator.paths import Home
+from orchestrator.results.sources import Local
 from orchestrator.spec.model import Goal
+from orchestrator.store import schema
 from tests.unit.app.studies import answered, home, imported, rows_of, said  # noqa: F401
 
 CURVE = {1380: (1.0, 250), 1200: (1.04, 200), 900: (1.3, 150)}
@@ -52,6 +56,38 @@ def chosen_mhz(*cards, model="V100", **goal):
 def test_a_job_on_one_card_gets_its_answer_and_on_several_the_study_s(four_cards):
     assert [chosen_mhz(3), chosen_mhz(3, 0), chosen_mhz(9)] == [1200, 900, 900]
     assert chosen_mhz(3, 0, max_power="160W") == 900  # which the first of them could not keep by itself
+
+
+def test_an_answer_is_worked_out_once_and_comes_back_whole(four_cards, monkeypatch):
+    asked = Wish(best="job"), [GpuInfo(3, "GPU-3", "V100", "580")]
+    first = choose(*asked)
+    monkeypatch.delattr(choosing, "_worked_out")
+    assert choose(*asked) == first and first.expected.saving_ci_pct
+
+
+def test_a_kept_answer_does_not_outlast_a_change_to_a_run_or_to_the_card(four_cards):
+    assert chosen_mhz(0) == 900
+    with pytest.raises(InputError, match="does not carry over"):
+        chosen_mhz(0, model="A100")
+    with Local(Home.find()).store.database.writing() as connection:
+        connection.execute(schema.runs.update().where(schema.runs.c.graphics_mhz == 900).values(energy_j=999))
+    assert chosen_mhz(0) == 1200
+
+
+@pytest.mark.parametrize("content", ["", "[1]", '{"cut', None])
+def test_kept_answers_that_cannot_be_read_or_written_cost_nothing_but_time(four_cards, content):
+    path = Home.find().root / kept_answers.FILE
+    if content is None:
+        path.mkdir()
+    else:
+        path.write_text(content)
+    assert chosen_mhz(0) == 900
+
+
+def test_only_the_newest_answers_are_kept():
+    for number in range(kept_answers.MOST_KEPT + 2):
+        kept_answers.keep(Home.find(), str(number), {})
+    assert list(kept_answers.kept(Home.find())) == [str(2 + number) for number in range(kept_answers.MOST_KEPT)]
 
 
 def test_among_several_models_a_job_gets_the_answer_of_its_own(tmp_path):
