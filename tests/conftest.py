@@ -17,6 +17,9 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ.pop("SWEEPCTL_DATABASE_URL", None)
 # A shell starts a background job with Ctrl-C ignored, which the processes that we send it to would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# So does nohup with a hang-up. A handler that does nothing keeps its promise to this process, and is not inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda number, frame: None)
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=int(os.environ.get("EXAMPLES", 150))
