@@ -104,8 +104,9 @@ class Queue:
                     f"The database {self.store.database} had lost {len(missing)} unfinished sweeps. They are "
                     "entered again, and any runs that it lacks are measured again."
                 )
-            for ticket in missing:
-                self.touch(ticket)
+                for ticket in missing:
+                    self.touch(ticket)
+                await self.flush()  # before the first request, which may ask for one of them by name
 
     async def add(self, tickets: list[Ticket]) -> None:
         """All of them or none."""

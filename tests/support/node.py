@@ -27,6 +27,11 @@ def clock_time(in_s):
     return datetime.fromtimestamp(time.time() + in_s, UTC).strftime("%H:%M:%S")
 
 
+def date_and_time(in_s):
+    """A time of day that has passed before a slow machine submits it would mean tomorrow's."""
+    return datetime.fromtimestamp(time.time() + in_s, UTC).isoformat(timespec="seconds")
+
+
 def as_user(machine, uid, groups=(GROUP,)):
     """The options that start a process as this user, in a folder of their own."""
     folder = machine.root / str(uid)

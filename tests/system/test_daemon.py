@@ -14,7 +14,7 @@ import pytest
 
 from orchestrator.errors import DeniedError, InputError
 from tests.conftest import REPOSITORY, needs_root
-from tests.support.node import BOTH, GATED, clock_time, go, the_other_gpu_works
+from tests.support.node import BOTH, GATED, LATER, clock_time, date_and_time, go, the_other_gpu_works
 from tests.support.standin import CRASH, HANG, UNKNOWN, postgres, until
 
 
@@ -98,10 +98,9 @@ def test_the_gpu_is_back_before_a_window_closes_and_the_sweep_goes_on_in_the_nex
 
 def test_start_at_and_stop_by(machine):
     machine.daemon()
+    machine.submit(machine.spec(name="first", schedule=LATER))  # a daemon's first submission takes longest
     machine.submit(
-        machine.spec(
-            GATED, sweep=BOTH, schedule={"start_at": clock_time(3), "stop_by": clock_time(9), "timezone": "UTC"}
-        )
+        machine.spec(GATED, sweep=BOTH, schedule={"start_at": date_and_time(3), "stop_by": date_and_time(9)})
     )
     machine.reach("waiting", reason="starts at")
     assert machine.calls() == []
@@ -370,7 +369,7 @@ def test_secrets_stay_out_of_the_database_and_a_forged_row_runs_nothing(machine)
     machine.env["TOKEN"] = "hunter2-env"
     machine.submit(machine.spec(["sh", "-c", "env; exit 1"], workload={"env": {"KEY": "hunter2-spec"}}))
     machine.reach("failed")
-    sweep = machine.submit(machine.spec(name="later", schedule={"start_at": clock_time(4), "timezone": "UTC"}))
+    sweep = machine.submit(machine.spec(name="later", schedule={"start_at": date_and_time(4)}))
     daemon.terminate()
     daemon.wait()
     assert not any(b"hunter2" in path.read_bytes() for path in machine.home.glob("sweepctl.db*"))

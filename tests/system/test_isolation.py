@@ -115,6 +115,7 @@ def test_end_commands_take_turns_and_leave_nothing_behind(machine):
 
 def test_a_run_longer_than_its_window_is_reported_and_then_given_up(machine):
     machine.daemon()
+    machine.submit(machine.spec(name="first", schedule=LATER))  # a daemon's first submission takes longest
     opens = int(time.time()) + 2
     windows = [
         f"{clock_time(opens + start - time.time())}-{clock_time(opens + start + 4 - time.time())}" for start in (0, 5)

@@ -48,6 +48,15 @@ def test_schedules_that_an_earlier_release_let_into_the_spool_stop_nobody_else(n
     assert "closes as it opens" in empty_window.reason
 
 
+def test_a_sweep_that_the_database_lost_is_back_in_it_as_soon_as_the_spool_is_adopted(new_ticket, queue):
+    ticket = new_ticket(schedule=LATER)
+    ticket.mirrored = True
+    queue.spool.save(ticket)
+    asyncio.run(queue.adopt_spool(lambda ticket: True))
+    assert [sweep.id for sweep in queue.store.sweeps()] == [ticket.id]
+    assert "had lost 1 unfinished" in queue.incidents[0]
+
+
 def test_a_cron_successor_meets_the_policy_of_its_own_night(new_ticket, queue, tmp_path):
     first = new_ticket(sweep={"graphics_mhz": [600]}, schedule={"cron": "@yearly"})
     first.state, first.recurs_at = State.DONE, time.time()
