@@ -11,10 +11,11 @@ LARGEST = 1e30
 MOST_UNITS = 8
 
 _GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+(?!\d)(?:\.\d+)?"
+_UNDERSCORED = r"(?<!\w)[1-9]\d{0,2}(?:_\d{3})+(?![\d_])(?:\.\d+)?"  # not within a name, such as ckpt_1_000
 # Only after a label or before a unit, since "12,34" alone may be two fields of a table.
 _DECIMAL_COMMA = r"(?<=[=:][ \t]*[-+]?)\d+,\d+(?![\d,]|\.\d)|(?<![\d,.])\d+,\d+(?= ?[A-Za-zµμ%])"
 _EXPONENT = r"(?:[eE][-+]?|[dD][-+])\d{1,3}(?!\w)"  # Fortran writes 1.5D+03
-NUMBER = rf"[-+]?(?:{_GROUPED}|{_DECIMAL_COMMA}|\d+(?:\.\d+)?|\.\d+)(?:{_EXPONENT})?"
+NUMBER = rf"[-+]?(?:{_GROUPED}|{_UNDERSCORED}|{_DECIMAL_COMMA}|\d+(?:\.\d+)?|\.\d+)(?:{_EXPONENT})?"
 _NUMBER = regex.compile(NUMBER)
 _THOUSANDS = regex.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _FORTRAN = regex.compile(r"[-+]?[\d.]+[dD][-+]\d+")
