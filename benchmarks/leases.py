@@ -21,6 +21,7 @@ SETTING = ("--gpus", "0", "--clock", "900", "--cap", "300")
 BEST = ("--gpus", "0", "--best", "test")
 ACCOUNTS_A_DAY = round(86400 / ACCOUNT_PERIOD_S)
 PROCESSES = {"borrower": "metered_lease", "meter": "meter.tally", "holder": "scheduler.holder", "daemon": "cli daemon"}
+LAUNCHER = "import os, sys, pynvml; pynvml.nvmlInit(); os.execvp(sys.argv[1], sys.argv[1:])"
 HURRIED_HOLDER = """
 import sys
 if "orchestrator.scheduler.holder" in sys.orig_argv:
@@ -65,6 +66,13 @@ def cpu_pct(processes):
 def private_mb(processes):
     """Pages that several processes share are divided among them."""
     return sum(process.memory_full_info().pss for process in processes) / 1e6
+
+
+def launcher_s():
+    """What a Python program adds that only opens NVML and starts the job. It shows how fast the machine is."""
+    with standin_machine() as machine:
+        bare_s = statistics.median(delays_s(machine))
+        return statistics.median(delays_s(machine, sys.executable, "-c", LAUNCHER)) - bare_s
 
 
 def cost(way, with_daemon, flags):
@@ -132,6 +140,7 @@ def main():
             ("--best, as root, alone", False, BEST),
         )
         show("What exec adds to the bare job", [cost(*way) for way in ways])
+        print(f"A Python launcher that only opens NVML adds {launcher_s():.3f} s.")
     if options.only in (None, "week"):
         show("A simulated week: resident MB", list(week()))
     if options.only in (None, "kills"):
