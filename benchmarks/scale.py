@@ -70,7 +70,8 @@ def queue(sweeps):
 
 def overheads():
     with standin_machine() as machine:
-        machine.cli("run", machine.spec(["sleep", "0.1"], sweep={"graphics_mhz": "600:1800:30"}))
+        spec = machine.spec(["sleep", "0.1"], sweep={"graphics_mhz": "600:1800:30"}, protocol={"settle": 0})
+        machine.cli("run", spec)
         runs = list(Store(f"sqlite:///{machine.home}/sweepctl.db").runs(machine.json("status", "test")["id"]))
         extra_ms = [1000 * (b.started_at - a.started_at - a.window_s) for a, b in itertools.pairwise(runs)]
         loop_ms = (
