@@ -73,7 +73,15 @@ def _listen(home: Home, group: str | None) -> socket.socket:
         listener.bind(path)  # nobody can connect before listen(), which comes after the mode is set
     home.socket.chmod(0o600 if gid is None else 0o660)
     if gid is not None:
-        os.chown(home.socket, -1, gid)
+        try:
+            os.chown(home.socket, -1, gid)
+        except PermissionError:
+            listener.close()
+            home.socket.unlink()
+            raise InputError(
+                f"socket_group: only root or a member of {group!r} can open the socket to it. "
+                "Start the daemon as one, or remove socket_group from the configuration."
+            ) from None
     return listener
 
 

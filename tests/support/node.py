@@ -13,6 +13,8 @@ LATER = {"start_at": "2100-01-01 00:00"}
 RUNNER = "orchestrator.sweep.runner"
 GROUP, FIRST, SECOND = 61000, 61001, 61002
 OPEN_TO_USERS = f'socket_group = "{GROUP}"\n'
+WE_MAY_HOLD = f"[policy]\nhold_users = [{os.geteuid()}]\n"
+"""By default only root may, and anybody can run the tests."""
 
 
 def go(machine):

@@ -11,6 +11,7 @@ import pytest
 
 from orchestrator.errors import InputError
 from tests.support.lease_kills import LeaseKills
+from tests.support.node import WE_MAY_HOLD
 from tests.support.standin import CRASH, HANG, until
 
 SHOW = ("standin", "show", "0")
@@ -209,6 +210,7 @@ def test_a_name_means_the_lease_in_force_once_its_sweep_is_done(machine):
 
 
 def test_the_api_names_the_keys_of_a_setting(machine):
+    machine.configure(WE_MAY_HOLD)
     machine.daemon()
     with pytest.raises(InputError, match="Allowed: graphics_mhz, memory_mhz, power_limit_w"):
         machine.client().call("holds", body={"holds": [{"gpu": 0, "setting": {"cap": 300}}]})
@@ -241,6 +243,7 @@ def test_best_applies_a_sweeps_answer_and_estimates_the_saving(machine):
     totals = machine.json("savings", "--price", 2, "--co2", 500)
     assert (totals["leases"], totals["estimated"]) == (2, 1)
     assert totals["saved_cost"] == pytest.approx(2 * summary["saved_j"] / 3.6e6)
+    machine.configure(WE_MAY_HOLD)
     machine.cli("hold", "--gpus", "all", "--clock", 1200)
     assert "another hold" in machine.cli("exec", "--gpus", 0, "--best", "test", "--", *work).stderr
     machine.cli("release", "--gpus", "all")
@@ -271,7 +274,7 @@ def test_the_account_waits_for_a_database_that_is_away(machine):
     machine.cli("exec", "--gpus", 0, "--clock", 900, "--", "sleep", 0.3)
     daemon.terminate()
     daemon.wait()
-    machine.configure("socket_group = '0'")
+    machine.configure("")
     machine.daemon()
     until(lambda: not list((machine.home / "leases").iterdir()))
     [lease] = machine.client().call("leases", since=time.time() - 600)

@@ -9,10 +9,10 @@ import pytest
 from orchestrator.errors import InputError
 from tests.conftest import needs_root
 from tests.support.borrower import borrower
-from tests.support.node import FIRST, GROUP, OPEN_TO_USERS, SECOND
+from tests.support.node import FIRST, GROUP, OPEN_TO_USERS, SECOND, WE_MAY_HOLD
 from tests.support.standin import NO_PERMISSION, until
 
-POLICY = f'hold_check_period = "1s"\n[policy]\nhold_users = [{os.geteuid()}]\n'
+POLICY = f'hold_check_period = "1s"\n{WE_MAY_HOLD}'
 HELD = {"limit_mw": 400_000, "lock_mhz": 1050}
 
 

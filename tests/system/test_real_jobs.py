@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.conftest import needs_root
+from tests.support.node import WE_MAY_HOLD
 from tests.support.standin import NOT_SUPPORTED, until
 from tests.system.test_users import FIRST, SECOND, as_user, node  # noqa: F401
 
@@ -284,6 +285,7 @@ def test_a_hold_made_while_a_sweep_is_paused_draws_a_warning(machine):
     running.terminate()
     assert "baseline has moved" not in machine.finish(running, status=1).stderr
     (machine.root / "resumed").touch()
+    machine.configure(WE_MAY_HOLD)
     machine.cli("hold", "--cap", 400, "--gpus", 0)
     assert "its baseline has moved" in machine.cli("resume", "test").stderr
     assert any(check["topic"] == "hold" and "400 W" in check["message"] for check in machine.json("doctor")["checks"])

@@ -14,7 +14,7 @@ from orchestrator import boot
 from orchestrator.gpu import monitor
 from tests.conftest import needs_root
 from tests.support.browser import PHONE, Browser, NoSandboxError
-from tests.support.node import FIRST, OPEN_TO_USERS, as_user
+from tests.support.node import FIRST, OPEN_TO_USERS, WE_MAY_HOLD, as_user
 from tests.support.standin import HANG, until
 
 NAME = "</script><img src=x onerror=alert(1)>'\"&amp;"
@@ -55,6 +55,7 @@ def test_a_night_is_watched_in_a_browser_until_the_daemon_and_the_page_stop(mach
     for gpu in (0, 1):
         machine.become("h100", gpu)
         machine.set(gpu, voltage_pct=100, compute_pct=20)
+    machine.configure(WE_MAY_HOLD)
     daemon = machine.daemon()
     ui, url = start_ui(machine)
     browser.open(url)
