@@ -187,7 +187,8 @@ def test_a_lease_is_shown_and_can_be_cancelled_from_outside(machine):
     for words in (["status"], ["status", "train"], ["watch"], ["watch", lease["id"]]):
         shown = machine.cli(*words, env={"COLUMNS": "200"}).stdout
         assert all(part in shown for part in (lease["id"], "train", "running", "900 MHz")), shown
-    assert machine.json("status", "--leases", "--user", "nobody") == machine.json("status") == []
+    someone_else = "nobody" if os.geteuid() == 0 else "root"
+    assert machine.json("status", "--leases", "--user", someone_else) == machine.json("status") == []
     machine.cli("cancel", "train", status=None)
     until(machine.restored)
     assert (
