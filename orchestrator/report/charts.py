@@ -274,5 +274,6 @@ class Pen:
             *_layer([{"start": 0, "end": window_s}], bar, x="start", x2="end", y={"value": "height"}),
         ]
         swatch = bar | {"opacity": 0.6, "strokeWidth": 10 * self._unit_pt}
-        keys = [Key(phase, [swatch | {"color": colour}]) for phase, colour in PHASE_COLOURS.items() if bands]
+        seen = {band["phase"] for band in bands if band["end"] > band["start"]}
+        keys = [Key(phase, [swatch | {"color": colour}]) for phase, colour in PHASE_COLOURS.items() if phase in seen]
         return layers, [*keys, Key("measured", [bar])]

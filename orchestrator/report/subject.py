@@ -185,8 +185,12 @@ class Subject:
             name for name in self._metrics if name in self.results.sweep.spec.get("workload", {}).get("metrics", ())
         ]
         in_goal = [self.goal.objective, *(name for limit in limits_of(self.goal) for name in limit.rule.names)]
-        usual = {*declared[:MOST_OWN_METRICS], *in_goal, ENERGY_PER_TOKEN}
-        found += [Measure(name, name, usual=name in usual) for name in self._metrics if name != self._rate]
+        usual = {*declared[:MOST_OWN_METRICS], *in_goal}
+        for name in self._metrics:
+            if name == ENERGY_PER_TOKEN:
+                found.append(Measure(name, "Energy per token", "J/token"))
+            elif name != self._rate:
+                found.append(Measure(name, name, usual=name in usual))
         found.append(Measure(VARIATION, "Variation in energy", "CV, %"))
         return {measure.key: measure for measure in found}
 

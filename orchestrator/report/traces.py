@@ -32,6 +32,11 @@ class Power(NamedTuple):
     power_w: np.ndarray
 
 
+class Ramp(NamedTuple):
+    start_s: float
+    end_s: float
+
+
 class Trace:
     def __init__(self, subject: Subject, run: Run, role: str = "") -> None:
         self.subject = subject
@@ -49,6 +54,27 @@ class Trace:
     @cached_property
     def bursts(self) -> list[Burst]:
         return find_bursts(*self.gpus[0])
+
+    @property
+    def rise(self) -> Ramp | None:
+        """That of the first burst, unless the trace begins under load."""
+        if not self.bursts or self.bursts[0].stable_start_s <= self.gpus[0].t_s[0]:
+            return None
+        return Ramp(self.bursts[0].start_s, self.bursts[0].stable_start_s)
+
+    @property
+    def fall(self) -> Ramp | None:
+        """That of the last burst, unless the trace ends under load, as it does where the work runs past its window."""
+        if not self.bursts or self.bursts[-1].stable_end_s >= self.gpus[0].t_s[-1]:
+            return None
+        return Ramp(self.bursts[-1].stable_end_s, self.bursts[-1].end_s)
+
+
+class Line(NamedTuple):
+    trace: Trace
+    power: Power
+    name: str
+    colour: str
 
 
 def _rows(power: Power, label: str, colour: str) -> Rows:
@@ -92,8 +118,7 @@ class Traces:
             parts[-1] += f" ({trace.role})"
         return ", ".join(parts)
 
-    def _lines(self) -> list[tuple[Trace, Power, str, str]]:
-        """Each with its name and colour."""
+    def _lines(self) -> list[Line]:
         lines = [
             (trace, power, f"{self._name(trace)}, GPU {gpu}" if trace.gpus[1:] else self._name(trace))
             for trace in self.traces
@@ -102,7 +127,7 @@ class Traces:
         baselines = [name for trace, _, name in lines if trace.run.baseline]
         black = baselines if len(baselines) == 1 else []
         looks = iter(charts.looks(len(lines) - len(black)))
-        return [(*line, charts.BLACK if line[2] in black else next(looks).colour) for line in lines]
+        return [Line(*line, charts.BLACK if line[2] in black else next(looks).colour) for line in lines]
 
     def one(self, trace: Trace) -> Drawn:
         bands: Rows = []
@@ -137,29 +162,34 @@ class Traces:
         notes = [*self._held(), *self._notes(self.traces)]
         return Drawn(Drawing([panel], TIME_TITLE, POWER_TITLE, keys), "Power over time", notes)
 
+    def _close_up(self, title: str, ramps: Sequence[tuple[Line, Ramp]], margin_s: float) -> Panel:
+        span_s = [-margin_s / 2, max(ramp.end_s - ramp.start_s for _, ramp in ramps) + margin_s]
+        rows = []
+        for (_, power, name, colour), ramp in ramps:
+            t_s = power.t_s - ramp.start_s
+            near = (span_s[0] <= t_s) & (t_s <= span_s[1])
+            rows += _rows(Power(t_s[near], power.power_w[near]), name, colour)
+        x = {"type": "quantitative", "scale": {"domain": span_s, "nice": False}}
+        return Panel(title, self._pen.traces(rows, samples_shown=True), x, self._power_axis())
+
     def ramps(self) -> Drawn | None:
         """The rise of each run's first burst and the fall of its last, aligned, with every sample."""
-        if not (lines := [line for line in self._lines() if line[0].bursts]):
+        lines = [line for line in self._lines() if line.trace.rise or line.trace.fall]
+        if not lines:
             return None
-        margin_s = RAMP_SAMPLES * max(float(np.median(np.diff(power.t_s))) for _, power, *_ in lines)
-        firsts, lasts = ([trace.bursts[end] for trace, *_ in lines] for end in (0, -1))
-        rise_s = max(burst.stable_start_s - burst.start_s for burst in firsts)
-        fall_s = max(burst.end_s - burst.stable_end_s for burst in lasts)
-        panels = []
-        for title, origins_s, span_s in (
-            ("Ramp-up", [burst.start_s for burst in firsts], (-margin_s / 2, rise_s + margin_s)),
-            ("Ramp-down", [burst.stable_end_s for burst in lasts], (-margin_s / 2, fall_s + margin_s)),
-        ):
-            rows = []
-            for (_, power, name, colour), origin_s in zip(lines, origins_s, strict=True):
-                t_s = power.t_s - origin_s
-                near = (span_s[0] <= t_s) & (t_s <= span_s[1])
-                rows += _rows(Power(t_s[near], power.power_w[near]), name, colour)
-            x = {"type": "quantitative", "scale": {"domain": list(span_s), "nice": False}}
-            panels.append(Panel(title, self._pen.traces(rows, samples_shown=True), x, self._power_axis()))
-        keys = [self._pen.line_key(name, colour) for *_, name, colour in lines]
+        margin_s = RAMP_SAMPLES * max(float(np.median(np.diff(line.power.t_s))) for line in lines)
+        rises = [(line, line.trace.rise) for line in lines if line.trace.rise]
+        falls = [(line, line.trace.fall) for line in lines if line.trace.fall]
+        titled = {"Ramp-up": rises, "Ramp-down": falls}
+        panels = [self._close_up(title, ramps, margin_s) for title, ramps in titled.items() if ramps]
+        keys = [self._pen.line_key(line.name, line.colour) for line in lines]
         notes = [*self._held(), *self._notes(self.traces)[:1], "Dots: the sensor's samples."]
-        if flat := [str(trace.run.id) for trace in self.traces if not trace.bursts]:
-            notes.append(f"No ramp was found in run {', '.join(flat)}.")
+        for sentence, left_out in (
+            ("No ramp was found in", [trace for trace in self.traces if not trace.bursts]),
+            ("The trace begins under load in", [trace for trace in self.traces if trace.bursts and not trace.rise]),
+            ("The trace ends under load in", [trace for trace in self.traces if trace.bursts and not trace.fall]),
+        ):
+            if left_out:
+                notes.append(f"{sentence} run {', '.join(str(trace.run.id) for trace in left_out)}.")
         drawing = Drawing(panels, "Time from the ramp's start (s)", POWER_TITLE, keys, wide=False)
         return Drawn(drawing, "The ramps, close up", notes)

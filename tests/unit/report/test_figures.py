@@ -146,11 +146,11 @@ def test_each_point_has_its_variation():
     assert [row["y"] for row in rows(panel, "line")] == pytest.approx([100 / 70.5, 100 / 70, 100 / 85])
 
 
-def traced():
+def traced(steps=range(-100, 5100)):
     """Run number n draws 100 + 10 n W from 0 to 100 s, after a ramp of 0.2 s, with one spike."""
 
     def samples(run_id):
-        for step in range(-100, 5100):
+        for step in steps:
             share = min(max(step / 10, 0), 1) if step < 5000 else 0
             yield Sample(0, step * 20_000, 1000 * (900 if step == 2501 else round(30 + share * (70 + 10 * run_id))))
 
@@ -172,6 +172,25 @@ def test_traces_share_a_scale_and_keep_their_peaks_and_their_ramps():
         chart("traces", traced(), run_ids=[99])
     with pytest.raises(InputError, match="no power samples"):
         chart("traces", results_of(CURVE), run_ids=[1])
+
+
+@pytest.mark.parametrize(
+    ("steps", "ramp", "note"),
+    [(range(-100, 400), "ramp-up", "ends under load"), (range(4600, 5100), "ramp-down", "begins under load")],
+)
+def test_a_ramp_that_the_trace_does_not_hold_is_not_drawn(steps, ramp, note):
+    drawn = chart("ramps", traced(steps), run_ids=[7])
+    (panel,) = panels(drawn)
+    assert {30, 170} <= {row["y"] for row in rows(panel, "line")}
+    assert ramp.capitalize() in words(drawn) and drawn.notes[-1].endswith(f"The trace {note} in run 7.")
+    assert set(legend(chart("trace-run-7", traced(steps), run_ids=[7]))) == {ramp, "stable", "measured"}
+
+
+def test_the_energy_of_a_token_is_drawn_with_its_unit():
+    runs = [run for mhz in (None, 900, 1200) for run in repeats(mhz, [1, 1])]
+    for run in runs:
+        run.metrics["energy_per_token_j"] = 0.2
+    assert "Energy per token (J/token)" in words(chart("energy_per_token_j-vs-graphics_mhz", results_of(runs)))
 
 
 @pytest.mark.parametrize(
