@@ -100,7 +100,8 @@ def points(sweep: Sweep, summaries: Sequence[Summary]) -> Table:
     title = f"Points: means per {unit}, ± the 95% interval"
     if summaries and isinstance(summaries[0], Pooled):
         title += " across cards"
-    columns = ["point", "runs", f"s/{unit}", f"J/{unit}", "power W", "saving", "slowdown", *shown, "flags"]
+    headings = ["J/token" if name == ENERGY_PER_TOKEN else name for name in shown]
+    columns = ["point", "runs", f"s/{unit}", f"J/{unit}", "power W", "saving", "slowdown", *headings, "flags"]
     return Table(title, columns, rows)
 
 

@@ -9,7 +9,7 @@ from orchestrator.app.plotting import catalogue_of, font_families, size_pt
 from orchestrator.app.subjects import subjects_of
 from orchestrator.errors import InputError, SweepctlWarning
 from orchestrator.records import Sample
-from orchestrator.report import rendering
+from orchestrator.report import rendering, tables
 from orchestrator.report.layout import Style
 from orchestrator.report.subject import View
 from tests.support.runs import CURVE, repeats, results_of
@@ -186,11 +186,14 @@ def test_a_ramp_that_the_trace_does_not_hold_is_not_drawn(steps, ramp, note):
     assert set(legend(chart("trace-run-7", traced(steps), run_ids=[7]))) == {ramp, "stable", "measured"}
 
 
-def test_the_energy_of_a_token_is_drawn_with_its_unit():
+def test_the_energy_of_a_token_is_drawn_and_listed_with_its_unit():
     runs = [run for mhz in (None, 900, 1200) for run in repeats(mhz, [1, 1])]
     for run in runs:
         run.metrics["energy_per_token_j"] = 0.2
-    assert "Energy per token (J/token)" in words(chart("energy_per_token_j-vs-graphics_mhz", results_of(runs)))
+    results = results_of(runs)
+    assert "Energy per token (J/token)" in words(chart("energy_per_token_j-vs-graphics_mhz", results))
+    table = tables.points(results.sweep, results.summaries)
+    assert [row[table.columns.index("J/token")] for row in table.rows] == pytest.approx([0.2] * 3)
 
 
 @pytest.mark.parametrize(
