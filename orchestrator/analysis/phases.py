@@ -116,6 +116,10 @@ def _active(power_w: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if shelf := _above_shelf(power_w[first:end], floor_w):
             whole[at] = False
             parts.append((first + shelf[0], shelf[1]))
+    if parts:
+        # A context that is open and does no work only reaches the shelf, where the others have their bursts on top.
+        shelf_w = np.median([level_w for _, level_w in parts])
+        whole &= np.abs(_over_each(np.maximum, power_w, *outer.T) - shelf_w) > CLEAR_SHARE * shelf_w
     parts.append((outer[whole], floor_w))
     found = np.concatenate([stretches for stretches, _ in parts])
     order = np.argsort(found[:, 0])

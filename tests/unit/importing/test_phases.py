@@ -36,6 +36,33 @@ def test_a_long_trace_is_measured_in_pieces(monkeypatch):
     assert [(b.energy_j, b.idle_power_w) for b in find_bursts(t_s, power_w)] == [(2500, 50)] * 10
 
 
+def trace_of(*levels_w):
+    """Each level is held for a second."""
+    power_w = np.repeat(levels_w, 50) * np.random.default_rng(0).normal(1, 0.004, 50 * len(levels_w))
+    return np.arange(len(power_w)) * 0.02, power_w
+
+
+@pytest.mark.parametrize(
+    ("levels_w", "start_s"),
+    [
+        ((130, 73, 124, 645, 126), 3),
+        ((73, 130, 73, 124, 645, 126, 73), 4),
+        ((73, 124, 645, 126, 73, 130), 2),
+    ],
+)
+def test_a_context_that_does_no_work_is_no_burst(levels_w, start_s):
+    """An H100's levels: it stays at 130 W for a while after one process, and falls to 73 W before the next."""
+    (burst,) = find_bursts(*trace_of(*levels_w))
+    assert burst.start_s == pytest.approx(start_s, abs=0.02)
+    assert burst.stable_power_w == pytest.approx(645, rel=0.01)
+
+
+@pytest.mark.parametrize("light_w", [100, 160])
+def test_light_work_beside_a_shelf_is_a_burst(light_w):
+    bursts = find_bursts(*trace_of(73, light_w, 73, 124, 645, 126, 73))
+    assert [burst.stable_power_w for burst in bursts] == pytest.approx([light_w, 645], rel=0.01)
+
+
 def check_bursts(trace, marks):
     found = summarise(read_log(trace).series[0]).active
     origin_s, good = float(trace.read_text().split("\n")[1].split(",")[0]), []
