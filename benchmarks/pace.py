@@ -135,11 +135,11 @@ class Trial:
         path = self._files["trace"]
         return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
 
-    def _alternate(self, from_s):
+    def _alternate(self, watcher, from_s):
         slices = []
         for number in range(int(self._cost_s / SLICE_S) // len(WATCHED) * len(WATCHED)):
             watched = WATCHED[number % len(WATCHED)]
-            self._tuner.send_signal(signal.SIGCONT if watched else signal.SIGSTOP)
+            watcher.send_signal(signal.SIGCONT if watched else signal.SIGSTOP)
             start_s = time.monotonic()
             sleep_until(from_s + (number + 1) * SLICE_S)
             slices.append((start_s, time.monotonic(), watched))
@@ -155,14 +155,15 @@ class Trial:
             if self._tuner.poll() is not None or time.monotonic() > until_s:
                 raise RuntimeError("the tuner observed nothing")
             time.sleep(0.1)
-        tuner = psutil.Process(self._tuner.pid)
+        wrapper = psutil.Process(self._tuner.pid)
+        (watcher,) = (child for child in wrapper.children() if "tuned_lease" in " ".join(child.cmdline()))
         print(go_s := time.monotonic(), file=self._job.stdin, flush=True)
         sleep_until(begin_s := go_s + WARM_UP_S)
-        cpu_s = sum(tuner.cpu_times()[:2])
+        cpu_s = sum(sum(one.cpu_times()[:2]) for one in (wrapper, watcher))
         sleep_until(begin_s + FOLLOWING_S)
-        cpu_s = sum(tuner.cpu_times()[:2]) - cpu_s
-        memory_mb = tuner.memory_info().rss / 1e6
-        slices = self._alternate(begin_s + FOLLOWING_S)
+        cpu_s = sum(sum(one.cpu_times()[:2]) for one in (wrapper, watcher)) - cpu_s
+        memory_mb = sum(one.memory_full_info().pss for one in (wrapper, watcher)) / 1e6
+        slices = self._alternate(watcher, begin_s + FOLLOWING_S)
         self._job.wait(ENDING_S)
         self._tuner.wait(ENDING_S)
         return {

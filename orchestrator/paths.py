@@ -11,6 +11,7 @@ from typing import Any
 SYSTEM_ROOT = Path("/var/lib/sweepctl")
 SYSTEM_SOCKET = Path("/run/sweepctl/sweepctl.sock")
 SYSTEM_CONFIG = Path("/etc/sweepctl/config.toml")
+NO_HOME = "/nonexistent"
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,10 @@ class Home:
 
     @classmethod
     def of_user(cls) -> "Home":
-        return cls.at(Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "sweepctl")
+        """A user with no HOME and no entry in passwd has nowhere to keep results, but can still use a daemon."""
+        home = os.path.expanduser("~")
+        data = os.environ.get("XDG_DATA_HOME") or Path(NO_HOME if home == "~" else home, ".local/share")
+        return cls.at(Path(data, "sweepctl"))
 
     def sockets(self) -> list[Path]:
         """Where a client looks for a daemon: its own, then the system's."""

@@ -17,6 +17,7 @@ from orchestrator.users import caller_uid, user_name
 
 MARKER = "SWEEPCTL_JOB"
 GUARDS = ("SWEEPCTL_READ_ONLY", "SWEEPCTL_SETTER_UUID_PREFIX")
+_COERCED_LOCALES = ("C.UTF-8", "C.utf8", "UTF-8")
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
 _FIRST_PID_NAMESPACE = 4026531836
@@ -36,19 +37,19 @@ class Identity:
     """None keeps the mask of the process that starts the workload."""
 
     @classmethod
-    def of_caller(cls) -> "Identity":
+    def of_caller(cls, cwd: str | None = None) -> "Identity":
         """This process's user, or under sudo the user who called it."""
-        env = dict(os.environ)
+        env, cwd = _callers_environment(), cwd or os.getcwd()
         uid = caller_uid()
         if uid == os.geteuid():
-            return cls(uid, os.getegid(), os.getgroups(), os.getcwd(), env, _umask())
+            return cls(uid, os.getegid(), os.getgroups(), cwd, env, _umask())
         gid = int(env["SUDO_GID"]) if env.get("SUDO_GID", "").isdigit() else uid
         groups = [gid]
         with contextlib.suppress(KeyError):
             user = pwd.getpwuid(uid)
             groups = os.getgrouplist(user.pw_name, gid)
             env |= {"HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name}
-        return cls(uid, gid, groups, os.getcwd(), env, _umask())
+        return cls(uid, gid, groups, cwd, env, _umask())
 
     @property
     def name(self) -> str:
@@ -85,6 +86,18 @@ class Identity:
             preexec_fn=enter,
             **streams,
         )
+
+
+def _callers_environment() -> dict[str, str]:
+    """In the C locale Python sets LC_CTYPE for itself, which would change what a job's `grep` or `sort` does."""
+    env = dict(os.environ)
+    if env.get("LC_CTYPE") in _COERCED_LOCALES:
+        with contextlib.suppress(psutil.Error, OSError):
+            given = psutil.Process().environ().get("LC_CTYPE")
+            env = {name: value for name, value in env.items() if name != "LC_CTYPE" or given is not None}
+            if given is not None:
+                env["LC_CTYPE"] = given
+    return env
 
 
 def _umask() -> int:

@@ -1,26 +1,28 @@
-"""The tuner on one-hour jobs whose truth is known, beside Zeus's procedure and a fixed cap of 70%.
+"""The tuner on jobs whose truth is known, beside Zeus's procedure and a fixed cap of 70%.
 
 `kept` is the share of jobs that ended no more than half a point past the limit, and `worst` the most by which any
 passed it. `of best` is the mean saving over that of the best fixed setting within the limit, found with hindsight,
 and `least` the lowest such share of any job that had 2% or more to save.
 `covered` is how often the 95% intervals of the slowdown and of the saving held the truth.
+`false` is how many jobs were said to have kept the limit, and ended more than half a point past it.
 The recorded jobs need the public table under SWEEPCTL_DATA.
 """
 
 import argparse
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
 from benchmarks.common import show
-from benchmarks.tuner import jobs
+from benchmarks.tuner import hostile, jobs
 from benchmarks.tuner.peers import zeus
 from orchestrator.records import Setting
-from orchestrator.search.tuner.controller import Tuner
-from orchestrator.search.tuner.records import Options, Outcome, Signal
 from orchestrator.spec.model import Goal
-from tests.support.paced import at_fixed, best_fixed_pct
+from orchestrator.tuning.controller import Tuner
+from orchestrator.tuning.records import Options, Outcome, Signal
+from tests.support.paced import Ranks, Server, at_fixed, best_fixed_pct
 
 GRACE_PCT = 0.5
 WORTHWHILE_PCT = 2.0
@@ -45,6 +47,12 @@ SUITES = {
     "recorded-no-counters": Suite(partial(jobs.recorded, has_counters=False)),
     "simulated-no-counters": Suite(partial(jobs.simulated, has_counters=False)),
     "two-minutes": Suite(jobs.short, limit_pct=10.0),
+    "lossy-counts": Suite(hostile.lossy_counts),
+    "biased-counters": Suite(hostile.biased_counters),
+    "flat-counters": Suite(hostile.flat_counters),
+    "dead-counters": Suite(hostile.dead_counters),
+    "servers": Suite(hostile.servers),
+    "ranks": Suite(hostile.ranks),
 }
 
 
@@ -61,15 +69,23 @@ def trial(suite, seed):
     low_w, high_w = case.limits_w
     caps_w = [round(low_w + (high_w - low_w) * step / CAP_STEPS) for step in range(CAP_STEPS + 1)]
     clocks_mhz = case.clocks_mhz if suite.has_clocks else ()
-    tuner = Tuner(Options(clocks_mhz, caps_w, Goal(max_slowdown=f"{suite.limit_pct}%")))
-    job = case.make().tuned_by(tuner)
+    options = Options(clocks_mhz, caps_w, Goal(max_slowdown=f"{suite.limit_pct}%"))
+    settings = [Setting(clock) for clock in clocks_mhz] or [Setting(power_limit_w=cap) for cap in caps_w]
+    job, tuner = case.make(), Tuner(options)
+    if isinstance(job, Ranks):
+        tuners = [Tuner(options) for _ in job.times_s]
+        job.tuned_by(tuners)
+        rank = job.times_s.index(min(job.times_s))  # the last to start has waited least, so its slowdown is the worst
+        results = {"sweepctl": (job.slowdown_pct(rank), job.saving_pct(rank))}
+        return Trial(case.name, job.best_fixed_pct(settings, suite.limit_pct), tuners[rank].outcome(), results)
+    job.tuned_by(tuner)
     results = {"sweepctl": (job.slowdown_pct, job.saving_pct)}
     if suite.peers:
         peer = zeus(case, suite.limit_pct)
         results["Zeus"] = (peer.slowdown_pct, peer.saving_pct)
         results["70% cap"] = at_fixed(job.stages, Setting(power_limit_w=FIXED_CAP * high_w))
-    settings = [Setting(clock) for clock in clocks_mhz] or [Setting(power_limit_w=cap) for cap in caps_w]
-    return Trial(case.name, best_fixed_pct(job.stages, settings, suite.limit_pct), tuner.outcome(), results)
+    best_pct = 0.0 if isinstance(job, Server) else best_fixed_pct(job.stages, settings, suite.limit_pct)
+    return Trial(case.name, best_pct, tuner.outcome(), results)
 
 
 def _covered(trials, which):
@@ -83,6 +99,8 @@ def row(label, trials, limit_pct, method="sweepctl"):
     slowdowns, savings = zip(*(one.results[method] for one in trials), strict=True)
     best_pct = fmean(one.best_pct for one in trials)
     shares = [100 * one.results[method][1] / one.best_pct for one in trials if one.best_pct >= WORTHWHILE_PCT]
+    past = [one for one in trials if one.results[method][0] > limit_pct + GRACE_PCT]
+    ours = method == "sweepctl"
     return {
         "jobs": label,
         "n": len(trials),
@@ -92,7 +110,9 @@ def row(label, trials, limit_pct, method="sweepctl"):
         "saved %": f"{fmean(savings):.1f}",
         "of best %": f"{100 * fmean(savings) / best_pct:.0f}" if best_pct else "-",
         "least %": f"{min(shares):.0f}" if shares else "-",
-        "covered %": f"{_covered(trials, 0)} / {_covered(trials, 1)}" if method == "sweepctl" else "",
+        "covered %": f"{_covered(trials, 0)} / {_covered(trials, 1)}" if ours else "",
+        "shown kept %": f"{100 * fmean(one.outcome.limit_kept is True for one in trials):.0f}" if ours else "",
+        "false": sum(bool(one.outcome.limit_kept) for one in past) if ours else "",
     }
 
 
@@ -104,6 +124,7 @@ def report(name, suite, trials):
     rows = [row(label, group, suite.limit_pct) for label, group in sorted(by_name.items())]
     for quality, group in sorted(by_quality.items()):
         rows += [row(f"{quality}: {method}", group, suite.limit_pct, method) for method in group[0].results]
+    rows.append(row("all", trials, suite.limit_pct))
     show(f"{name}, limit {suite.limit_pct:g}%", rows)
 
 
@@ -116,7 +137,9 @@ def main():
     given = parser.parse_args()
     for name in given.suites or SUITES:
         suite = SUITES[name]._replace(limit_pct=given.limit or SUITES[name].limit_pct)
-        report(name, suite, [trial(suite, given.first_seed + seed) for seed in range(given.seeds)])
+        with ProcessPoolExecutor() as pool:
+            seeds = range(given.first_seed, given.first_seed + given.seeds)
+            report(name, suite, list(pool.map(partial(trial, suite), seeds)))
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ import time
 
 from benchmarks.common import show
 from orchestrator.gpu.simulated.cards import CARDS
-from orchestrator.search.tuner.controller import Tuner
-from orchestrator.search.tuner.records import Options
+from orchestrator.tuning.controller import Tuner
+from orchestrator.tuning.records import Options
 from tests.support.paced import AS_FOUND, COMPUTE, IDLE, MEMORY, Job, Stage
 
 ROUND = [Stage(COMPUTE, 500), Stage(MEMORY, 90), Stage(IDLE, 10)]

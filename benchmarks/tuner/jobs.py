@@ -11,15 +11,15 @@ import numpy as np
 
 from benchmarks.common import DATA
 from orchestrator.gpu.simulated.cards import CARDS, Load
-from orchestrator.search.tuner.records import Counters
+from orchestrator.tuning.records import Counters
 from tests.support.paced import Job, Response, Stage, idle, modelled
 
 HOUR_S = 3600
 SMOOTHING_MHZ = 60
 A100_LIMITS_W = (100, 400)
 """Of the SXM card. The recording has no caps, so one is taken to give the highest clock whose power fits."""
-COLUMNS = ("time_s", "power_w", "graphics_pct", "sm_pct", "dram_pct", "memory_util_pct")
-TIME, POWER, GRAPHICS, SM, DRAM, MEMORY_UTIL = range(len(COLUMNS))
+COLUMNS = ("time_s", "power_w", "graphics_pct", "sm_pct", "dram_pct", "memory_util_pct", "gpu_util_pct")
+TIME, POWER, GRAPHICS, SM, DRAM, MEMORY_UTIL, GPU_UTIL = range(len(COLUMNS))
 
 
 class Case(NamedTuple):
@@ -64,7 +64,7 @@ class Program:
         shown = self._shown[i].tolist()
         counters = Counters(shown[GRAPHICS], shown[SM], shown[DRAM])
         pace = float(self.rates[i] / self.rates[-1])
-        return Response(pace, float(self.power_w[i]), int(self.clocks[i]), counters, shown[MEMORY_UTIL])
+        return Response(pace, float(self.power_w[i]), int(self.clocks[i]), counters, *shown[MEMORY_UTIL:])
 
 
 class RecordedJob(Job):
@@ -110,7 +110,7 @@ def recorded(seed, smooth=True, **fields):
     )
 
 
-def _some_work(rng, card, steps=1):
+def some_work(rng, card, steps=1):
     """Anything from compute-bound to memory-bound. Over `steps`, the host's share of its time changes."""
     memory_s, activity = rng.uniform(0.15, 2.0), rng.uniform(0.3, 1.1)
     pipes = (rng.uniform(2, 25), rng.choice([0, rng.uniform(5, 70)]), rng.uniform(1, 30))
@@ -125,9 +125,9 @@ def simulated(seed, **fields):
     card = rng.choice(["h100", "a100", "v100"])
     rounds = rng.randint(4, 30)
     round_s, evaluation_share = HOUR_S / rounds, rng.uniform(0.05, 0.3)
-    (evaluation,), pause_s, plain = _some_work(rng, card), rng.uniform(1, 15), rng.random() < 0.25
+    (evaluation,), pause_s, plain = some_work(rng, card), rng.uniform(1, 15), rng.random() < 0.25
     stages = [Stage(idle(card), rng.uniform(2, 20), counted=False)]
-    for training in _some_work(rng, card, rounds):
+    for training in some_work(rng, card, rounds):
         if plain:
             stages.append(Stage(training, round_s))
         else:
@@ -138,7 +138,10 @@ def simulated(seed, **fields):
     if fields.pop("counts", False):
         fields["step_s"] = 0.1 * 40 ** rng.random()
     return Case(
-        card, lambda **more: Job(stages, seed, **noise | fields | more), CARDS[card].graphics_mhz, CARDS[card].limits_w
+        card,
+        lambda **more: Job(**{"stages": stages, "seed": seed} | noise | fields | more),
+        CARDS[card].graphics_mhz,
+        CARDS[card].limits_w,
     )
 
 
@@ -146,5 +149,5 @@ def short(seed):
     """Two silent minutes of one kind of work."""
     rng = random.Random(f"short {seed}")
     card = rng.choice(["h100", "a100", "v100"])
-    stages = [Stage(idle(card), 1.0), Stage(_some_work(rng, card)[0], 119.0)]
+    stages = [Stage(idle(card), 1.0), Stage(some_work(rng, card)[0], 119.0)]
     return Case(card, lambda **more: Job(stages, seed, **more), CARDS[card].graphics_mhz, CARDS[card].limits_w)

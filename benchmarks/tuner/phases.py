@@ -11,8 +11,8 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from benchmarks.common import DATA, show
-from orchestrator.search.tuner.controller import Tuner
-from orchestrator.search.tuner.records import CALM_PERIOD_S, Counters, Observation, Options
+from orchestrator.tuning.controller import Tuner
+from orchestrator.tuning.records import CALM_PERIOD_S, Counters, Observation, Options
 
 WITHIN_S = 3.0
 BUSY_PCT = 10.0

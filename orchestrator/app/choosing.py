@@ -61,7 +61,7 @@ def _from_tuning(reference: str, goal: GoalChanges, gpus: Sequence[GpuInfo]) -> 
     for gpu in gpus:
         check_applies(stored.lease, gpu, warnings.append)
     warnings = [*dict.fromkeys(warnings), *stored.caveats()]
-    setting = stored.recommended().setting
+    setting = stored.recommended()
     if setting.untouched:
         warnings.append(f"Nothing that {stored.lease.name} tried beat the GPU as it is, so the job runs unchanged.")
         return Choice({}, None, warnings)

@@ -1,24 +1,33 @@
-"""`exec` and `orchestrator.hold`: one job, or one block of Python, under one setting."""
+"""`exec` and `orchestrator.hold`: a job, or a block of Python, under one setting. `metered_lease` is the watcher."""
 
 import contextlib
 import os
 import sys
 import threading
+import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
 
 from orchestrator import units
 from orchestrator.analysis.goal_changes import GoalChanges
-from orchestrator.app import child, leasing
-from orchestrator.app.choosing import Choice, Wish, choose
-from orchestrator.app.metered_lease import LOOK_S, MeteredLease, Outcome
+from orchestrator.app import leasing
+from orchestrator.app.choosing import Wish
+from orchestrator.app.wrapper import WATCHER_DIED, Started, Tell, Watcher, run_job
 from orchestrator.errors import InputError, SweepctlError, SweepctlWarning
-from orchestrator.gpu.backend import backend_for
 from orchestrator.gpu.device import GpuInfo
+from orchestrator.job.launcher import Exit, check_command
+from orchestrator.job.relay import Output
 from orchestrator.knobs import GRAPHICS_CLOCK, MEMORY_CLOCK, POWER_LIMIT
-from orchestrator.lease.records import Asked, LeaseKind, Terms
-from orchestrator.records import Json
+from orchestrator.lease.records import Asked, LeaseKind
+from orchestrator.records import Json, Setting
+
+WATCHER = "orchestrator.app.metered_lease"
+SHORT_S = 2.0
+"""Under this, the sensor's 100 ms steps can put the figure several percent off."""
+NOT_STARTED = (
+    "The process that sets and meters the GPU ended as it started. Check `sweepctl doctor`, and any `ulimit` in force."
+)
 
 
 @dataclass(frozen=True)
@@ -29,16 +38,46 @@ class Request:
     wait: bool = False
     duration_s: float | None = None
     attach: Sequence[int | str] = ()
+    kind: LeaseKind = LeaseKind.EXEC
+    program: str = "job"
+    """What names the lease if neither the user nor a sweep does."""
 
-    def terms(self, kind: LeaseKind, default_name: str, gpus: Sequence[GpuInfo], choice: Choice) -> Terms:
-        name = self.name or (default_name if choice.expected is None else choice.expected.name)
-        uuids = [gpu.uuid for gpu in gpus]
-        return Terms(name, kind, uuids, wait=self.wait, duration_s=self.duration_s, attach=self.attach)
+
+@dataclass
+class Outcome:
+    """The figures so far. They are final once the work has ended."""
+
+    setting: Setting
+    gpus: list[GpuInfo] = field(repr=False)
+    lease: str | None = None
+    """Its id. There is none where nothing is set."""
+    time_s: float = 0.0
+    energy_j: float | None = None
+    power_w: float | None = None
+    energy_at_least_j: float | None = None
+    """What was metered, where the driver failed for part of the time."""
+    held_s: float | None = None
+    """For how long the setting was in force."""
+    ended_early: str | None = None
+    """Why the setting did not last, the first time that it was lost."""
+    restored: bool = True
+    saved_j: float | None = None
+    saved_ci_j: tuple[float, float] | None = None
+    best: str | None = None
+    """The id of the sweep or tuning whose answer this is."""
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def rough(self) -> bool:
+        return self.time_s < SHORT_S
+
+    def to_json(self) -> Json:
+        return vars(self) | {"setting": self.setting.to_json(), "gpus": [gpu.uuid for gpu in self.gpus]}
 
 
 @dataclass(frozen=True)
 class Executed:
-    exit: child.Exit
+    exit: Exit
     outcome: Outcome
 
     def to_json(self) -> Json:
@@ -50,39 +89,36 @@ def knobs_asked(clock: float | str | None, memory: float | str | None, cap: floa
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _choose_aside(wish: Wish, gpus: list[GpuInfo]) -> Choice:
-    """Finding an answer loads the analysis and its libraries, whose memory we would carry for all of the job."""
-    if wish.best is None:
-        return choose(wish, gpus)
-    import multiprocessing
-    from concurrent.futures import ProcessPoolExecutor
+def _last_outcome(watcher: Watcher, time_s: float) -> Outcome:
+    """If the watcher did not see the end, what it had metered is only a part of the energy."""
+    outcome: Outcome = watcher.figures or Outcome(Setting(), [])
+    if watcher.final:
+        return outcome
+    return replace(
+        outcome,
+        time_s=time_s,
+        energy_j=None,
+        power_w=None,
+        energy_at_least_j=outcome.energy_j or outcome.energy_at_least_j,
+        ended_early=outcome.ended_early or (WATCHER_DIED if outcome.lease else None),
+        restored=leasing.are_restored(outcome.gpus) if outcome.lease else True,
+    )
 
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        choosing = pool.submit(choose, wish, gpus)
-        leasing.load_local_lender()
-        return choosing.result()
 
-
-def execute(command: Sequence[str], request: Request, tell: Callable[[str], None]) -> Executed:
+def execute(command: Sequence[str], request: Request, tell: Tell) -> Executed:
     """Run a command once. Whatever keeps it from starting is an InputError, and nothing after that is an error."""
     request.wish.check()
-    child.check_command(command)
+    check_command(command)
+    watcher = Watcher(WATCHER, replace(request, program=leasing.name_of(command)), tell)
     try:
-        gpus = leasing.chosen_gpus(request.gpus, may_fork=True)
-        choice = _choose_aside(request.wish, gpus)
-        terms = request.terms(LeaseKind.EXEC, leasing.name_of(command), gpus, choice)
-        metered = MeteredLease(terms, choice, gpus, tell)
-    except SweepctlError as error:
-        raise InputError(str(error)) from None
-    try:
-        env = {} if request.gpus is None else backend_for().job_environment(gpus, "index", os.environ)
-        job = child.Job(command, env)
-    except BaseException:
-        metered.abandon()
-        raise
-    while (ended := job.wait(LOOK_S)) is None:
-        metered.look()
-    return Executed(ended, metered.finish(ended.status))
+        ready = watcher.await_ready(None)
+    except SweepctlError as refusal:
+        raise InputError(str(refusal)) from None
+    if not ready and (request.wish.knobs or request.wish.best or request.gpus):
+        raise InputError(NOT_STARTED)
+    began_s = time.monotonic()
+    exit_ = run_job(command, watcher.variables, watcher, Output(copied=False), tell)
+    return Executed(exit_, _last_outcome(watcher, time.monotonic() - began_s))
 
 
 def _warn(text: str) -> None:
@@ -91,6 +127,11 @@ def _warn(text: str) -> None:
         warnings.warn(text, SweepctlWarning, stacklevel=1)
     except SweepctlWarning:
         print(f"sweepctl: {text}", file=sys.stderr)
+
+
+def _copy(source: Outcome, target: Outcome) -> None:
+    for one in fields(Outcome):
+        setattr(target, one.name, getattr(source, one.name))
 
 
 @contextlib.contextmanager
@@ -122,23 +163,28 @@ def hold(
         duration_s = None if duration is None else units.seconds(duration)
     except ValueError as error:
         raise InputError(f"duration: {error}.") from None
-    request = Request(wish, str(gpus).split(",") if isinstance(gpus, int | str) else gpus, name, wait, duration_s)
-    chosen = leasing.chosen_gpus(request.gpus)
-    choice = choose(wish, chosen)
-    terms = request.terms(LeaseKind.PYTHON, leasing.name_of([sys.argv[0] or "python"]), chosen, choice)
-    metered = MeteredLease(terms, choice, chosen, _warn)
-    over, our_pid = threading.Event(), os.getpid()
+    wanted = str(gpus).split(",") if isinstance(gpus, int | str) else gpus
+    program = leasing.name_of([sys.argv[0] or "python"])
+    watcher = Watcher(WATCHER, Request(wish, wanted, name, wait, duration_s, (), LeaseKind.PYTHON, program), _warn)
+    if not watcher.await_ready(None):
+        raise SweepctlError(NOT_STARTED)
+    outcome, our_pid, began_s = replace(watcher.figures), os.getpid(), time.monotonic()
+    watcher.send(Started(our_pid))
+    stop_fd, stopping_fd = os.pipe()
 
-    def keep_looking() -> None:
-        while not over.wait(LOOK_S):
-            metered.look()
+    def listen() -> None:
+        while not watcher.hear(None, [stop_fd]):
+            _copy(watcher.figures, outcome)
 
-    looker = threading.Thread(target=keep_looking, name="sweepctl-hold", daemon=True)
-    looker.start()
+    listener = threading.Thread(target=listen, name="sweepctl-hold", daemon=True)
+    listener.start()
     try:
-        yield metered.outcome
+        yield outcome
     finally:
         if os.getpid() == our_pid:  # a forked worker that leaves the block must not end its parent's lease
-            over.set()
-            looker.join()
-            metered.finish()
+            os.write(stopping_fd, b"\n")
+            listener.join()
+            watcher.finish(None)
+            _copy(_last_outcome(watcher, time.monotonic() - began_s), outcome)
+        os.close(stop_fd)
+        os.close(stopping_fd)

@@ -1,7 +1,6 @@
 """Getting a lease, from the daemon or on local custody, and finding the records of past ones."""
 
 import contextlib
-import importlib
 import os
 import re
 import time
@@ -12,20 +11,31 @@ from pathlib import Path
 
 from orchestrator.app import allocation
 from orchestrator.daemon.client import TIMEOUT_S, Client
-from orchestrator.errors import DeniedError, InputError, NotFoundError, SweepctlError, SweepctlWarning
+from orchestrator.daemon.lease_client import DaemonLender
+from orchestrator.errors import (
+    DeniedError,
+    InputError,
+    LeaseEndedError,
+    NotFoundError,
+    SweepctlError,
+    SweepctlWarning,
+    UnavailableError,
+)
 from orchestrator.gpu import rights
 from orchestrator.gpu.backend import backend_for
 from orchestrator.gpu.device import GpuInfo
+from orchestrator.gpu.journal import still_changed
 from orchestrator.lease.borrowed import Lease, Lender
+from orchestrator.lease.kept import KeptLease
 from orchestrator.lease.records import LONGEST_NAME, LeaseKind, LeaseRecord, Terms
 from orchestrator.lease.selection import Selection
 from orchestrator.paths import Home
 from orchestrator.records import State
-from orchestrator.scheduler.holder_messages import start_holder
 from orchestrator.users import caller_name, caller_uid
 
 SHORTEST_ID = 4
 CANCEL_PATIENCE_S = 1.5
+DAEMON_RETRY_S = 1.0
 _INTERPRETER = re.compile(r"python[\d.]*|node|julia|Rscript|(ba|da)?sh|torchrun|env")
 _SCRIPT = re.compile(r"[\w./+-]+")
 
@@ -33,9 +43,10 @@ _SCRIPT = re.compile(r"[\w./+-]+")
 def name_of(command: Sequence[str]) -> str:
     """The program, or the script or module that it interprets. No other argument, since any may be a secret."""
     name = os.path.basename(command[0])
-    if _INTERPRETER.fullmatch(name) and "-c" not in command[1:3]:
+    if _INTERPRETER.fullmatch(name) and "-c" not in command[1:4]:
         scripts = (word for word in command[1:] if _SCRIPT.fullmatch(word) and word[0] != "-" and not word.isdigit())
-        name = os.path.basename(next(scripts, name))
+        names = map(os.path.basename, scripts)
+        name = next((one for one in names if not _INTERPRETER.fullmatch(one)), name)
     return name.encode(errors="replace").decode()[:LONGEST_NAME] or "job"
 
 
@@ -47,18 +58,75 @@ def check_writable(option: str, path: Path | None) -> None:
         raise InputError(f"{option}: {path} cannot be written. Name a file in a folder of yours that exists.")
 
 
-def chosen_gpus(wanted: Sequence[int | str] | None, may_fork: bool = False) -> list[GpuInfo]:
+def chosen_gpus(wanted: Sequence[int | str] | None) -> list[GpuInfo]:
     """The wanted GPUs, or with None those that the caller can see."""
-    present = backend_for().survey(may_fork=may_fork)
-    return allocation.usable(present, None if wanted is None else list(wanted))
+    return allocation.usable(backend_for().survey(), None if wanted is None else list(wanted))
 
 
-def open_lease(terms: Terms, gpus: Sequence[GpuInfo], tell: Callable[[str], None]) -> Lease:
-    """Wait for the grant, or raise the refusal. Under sudo the lease is that of the user who called it."""
-    try:
-        return _granted(terms, tell)
-    except InputError as refusal:
-        raise type(refusal)(numbered(str(refusal), gpus)) from None
+def are_restored(gpus: Sequence[GpuInfo]) -> bool:
+    """For a borrower that has lost touch with its lease. A holder needs a moment to notice that."""
+    deadline_s = time.monotonic() + CANCEL_PATIENCE_S
+    while changed := still_changed(gpu.uuid for gpu in gpus):
+        if time.monotonic() > deadline_s:
+            break
+        time.sleep(0.05)
+    return not changed
+
+
+def check_terms(name: str | None, duration_s: float | None) -> None:
+    if name is not None and not 0 < len(name) <= LONGEST_NAME:
+        raise InputError(f"--name: give 1 to {LONGEST_NAME} characters.")
+    if duration_s is not None and duration_s <= 0:
+        raise InputError("--for: give a time above 0, such as 8h.")
+
+
+class _Borrower:
+    """Asks the daemon, or where there has been none, lends to itself. A daemon that has gone is only restarting."""
+
+    def __init__(self, gpus: Sequence[GpuInfo], tell: Callable[[str], None]) -> None:
+        self._gpus, self._tell = gpus, tell
+        self._knows_a_daemon = False
+
+    def open(self, terms: Terms) -> Lease:
+        """Wait for the grant, or raise the refusal. Under sudo the lease is that of the user who called it."""
+        if terms.for_uid is None and caller_uid() != os.geteuid():
+            terms = replace(terms, for_uid=caller_uid())
+        told = False
+        while True:
+            try:
+                return Lease(self._lender(terms), self._tell)
+            except InputError as refusal:
+                asked_for = [gpu for gpu in self._gpus if gpu.uuid in terms.gpus]
+                raise type(refusal)(numbered(str(refusal), asked_for)) from None
+            except UnavailableError as absence:
+                if not (terms.wait and self._knows_a_daemon):
+                    raise
+                if not told:
+                    told = True
+                    self._tell(f"waiting: {absence}")
+                time.sleep(DAEMON_RETRY_S)
+
+    def _lender(self, terms: Terms) -> Lender:
+        for uuid in terms.gpus:
+            if reason := rights.forbidden(uuid):  # it holds although a daemon would do the setting
+                raise DeniedError(f"{uuid} cannot be changed: {reason.partition('. ')[0]}.")
+        home = Home.find()
+        closed_to_us = any(os.path.exists(path) and not os.access(path, os.W_OK) for path in home.sockets())
+        if client := Client.require(home) if self._knows_a_daemon or closed_to_us else Client.find(home):
+            self._knows_a_daemon = True
+            return DaemonLender(client, terms)
+        for gpu in self._gpus:
+            if gpu.refusal and gpu.uuid in terms.gpus:
+                raise DeniedError(f"{gpu} cannot be changed: {gpu.refusal}.")
+        from orchestrator.scheduler.local_lender import LocalLender
+
+        return LocalLender(home, terms)
+
+
+def kept_lease(terms: Terms, gpus: Sequence[GpuInfo], tell: Callable[[str], None]) -> KeptLease:
+    """Nothing is asked for yet. `gpus` are all that it may come to want."""
+    check_terms(terms.name, terms.duration_s)
+    return KeptLease(terms, _Borrower(gpus, tell).open, tell)
 
 
 def numbered(refusal: str, gpus: Sequence[GpuInfo]) -> str:
@@ -70,44 +138,6 @@ def numbered(refusal: str, gpus: Sequence[GpuInfo]) -> str:
     return (
         text if len(gpus) == 1 else f"{text} If the job does not need all {len(gpus)} GPUs, name its own with --gpus."
     )
-
-
-def _granted(terms: Terms, tell: Callable[[str], None]) -> Lease:
-    if not 0 < len(terms.name) <= LONGEST_NAME:
-        raise InputError(f"--name: give 1 to {LONGEST_NAME} characters.")
-    if terms.duration_s is not None and terms.duration_s <= 0:
-        raise InputError("--for: give a time above 0, such as 8h.")
-    for uuid in terms.gpus:
-        if reason := rights.forbidden(uuid):  # it holds although a daemon would do the setting
-            raise DeniedError(f"{uuid} cannot be changed: {reason.partition('. ')[0]}.")
-    if terms.for_uid is None and caller_uid() != os.geteuid():
-        terms = replace(terms, for_uid=caller_uid())
-    home = Home.find()
-    if client := Client.find(home):
-        from orchestrator.daemon.lease_client import DaemonLender
-
-        return Lease(DaemonLender(client, terms), tell)
-    if any(os.path.exists(path) and not os.access(path, os.W_OK) for path in home.sockets()):
-        Client.require(home)  # it says how to get access
-    return Lease(_local_lender(home, terms), tell)
-
-
-def load_local_lender() -> None:
-    """For a caller with a wait to fill: where no daemon listens, load what will stand in for it."""
-    if not any(map(os.path.exists, Home.find().sockets())):
-        importlib.import_module("orchestrator.scheduler.local_lender")
-
-
-def _local_lender(home: Home, terms: Terms) -> Lender:
-    holder = start_holder()  # first, so that it loads while we load the site's policy
-    try:
-        from orchestrator.scheduler.local_lender import LocalLender
-
-        return LocalLender(home, terms, holder)
-    except BaseException:
-        with holder:
-            holder.kill()
-        raise
 
 
 def _from_daemon(client: Client, selection: Selection, timeout_s: float) -> list[LeaseRecord]:
@@ -223,9 +253,13 @@ def check_is_no_lease(reference: str) -> None:
 
 def cancel_lease(lease: LeaseRecord) -> LeaseRecord:
     """Put a lease's GPUs back from outside, and give its record then. Its job runs on."""
+    client = Client.find(Home.find())
     if lease.ended_at is not None:
+        if client and not lease.account.final:  # its borrower may be waiting to regain it
+            with contextlib.suppress(LeaseEndedError, NotFoundError):
+                client.call("leases", lease.id, "release", body={})
         return lease
-    if (client := Client.find(Home.find())) is None:
+    if client is None:
         raise InputError(f"No daemon has lent {lease.id}. It ends with the sweepctl process that holds it.")
     client.call("leases", lease.id, "release", body={})
     deadline_s = time.monotonic() + CANCEL_PATIENCE_S

@@ -18,7 +18,7 @@ from orchestrator.report.tables import Table
 from orchestrator.results.loaded import Results, load, results_of
 from orchestrator.results.sources import Found, find_study
 from orchestrator.store.packed import MOST_SWEEPS
-from orchestrator.tuning.record import Tuning, tuning_in
+from orchestrator.tuning.stored import Tuning, tuning_in
 
 if TYPE_CHECKING:
     from orchestrator.report.charts import Chart

@@ -5,23 +5,10 @@ import shutil
 from typing import TYPE_CHECKING
 
 from orchestrator.errors import InputError
+from orchestrator.job.launcher import not_runnable
 
 if TYPE_CHECKING:
     from orchestrator.spec.model import Spec
-
-
-def not_runnable(name: str, directory: str = ".") -> str:
-    """Why a command's first word is no program, with the remedy."""
-    path = os.path.join(directory, name)
-    if not os.path.isfile(path):
-        remedy = "Check its path and spelling."
-    elif os.access(path, os.X_OK):
-        remedy = f"It is not on the PATH, so write ./{name}."
-    elif name.endswith(".py"):
-        remedy = f"Write `python {name}`."
-    else:
-        remedy = "Put its interpreter before it, or set its x bit."
-    return f"{name!r} is not a program that can be run. {remedy}"
 
 
 def check_programs(spec: "Spec") -> None:

@@ -1,44 +1,44 @@
-"""`sweepctl tune`: a command, a running job or a modelled one. Whatever fails once a job runs, the job runs on."""
+"""`sweepctl tune`, as the wrapper sees it. Only bad flags keep the job from running. `tuned_lease` is the watcher."""
 
 import contextlib
 import os
-import socket
+import shutil
+import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
+from orchestrator import processes
 from orchestrator.analysis.goal_changes import GoalChanges
-from orchestrator.app.attaching import RunningJob
-from orchestrator.app.child import Exit, Job, check_command
-from orchestrator.app.leasing import chosen_gpus, name_of, open_lease, record_lease
-from orchestrator.app.tunings import Stored, earlier_tuning
-from orchestrator.clock import Clock
+from orchestrator.app import leasing
+from orchestrator.app.wrapper import Started, Tell, Watcher, run_job
 from orchestrator.errors import InputError, SweepctlError
 from orchestrator.gpu.backend import backend_for
-from orchestrator.gpu.device import Gpu, GpuInfo
-from orchestrator.lease.borrowed import Lease
-from orchestrator.lease.records import Account, LeaseKind, LeaseRecord, Terms, new_lease_id
-from orchestrator.records import Json, Origin, Setting, State
-from orchestrator.search.tuner.goals import aim_of
-from orchestrator.search.tuner.records import Options
+from orchestrator.job.launcher import Exit, Signals, check_command
+from orchestrator.job.relay import Copies, Output
+from orchestrator.meter import marks
+from orchestrator.records import Json
 from orchestrator.spec.load import validate
 from orchestrator.spec.model import Goal
-from orchestrator.spec.rules import Rule
-from orchestrator.tuning.card import CardReader
-from orchestrator.tuning.commentary import Commentary
-from orchestrator.tuning.leased import LeaseSetter, Reporter
-from orchestrator.tuning.loop import Follower, Loop, options_for
-from orchestrator.tuning.observer import Observer
-from orchestrator.tuning.sources.choice import Hearing, PaceOptions, hearing
-from orchestrator.tuning.trace import Trace
-from orchestrator.tuning.worker import CHECK_PERIOD_S, Worker
-from orchestrator.users import caller_name
+from orchestrator.tuning.goals import aim_of
+from orchestrator.tuning.records import Options
+from orchestrator.tuning.sources.choice import PaceOptions
 
-MODELLED_NAME = "modelled-training"
-
-Tell = Callable[[str], None]
+WATCHER = "orchestrator.app.tuned_lease"
+START_PATIENCE_S = 10.0
+"""A job waits no longer for a driver that is slow to start. The watcher catches up."""
+LOOK_S = 0.5
+LARGEST_PID = 1 << 22
+LEAVING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+UNWATCHED = "The GPU was not watched to the end, so the job's figures are unknown."
+UNKNOWN_KEYS = (
+    *("id", "energy_j", "saved_j", "energy_saving_pct", "energy_saving_ci_pct", "slowdown_pct", "slowdown_ci_pct"),
+    *("limit_kept", "job_kind", "signal", "signal_text", "signal_uncertainty_pct"),
+)
 
 
 @dataclass(frozen=True)
@@ -58,16 +58,27 @@ class Request:
     attach: Sequence[int | str] = ()
     trace: Path | None = None
     verbose: bool = False
+    wants_page: bool = False
+    copies: Copies = Copies()
+    trace_fd: int | None = None
+    """These two are what the wrapper has opened for its watcher."""
+
+
+class Closing(NamedTuple):
+    """A tuning as the user gets it."""
+
+    summary: Json
+    lines: Sequence[str]
+    page: str | None = None
 
 
 class Finished(NamedTuple):
-    stored: Stored
-    """A dry run is stored nowhere, and has no id."""
+    closing: Closing
     exit: Exit | None = None
     """None unless we started the job."""
 
 
-def _goal(changes: GoalChanges) -> Goal:
+def goal_of(changes: GoalChanges) -> Goal:
     if changes.max_slowdown == "none":
         raise InputError("--max-slowdown: a running job is always tuned within a limit. Give a wide one, such as 100%.")
     goal = validate(Goal, {key: value for key, value in changes.given().items() if value != "none"}, "The goal")
@@ -75,166 +86,82 @@ def _goal(changes: GoalChanges) -> Goal:
     return goal
 
 
-def _memory(request: Request, name: str, gpu: GpuInfo, tell: Tell) -> Json | None:
-    if request.fresh or request.dry_run:
-        return None
+def _closing(watcher: Watcher, request: Request, exit_: Exit | None, time_s: float) -> Closing:
+    """If the watcher did not see the end, its last figures are not the job's."""
+    if watcher.final:
+        closing: Closing = watcher.figures
+        return closing
+    known: Json = watcher.figures.summary if watcher.figures else {"name": request.name, "tuned": False}
+    summary = known | dict.fromkeys(UNKNOWN_KEYS) | {"id": known.get("id"), "time_s": time_s, "notes": [UNWATCHED]}
+    summary |= {"exit_status": exit_.status if exit_ else None, "limit_kept": None if watcher.figures else True}
+    return Closing(summary, [f"{request.name}: {UNWATCHED}"])
+
+
+def _running(pid: int) -> psutil.Process:
+    with contextlib.suppress(psutil.Error):
+        if 0 < pid <= LARGEST_PID and processes.alive(process := psutil.Process(pid)):
+            return process
+    raise InputError(f"--pid: there is no process {pid}. `nvidia-smi` lists those that use a GPU.")
+
+
+def _attach(pid: int, request: Request, tell: Tell, trace_fds: Sequence[int]) -> Finished:
+    """The job is only looked at, and never gets a signal from us. Ctrl-C, or the end of `--for`, leaves it running."""
+    job = _running(pid)
+    with contextlib.suppress(psutil.Error):
+        request = replace(request, name=request.name or leasing.name_of(job.cmdline() or [job.name()]))
+    watcher = Watcher(WATCHER, replace(request, name=request.name or "job"), tell, trace_fds)
+    if not watcher.await_ready(None):
+        raise SweepctlError("The process that watches the GPU ended as it started. Check `sweepctl doctor`.")
+    signals = Signals({number for number in LEAVING if signal.getsignal(number) != signal.SIG_IGN})
+    watcher.send(Started(pid))
+    began_s = time.monotonic()
+    while processes.alive(job) and not watcher.gone and not watcher.hear(LOOK_S, [signals.fd]):
+        if request.duration_s is not None and time.monotonic() - began_s >= request.duration_s:
+            break
+    watcher.finish(None)
+    return Finished(_closing(watcher, request, None, time.monotonic() - began_s))
+
+
+def _wrap(request: Request, tell: Tell, trace_fds: Sequence[int]) -> Finished:
+    check_command(request.command)
+    output = Output(copied=request.pace.reads_output)
+    if output.problem:
+        tell(output.problem)
+    request = replace(request, name=request.name or leasing.name_of(request.command), copies=output.copies)
+    watcher = Watcher(WATCHER, request, tell, [*trace_fds, *output.copies.pipe_fds, *output.copies.file_fds])
+    watcher.await_ready(None if request.wait else START_PATIENCE_S)
+    variables = backend_for().unchecked_environment(request.gpus) if request.gpus else {}
+    began_s = time.monotonic()
+    exit_ = run_job(request.command, variables | request.pace.environment | watcher.variables, watcher, output, tell)
+    if not watcher.final and marks.VARIABLE in watcher.variables:
+        shutil.rmtree(os.path.dirname(watcher.variables[marks.VARIABLE]), ignore_errors=True)
+    return Finished(_closing(watcher, request, exit_, time.monotonic() - began_s), exit_)
+
+
+def _with_trace_open(request: Request) -> tuple[Request, list[int]]:
+    """We open the trace, so that a bad path is a bad flag, and so that /dev/stdout means ours."""
+    if request.trace is None:
+        return request, []
     try:
-        earlier = earlier_tuning(name, gpu)
-    except SweepctlError as error:
-        tell(f"Earlier tunings cannot be read, so this one starts afresh. {error}")
-        return None
-    return earlier.tuning.memory if earlier else None
-
-
-def _record(lease_id: str, name: str, gpus: Sequence[GpuInfo], setting: Setting, account: Account) -> LeaseRecord:
-    """Records are ordered by their creation, so one in virtual time is created now, however long it lasted."""
-    now = time.time()
-    began_at = now - (account.time_s or 0.0)
-    return LeaseRecord(
-        id=lease_id,
-        name=name,
-        kind=LeaseKind.TUNE,
-        state=State.DONE,
-        owner=caller_name(),
-        host=socket.gethostname(),
-        gpu_uuid=",".join(gpu.uuid for gpu in gpus),
-        created_at=now if gpus[0].origin == Origin.SIMULATED else began_at,
-        origin=gpus[0].origin,
-        gpu_name=gpus[0].name,
-        driver=gpus[0].driver,
-        setting=setting,
-        granted_at=began_at,
-        ended_at=now,
-        account=account,
-    )
-
-
-def _followers(request: Request, loop: Loop, trace: Trace | None, tell: Tell, talkative: bool) -> list[Follower]:
-    commentary = Commentary(loop, tell, running=talkative or request.verbose)
-    return [commentary, trace.add] if trace else [commentary]
-
-
-def _tune_model(model: str, request: Request, goal: Goal, trace: Trace | None, tell: Tell) -> Finished:
-    from orchestrator.tuning.modelled import ModelledJob, every_choice
-
-    if request.pid is not None or request.pace != PaceOptions():
-        raise InputError("--simulate runs a modelled job that says nothing. Leave out --pid and the sources of pace.")
-    gpus = backend_for(model).survey(wanted=request.gpus or [0])
-    name = request.name or MODELLED_NAME
-    job = ModelledJob(model.lower(), gpus)
-    observer = Observer([CardReader(*pair) for pair in zip(job.gpus, job.counters, strict=True)], None, job.clock)
-    options = options_for(goal, gpus, {} if request.dry_run else every_choice(gpus[0]), server=False)
-    loop = Loop(observer, options, None if request.dry_run else job, _memory(request, name, gpus[0], tell))
-    loop.run(job.run_for, _followers(request, loop, trace, tell, talkative=False))
-
-    notes = ["Simulated: a modelled job on a modelled card, in virtual time."]
-    if request.command:
-        notes.append("The command was not run.")
-    if not request.dry_run:
-        notes.append(f"Against the same job left alone, the model's true figures are: {job.true_effect()}.")
-    tuning = loop.tuning(notes)
-    account = replace(loop.account(tuning), exit_status=0, final=True)
-    lease = _record("" if request.dry_run else new_lease_id(), name, gpus, tuning.outcome.setting, account)
-    if not request.dry_run:
-        record_lease(lease)
-    return Finished(Stored(lease, tuning))
-
-
-def _open_gpus(request: Request, running: RunningJob | None) -> Sequence[Gpu]:
-    gpus = backend_for().open([gpu.uuid for gpu in chosen_gpus(request.gpus)])
-    return running.gpus_among(gpus) if running and not request.gpus else gpus
-
-
-def _opening(name: str, gpus: Sequence[GpuInfo], loop: Loop, request: Request) -> str:
-    where = f"{name} on {' + '.join(map(str, gpus))}"
-    doing = f"Watching {where}. Nothing is set." if request.dry_run else f"Tuning {where} for {loop.goal_text}."
-    return doing if request.pid is None else f"{doing} Ctrl-C leaves the job running."
-
-
-def _start(request: Request, gpus: Sequence[GpuInfo], heard: Hearing) -> Job:
-    env = backend_for().job_environment(gpus, "index", os.environ) if request.gpus else {}
-    return Job(request.command, env | heard.env, *heard.streams)
-
-
-def _lease(request: Request, name: str, gpus: Sequence[GpuInfo], running: RunningJob | None, tell: Tell) -> Lease:
-    terms = Terms(
-        name,
-        LeaseKind.TUNE,
-        [gpu.uuid for gpu in gpus],
-        wait=request.wait,
-        duration_s=None if running else request.duration_s,
-        attach=[*request.attach, *(running.foreign_pids if running else ())],
-    )
-    return open_lease(terms, gpus, tell)
-
-
-def _see_through(job: Job | RunningJob, worker: Worker, setter: LeaseSetter | None, tell: Tell) -> list[str]:
-    """Wait for the job's end, and return the notes on what went wrong meanwhile."""
-    failure = None
-    while not job.wait(CHECK_PERIOD_S):
-        if failure is None and (failure := worker.check()):
-            tell(f"{failure} The job runs on{', with the GPU as it was found' if setter else ''}.")
-            if setter:
-                setter.give_up(failure)
-    worker.stop()
-    notes = setter.notes() if setter else []
-    if worker.failure:
-        notes.append("The figures cover only the time for which the GPU was watched.")
-    return notes
-
-
-def _tune_job(request: Request, goal: Goal, trace: Trace | None, tell: Tell) -> Finished:
-    running = None if request.pid is None else RunningJob(request.pid)
-    command = running.command if running else request.command
-    name = request.name or name_of(command)
-    metric_names = {metric for rule in goal.require for metric in Rule(rule).names}
-    with contextlib.ExitStack() as stack:
-        heard = stack.enter_context(hearing(request.pace, metric_names, attached=running is not None))
-        opened = _open_gpus(request, running)
-        gpus = [gpu.info for gpu in opened]
-        memory = _memory(request, name, gpus[0], tell)
-        lease = None if request.dry_run else _lease(request, name, gpus, running, tell)
-        try:
-            cards = [CardReader(gpu, backend_for().counters(gpu)) for gpu in opened]
-            observer = Observer(cards, heard.source, Clock())
-            setter = LeaseSetter(lease) if lease else None
-            gpus, choices = (lease.grant.gpus, lease.grant.choices) if lease else (gpus, {})
-            loop = Loop(observer, options_for(goal, gpus, choices, request.pace.is_server(command)), setter, memory)
-            followers = _followers(request, loop, trace, tell, request.dry_run or running is not None)
-            if lease and setter:
-                followers.append(Reporter(lease, setter, loop))
-            tell(_opening(name, gpus, loop, request))
-            job = running.follow(request.duration_s) if running else _start(request, gpus, heard)
-        except BaseException:
-            if lease:
-                lease.close()
-            raise
-        worker = Worker(loop, followers)
-        notes = _see_through(job, worker, setter, tell)
-        if lease:
-            lease.release()
-        if not worker.stuck:
-            observer.close()
-
-    exit_ = job.exit if isinstance(job, Job) else None
-    tuning = loop.tuning([*notes, *([trace.failure] if trace and trace.failure else [])])
-    account = replace(loop.account(tuning), exit_status=exit_.status if exit_ else None, final=True)
-    if lease:
-        lease.close(account)
-    record = _record(lease.grant.id if lease else "", name, gpus, tuning.outcome.setting, account)
-    return Finished(Stored(record, tuning), exit_)
+        fd = os.open(request.trace, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    except OSError as error:
+        raise InputError(f"--trace: cannot write {request.trace}: {error.strerror}. Choose another path.") from None
+    return replace(request, trace_fd=fd), [fd]
 
 
 def tune(request: Request, tell: Tell) -> Finished:
-    """Call it on the main thread. `tell` gets what the user should hear meanwhile, from any thread."""
-    goal = _goal(request.goal)
+    """Call it on the only thread. `tell` gets what the user should hear meanwhile."""
+    goal_of(request.goal)
+    leasing.check_terms(request.name, request.duration_s)
     if request.command and request.pid is not None:
         raise InputError("Give either a command after `--` or --pid, not both.")
     if request.simulate is None:
         request.pace.check(attached=request.pid is not None)
-        if request.pid is None:
-            check_command(request.command)
-    with contextlib.closing(Trace(request.trace)) if request.trace else contextlib.nullcontext() as trace:
-        if request.simulate is not None:
-            return _tune_model(request.simulate, request, goal, trace, tell)
-        return _tune_job(request, goal, trace, tell)
+    elif request.pid is not None or request.pace != PaceOptions():
+        raise InputError("--simulate runs a modelled job that says nothing. Leave out --pid and the sources of pace.")
+    request, trace_fds = _with_trace_open(request)
+    if request.simulate is not None:
+        from orchestrator.app.tuned_lease import tune_model
+
+        return Finished(tune_model(request.simulate, request, tell))
+    return _wrap(request, tell, trace_fds) if request.pid is None else _attach(request.pid, request, tell, trace_fds)

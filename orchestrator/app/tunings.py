@@ -1,5 +1,6 @@
 """Stored tunings: finding one, its report, the setting that it recommends, and the start that it gives the next job."""
 
+import math
 from dataclasses import dataclass
 
 from orchestrator.analysis.goal_changes import GoalChanges
@@ -9,13 +10,13 @@ from orchestrator.hardware import GpuInfo
 from orchestrator.lease.records import LeaseKind, LeaseRecord
 from orchestrator.lease.saving import Expectation
 from orchestrator.lease.selection import Selection
-from orchestrator.records import Json
-from orchestrator.search.tuner.records import PhaseSummary
-from orchestrator.tuning.card import mean_of_known
-from orchestrator.tuning.record import Tuning, tuning_in
+from orchestrator.records import Json, Setting
+from orchestrator.tuning.records import Signal
+from orchestrator.tuning.stored import Tuning, tuning_in
 from orchestrator.users import caller_name
 
-DOMINANT_SHARE = 0.9
+HALF_CLOCK_STEP_MHZ = 7.5
+"""A clock moves to the nearest that the card has, which may be this much lower."""
 MOST_EARLIER = 50
 """How many tunings of one name are looked through for one that made a comparison."""
 
@@ -45,45 +46,36 @@ class Stored:
                 "Give the new goal to `sweepctl tune`."
             )
 
-    def recommended(self) -> PhaseSummary:
-        """What `exec --best` applies: the longest phase's setting, with what it is believed to do to that phase."""
-        phase = self.tuning.main_phase
-        if phase is None or not self.tuning.outcome.comparisons:
+    def recommended(self) -> Setting:
+        """What `exec --best` applies: a setting that keeps the tuning's limit by itself."""
+        outcome = self.tuning.outcome
+        if not outcome.comparisons:
             raise InputError(
                 f"The tuning {self.lease.name} ({self.lease.id}) compared no setting with the baseline, so it has no "
                 f"answer. `sweepctl report {self.lease.id}` says why."
             )
-        return phase
+        return outcome.setting if outcome.tuned is not None else self._within_limit(outcome.setting)
+
+    def _within_limit(self, setting: Setting) -> Setting:
+        """Release 0.2 stored the longest phase's setting. Unless that is known to keep the limit, the bound does."""
+        outcome, limit_pct = self.tuning.outcome, self.tuning.max_slowdown_pct
+        if outcome.signal in (Signal.WORK, Signal.DRAM, Signal.LATENCY) and all(
+            phase.setting == setting and (phase.slowdown_pct or 0.0) <= limit_pct for phase in outcome.phases
+        ):
+            return setting
+        top_mhz = max((span.achieved_mhz or 0.0 for span in self.tuning.timeline), default=0.0)
+        if setting.graphics_mhz is None or not top_mhz or outcome.signal in (Signal.BUSY_TIME, Signal.LATENCY):
+            return Setting()
+        least_mhz = math.ceil(top_mhz / (1 + limit_pct / 100) + HALF_CLOCK_STEP_MHZ)
+        return Setting(max(setting.graphics_mhz, min(least_mhz, round(top_mhz))), None, setting.power_limit_w)
 
     def expectation(self, gpus: int) -> Expectation:
-        """A saving is expected of the fixed setting only if its phase was nearly all of the job."""
-        phase, lease = self.recommended(), self.lease
-        share = phase.time_s / self.tuning.outcome.time_s
-        held = [span for span in self.tuning.timeline if (span.phase, span.setting) == (phase.phase, phase.setting)]
-        power_w = mean_of_known(span.power_w for span in held)
-        if share < DOMINANT_SHARE or power_w is None or phase.energy_saving_pct is None:
-            return Expectation(lease.id, lease.name, None, None, None)
-        return Expectation(
-            lease.id, lease.name, power_w * gpus / len(lease.uuids), share * phase.energy_saving_pct, None
-        )
+        outcome, lease = self.tuning.outcome, self.lease
+        power_w = outcome.fixed_power_w and outcome.fixed_power_w * gpus / len(lease.uuids)
+        return Expectation(lease.id, lease.name, power_w, outcome.fixed_saving_pct, outcome.fixed_saving_ci_pct)
 
     def caveats(self) -> list[str]:
-        """What to say when one fixed setting takes the place of the tuner."""
-        phase, limit_pct = self.recommended(), self.tuning.max_slowdown_pct
-        caveats = []
-        if self.lease.owner != caller_name():
-            caveats.append(f"{self.lease.name} is {self.lease.owner}'s tuning.")
-        if len({one.setting for one in self.tuning.outcome.phases}) > 1:
-            caveats.append(
-                f"{self.lease.name} had phases with settings of their own. {phase.setting} is that of the longest, "
-                "and may slow the others more."
-            )
-        if phase.slowdown_pct is not None and phase.slowdown_pct > limit_pct:
-            caveats.append(
-                f"{phase.setting} slows its phase by about {phase.slowdown_pct:.1f}%. The tuner kept the whole job "
-                f"within {limit_pct:g}% by spending part of it at other settings."
-            )
-        return caveats
+        return [] if self.lease.owner == caller_name() else [f"{self.lease.name} is {self.lease.owner}'s tuning."]
 
 
 def _with_details(lease: LeaseRecord) -> Stored:

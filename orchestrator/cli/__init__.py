@@ -105,12 +105,10 @@ def build_app(first_word: str | None = None) -> typer.Typer:
 
 
 def _dispatch(words: list[str]) -> None:
-    """Scripts poll `status`, and jobs wait for `exec`. Typer's parsing takes 0.1 s, so plain forms skip it."""
+    """Scripts poll `status`. Typer's parsing takes 0.1 s, so its plain forms skip it."""
     names = [word for word in words[1:] if word not in ("--json", "--all")]
     if words[:1] == ["status"] and len(names) < 2 and not "".join(names).startswith("-"):
         _loaded("watching.status")(next(iter(names), None), everything="--all" in words, as_json="--json" in words)
-    elif words[:1] == ["exec"] and (options := _loaded("leasing.plain_exec_options")(words[1:])):
-        _loaded("leasing.exec_")(**options)
     else:
         build_app(next(iter(words), None))(prog_name="sweepctl")
 
@@ -125,7 +123,10 @@ def _fail(message: str, status: int) -> None:
 
 def main() -> None:
     boot.collect_less()
-    # Python has None for a stream that the caller closed. Ours is not inherited, so a job finds it closed too.
+    # A stream that the caller closed gets /dev/null, lest a file of ours take its number. A job finds it closed.
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        continue
+    os.close(fd)
     sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
     sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):

@@ -4,7 +4,7 @@ import contextlib
 import json
 from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,11 +15,10 @@ from orchestrator.cli.output import Json
 from orchestrator.errors import InputError
 
 if TYPE_CHECKING:
-    from orchestrator.app.metered_lease import Outcome
+    from orchestrator.app.executing import Outcome
     from orchestrator.app.savings import Savings
     from orchestrator.lease.totals import Total
 
-PLAIN_FLAGS = {"--best", "--clock", "--memory", "--cap", "--gpus", "--name", "--summary"}
 JobGpus = Annotated[
     str | None,
     typer.Option(
@@ -51,7 +50,7 @@ def _outcome_text(outcome: "Outcome") -> str:
         text = f"energy unknown, {took}"
     text += ", with nothing set" if outcome.setting.untouched else f", at {outcome.setting}"
     if outcome.ended_early is not None:
-        text += f" for the first {units.duration_text(outcome.held_s)} only"
+        text += f" for only {units.duration_text(outcome.held_s)} of that"
     if outcome.saved_j is not None:
         text += f". Estimated saving: {units.energy_text(outcome.saved_j)}"
         if outcome.saved_ci_j is not None:
@@ -98,20 +97,6 @@ def exec_(
         except InputError as error:
             tell_beside_job(str(error))
     executed.exit.mirror()
-
-
-def plain_exec_options(words: list[str]) -> dict[str, Any] | None:
-    """The arguments of `exec_`, if the words are just pairs of a plain flag and its value, `--`, and a command."""
-    if "--" not in words:
-        return None
-    end = words.index("--")
-    flags, values = words[:end:2], words[1:end:2]
-    if len(flags) != len(values) or not set(flags) <= PLAIN_FLAGS or any(value[:1] == "-" for value in values):
-        return None
-    options: dict[str, Any] = {flag.removeprefix("--"): value for flag, value in zip(flags, values, strict=True)}
-    if "summary" in options:
-        options["summary"] = Path(options["summary"])
-    return options | {"command": words[end + 1 :]}
 
 
 def _amount_text(value: float) -> str:

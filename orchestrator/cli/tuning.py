@@ -15,6 +15,7 @@ from orchestrator.errors import InputError, NotFoundError
 
 if TYPE_CHECKING:
     from orchestrator.analysis.goal_changes import GoalChanges
+    from orchestrator.app.tuning import Closing
     from orchestrator.app.tunings import Stored
 
 
@@ -27,18 +28,14 @@ def _write(path: Path, text: str) -> None:
         tell_beside_job(str(error))
 
 
-def _conclude(stored: "Stored", summary: Path | None, report: Path | None) -> None:
-    from orchestrator.app.tunings import report_page
-    from orchestrator.report.tuning_text import closing_lines
-
-    lines = closing_lines(stored.lease, stored.tuning)
-    if report is None and stored.lease.id and stored.tuning.outcome.comparisons:
-        lines.append(f"  For pictures: `sweepctl report {stored.lease.id} -o tuning.html`")
-    tell_beside_job("\n".join(lines))
+def _conclude(closing: "Closing", summary: Path | None, report: Path | None) -> None:
+    tell_beside_job("\n".join(closing.lines))
     if summary is not None:
-        _write(summary, json.dumps(stored.to_json()) + "\n")
-    if report is not None:
-        _write(report, report_page(stored))
+        _write(summary, json.dumps(closing.summary) + "\n")
+    if report is not None and closing.page is not None:
+        _write(report, closing.page)
+    elif report is not None:
+        tell_beside_job(f"{report} could not be drawn.")
 
 
 def tuning_instead(reference: str, missing: NotFoundError) -> "Stored":
@@ -93,7 +90,7 @@ def tune(
     ] = None,
     latency: Annotated[str | None, typer.Option(metavar="NAME", help="Bound this histogram or gauge there.")] = None,
     server: Annotated[
-        bool | None, typer.Option("--server/--no-server", help="Clients set the pace. Assumed with --metrics.")
+        bool | None, typer.Option("--server/--no-server", help="Whether it serves requests. By default, as it behaves.")
     ] = None,
     gpus: JobGpus = None, wait: Wait = False, duration: For = None, attach: Attach = None, summary: Summary = None,
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the HTML report here.")] = None,
@@ -131,8 +128,9 @@ def tune(
         attach=[int(word) if word.isdecimal() else word for word in attach or ()],
         trace=trace,
         verbose=verbose,
+        wants_page=report is not None,
     )
     finished = tuning.tune(request, tell_beside_job)
-    _conclude(finished.stored, summary, report)
+    _conclude(finished.closing, summary, report)
     if finished.exit:
         finished.exit.mirror()

@@ -22,10 +22,7 @@ class DaemonLender:
     def __init__(self, client: Client, terms: Terms) -> None:
         self._client, self._uuids = client, terms.gpus
         self._id: str | None = None
-        try:
-            self._channel, self._lines = client.stream("leases", body=asdict(terms))
-        except NotFoundError:
-            raise UnavailableError("The daemon is of an older release, without leases. Have it restarted.") from None
+        self._channel, self._lines = client.stream("leases", body=asdict(terms))
 
     def events(self) -> Iterator[Event]:
         with contextlib.suppress(OSError, ValueError, http.client.HTTPException), self._lines:

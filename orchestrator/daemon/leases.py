@@ -21,6 +21,7 @@ from orchestrator.lease.selection import Selection
 from orchestrator.records import Json
 from orchestrator.scheduler import housekeeping
 from orchestrator.scheduler.lease_terms import Borrower
+from orchestrator.scheduler.leases import CANCELLED
 from orchestrator.scheduler.supervisor import Supervisor
 from orchestrator.scheduler.tenancy import Tenancy
 from orchestrator.scheduler.tickets import Tie
@@ -67,10 +68,21 @@ class TermsBody(SettingBody):
     attach: list[StrictInt | Word] = Field([], max_length=64)
     mechanism: Literal["auto", "lock", "application"] = "auto"
     for_uid: Id | None = None
+    for_pid: Annotated[StrictInt, Field(gt=0, le=LARGEST_LIMIT)] | None = None
+    resumes: Uuid | None = None
 
     def terms(self) -> Terms:
         return Terms(
-            self.name, self.kind, self.gpus, self.asked, self.wait, self.duration_s, self.attach, self.mechanism
+            self.name,
+            self.kind,
+            self.gpus,
+            self.asked,
+            self.wait,
+            self.duration_s,
+            self.attach,
+            self.mechanism,
+            for_pid=self.for_pid,
+            resumes=self.resumes,
         )
 
     def borrower(self, peer: Peer) -> Borrower:
@@ -140,11 +152,14 @@ class LeaseRoutes:
         return {}
 
     async def release(self, request: web.Request) -> Json:
-        tenancy, peer = self._own_tenancy(request), peer_of(request)
+        peer, page = peer_of(request), self._leases.book.pages.get(request.match_info["id"])
+        if page and page.borrower and page.borrower.pid != peer.pid:
+            self._leases.forbid_resuming(page.record.id, peer.uid)
+        tenancy = self._own_tenancy(request)
         if tenancy.borrower.process is None or tenancy.borrower.process.pid == peer.pid:
             self._leases.end(tenancy, Cause.RELEASED, "")
         else:
-            self._leases.end(tenancy, Cause.REVOKED, "It was cancelled.")
+            self._leases.end(tenancy, Cause.REVOKED, CANCELLED)
         return {}
 
     async def _select(self, selection: Selection, patience_s: float) -> list[Json]:

@@ -8,13 +8,8 @@ from orchestrator.gpu.device import ActivityCounters, Gpu, GpuInfo, Value
 
 
 class Backend(Protocol):
-    def survey(
-        self, timeout_s: float = ..., wanted: Sequence[int | str] | None = None, may_fork: bool = False
-    ) -> list[GpuInfo]:
-        """Describe every GPU that answers, or only the wanted ones. A hung driver cannot hang the caller.
-
-        `may_fork` is quicker, and is for a process that is ours and has only just started.
-        """
+    def survey(self, timeout_s: float = ..., wanted: Sequence[int | str] | None = None) -> list[GpuInfo]:
+        """Describe every GPU that answers, or only the wanted ones. A hung driver cannot hang the caller."""
 
     def open(self, wanted: Sequence[int | str] | None = None) -> Sequence[Gpu]:
         """Open the wanted GPUs in this process, each once, without a call into the others. None opens all."""
@@ -30,6 +25,9 @@ class Backend(Protocol):
 
     def job_environment(self, gpus: Sequence[GpuInfo], form: str, inherited_env: Mapping[str, str]) -> dict[str, str]:
         """The variables to add so that a job uses these GPUs. `form` is "uuid", "index" or "inherit"."""
+
+    def unchecked_environment(self, wanted: Sequence[str]) -> dict[str, str]:
+        """The same from the user's own words, for a job that must start although the driver does not answer."""
 
     def load_command(self, duration_s: float) -> list[str] | None:
         """A program that keeps the job's first GPU busy for this long, and needs nothing installed."""

@@ -7,7 +7,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
@@ -118,6 +118,14 @@ def journalled_uuids() -> list[str]:
     """The GPUs with a journal of ours or of root's."""
     folders = {journal_folder(), _journal_folder(0)}
     return sorted({path.stem for folder in folders for path in folder.glob("[!.]*.json")})
+
+
+def still_changed(uuids: Iterable[str]) -> list[str]:
+    """Those of these GPUs that have a journal. A user who can keep none can have changed none."""
+    try:
+        return sorted(set(uuids) & set(journalled_uuids()))
+    except (SweepctlError, OSError):
+        return []
 
 
 def file_stem(uuid: str) -> str:

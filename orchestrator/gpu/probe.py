@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, field
 from enum import StrEnum, auto
 from typing import Any
 
-from orchestrator import boot, forking
+from orchestrator import boot
 from orchestrator.errors import InputError, SweepctlError
 from orchestrator.gpu.custody import RESTORE_PATIENCE_S as RESTORE_PATIENCE_S
 from orchestrator.gpu.device import Client, GpuError, GpuInfo, matching, select_each
@@ -68,7 +68,7 @@ class Survey:
 
 
 class _Child:
-    def __init__(self, process: subprocess.Popen[bytes] | forking.Fork) -> None:
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
         self._process = process
         self._lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
@@ -107,13 +107,9 @@ class _Child:
 
 
 @contextlib.contextmanager
-def _child(task: str, may_fork: bool = False, **arguments: object) -> Iterator[_Child]:
-    process: subprocess.Popen[bytes] | forking.Fork
-    if may_fork and forking.is_safe():
-        process = forking.Fork(lambda: _serve(task, arguments))
-    else:
-        command = boot.command(__name__, task, json.dumps(arguments))
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True)
+def _child(task: str, **arguments: object) -> Iterator[_Child]:
+    command = boot.command(__name__, task, json.dumps(arguments))
+    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True)
     try:
         yield _Child(process)
     finally:
@@ -121,15 +117,10 @@ def _child(task: str, may_fork: bool = False, **arguments: object) -> Iterator[_
 
 
 def full_survey(
-    timeout_s: float = TIMEOUT_S,
-    wanted: Sequence[int | str] | None = None,
-    with_clients: bool = False,
-    may_fork: bool = False,
+    timeout_s: float = TIMEOUT_S, wanted: Sequence[int | str] | None = None, with_clients: bool = False
 ) -> Survey:
     """The GPUs that answer, and what is wrong with the rest. All the `wanted` ones get the whole time limit."""
-    with _child(
-        "survey", may_fork, wanted=None if wanted is None else list(wanted), with_clients=with_clients
-    ) as child:
+    with _child("survey", wanted=None if wanted is None else list(wanted), with_clients=with_clients) as child:
         started = child.await_start(timeout_s)
         found, waiting = Survey(start_s=started["start_s"]), set(started["asked"])
         while waiting:
@@ -156,11 +147,9 @@ def full_survey(
     return found
 
 
-def survey(
-    timeout_s: float = TIMEOUT_S, wanted: Sequence[int | str] | None = None, may_fork: bool = False
-) -> list[GpuInfo]:
+def survey(timeout_s: float = TIMEOUT_S, wanted: Sequence[int | str] | None = None) -> list[GpuInfo]:
     """Every GPU that answers; or the wanted indices and UUIDs, in that order, without a call into the others."""
-    found = full_survey(timeout_s, wanted, may_fork=may_fork)
+    found = full_survey(timeout_s, wanted)
     return found.gpus if wanted is None else found.chosen(wanted)
 
 

@@ -50,7 +50,7 @@ class Lease:
             lender.close()
             raise
         self.setting = self.grant.applied.setting
-        self._releasing = False
+        self.releasing = False
         self._reporter = ThreadPoolExecutor(1, thread_name_prefix="sweepctl-account")
         self._unsent: deque[Account] = deque(maxlen=1)
         self._sending: Future[None] | None = None
@@ -108,15 +108,16 @@ class Lease:
 
     def release(self) -> None:
         """Give the GPUs back, and wait until they are."""
-        self._releasing = True
-        self._lender.release()
+        self.releasing = True
+        if self.ended is None:  # or its id may by now be that of the lease that resumed it
+            self._lender.release()
         self._listener.join(RELEASE_PATIENCE_S)
         if self._listener.is_alive():
             self._tell("The GPU is not back yet, and restoring goes on. `sweepctl doctor` shows how it stands.")
 
     def close(self, account: Account | None = None) -> None:
         """Release, and pass on the last account."""
-        if not self._releasing:
+        if not self.releasing:
             self.release()
         self._reporter.shutdown()
         try:

@@ -50,6 +50,10 @@ class Terms:
     mechanism: str = "auto"
     for_uid: int | None = None
     """The user on whose behalf root asks. The lease is theirs, and so must the GPUs' processes be."""
+    for_pid: int | None = None
+    """The borrower's own process that starts the job, if that is not the one that asks."""
+    resumes: str | None = None
+    """The id of the borrower's lease that has ended and is to go on, with its record."""
 
 
 @dataclass(frozen=True)
@@ -142,7 +146,7 @@ class LeaseRecord:
 
     @property
     def uuids(self) -> list[str]:
-        return self.gpu_uuid.split(",")
+        return self.gpu_uuid.split(",") if self.gpu_uuid else []
 
     @property
     def simulated(self) -> bool:

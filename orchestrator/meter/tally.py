@@ -1,19 +1,16 @@
-"""The energy of a job that may run for weeks: running sums, in a process of their own.
+"""The energy of a job that may run for weeks: running sums, on a thread of their own.
 
-A driver that hangs or crashes so costs the figures, and never the job's exit status or its signals.
+A driver that hangs so costs the figures, and never keeps the lease from being given back.
 """
 
 import contextlib
-import json
-import os
-import select
-import subprocess
-import sys
+import queue
+import threading
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 
-from orchestrator import boot
 from orchestrator.errors import SweepctlError
 from orchestrator.gpu.backend import backend_for
 from orchestrator.gpu.device import Gpu, GpuError
@@ -88,62 +85,31 @@ class Accumulator:
 
 
 class Tally:
-    """The parent's end. It starts the process without waiting for it."""
+    """It opens the GPUs without waiting for them."""
 
     def __init__(self, uuids: Sequence[str]) -> None:
-        self._process = subprocess.Popen(
-            boot.command(__name__, *uuids),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,
-            cwd="/",
-            start_new_session=True,
-        )
-        self._asked = 0
-        self._unread = b""
+        self._questions: queue.SimpleQueue[Future[list[Sum] | None]] = queue.SimpleQueue()
+        threading.Thread(target=self._serve, args=[uuids], name="sweepctl-tally", daemon=True).start()
 
     def read(self, patience_s: float) -> list[Sum] | None:
         """Each GPU's sums as of now, or None if they do not come in time."""
-        assert self._process.stdin and self._process.stdout
-        deadline_s = time.monotonic() + patience_s
-        self._asked += 1
-        with contextlib.suppress(OSError):
-            if select.select([], [self._process.stdin], [], 0)[1]:
-                self._process.stdin.write(b"%d\n" % self._asked)
-        while select.select([self._process.stdout], [], [], max(0.0, deadline_s - time.monotonic()))[0]:
-            if not (data := self._process.stdout.read(1 << 16)):
-                break
-            *lines, self._unread = (self._unread + data).split(b"\n")
-            for number, sums in map(json.loads, lines):
-                if number == self._asked:
-                    return [Sum(**one) for one in sums]
-        return None
+        answer: Future[list[Sum] | None] = Future()
+        self._questions.put(answer)
+        try:
+            return answer.result(patience_s)
+        except TimeoutError:
+            return None
 
-    def close(self) -> None:
-        assert self._process.stdin and self._process.stdout
-        self._process.kill()
-        self._process.stdin.close()
-        self._process.stdout.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):  # a process stuck in the driver may never go
-            self._process.wait(REFRESH_S)
-
-
-def _serve(accumulators: Sequence[Accumulator], answers: int) -> None:
-    period_s = min(accumulator.period_s for accumulator in accumulators)
-    while True:
-        questions = os.read(0, 1 << 16).split() if select.select([0], [], [], period_s)[0] else None
-        if questions == []:
-            return
-        for accumulator in accumulators:
-            accumulator.read(time.monotonic())
-        if questions:
-            sums = [asdict(accumulator.sum) for accumulator in accumulators]
-            os.write(answers, json.dumps([int(questions[-1]), sums]).encode() + b"\n")
-
-
-def main() -> None:
-    answers = os.dup(1)
-    os.dup2(2, 1)  # whatever the library prints must not pass for an answer
-    with contextlib.suppress(SweepctlError, BrokenPipeError):
-        _serve([Accumulator(gpu) for gpu in backend_for().open(sys.argv[1:])], answers)
+    def _serve(self, uuids: Sequence[str]) -> None:
+        accumulators = []
+        with contextlib.suppress(SweepctlError):
+            accumulators = [Accumulator(gpu) for gpu in backend_for().open(uuids)]
+        period_s = min((accumulator.period_s for accumulator in accumulators), default=None)
+        while True:
+            answer = None
+            with contextlib.suppress(queue.Empty):
+                answer = self._questions.get(timeout=period_s)
+            for accumulator in accumulators:
+                accumulator.read(time.monotonic())
+            if answer:
+                answer.set_result([replace(accumulator.sum) for accumulator in accumulators] or None)

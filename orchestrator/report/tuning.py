@@ -10,14 +10,15 @@ from orchestrator.report import charts, tuning_text
 from orchestrator.report.charts import Chart
 from orchestrator.report.html import render
 from orchestrator.report.tables import Table
-from orchestrator.search.tuner.phases import IDLE
-from orchestrator.search.tuner.records import Span
-from orchestrator.tuning.record import Tuning
+from orchestrator.tuning.phases import IDLE
+from orchestrator.tuning.records import Span
+from orchestrator.tuning.stored import Tuning
 from orchestrator.units import duration_text
 
 TIME_UNITS = (("h", 3600), ("min", 60), ("s", 1))
 LEAST_UNITS = 4
 """The time axis takes the largest unit of which the job lasted this many."""
+SENTENCES = (tuning_text.limit_sentence, tuning_text.evidence_sentence, tuning_text.signal_sentence)
 IDLE_COLOUR = "#C9CDD4"
 PLOTTED: Sequence[tuple[str, str, Callable[[Span], float | None]]] = (
     ("Power (W)", "Of all the job's GPUs together", lambda span: span.power_w),
@@ -84,7 +85,7 @@ def tuning_page(lease: LeaseRecord, tuning: Tuning) -> str:
         duration=duration_text(lease.account.time_s),
         energy=tuning_text.used_text(lease),
         tuning=tuning,
-        notes=[tuning_text.evidence_sentence(tuning), tuning_text.signal_sentence(tuning), *tuning.notes],
+        notes=[*(sentence(tuning) for sentence in SENTENCES), *tuning.notes],
         phases=Table("Phases, each at its usual setting", tuning_text.PHASE_COLUMNS, phases),
         provenance=Table("Provenance", ["what", "value"], list(facts.items())),
         charts=timeline_charts(tuning.timeline),

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from orchestrator.analysis.answer import Estimate
 from orchestrator.lease.records import LeaseRecord
-from orchestrator.search.tuner.records import PhaseSummary
-from orchestrator.search.tuner.signals import TRUST
-from orchestrator.tuning.record import Tuning
+from orchestrator.tuning.records import JobKind, PhaseSummary
+from orchestrator.tuning.signals import LABELS
+from orchestrator.tuning.stored import Tuning
 from orchestrator.units import duration_text, energy_text
 
 MOST_PHASES_TOLD = 6
@@ -19,11 +19,30 @@ def used_text(lease: LeaseRecord) -> str:
 
 def signal_sentence(tuning: Tuning) -> str:
     if tuning.signal_text is None:
-        return "No signal of the pace was found."
+        if tuning.dry_run:
+            return "No signal of the pace could be trusted, so a tuning would keep to what the clock's ratio allows."
+        return "No signal of the pace could be trusted, so the figures are the worst that the clock's ratio allows."
     uncertainty_pct = tuning.outcome.signal_uncertainty_pct
     if not uncertainty_pct:
         return f"The pace came from {tuning.signal_text}."
     return f"The pace came from {tuning.signal_text}; the intervals allow ±{uncertainty_pct:.2g} points for its error."
+
+
+def limit_sentence(tuning: Tuning) -> str:
+    outcome, limit = tuning.outcome, f"limit of {tuning.max_slowdown_pct:g}%"
+    if outcome.job_kind is JobKind.REQUESTS:
+        limit += " on latency"
+    if outcome.tuned is False:
+        return "Nothing was set, so the job ran as it would alone."
+    if outcome.limit_kept is False:
+        return f"The {limit} was PASSED."
+    high_pct = outcome.slowdown_ci_pct[1] if outcome.slowdown_ci_pct else None
+    if outcome.limit_kept is None:
+        most = "" if high_pct is None else f": the slowdown may have been up to {high_pct:.1f}%"
+        return f"It cannot be shown that the {limit} was kept{most}."
+    if high_pct is not None and round(high_pct, 1) > tuning.max_slowdown_pct:
+        return f"The {limit} was kept to within {high_pct - tuning.max_slowdown_pct:.1f} points."
+    return f"The {limit} was kept."
 
 
 def evidence_sentence(tuning: Tuning) -> str:
@@ -42,7 +61,7 @@ def evidence_sentence(tuning: Tuning) -> str:
 
 
 def phase_cells(phase: PhaseSummary) -> Sequence[str]:
-    signal = TRUST[phase.signal].label if phase.signal else "no signal"
+    signal = LABELS[phase.signal] if phase.signal else "no signal"
     effect = (str(Estimate(pct)) for pct in (phase.energy_saving_pct, phase.slowdown_pct))
     return str(phase.phase), duration_text(phase.time_s), signal, str(phase.setting), *effect
 
@@ -64,8 +83,11 @@ def closing_lines(lease: LeaseRecord, tuning: Tuning) -> list[str]:
     if tuning.outcome.comparisons:
         lines.append(f"  {tuning.effect}")
     if not tuning.dry_run:
+        lines.append(f"  {limit_sentence(tuning)}")
+    if not tuning.dry_run and tuning.outcome.tuned is not False:
         lines.append(f"  {evidence_sentence(tuning)}")
-    lines.append(f"  {signal_sentence(tuning)}")
+    if tuning.outcome.phases and (tuning.dry_run or tuning.outcome.tuned is not False):
+        lines.append(f"  {signal_sentence(tuning)}")
     longest = sorted(tuning.outcome.phases, key=lambda phase: -phase.time_s)[:MOST_PHASES_TOLD]
     lines += [f"  {_phase_line(phase, tuning.dry_run)}" for phase in tuning.outcome.phases if phase in longest]
     return lines + [f"  - {note}" for note in tuning.notes]

@@ -139,6 +139,8 @@ class _Holder:
     def _look_around(self) -> None:
         if self._borrower is not None and not processes.alive(self._borrower):
             raise _OverError(Cause.ABANDONED, "The process that had borrowed it has gone.")
+        if self._order.attended and self._borrower is not None and self._borrower.status() == psutil.STATUS_STOPPED:
+            raise _OverError(Cause.ABANDONED, "The process that tunes it has been stopped.")
         assert self._granted_s is not None
         duration_s = self._order.duration_s
         if duration_s is not None and time.monotonic() - self._granted_s >= duration_s:

@@ -42,6 +42,10 @@ class Order:
     ignore: list[str]
     duration_s: float | None
     """Counted from the first setting. The holder keeps it too, since its lender may be stopped."""
+    job_pid: int | None = None
+    """The process whose descendants are the job, if that is not the borrower's."""
+    attended: bool = False
+    """Whether a setting is safe only while the borrower watches it, as a tuner's is. It ends if that is stopped."""
 
 
 def start_holder() -> subprocess.Popen[bytes]:

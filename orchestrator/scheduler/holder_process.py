@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator import boot
 from orchestrator.gpu import probe
-from orchestrator.gpu.journal import journalled_uuids
+from orchestrator.gpu.journal import still_changed
 from orchestrator.lease.events import Cause
 from orchestrator.records import Setting
 from orchestrator.scheduler.driver import in_driver_thread
@@ -22,16 +22,16 @@ LONGEST_LINE_BYTES = 1 << 22
 
 
 class HolderProcess:
-    def __init__(self, order: Order, driver_timeout_s: float, started: subprocess.Popen[bytes] | None = None) -> None:
-        """`started` is a holder that has had no order yet."""
-        self._order, self._timeout_s, self._process = order, driver_timeout_s, started
+    def __init__(self, order: Order, driver_timeout_s: float) -> None:
+        self._order, self._timeout_s = order, driver_timeout_s
+        self._process: subprocess.Popen[bytes] | None = None
         self._lines = asyncio.StreamReader(LONGEST_LINE_BYTES)
         self._from_holder: asyncio.ReadTransport | None = None
         self._to_holder: asyncio.WriteTransport | None = None
         self._heard = self._dismissed = False
 
     async def start(self) -> None:
-        self._process = process = self._process or start_holder()
+        self._process = process = start_holder()
         loop, reading = asyncio.get_running_loop(), asyncio.StreamReaderProtocol(self._lines)
         self._from_holder, _ = await loop.connect_read_pipe(lambda: reading, process.stdout)
         self._to_holder, _ = await loop.connect_write_pipe(asyncio.Protocol, process.stdin)
@@ -82,7 +82,7 @@ class HolderProcess:
             await in_driver_thread(self._process.wait, TICK_S)
         if self._from_holder:
             self._from_holder.close()
-        uuids = sorted(set(self._order.gpus) & set(journalled_uuids()))
+        uuids = still_changed(self._order.gpus)
         restores = (in_driver_thread(_restore, uuid, self._timeout_s, self._process.pid) for uuid in uuids)
         return {uuid: why for uuid, why in zip(uuids, await asyncio.gather(*restores), strict=True) if why}
 

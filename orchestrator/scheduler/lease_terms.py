@@ -1,7 +1,10 @@
 """What a borrower may have: from the words of a request to a setting that has passed the gate."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+import psutil
 
 from orchestrator.errors import DeniedError, InputError
 from orchestrator.gpu.device import GpuInfo
@@ -36,6 +39,14 @@ def check_borrower(terms: Terms, borrower: Borrower, policy: Policy) -> None:
             "attach: your own processes need none, and site policy does not let you attach other users' "
             "(allow_attaching_others)."
         )
+
+
+def job_pid(terms: Terms, borrower: Borrower) -> int | None:
+    """Every descendant of that process is welcome on the GPUs, so it must be the borrower's own."""
+    with contextlib.suppress(psutil.Error):
+        if terms.for_pid and (borrower.privileged or psutil.Process(terms.for_pid).uids().real == borrower.uid):
+            return terms.for_pid
+    return None
 
 
 def duration_allowed_s(terms: Terms, policy: Policy) -> float | None:

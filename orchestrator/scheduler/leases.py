@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from orchestrator.errors import DeniedError, InputError, NotFoundError, UnavailableError
+from orchestrator.errors import DeniedError, InputError, LeaseEndedError, NotFoundError, UnavailableError
 from orchestrator.lease.events import Cause, Ended, Event
 from orchestrator.lease.records import Account, LeaseRecord, Terms
+from orchestrator.records import State
 from orchestrator.scheduler import lease_terms
 from orchestrator.scheduler.backoff import Backoff
 from orchestrator.scheduler.lease_terms import Borrower
@@ -18,6 +19,7 @@ from orchestrator.status import quarantine_text
 MOST_PER_USER = 32
 BRIEF_WAIT_S = 5.0
 """Even without `wait`, a lease waits this long for a GPU whose user is only trying it, or is giving it back."""
+CANCELLED = "It was cancelled."
 HINT = "Add --wait to queue for it."
 
 
@@ -44,10 +46,26 @@ class Leases:
         lease_terms.check_borrower(terms, borrower, self._lending.site.config.policy)
         if sum(other.borrower.uid == borrower.uid for other in self.tenancies.values()) >= MOST_PER_USER:
             raise DeniedError(f"You hold or wait for {MOST_PER_USER} leases, which is the limit. Let one end first.")
+        if terms.resumes is not None:
+            self._check_resumable(terms.resumes, borrower.uid)
         tenancy = Tenancy(terms, borrower, self._lending, tell)
         self.tenancies[tenancy.record.id] = tenancy
         self._wake()
         return tenancy
+
+    def _check_resumable(self, lease_id: str, uid: int) -> None:
+        page = self.book.pages.get(lease_id)
+        if page is None or page.uid != uid or page.closed or page.record.state == State.CANCELLED:
+            raise LeaseEndedError(f"You have no lease {lease_id} on this node that can go on.")
+        if lease_id in self.tenancies:
+            raise InputError(f"The lease {lease_id} has not ended yet.")
+
+    def forbid_resuming(self, lease_id: str, uid: int) -> None:
+        """Cancel a lease that has been lost, and that its borrower would otherwise regain."""
+        page = self.book.pages.get(lease_id)
+        if page and uid in (0, page.uid) and page.record.ended_at is not None and not page.closed:
+            page.record.state, page.record.reason = State.CANCELLED, CANCELLED
+            self.book.enter(page)
 
     def claims(self) -> dict[str, Claim]:
         return {

@@ -30,15 +30,18 @@ LOOK_AROUND_S = 1.0
 
 
 class LocalLender:
-    def __init__(self, home: Home, terms: Terms, holder: subprocess.Popen[bytes]) -> None:
+    def __init__(self, home: Home, terms: Terms) -> None:
         self._home = home
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._woken = asyncio.Event()
         site = Site(home.config)
-        lending = Lending(home, site, Book(home), Quarantine(site, lambda _: None), spare_holders=[holder])
+        lending = Lending(home, site, Book(home), Quarantine(site, lambda _: None))
         self._leases = Leases(lending, self._woken.set)
         uid = os.geteuid() if terms.for_uid is None else terms.for_uid
         self._borrower = Borrower(uid, Tie(*processes.this_process()), privileged=True, through_daemon=False)
+        lending.book.pages |= {
+            page.record.id: page for page in lending.book.read_all() if page.record.id == terms.resumes
+        }
         self._tenancy = self._leases.ask(terms, self._borrower, self._events.put)
         self._loop = asyncio.new_event_loop()
         self._serving = self._loop.create_task(self._serve())

@@ -3,17 +3,16 @@
 import asyncio
 import logging
 import socket
-import subprocess
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from orchestrator import processes
 from orchestrator.errors import DeniedError, InputError, SweepctlError
 from orchestrator.gpu.device import GpuInfo
 from orchestrator.lease.events import Cause, Ended, Event, Granted, LeaseEndedError, Notice, Waiting
-from orchestrator.lease.records import Applied, Asked, Grant, LeaseRecord, Terms, new_lease_id
+from orchestrator.lease.records import Applied, Asked, Grant, LeaseKind, LeaseRecord, Terms, new_lease_id
 from orchestrator.paths import Home
 from orchestrator.records import Setting, State
 from orchestrator.scheduler import lease_terms
@@ -43,8 +42,6 @@ class Lending:
     book: Book
     quarantine: Quarantine
     simulated_only: bool = False
-    spare_holders: list[subprocess.Popen[bytes]] = field(default_factory=list)
-    """Started ahead, so that a lease need not wait for Python to load."""
 
 
 class Tenancy:
@@ -53,7 +50,7 @@ class Tenancy:
     def __init__(self, terms: Terms, borrower: Borrower, lending: Lending, tell: Callable[[Event], None]) -> None:
         self.terms, self.borrower, self._lending, self._tell = terms, borrower, lending, tell
         self.record = LeaseRecord(
-            id=new_lease_id(),
+            id=terms.resumes or new_lease_id(),
             name=terms.name,
             kind=terms.kind,
             state=State.WAITING,
@@ -127,9 +124,10 @@ class Tenancy:
             attach=list(self.terms.attach),
             ignore=config.policy.ignore_processes,
             duration_s=lease_terms.duration_allowed_s(self.terms, config.policy),
+            job_pid=lease_terms.job_pid(self.terms, borrower),
+            attended=self.terms.kind == LeaseKind.TUNE,
         )
-        spares = self._lending.spare_holders
-        self.holder = HolderProcess(order, config.driver_timeout_s, spares.pop() if spares else None)
+        self.holder = HolderProcess(order, config.driver_timeout_s)
 
     def _grant(self, writes: Any) -> None:
         config, record = self._lending.site.config, self.record
@@ -144,6 +142,9 @@ class Tenancy:
             applied=Applied.from_json({"setting": record.setting.to_json(), "writes": writes}),
             ends_at=None if duration_s is None else record.granted_at + duration_s,
         )
+        if earlier := self._lending.book.pages.get(record.id):
+            record.created_at, record.granted_at = earlier.record.created_at, earlier.record.granted_at
+            record.account = earlier.record.account
         log.info("%s holds %s at %s", self.label, record.gpu_uuid, record.setting)
         self._lending.book.enter(self._page)
         self._tell(Granted(grant))

@@ -26,8 +26,8 @@ class Trespass:
     def _family(self) -> set[int]:
         """The borrower's process and all that it has started, under whichever user."""
         with contextlib.suppress(psutil.Error):
-            if self._order.pid is not None:
-                return {self._order.pid, *(one.pid for one in psutil.Process(self._order.pid).children(recursive=True))}
+            if (pid := self._order.job_pid or self._order.pid) is not None:
+                return {pid, *(one.pid for one in psutil.Process(pid).children(recursive=True))}
         return set()
 
     def _is_welcome(self, resident: Resident) -> bool:

@@ -1,1 +1,5 @@
-"""Tuning a job as it runs: what is observed, the loop around the controller, and the record that it leaves."""
+"""Tuning a job as it runs.
+
+`controller` decides, with no I/O and no clock: policies propose a setting, a veto holds it to the limit, and a ledger
+keeps the account. `loop` feeds it observations and applies its settings. docs/tuner-method.md explains the method.
+"""

@@ -1,11 +1,11 @@
 """Reading one GPU for the tuner, cheaply enough to go on for days."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from statistics import fmean
 
 from orchestrator.gpu.device import SHORTEST_ACTIVITY_S, ActivityCounters, Gpu, State
-from orchestrator.search.tuner.records import Counters, Observation
+from orchestrator.tuning.records import Counters, Observation
 
 LEAST_BUFFERED = 3
 """With fewer samples from the driver's buffer than this, polling says more. Some cards keep one a second."""
@@ -21,9 +21,11 @@ def mean_of_known(values: Iterable[float | None]) -> float | None:
 
 
 class CardReader:
-    def __init__(self, gpu: Gpu, counters: ActivityCounters | None) -> None:
+    def __init__(self, gpu: Gpu, counters_for: Callable[[Gpu], ActivityCounters | None]) -> None:
         self.gpu = gpu
-        self.counters = counters
+        self.counters: ActivityCounters | None = None
+        self._counters_for: Callable[[Gpu], ActivityCounters | None] | None = counters_for
+        self._read_s = 0.0
         self.energy_j: float | None = None
         """Since the start."""
         self._states: list[State] = []
@@ -33,8 +35,17 @@ class CardReader:
     def start(self, now_s: float) -> None:
         self._align_counter(now_s)
         self.gpu.drain()
-        if self.counters:
-            self.counters.read()
+        self._read_s = now_s
+
+    def open_counters(self) -> None:
+        """Only for a card that the job uses: they cost CPU, and DCGM's keep a profiler from the card."""
+        if self._counters_for:
+            self.counters, self._counters_for = self._counters_for(self.gpu), None
+            if self.counters:
+                self.counters.read()
+
+    def unread_s(self, now_s: float) -> float:
+        return now_s - self._read_s
 
     def poll(self) -> None:
         self._states.append(self.gpu.state())
@@ -56,8 +67,9 @@ class CardReader:
         power_w = mean_of_known(state.power_w for state in states)
         return None if power_w is None else power_w * duration_s
 
-    def observe(self, start_s: float, end_s: float) -> Observation:
-        """What the card did since the call before, which was at `start_s`. It is now `end_s`."""
+    def observe(self, end_s: float) -> Observation:
+        """What the card did since the call before. It is now `end_s`."""
+        start_s, self._read_s = self._read_s, end_s
         activity = self.counters.read() if self.counters and end_s - start_s >= SHORTEST_ACTIVITY_S else None
         self.poll()
         states, self._states = self._states, []
@@ -74,6 +86,7 @@ class CardReader:
             counters=Counters(**activity._asdict()) if activity else Counters(),
             memory_util_pct=mean_of_known(state.memory_utilization_pct for state in states),
             gpu_util_pct=mean_of_known(state.utilization_pct for state in states),
+            last_mhz=states[-1].graphics_mhz,
         )
 
     def close(self) -> None:

@@ -2,35 +2,39 @@
 
 from collections.abc import Callable
 
-from orchestrator.search.tuner.account import Z_95
-from orchestrator.search.tuner.records import Decision, Observation, Signal, State
-from orchestrator.search.tuner.signals import systematic_error
 from orchestrator.tuning.card import mean_of_known
+from orchestrator.tuning.kind import doubt_text
+from orchestrator.tuning.ledger import Z_95
 from orchestrator.tuning.loop import Loop
+from orchestrator.tuning.records import Decision, JobKind, Observation, Signal, State
+from orchestrator.tuning.signals import systematic_error
 from orchestrator.tuning.trace import pace_of
-from orchestrator.units import duration_text, number_text
+from orchestrator.units import duration_text, number_text, some_of
 
 PERIOD_S = 5.0
-PACE_UNITS = {Signal.DRAM: "% of bandwidth", Signal.ACTIVITY: " % × MHz", Signal.MEMORY_UTIL: "%"}
+PACE_UNITS = {Signal.DRAM: "% of bandwidth"}
+MISSING_AFTER_S = 30.0
+"""What the job has not said after this much work on the GPU, it probably never will."""
 EXAMPLE_DEPTH = 0.1
 """A signal's error grows as the clock is lowered. It is told for this much."""
 EXAMPLE_READING_PCT = 50.0
 
 
 def uncertainty_text(signal: Signal) -> str:
-    points = 100 * Z_95 * systematic_error(signal, EXAMPLE_DEPTH, EXAMPLE_READING_PCT)
+    points = 100 * Z_95 * systematic_error(signal, EXAMPLE_DEPTH, EXAMPLE_READING_PCT, signal is Signal.BUSY_TIME)
     if not points:
         return "which has no systematic error"
     return f"which may misjudge a slowdown by about {points:.1f} points with {EXAMPLE_DEPTH:.0%} off the clock"
 
 
 class Commentary:
-    """A follower of the loop. Unless it is `running`, it speaks only when the tuner finds that it can do nothing."""
+    """A follower of the loop. Unless it is `running`, it speaks only of what keeps the tuner from its best."""
 
     def __init__(self, loop: Loop, tell: Callable[[str], None], running: bool) -> None:
         self._loop = loop
         self._tell = tell
         self._running = running
+        self._has_checked = False
         self._said: set[str] = set()
         self._recent: list[Observation] = []
         self._decision: Decision | None = None
@@ -43,8 +47,12 @@ class Commentary:
     def __call__(self, seen: Observation, decision: Decision) -> None:
         if decision.state is State.REFUSED:
             self._say_once(f"Not tuning: {decision.reason}.")
+        if self._loop.tuner.evidence.worked_s >= MISSING_AFTER_S and not self._has_checked:
+            self._has_checked = True
+            self._tell_missing()
         if not self._running:
             return
+        self._tell_kind()
         if decision.signal:
             source = self._loop.signal_text(decision.signal)
             self._say_once(f"The pace comes from {source}, {uncertainty_text(decision.signal)}.")
@@ -56,6 +64,24 @@ class Commentary:
         if seen.end_s - self._recent[0].start_s >= PERIOD_S - seen.duration_s / 2:
             self._tell(f"{self._heading(decision)}: {', '.join(self._figures(decision))}")
             self._recent = []
+
+    def _tell_missing(self) -> None:
+        source = self._loop.observer.source
+        for problem in source.notes() if source else ():
+            self._tell(problem)
+        if names := self._loop.tuner.requirements.unknown_names:
+            self._tell(f"--require: nothing has given a value of {some_of(names)}, so the GPU stays at the baseline.")
+        if doubt := self._loop.tuner.evidence.doubt:
+            self._say_once(doubt_text(doubt))
+
+    def _tell_kind(self) -> None:
+        evidence = self._loop.tuner.evidence
+        if evidence.worked_s < PERIOD_S:
+            return
+        if evidence.doubt:
+            self._say_once(doubt_text(evidence.doubt))
+        elif evidence.kind is JobKind.BATCH:
+            self._say_once("It is a batch job, so the limit is on its running time.")
 
     def _heading(self, decision: Decision) -> str:
         names = {None: "unknown phase", 0: "idle"}

@@ -3,19 +3,19 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from orchestrator.analysis.goal import goal_text
 from orchestrator.hardware import GpuInfo
 from orchestrator.knobs import GRAPHICS_CLOCK, POWER_LIMIT
 from orchestrator.lease.records import Account
 from orchestrator.records import Json, Setting
-from orchestrator.search.tuner.controller import Tuner
-from orchestrator.search.tuner.records import Decision, Observation, Options, Signal
-from orchestrator.search.tuner.signals import TRUST
 from orchestrator.spec.model import Goal
+from orchestrator.tuning.controller import Tuner
 from orchestrator.tuning.observer import Observer, Wait
-from orchestrator.tuning.record import Tuning
+from orchestrator.tuning.records import Decision, Observation, Options, Signal
+from orchestrator.tuning.signals import LABELS
+from orchestrator.tuning.stored import Tuning
 
 CAP_STEP = 0.015
 """Caps are tried in steps of this share of the limit found."""
@@ -25,8 +25,21 @@ Follower = Callable[[Observation, Decision], None]
 """Is shown each observation, with what the controller made of it."""
 
 
-def options_for(goal: Goal, gpus: Sequence[GpuInfo], choices: Mapping[str, Sequence[float]], server: bool) -> Options:
-    """`choices` holds the values of each knob that may be set. No cap above the limit found is offered."""
+def described(goal: Goal) -> str:
+    return goal_text(goal.model_copy(update={"max_slowdown_pct": Options(goal=goal).max_slowdown_pct}))
+
+
+class Offer(NamedTuple):
+    """What may be set."""
+
+    gpus: Sequence[GpuInfo]
+    choices: Mapping[str, Sequence[float]]
+    """The values of each knob."""
+
+
+def options_for(goal: Goal, offer: Offer, server: bool | None) -> Options:
+    """No cap above the limit found is offered."""
+    gpus, choices = offer
     caps_w: set[float] = set()
     if allowed_w := choices.get(POWER_LIMIT.name):
         low_w = min(allowed_w)
@@ -42,74 +55,88 @@ class Setter(Protocol):
     def setting(self) -> Setting:
         """What is in force now."""
 
-    @property
-    def can_set(self) -> bool:
-        """False once the GPUs have gone back for good."""
+    def offer(self, gpus: Sequence[GpuInfo]) -> Offer | None:
+        """What may be set on the GPUs on which the job now works. None while they are not ours."""
 
     def apply(self, setting: Setting) -> None:
         """It raises nothing. After a refusal the last setting is still in force, which the controller then sees."""
 
 
 class Loop:
-    """Without a setter it only watches."""
+    """Without a setter it only watches. `recall` gives what an earlier job learned on such a GPU."""
 
-    def __init__(self, observer: Observer, options: Options, setter: Setter | None, memory: Json | None = None) -> None:
+    def __init__(
+        self,
+        observer: Observer,
+        goal: Goal,
+        server: bool | None,
+        setter: Setter | None,
+        recall: Callable[[GpuInfo], Json | None] = lambda gpu: None,
+        dry_run: bool | None = None,
+    ) -> None:
         self.observer = observer
-        self.goal_text = goal_text(options.goal.model_copy(update={"max_slowdown_pct": options.max_slowdown_pct}))
-        self._options = options
-        self._setter = setter
-        self._dry_run = setter is None
-        self._tuner = Tuner(options, memory)
+        self.tuner = Tuner(Options(goal=goal, server=server))
+        self._goal, self._server, self._setter, self._recall = goal, server, setter, recall
+        self._dry_run = setter is None if dry_run is None else dry_run
+        self._offer: Offer | None = None
         self._asked = Setting()
         self._power_w: float | None = None
 
-    @property
-    def _in_force(self) -> Setting:
-        return self._setter.setting if self._setter else Setting()
-
     def run(self, wait: Wait, followers: Sequence[Follower] = ()) -> None:
-        self.observer.start()
-        while seen := self.observer.observe(self._in_force, wait, self._tuner.period_s):
-            if self._setter and not self._setter.can_set:
-                self._setter = None
-                self._tuner.stop_setting()
-            decision = self._tuner.observe(seen)
-            if self._setter and decision.setting != self._asked:
+        """The observer must have been started."""
+        setter = self._setter
+        while seen := self.observer.observe(setter.setting if setter else Setting(), wait, self.tuner.period_s):
+            offer = setter.offer([card.gpu.info for card in self.observer.working]) if setter else None
+            if offer is not self._offer:
+                self._take(offer)
+            decision = self.tuner.observe(seen, may_set=offer is not None)
+            if setter and offer and decision.setting != self._asked:
                 self._asked = decision.setting
-                self._setter.apply(decision.setting)
+                setter.apply(decision.setting)
             self._power_w = None if seen.energy_j is None else seen.energy_j / seen.duration_s
             for follow in followers:
                 follow(seen, decision)
 
+    def _take(self, offer: Offer | None) -> None:
+        """A lease that has ended, or only just begun, leaves the GPUs as they were found."""
+        self._offer, self._asked = offer, Setting()
+        if offer:
+            self.tuner.offer(options_for(self._goal, offer, self._server), self._recall(offer.gpus[0]))
+
     def signal_text(self, signal: Signal | None) -> str | None:
         if signal is None:
             return None
-        source, label = self.observer.source, TRUST[signal].label
+        source, label = self.observer.source, LABELS[signal]
         if signal is Signal.WORK and source:
             return source.label
-        if signal in (Signal.DRAM, Signal.ACTIVITY):
+        if signal is Signal.DRAM:
             return f"{label} ({self.observer.counters_name})"
         return label
 
+    @property
+    def _energy_j(self) -> float | None:
+        energies_j = [card.energy_j for card in self.observer.used]
+        return sum(filter(None, energies_j)) if energies_j and None not in energies_j else None
+
     def tuning(self, notes: Sequence[str] = ()) -> Tuning:
-        outcome = self._tuner.outcome()
+        outcome = self.tuner.outcome(self._energy_j)
         return Tuning(
             outcome=replace(outcome, notes=()),
-            goal=self.goal_text,
-            max_slowdown_pct=self._options.max_slowdown_pct,
+            goal=described(self._goal),
+            max_slowdown_pct=Options(goal=self._goal).max_slowdown_pct,
             signal_text=self.signal_text(outcome.signal),
             notes=(*notes, *outcome.notes, *self.observer.notes()),
-            timeline=tuple(self._tuner.timeline()),
+            timeline=tuple(self.tuner.timeline()),
             dry_run=self._dry_run,
-            memory=self._tuner.memory(),
+            memory=self.tuner.memory(),
         )
 
     def account(self, tuning: Tuning) -> Account:
-        cards = self.observer.cards
+        cards = self.observer.used
         gpu_energy_j = {card.gpu.info.uuid: card.energy_j for card in cards if card.energy_j is not None}
         return Account(
             time_s=self.observer.time_s,
-            energy_j=sum(gpu_energy_j.values()) if len(gpu_energy_j) == len(cards) else None,
+            energy_j=self._energy_j,
             gpu_energy_j=gpu_energy_j,
             power_w=self._power_w,
             saved_j=tuning.outcome.saved_j,

@@ -9,13 +9,17 @@ from typing import NamedTuple
 
 from orchestrator.analysis.answer import Effect, Estimate
 from orchestrator.clock import VirtualClock
-from orchestrator.gpu.device import Activity, GpuInfo, State
+from orchestrator.gpu.device import Activity, Gpu, GpuInfo, State
 from orchestrator.gpu.simulated.cards import Load
 from orchestrator.gpu.simulated.simulator import SimulatedGpu, leakage_factor
 from orchestrator.gpu.writes import writes_for
 from orchestrator.knobs import every_knob
 from orchestrator.meter.pace.activity import mean_activity
 from orchestrator.records import Setting
+from orchestrator.tuning.card import CardReader
+from orchestrator.tuning.loop import Offer
+from orchestrator.tuning.observer import Observer
+from orchestrator.tuning.records import Host
 
 EPOCHS = 12
 COUNTER_NOISE = 0.01
@@ -25,7 +29,7 @@ HEAT_STEP_S = 2.0
 """Power follows temperature, so it is added up in steps no longer than this."""
 SM_SHARE = 0.92
 COUNTERS = {"h100": "GPM", "a100": "DCGM", "v100": "DCGM"}
-"""A P100 has neither, which leaves memory utilisation."""
+"""A P100 has neither, so only the clock's bound is known."""
 
 
 class Phase(NamedTuple):
@@ -116,7 +120,7 @@ class ModelledJob:
         self.counters = [ModelledCounters(COUNTERS[model], noise) if model in COUNTERS else None for _ in gpus]
         self.energy_j = 0.0
         self.setting = Setting()
-        self.can_set = True
+        self.offered: Offer | None = Offer([gpu.info for gpu in self.gpus], every_choice(gpus[0]))
         self._phases = deque(phases)
         self._written: set[str] = set()
         self._begin_phase()
@@ -150,6 +154,23 @@ class ModelledJob:
             if self._phases:
                 self._begin_phase()
         return not self._phases
+
+    def observer(self) -> Observer:
+        counters = dict(zip(self.gpus, self.counters, strict=True))
+        cards = [CardReader(gpu, counters.get) for gpu in self.gpus]  # type: ignore[arg-type]
+        observer = Observer(cards, True, self, None, self.clock)
+        observer.start()
+        return observer
+
+    def uses(self, gpu: Gpu) -> bool:
+        return True
+
+    def read(self, uuids: Sequence[str]) -> Host:
+        """Its host spins while it waits for the GPU, as CUDA's does by default."""
+        return Host(cpu_share=1.0, listens=False)
+
+    def offer(self, gpus: Sequence[GpuInfo]) -> Offer | None:
+        return self.offered
 
     def apply(self, setting: Setting) -> None:
         for gpu in self.gpus:

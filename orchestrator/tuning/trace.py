@@ -2,11 +2,9 @@
 
 import contextlib
 import csv
-from pathlib import Path
+from collections.abc import Iterable
 
-from orchestrator.errors import InputError
-from orchestrator.search.tuner.records import Counters, Decision, Observation, Signal
-from orchestrator.search.tuner.signals import counter_pace
+from orchestrator.tuning.records import Counters, Decision, Observation, Signal
 
 COLUMNS = (
     *("start_s", "end_s", "phase", "state", "signal", "pace", "graphics_mhz", "power_limit_w"),
@@ -18,19 +16,18 @@ def pace_of(signal: Signal | None, seen: Observation) -> float | None:
     """In the signal's own unit. For a server it is the rate at which its clients' work is done."""
     if signal in (Signal.WORK, Signal.BUSY_TIME, Signal.LATENCY):
         return None if seen.work is None else seen.work / seen.duration_s
-    return None if signal is None else counter_pace(signal, seen)
+    return seen.counters.dram_pct if signal is Signal.DRAM else None
 
 
 class Trace:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    """`fd` is the open file called `name`."""
+
+    def __init__(self, fd: int, name: str) -> None:
+        self._name = name
         self.failure: str | None = None
-        try:
-            self._file = path.open("w", newline="", buffering=1)
-            self._writer = csv.writer(self._file)
-            self._writer.writerow(COLUMNS)
-        except OSError as error:
-            raise InputError(f"--trace: cannot write {path}: {error.strerror}. Choose another path.") from None
+        self._file = open(fd, "w", newline="", buffering=1)  # noqa: SIM115
+        self._writer = csv.writer(self._file)
+        self._write(COLUMNS)
 
     def add(self, seen: Observation, decision: Decision) -> None:
         if self.failure:
@@ -41,10 +38,13 @@ class Trace:
             *(seen.energy_j, seen.achieved_mhz, seen.work, seen.latency_s, seen.memory_util_pct, seen.gpu_util_pct),
             *seen.counters,
         )
+        self._write(round(cell, 4) if isinstance(cell, float) else cell for cell in row)
+
+    def _write(self, row: Iterable[object]) -> None:
         try:
-            self._writer.writerow(round(cell, 4) if isinstance(cell, float) else cell for cell in row)
+            self._writer.writerow(row)
         except OSError as error:
-            self.failure = f"The trace in {self._path} is cut short: {error.strerror}."
+            self.failure = f"The trace in {self._name} is cut short: {error.strerror}."
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -9,11 +9,14 @@ import time
 
 import pytest
 
+from orchestrator.app.executing import WATCHER
 from orchestrator.errors import InputError
+from orchestrator.lease.kept import RETRY_S
 from tests.support.lease_kills import LeaseKills
 from tests.support.node import WE_MAY_HOLD
 from tests.support.standin import CRASH, HANG, until
 
+NOBODY_WE_KNOW = 4_000_000
 SHOW = ("standin", "show", "0")
 WAITING = ("sh", "-c", "touch started; until test -e go; do sleep 0.05; done; exit 7")
 
@@ -118,16 +121,69 @@ def test_a_stop_is_mirrored_and_the_lease_outlasts_it(machine):
     assert end_job(machine, process)[0]["ended_early"] is None
 
 
-@pytest.mark.parametrize("victims", [["holder"], ["cli daemon"], ["cli daemon", "holder"], ["tally"]])
+@pytest.mark.parametrize("victims", [["holder"], ["cli daemon"], ["cli daemon", "holder"], [WATCHER]])
 def test_the_job_outlives_any_of_our_processes(machine, victims):
     machine.daemon()
     process = start_job(machine, "--clock", 900, "--cap", 300)
     machine.kill([one for victim in victims for one in machine.processes(victim)])
-    if victims != ["tally"]:
-        until(lambda: machine.restored() and not machine.journals())
+    until(lambda: machine.restored() and not machine.journals())
     summary, stderr = end_job(machine, process)
-    assert ("the job runs on" in stderr, summary["energy_j"] is None) == (victims != ["tally"], victims == ["tally"])
+    assert "he job runs on" in stderr and summary["ended_early"] and summary["restored"]
+    assert (summary["energy_j"] is None) == (victims == [WATCHER])
     assert machine.restored()
+
+
+def test_a_lease_is_regained_after_a_restart_and_keeps_one_record(machine):
+    daemon = machine.daemon()
+    process = start_job(machine, "--clock", 900)
+    daemon.terminate()
+    daemon.wait()
+    assert machine.restored()
+    machine.daemon()
+    until(lambda: machine.controls()["lock_mhz"] == 900, what="the setting's return")
+    time.sleep(1)
+    summary, _ = end_job(machine, process)
+    [lease] = machine.client().call("leases")
+    assert (machine.root / "daemon.log").read_text().count(" holds GPU") == 2
+    assert (lease["id"], lease["state"], lease["energy_j"]) == (summary["lease"], "done", summary["energy_j"])
+    assert summary["held_s"] < summary["time_s"] - 1 and "stopping" in summary["ended_early"]
+    assert machine.restored()
+
+
+def test_a_lease_that_is_cancelled_while_it_is_lost_is_not_regained(machine):
+    machine.daemon()
+    process = start_job(machine, "--clock", 900, "--name", "train")
+    machine.set(foreign_pid=NOBODY_WE_KNOW)
+    until(machine.restored)
+    until(lambda: not machine.client().call("leases", active=1))
+    machine.cli("cancel", "train")
+    machine.set(foreign_pid=0)
+    calls = len(machine.calls())
+    time.sleep(2 * RETRY_S[0])
+    end_job(machine, process)
+    assert len(machine.calls()) == calls and machine.client().call("leases")[0]["state"] == "cancelled"
+
+
+def test_a_job_that_waits_for_its_gpu_outlasts_a_restart(machine):
+    daemon = machine.daemon()
+    machine.set(foreign_pid=NOBODY_WE_KNOW)
+    waiting = machine.start("exec", "--gpus", 0, "--cap", 300, "--wait", "--", *SHOW)
+    until(lambda: [lease for lease in machine.client().call("leases", active=1) if lease["reason"]])
+    daemon.terminate()
+    daemon.wait()
+    machine.set(foreign_pid=0)
+    machine.daemon()
+    assert json.loads(machine.finish(waiting).stdout)["limit_mw"] == 300_000
+
+
+def test_exec_loads_neither_numpy_nor_the_controller(machine):
+    machine.daemon()
+    done = machine.cli("exec", "--cap", 300, "--", "true", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    process = start_job(machine, "--cap", 300)
+    [watcher] = machine.processes(WATCHER)
+    assert not any("numpy" in mapped.path or "pydantic" in mapped.path for mapped in watcher.memory_maps())
+    assert "app.executing" in done.stderr and "numpy" not in done.stderr and "tuning" not in done.stderr
+    end_job(machine, process)
 
 
 def test_a_killed_borrower_loses_the_lease_and_not_the_job(lender):

@@ -8,11 +8,14 @@ import signal
 import socket
 import subprocess
 import sys
+import time
+from itertools import pairwise
 
 import pytest
 
 from orchestrator import boot
-from tests.support.standin import HANG, until
+from orchestrator.app.tuning import WATCHER
+from tests.support.standin import HANG, job_command, until
 
 GPU_LOST = 15
 UNTIL_TOLD = "standin job 0 1 100000 & while [ ! -e enough ]; do echo working; sleep 0.1; done; kill $!; echo finished"
@@ -181,18 +184,181 @@ def test_a_driver_that_fails_or_hangs_under_the_tuner_does_not_hold_the_job_up(m
     assert machine.restored()
 
 
-def test_with_no_signal_it_says_so_and_changes_nothing(machine):
-    machine.set(architecture=7, dram_pct=1)
+def compared(machine):
+    """Whether the trace shows a slice at a setting, one at the baseline, and a setting again."""
+    return re.search("t+b+t", "".join(row["state"][0] for row in trace(machine)))
+
+
+@pytest.mark.parametrize(
+    "card",
+    [{"architecture": 7, "memory_util_pct": 40}, {"dead_counters": 1}],
+    ids=["utilisation that ignores the pace", "dead counters"],
+)
+def test_with_no_signal_it_saves_what_the_bound_allows(machine, card):
+    machine.set(**card)
     tuner = start(machine, "--", "sh", "-c", UNTIL_TOLD)
-    until(lambda: any(row["state"] == "refused" for row in trace(machine)), what="the refusal")
-    assert "no signal can bound the slowdown" in let_finish(machine, tuner).stderr
-    assert machine.calls() == []
-    assert summary(machine)["signal"] is None
+    until(lambda: compared(machine) and len(trace(machine)) > 24, what="a comparison")
+    done, figures, rows = let_finish(machine, tuner), summary(machine), trace(machine)
+    stretched_s = [(float(row["end_s"]) - float(row["start_s"]), float(row["graphics_mhz"] or 1980)) for row in rows]
+    lost_s = sum(time_s * (1 - clock_mhz / 1980) for time_s, clock_mhz in stretched_s)
+    assert 0 < lost_s <= 0.055 * (sum(time_s for time_s, _ in stretched_s) - lost_s)
+    assert (figures["signal"], figures["tuned"], figures["limit_kept"]) == (None, True, True)
+    assert figures["slowdown_ci_pct"][0] == 0 and "the worst that the clock's ratio allows" in done.stderr
 
 
-def test_without_the_right_to_set_it_is_refused_before_the_job_starts(machine):
-    machine.cli("tune", "--gpus", 0, "--", "touch", "ran", status=2, env={"SWEEPCTL_READ_ONLY": "1"})
+@pytest.mark.parametrize(
+    ("env", "words", "cause"),
+    [
+        ({"SWEEPCTL_READ_ONLY": "1"}, ("--gpus", 0), "SWEEPCTL_READ_ONLY"),
+        ({"SWEEPCTL_READ_ONLY": "1"}, (), "SWEEPCTL_READ_ONLY"),
+        ({"STANDIN_STATE": "/nonexistent"}, ("--gpus", 1), "No NVIDIA GPU"),
+        ({"CUDA_VISIBLE_DEVICES": ""}, (), "names no GPU"),
+    ],
+)
+def test_a_job_whose_gpu_cannot_be_set_runs_untuned_and_is_told_why(machine, env, words, cause):
+    script = "standin job 0 1 2000; echo $CUDA_VISIBLE_DEVICES; exit 7"
+    done = machine.cli("tune", *words, "--summary", "job.json", "--", "sh", "-c", script, status=7, env=env)
+    assert done.stdout == f"{words[1] if words else ''}\n" and cause in done.stderr
+    assert (summary(machine)["tuned"], summary(machine)["exit_status"], machine.calls()) == (False, 7, [])
+
+
+@pytest.mark.parametrize(
+    "words", [("--gpus", 9), ("--max-slowdown", "lots"), ("--for", "0s"), ("--metrics", "x y"), ("--trace", "no/t.csv")]
+)
+def test_a_bad_flag_exits_2_before_the_job_starts(machine, words):
+    machine.cli("tune", *words, "--", "touch", "ran", status=2)
     assert not (machine.root / "ran").exists()
+
+
+@pytest.mark.parametrize("with_daemon", [True, False])
+def test_a_busy_gpu_is_tuned_once_it_is_free_and_again_after_a_visit(machine, with_daemon):
+    if with_daemon:
+        machine.daemon()
+    machine.set(foreign_pid=4_000_000)
+    tuner = start(machine, "--max-slowdown", "20%", "--", "sh", "-c", UNTIL_TOLD)
+    until(lambda: len(trace(machine)) > 3, what="the job's start")
+    assert machine.calls() == []
+    for visitor in (0, 4_000_000, 0):
+        machine.set(foreign_pid=visitor)
+        until(lambda: machine.restored() == bool(visitor) and bool(machine.journals()) != bool(visitor))  # noqa: B023
+        if visitor:
+            until(lambda: trace(machine)[-1]["state"] == "watching", what="the lease's end")
+    assert "is in use by" in let_finish(machine, tuner).stderr
+    totals = until(
+        lambda: (
+            (totals := machine.json("savings"))["energy_kwh"] * 3.6e6 > 0.99 * summary(machine)["energy_j"] and totals
+        )
+    )
+    assert (totals["leases"], totals["energy_kwh"]) == (1, pytest.approx(summary(machine)["energy_j"] / 3.6e6))
+    assert machine.restored()
+
+
+def test_a_tuning_goes_on_after_the_daemon_restarts(machine):
+    daemon = machine.daemon()
+    tuner = start_until_changed(machine)
+    daemon.terminate()
+    daemon.wait()
+    assert machine.restored()
+    machine.daemon()
+    until(lambda: not machine.restored(), what="the next setting")
+    let_finish(machine, tuner)
+    [lease] = machine.client().call("leases")
+    assert (lease["id"], lease["state"], lease["final"]) == (summary(machine)["id"], "done", True)
+
+
+def test_only_the_gpu_that_the_job_uses_is_taken_and_a_visitor_to_another_changes_nothing(machine):
+    machine.become("h100", gpu=1)
+    machine.daemon()
+    tuner = machine.start("tune", "--max-slowdown", "20%", "--summary", "job.json", "--", "sh", "-c", UNTIL_TOLD)
+    until(lambda: not machine.restored(), what="the first setting")
+    machine.cli("exec", "--gpus", 1, "--cap", 300, "--", "true")
+    machine.set(gpu=1, foreign_pid=4_000_000)
+    calls = len(machine.calls())
+    until(lambda: len(machine.calls()) > calls + 2, what="more settings")
+    assert "lease has ended" not in let_finish(machine, tuner).stderr
+    assert len(summary(machine)["gpus"]) == 1 and not any("Locked" in call for call in machine.calls(gpu=1))
+
+
+@pytest.mark.parametrize("stopped", ["wrapper", "watcher"])
+def test_a_tuner_that_is_stopped_gives_the_gpu_back_until_it_goes_on(machine, stopped):
+    machine.daemon()
+    job = subprocess.Popen(["standin", "job", "0", "1", "100000"], env=machine.env)
+    machine.started.append(job)
+    tuner = machine.start("tune", "--max-slowdown", "20%", "--pid", job.pid, process_group=0)
+    until(lambda: not machine.restored(), what="the first setting")
+    victim = tuner if stopped == "wrapper" else machine.processes(WATCHER)[0]
+    victim.send_signal(signal.SIGTSTP if stopped == "wrapper" else signal.SIGSTOP)
+    until(lambda: not machine.client().call("leases", active=1), what="the lease's end")
+    assert machine.restored()
+    victim.send_signal(signal.SIGCONT)
+    until(lambda: not machine.restored(), what="the next setting")
+    tuner.send_signal(signal.SIGINT)
+    machine.finish(tuner)
+    assert job.poll() is None and machine.restored()
+
+
+@pytest.mark.parametrize("stream", ["pipe", "file"])
+@pytest.mark.parametrize(("burst", "step_ms"), [(400, 200), (80, 10)], ids=["bursts of 400", "8,000 a second"])
+def test_long_lines_that_come_fast_are_all_counted(machine, burst, step_ms, stream):
+    steps = 4000 // step_ms
+    with open(machine.root / "out" if stream == "file" else os.devnull, "w") as out:
+        words = ("--dry-run", "--progress", "item", "--", *job_command("items", steps, step_ms, burst))
+        machine.finish(start(machine, *words, stdout=out))
+    rows = trace(machine)
+    if "too fast" in " ".join(summary(machine)["notes"]):  # on a machine that is short of cores
+        assert any(not row["work"] for row in rows[2:])
+    else:
+        counted = [row for row in rows if row["work"]][1:]
+        busy_s = sum(
+            (float(row["end_s"]) - float(row["start_s"])) * float(row["graphics_pct"]) / 100 for row in counted
+        )
+        assert sum(column(counted, "work")) == pytest.approx(1000 * busy_s / step_ms * burst, abs=2 * burst, rel=0.05)
+
+
+def test_a_server_is_known_by_what_it_does_and_not_by_its_name(machine):
+    """All at once, since each takes seconds of real time. Each has a GPU to itself."""
+    machine.tool("create", 5)
+    (machine.root / "vllm").write_text(f"#!/bin/sh\nexec {' '.join(job_command('train', 6))}\n")
+    (machine.root / "vllm").chmod(0o755)
+    commands = {
+        "listening": ("env", "A=1", "B=2", *job_command("train", 6, "listening")),
+        "sleeping": job_command("bursts", 6),
+        "named like one": ("./vllm", "serve"),
+        "computing": job_command("train", 6, "computing"),
+        "rank": ("env", "RANK=1", "WORLD_SIZE=2", *job_command("train", 6, "listening")),
+    }
+    tuners = [
+        machine.start("tune", "--dry-run", "--gpus", gpu, "--summary", f"{gpu}.json", "--", *command)
+        for gpu, command in enumerate(commands.values())
+        if machine.become("h100", gpu) is None
+    ]
+    told = dict(zip(commands, (machine.finish(tuner).stderr for tuner in tuners), strict=True))
+    kinds = [summary(machine, gpu)["job_kind"] for gpu in range(len(commands))]
+    assert kinds == ["requests", "requests", "batch", "batch", "batch"], told
+    assert "accepts connections" in told["listening"] and "sleeps between" in told["sleeping"]
+    assert "one rank of several" in told["rank"]
+
+
+def test_two_ranks_that_start_apart_are_at_their_baselines_together(machine):
+    machine.become("h100", gpu=1)
+    machine.set(gpu=1, voltage_pct=100, compute_pct=20)
+    tuners = []
+    for rank in (0, 1):
+        files = ("--summary", f"{rank}.json", "--trace", f"{rank}.csv")
+        env = {"RANK": str(rank), "WORLD_SIZE": "2"}
+        tuners.append(machine.start("tune", "--gpus", rank, *files, "--", *job_command("rank", 200, 100), env=env))
+        time.sleep(1.3)
+    for tuner in tuners:
+        machine.finish(tuner)
+    returns_s = [
+        [
+            float(row["end_s"])
+            for before, row in pairwise(rows)
+            if (before["state"], row["state"]) == ("tuned", "baseline")
+        ]
+        for rows in (trace(machine, 0), trace(machine, 1))
+    ]
+    assert returns_s[0] and returns_s[0] == pytest.approx(returns_s[1], abs=0.5)
 
 
 def test_a_tuning_that_no_daemon_lent_can_be_deleted_as_soon_as_it_ends(machine):

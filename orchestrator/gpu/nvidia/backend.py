@@ -29,10 +29,8 @@ def _cuda_id(gpu: GpuInfo, form: str, inherited: Sequence[str]) -> str:
 
 
 class NvidiaBackend:
-    def survey(
-        self, timeout_s: float = probe.TIMEOUT_S, wanted: Sequence[int | str] | None = None, may_fork: bool = False
-    ) -> list[GpuInfo]:
-        return probe.survey(timeout_s, wanted, may_fork)
+    def survey(self, timeout_s: float = probe.TIMEOUT_S, wanted: Sequence[int | str] | None = None) -> list[GpuInfo]:
+        return probe.survey(timeout_s, wanted)
 
     def open(self, wanted: Sequence[int | str] | None = None) -> Sequence[Gpu]:
         from orchestrator.gpu.nvidia import nvml
@@ -70,6 +68,10 @@ class NvidiaBackend:
         if form == "index":
             env[ORDER] = BUS_ORDER
         return env
+
+    def unchecked_environment(self, wanted: Sequence[str]) -> dict[str, str]:
+        words = [word.strip() for word in wanted]
+        return {} if "all" in map(str.lower, words) else {VISIBLE: ",".join(words), ORDER: BUS_ORDER}
 
     def load_command(self, duration_s: float) -> list[str] | None:
         return boot.command("orchestrator.gpu.nvidia.load", str(duration_s))

@@ -16,9 +16,7 @@ class SimulatedBackend:
         self._clock = clock or VirtualClock()
         self._seed = seed
 
-    def survey(
-        self, timeout_s: float = 0.0, wanted: Sequence[int | str] | None = None, may_fork: bool = False
-    ) -> list[GpuInfo]:
+    def survey(self, timeout_s: float = 0.0, wanted: Sequence[int | str] | None = None) -> list[GpuInfo]:
         if self._model not in cards.CARDS:
             raise InputError(f"--simulate: {self._model!r} is not known. {suggest(self._model, cards.CARDS)}")
         present = cards.survey(self._model)
@@ -39,6 +37,9 @@ class SimulatedBackend:
 
     def job_environment(self, gpus: Sequence[GpuInfo], form: str, inherited_env: Mapping[str, str]) -> dict[str, str]:
         """No process runs on a model."""
+        return {}
+
+    def unchecked_environment(self, wanted: Sequence[str]) -> dict[str, str]:
         return {}
 
     def load_command(self, duration_s: float) -> list[str] | None:

@@ -1,22 +1,16 @@
 """From what the user said about a job's progress to the source that follows it."""
 
-import contextlib
 import os
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.errors import InputError
+from orchestrator.job.relay import Copies
 from orchestrator.processes import Identity
 from orchestrator.spec.load import validate
 from orchestrator.spec.workload import Progress
-from orchestrator.tuning.relay import Relay
-from orchestrator.tuning.sources.counted import CountedWork
 from orchestrator.tuning.sources.source import Source
-
-KNOWN_SERVERS = ("vllm", "sglang", "tritonserver", "text-generation-launcher", "ollama", "llama-server", "trtllm-serve")
-SERVING_WORDS = ("serve", "server", "launcher")
-_STDOUT, _STDERR = 1, 2
 
 
 @dataclass(frozen=True)
@@ -29,7 +23,7 @@ class PaceOptions:
     work: str | None = None
     latency: str | None = None
     server: bool | None = None
-    """None leaves it to be guessed."""
+    """None leaves it to the evidence."""
 
     def check(self, attached: bool) -> None:
         if self.progress is not None:
@@ -46,62 +40,49 @@ class PaceOptions:
             raise InputError("--work: a running job's counts cannot be heard. Use --metrics, or --progress with --log.")
         if self.latency is not None and self.server is False:
             raise InputError("--latency bounds a server. Leave out either it or --no-server.")
+        if self.metrics is not None:
+            from orchestrator.tuning.sources.scraped import page_at, seconds_in_unit_of
 
-    def is_server(self, command: Sequence[str]) -> bool:
-        """A server that is taken for a batch job would be slowed unseen, so a metrics page counts as a sign of one."""
-        if self.server is not None:
-            return self.server
-        words = [Path(word).name for word in command[:4]]
-        named = any(word.partition(".")[0] in KNOWN_SERVERS for word in words)
-        return self.metrics is not None or (named and any(word.endswith(SERVING_WORDS) for word in words))
+            page_at(self.metrics)
+            if self.latency is not None and seconds_in_unit_of(self.latency) is None:
+                raise InputError(
+                    f"--latency: {self.latency[:200]} is not named as a time, and a rate or a size would hide the "
+                    "slowdown. Name a latency, such as vllm:e2e_request_latency_seconds."
+                )
+        if self.log is not None:
+            from orchestrator.tuning.sources.printed import LogFollower
 
-
-@dataclass
-class Hearing:
-    """A source, and how the job must be started for it to be heard."""
-
-    source: Source | None = None
-    env: dict[str, str] = field(default_factory=dict)
-    relays: list[Relay] = field(default_factory=list)
-    """Standard output's first and standard error's last. One serves both if they go to one place, to keep the order."""
+            LogFollower(self.log).close()
 
     @property
-    def streams(self) -> tuple[int | None, int | None]:
-        return (self.relays[0].job_fd, self.relays[-1].job_fd) if self.relays else (None, None)
+    def serves(self) -> bool | None:
+        """A server that is taken for a batch job would be slowed unseen, so a metrics page counts as a sign of one."""
+        return True if self.server is None and self.metrics is not None else self.server
 
+    @property
+    def reads_output(self) -> bool:
+        return self.progress is not None and self.log is None
 
-def _printed(pattern: str, log: Path | None) -> Hearing:
-    from orchestrator.tuning.sources.printed import LogWork, OutputWork
+    @property
+    def environment(self) -> dict[str, str]:
+        """Python would keep its lines back for minutes when they go to a pipe or a file."""
+        return {"PYTHONUNBUFFERED": "1"} if self.progress is not None and "PYTHONUNBUFFERED" not in os.environ else {}
 
-    # Python would keep its lines back for minutes when they go to a pipe or a file.
-    env = {} if "PYTHONUNBUFFERED" in os.environ else {"PYTHONUNBUFFERED": "1"}
-    if log is not None:
-        return Hearing(LogWork(pattern, log), env)
-    relays = [Relay(fd) for fd in ([_STDOUT] if os.path.sameopenfile(_STDOUT, _STDERR) else [_STDOUT, _STDERR])]
-    return Hearing(OutputWork(pattern, [relay.copy_fd for relay in relays]), env, relays)
+    def open(self, copies: Copies, metric_names: Collection[str], attached: bool) -> Source | None:
+        """`metric_names` are those that the goal's rules use."""
+        if self.progress is not None:
+            from orchestrator.tuning.sources.printed import FollowedWork
 
+            if self.log is not None:
+                return FollowedWork(self.progress, str(self.log), files=[self.log])
+            files = [Path(f"/proc/self/fd/{fd}") for fd in copies.file_fds]
+            return FollowedWork(self.progress, "the job's output", copies.pipe_fds, files)
+        if self.metrics is not None:
+            from orchestrator.tuning.sources.scraped import ScrapedWork, page_at
 
-def _open(pace: PaceOptions, metric_names: Collection[str], attached: bool) -> Hearing:
-    if pace.progress is not None:
-        return _printed(pace.progress, pace.log)
-    if pace.metrics is not None:
-        from orchestrator.tuning.sources.scraped import ScrapedWork, page_at
+            return ScrapedWork(page_at(self.metrics), self.work, self.latency, metric_names)
+        if attached:
+            return None
+        from orchestrator.tuning.sources.counted import CountedWork
 
-        return Hearing(ScrapedWork(page_at(pace.metrics), pace.work, pace.latency, metric_names))
-    if attached:
-        return Hearing()
-    counted = CountedWork(pace.work, metric_names, Identity.of_caller())
-    return Hearing(counted, counted.environment)
-
-
-@contextlib.contextmanager
-def hearing(pace: PaceOptions, metric_names: Collection[str], attached: bool) -> Iterator[Hearing]:
-    """`metric_names` are those that the goal's rules use."""
-    opened = _open(pace, metric_names, attached)
-    try:
-        yield opened
-    finally:
-        for relay in opened.relays:
-            relay.close()
-        if opened.source:
-            opened.source.close()
+        return CountedWork(self.work, metric_names, Identity.of_caller(cwd="."))

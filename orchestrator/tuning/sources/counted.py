@@ -12,7 +12,7 @@ from orchestrator.meter import marks
 from orchestrator.processes import Identity
 from orchestrator.sweep.jobs.terminal import PIPE_BYTES
 from orchestrator.sweep.numbers import is_usable
-from orchestrator.tuning.sources.listener import PipeListener
+from orchestrator.tuning.sources.listener import listen, start_thread
 from orchestrator.tuning.sources.source import Source
 from orchestrator.units import finite, some_of
 
@@ -34,7 +34,8 @@ class Counts(Source):
     def _work_name(self) -> str | None:
         return self._wanted or (self._names[0] if len(self._names) == 1 else None)
 
-    def hear(self, data: bytes, t_s: float) -> None:
+    def hear(self, data: bytes, t_s: float, behind: bool = False) -> None:
+        """A job waits for room in this pipe, so nothing is lost when we are `behind`."""
         *lines, unfinished = (self._unfinished + data).split(b"\n")
         self._unfinished = unfinished[-LONGEST_LINE:]
         for line in lines:
@@ -78,8 +79,7 @@ class CountedWork(Counts):
         owner.give(path)
         owner.give(self._folder)
         self.environment = {marks.VARIABLE: str(path)}
-        self._listener = PipeListener({fd: self.hear})
+        start_thread("listen", lambda: listen({fd: self.hear}))
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
-        self._listener.close()

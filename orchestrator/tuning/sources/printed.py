@@ -4,15 +4,15 @@ import os
 import stat
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 from orchestrator.errors import InputError
 from orchestrator.sweep.jobs.job import RunFailure
-from orchestrator.sweep.jobs.lines import LineSplitter
+from orchestrator.sweep.jobs.lines import Heard, LineSplitter
 from orchestrator.sweep.jobs.progress import ProgressCounter, Reached
-from orchestrator.tuning.sources.listener import MOST_BYTES, Hear, PipeListener, start_thread
+from orchestrator.tuning.sources.listener import MOST_BYTES, Hear, listen, start_thread
 from orchestrator.tuning.sources.source import Source
 
 LOG_PERIOD_S = 0.05
@@ -28,23 +28,33 @@ class PrintedWork(Source):
         self._counter = ProgressCounter(pattern)
         self._reached: Reached | None = None
         self._failure: str | None = None
+        self._fell_behind = False
+        self._hearing = threading.Lock()
 
     def hearer(self) -> Hear:
         """One for each stream, since their lines must not be mixed."""
         splitter = LineSplitter()
 
-        def hear(data: bytes, t_s: float) -> None:
-            if self._failure:
-                return
-            try:
-                for heard in splitter.feed(data, t_s):
-                    self._counter.hear(heard)
-                    self._take_latest()
-            except RunFailure as failure:
-                self._failure = str(failure)
-                self.lose_count()
+        def hear(data: bytes, t_s: float, behind: bool = False) -> None:
+            nonlocal splitter
+            with self._hearing:
+                if not self._failure:
+                    self._take_lines(splitter.feed(data, t_s))
+                if behind:
+                    splitter, self._fell_behind = LineSplitter(), True
+                    self._counter.restart()
+                    self.lose_count()
 
         return hear
+
+    def _take_lines(self, lines: Sequence[Heard]) -> None:
+        try:
+            for heard in lines:
+                self._counter.hear(heard)
+                self._take_latest()
+        except RunFailure as failure:
+            self._failure = str(failure)
+            self.lose_count()
 
     def _take_latest(self) -> None:
         before, reached = self._reached, self._counter.latest
@@ -57,22 +67,13 @@ class PrintedWork(Source):
     def notes(self) -> list[str]:
         if self._failure:
             return [f"Progress was no longer read: {self._failure}."]
+        if self._fell_behind:
+            return [f"At times {self._place} came too fast to be counted, and the count was not used."]
         if not self._counter.has_matched:
             return [f"--progress '{self._pattern}' matched nothing in {self._place}."]
         if self._reached is None:
             return [f"The count that --progress '{self._pattern}' matched never rose. It must be a running total."]
         return []
-
-
-class OutputWork(PrintedWork):
-    """`fds` are pipes that carry copies of the job's streams."""
-
-    def __init__(self, pattern: str, fds: Sequence[int]) -> None:
-        super().__init__(pattern, "the job's output")
-        self._listener = PipeListener({fd: self.hearer() for fd in fds})
-
-    def close(self) -> None:
-        self._listener.close()
 
 
 class LogFollower:
@@ -116,19 +117,22 @@ class LogFollower:
             self._file = None
 
 
-class LogWork(PrintedWork):
-    def __init__(self, pattern: str, path: Path) -> None:
-        super().__init__(pattern, str(path))
-        self._follower = LogFollower(path)
-        self._closing = threading.Event()
-        self._thread = start_thread("log", self._follow)
+class FollowedWork(PrintedWork):
+    """`pipe_fds` carry copies of the job's streams, and `files` are read as they grow."""
 
-    def _follow(self) -> None:
-        hear = self.hearer()
-        while not self._closing.wait(LOG_PERIOD_S):
-            hear(self._follower.read(), time.monotonic())
-        self._follower.close()
+    def __init__(self, pattern: str, place: str, pipe_fds: Sequence[int] = (), files: Sequence[Path] = ()) -> None:
+        super().__init__(pattern, place)
+        hearers = {fd: self.hearer() for fd in pipe_fds}
+        followers = {LogFollower(path): self.hearer() for path in files}
+        if hearers:
+            start_thread("listen", lambda: listen(hearers))
+        if followers:
+            start_thread("log", lambda: _follow(followers))
 
-    def close(self) -> None:
-        self._closing.set()
-        self._thread.join(timeout=1)  # a network file system can hang
+
+def _follow(followers: Mapping[LogFollower, Hear]) -> None:
+    while True:
+        time.sleep(LOG_PERIOD_S)
+        for follower, hear in followers.items():
+            data = follower.read()
+            hear(data, time.monotonic(), len(data) == MOST_BYTES)

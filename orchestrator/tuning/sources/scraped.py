@@ -23,6 +23,12 @@ PERIOD_S = 0.5
 TIMEOUT_S = 2.0
 LARGEST_PAGE = 8 << 20
 
+REQUEST_COUNTERS = ("nv_inference_request_success",)
+"""Triton's latencies are counters of the time that all requests took. This counts those requests."""
+SECONDS_IN = {"seconds": 1.0, "s": 1.0, "milliseconds": 1e-3, "ms": 1e-3, "microseconds": 1e-6, "us": 1e-6, "ns": 1e-9}
+_RATE = re.compile(r"throughput|(^|_)(rate|qps|rps|tps)(_|$)|per_?s(ec(ond)?s?)?(_|$)|tokens_seconds$")
+_TIME = re.compile(r"latency|duration|delay|wait(_|$)|time|ttft|itl|tpot|e2e")
+
 Totals = Mapping[str, float]
 """Each series' name, with the sum over its labels."""
 
@@ -80,6 +86,14 @@ def _plain(name: str) -> str:
     return name.replace(":", "_")
 
 
+def seconds_in_unit_of(name: str) -> float | None:
+    """What a metric's values must be multiplied by to give seconds. None if its name is not that of a time."""
+    name = _plain(name).lower().removesuffix("_total")
+    if _RATE.search(name):
+        return None
+    return SECONDS_IN.get(name.rpartition("_")[2], 1.0 if _TIME.search(name) else None)
+
+
 class PageReader(Source):
     """Turns one page after another into what happened between them."""
 
@@ -90,10 +104,13 @@ class PageReader(Source):
         self._metric_names = metric_names
         self._before: Totals = {}
         self._has_latency = False
-        names = [*self._work_names, *filter(None, [latency_name]), *metric_names]
+        self._types: dict[str, str] = {}
+        self._averaged: set[str] = set()
+        names = [*self._work_names, *filter(None, [latency_name]), *metric_names, *REQUEST_COUNTERS]
         spelt = "|".join(re.escape(_plain(name)).replace("_", "[_:]") for name in names)
         # Nearly all of a server's page is buckets, and parsing them would cost several percent of a core.
-        self._wanted_line = re.compile(rf"\n(?:{spelt})(?:_sum|_count)?[{{ \t].*")
+        self._wanted_line = re.compile(rf"\n(?:{spelt})(?:_sum|_count|_total)?[{{ \t].*")
+        self._type_line = re.compile(rf"# TYPE ({spelt})(?:_total)? (\w+)")
 
     def _totals(self, text: str) -> Totals:
         totals: dict[str, float] = defaultdict(float)
@@ -114,15 +131,31 @@ class PageReader(Source):
         total, count = self._rise(totals, f"{name}_sum"), self._rise(totals, f"{name}_count")
         return total / count if total is not None and count else None
 
+    def _is_counter(self, totals: Totals, name: str) -> bool:
+        return self._types.get(name) == "counter" or name.endswith("_total") or f"{name}_total" in totals
+
+    def _latency_s(self, totals: Totals) -> float | None:
+        if self._latency_name is None or (unit_s := seconds_in_unit_of(self._latency_name)) is None:
+            return None
+        name = _plain(self._latency_name)
+        if not self._is_counter(totals, name):
+            level = self._level(totals, name)
+            return None if level is None else unit_s * level
+        spent = self._rise(totals, name if name in totals else f"{name}_total")
+        requests = next(filter(None, (self._rise(totals, counter) for counter in REQUEST_COUNTERS)), None)
+        return unit_s * spent / requests if spent is not None and requests else None
+
     def read(self, text: str, t_s: float) -> None:
         totals = self._totals(text)
+        self._types = {_plain(name): kind for name, kind in self._type_line.findall(text)}
+        self._averaged |= {name for name in self._metric_names if f"{_plain(name)}_count" in totals}
         work_name = next((name for name in self._work_names if _plain(name) in totals), None)
         if work_name and (work := self._rise(totals, work_name)) is not None:
             self.label = f"the counter {work_name}"
             self.count(work, t_s)
         else:
             self.lose_count()
-        latency_s = self._level(totals, self._latency_name) if self._latency_name else None
+        latency_s = self._latency_s(totals)
         self._has_latency = self._has_latency or latency_s is not None
         levels = {name: level for name in self._metric_names if (level := self._level(totals, name)) is not None}
         self.tell(latency_s, levels)
@@ -133,12 +166,20 @@ class PageReader(Source):
         self.lose_count()
 
     def notes(self) -> list[str]:
-        notes = []
+        notes = [
+            f"--require: {name} is a histogram or summary, so the rule judges its mean, and not a percentile."
+            for name in sorted(self._averaged)
+        ]
         if not self.label:
             notes.append(f"The metrics page has no counter {self._work_names[0]}. Name the job's work with --work.")
         if self._latency_name and not self._has_latency:
-            notes.append(f"--latency: the metrics page never gave a value of {self._latency_name}.")
+            notes.append(f"--latency: {self._latency_problem(self._latency_name)}")
         return notes
+
+    def _latency_problem(self, name: str) -> str:
+        if self._is_counter(self._before, _plain(name)):
+            return f"{name} is a counter, and the page counts no requests to divide it by. Name a histogram."
+        return f"the metrics page never gave a value of {name}."
 
 
 class ScrapedWork(PageReader):

@@ -21,6 +21,9 @@ class Source:
     """What is counted, in words that complete "the pace comes from"."""
 
     def __init__(self) -> None:
+        self.environment: dict[str, str] = {}
+        """What the job must be started with to be heard."""
+        self._has_gap = False
         self._lock = threading.Lock()
         self._told = Told()
 
@@ -32,6 +35,7 @@ class Source:
     def lose_count(self) -> None:
         """Until the next count the work is unknown, which is not the same as none."""
         with self._lock:
+            self._has_gap = self._has_gap or self._told.work is not None
             self._told = self._told._replace(work=None, work_at_s=None)
 
     def tell(self, latency_s: float | None, metrics: Mapping[str, float]) -> None:
@@ -45,7 +49,9 @@ class Source:
         with self._lock:
             told = self._told
             self._told = Told(work=None if told.work is None else 0.0)
-        return told
+            has_gap, self._has_gap = self._has_gap, False
+        # What was counted after a loss is only a part of the work since the call before.
+        return told._replace(work=None, work_at_s=None) if has_gap else told
 
     def notes(self) -> list[str]:
         """What the user should know if the source gave less than was hoped."""

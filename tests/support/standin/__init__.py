@@ -40,7 +40,13 @@ def build(folder, *defines):
     subprocess.run([*compiler, "-shared", "-fPIC", HERE / "nvml.c", "-o", folder / "libnvidia-ml.so.1"], check=True)
     subprocess.run([*compiler, HERE / "tool.c", "-o", folder / "standin"], check=True)
     subprocess.run([*compiler, HERE / "dcgmi.c", "-o", folder / "dcgmi"], check=True)
+    subprocess.run([*compiler, HERE / "introspect.c", "-o", folder / "introspect"], check=True)
     return folder
+
+
+def job_command(*words):
+    """One of the programs in jobs.py."""
+    return [sys.executable, str(HERE / "jobs.py"), *map(str, words)]
 
 
 def until(condition, timeout_s=40, what="the condition"):
@@ -221,6 +227,9 @@ class Machine:
             except (psutil.Error, OSError):
                 continue
         return found
+
+    def descendants(self, process):
+        return psutil.Process(process.pid).children(recursive=True)
 
     def workloads(self):
         return [process for process in self.processes() if _is_workload(process)]

@@ -99,7 +99,7 @@ static ULL event_bits(const Gpu *g) {
 
 /* On an H100 it reads about 1.3 times the share of the bandwidth that is in use. */
 static U memory_utilization_pct(const Gpu *g) {
-    const double pct = 1.3 * g->dram_pct * pace(g);
+    const double pct = g->memory_util_pct && is_busy(g) ? g->memory_util_pct : 1.3 * g->dram_pct * pace(g);
     return pct < 100 ? pct + 0.5 : 100;
 }
 

@@ -38,6 +38,8 @@
     X(compute_pct, 100) /* the share of a job's time at the top clock that follows the clock */     \
     X(ridge_pct, 50)    /* below this share of the top clock, the rest follows it too */            \
     X(dram_pct, 50) X(sm_pct, 92) X(tensor_pct, 13) /* what the counters show at the top clock */   \
+    X(memory_util_pct, 0) /* under load, memory utilisation reads this, whatever the pace */        \
+    X(dead_counters, 0) /* the counters read zero */                                                \
     X(gpm, 1)           /* whether a Hopper or newer claims to have those counters */               \
     X(dcgm, 0)          /* whether a DCGM host engine runs; read from GPU 0 */                      \
     X(foreign_pid, 0) /* listed whether or not it exists */                                         \
@@ -158,7 +160,7 @@ static long long power_mw(const Gpu *g) { return is_busy(g) ? busy_mw(g, clock_m
 static void count(Gpu *g, double time_us) {
     Counters *c = &g->counters;
     c->time_us += time_us;
-    if (!is_busy(g)) return;
+    if (!is_busy(g) || g->dead_counters) return;
     c->graphics += 100 * time_us;
     c->sm += g->sm_pct * time_us;
     c->tensor += g->tensor_pct * pace(g) * g->top_mhz / clock_mhz(g) * time_us;

@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 from typer.testing import CliRunner
 
-from orchestrator.app.child import check_command
 from orchestrator.app.leasing import numbered
 from orchestrator.cli import build_app, lease_board
 from orchestrator.errors import InputError
 from orchestrator.gpu.backend import backend_for
+from orchestrator.job.launcher import check_command
 from orchestrator.lease.records import Account, LeaseKind, LeaseRecord
 from orchestrator.paths import Home
 from orchestrator.processes import this_process

@@ -1,6 +1,7 @@
 """The observer and the loop, on the modelled job in virtual time."""
 
 import json
+from itertools import pairwise
 
 import pytest
 
@@ -8,26 +9,23 @@ from orchestrator.errors import InputError
 from orchestrator.gpu.backend import backend_for
 from orchestrator.lease.records import LARGEST_SUMMARY_BYTES, LeaseKind, LeaseRecord
 from orchestrator.records import Setting, State
-from orchestrator.search.tuner.records import Signal
 from orchestrator.spec.model import Goal
-from orchestrator.tuning.card import CardReader
 from orchestrator.tuning.commentary import Commentary
-from orchestrator.tuning.loop import Loop, options_for
-from orchestrator.tuning.modelled import CHECKPOINT, EVALUATION, TRAINING, ModelledJob, every_choice
-from orchestrator.tuning.observer import Observer
-from orchestrator.tuning.record import tuning_in
+from orchestrator.tuning.loop import Loop, Offer, options_for
+from orchestrator.tuning.modelled import CHECKPOINT, EVALUATION, TRAINING, ModelledJob
+from orchestrator.tuning.records import Signal
+from orchestrator.tuning.stored import tuning_in
 
 SHORT = (TRAINING._replace(time_s=120), EVALUATION._replace(time_s=20), CHECKPOINT, TRAINING._replace(time_s=60))
 
 
 def modelled(model="h100", gpus=1, phases=SHORT):
     job = ModelledJob(model, backend_for(model).survey()[:gpus], phases=phases)
-    return job, Observer([CardReader(*pair) for pair in zip(job.gpus, job.counters, strict=True)], None, job.clock)
+    return job, job.observer()
 
 
 def loop_of(job, observer, **goal):
-    gpus = [gpu.info for gpu in job.gpus]
-    return Loop(observer, options_for(Goal(**goal), gpus, every_choice(gpus[0]), server=False), job)
+    return Loop(observer, Goal(**goal), None, job)
 
 
 def lease_with(account):
@@ -74,9 +72,9 @@ def test_nothing_more_is_set_once_the_gpus_have_gone_back():
     job, observer = modelled(phases=SHORT[:1])
 
     def take_back(seen, decision):
-        if seen.end_s > 40 and job.can_set:
+        if seen.end_s > 40 and job.offered:
             job.apply(Setting())
-            job.can_set = False
+            job.offered = None
 
     loop = loop_of(job, observer)
     loop.run(job.run_for, [take_back])
@@ -88,7 +86,7 @@ def test_nothing_more_is_set_once_the_gpus_have_gone_back():
 
 def test_a_dry_run_names_the_signal_the_pace_and_each_phase():
     job, observer = modelled("a100", phases=[phase._replace(time_s=12) for phase in SHORT])
-    loop, said = Loop(observer, options_for(Goal(), [job.gpus[0].info], {}, server=False), None), []
+    loop, said = Loop(observer, Goal(), None, None), []
     loop.run(job.run_for, [Commentary(loop, said.append, running=True)])
     assert [line.split(" ", 1)[1] for line in said if line.endswith("begins")] == [
         "phase 1 begins", "phase 2 begins", "idle begins", "phase 1 begins",
@@ -101,33 +99,31 @@ def test_a_dry_run_names_the_signal_the_pace_and_each_phase():
 def test_a_gpu_that_the_job_leaves_idle_counts_in_the_energy_but_not_in_the_pace():
     job, observer = modelled(gpus=2)
     job.gpus[1].begin(CHECKPOINT)
-    observer.start()
     seen = observer.observe(Setting(), job.run_for)
     assert seen.counters.dram_pct == pytest.approx(job.gpus[0].activity().dram_pct, rel=0.04)
     assert seen.energy_j == pytest.approx(job.energy_j, rel=0.03)
-    assert observer.notes() == [f"{job.gpus[1].info} did no work. Name the job's own with --gpus."]
+    assert observer.notes() == [f"{job.gpus[1].info} did no work for the job. Its energy counts, and it was not tuned."]
 
 
 def test_the_card_is_read_less_often_while_nothing_is_compared():
     job, observer = modelled(phases=SHORT[:1])
     observed = []
-    loop_of(job, observer).run(job.run_for, [lambda seen, _: observed.append(seen)])
-    assert {round(seen.duration_s, 3) for seen in observed if seen.setting.untouched and seen.start_s > 10} == {0.5}
-    assert {round(seen.duration_s, 3) for seen in observed} == {0.5, 0.8}
+    loop_of(job, observer).run(job.run_for, [lambda seen, decision: observed.append((seen, decision))])
+    following = [(before.reason, round(seen.duration_s, 3)) for (_, before), (seen, _) in pairwise(observed)]
+    assert {period_s for reason, period_s in following if reason == "comparing with the baseline"} == {0.5}
+    assert {period_s for _, period_s in following} == {0.5, 0.8}
 
 
 def test_the_last_moment_of_a_job_is_too_short_to_ask_the_counters_about():
     job, observer = modelled()
-    observer.start()
     assert observer.observe(Setting(), lambda _: not job.run_for(0.05)) is None
     assert job.counters[0].read() is not None, "they were left unread"
-    assert observer.cards[0].energy_j > 0
+    assert observer.used[0].energy_j > 0
 
 
 @pytest.mark.parametrize(("model", "known"), [("h100", True), ("p100", False)])
 def test_the_counter_bridges_a_suspension_and_without_one_the_energy_is_unknown(model, known):
     job, observer = modelled(model)
-    observer.start()
     observer.observe(Setting(), job.run_for)
     before_j = job.energy_j
     seen = observer.observe(Setting(), lambda _: job.run_for(30))
@@ -137,6 +133,6 @@ def test_the_counter_bridges_a_suspension_and_without_one_the_energy_is_unknown(
 def test_caps_stay_within_policy_and_the_limit_found_and_include_the_ceiling():
     (gpu,) = backend_for("h100").survey(wanted=[0])
     gpu.power_limit_w = 650
-    caps_w = options_for(Goal(max_power=433.5), [gpu], {"power_limit_w": [301, 500, 700]}, server=False).caps_w
+    caps_w = options_for(Goal(max_power=433.5), Offer([gpu], {"power_limit_w": [301, 500, 700]}), None).caps_w
     assert (caps_w[0], caps_w[-1]) == (301, 650)
     assert 433 in caps_w

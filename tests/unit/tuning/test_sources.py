@@ -10,7 +10,7 @@ from orchestrator.errors import InputError
 from orchestrator.tuning.sources.choice import PaceOptions
 from orchestrator.tuning.sources.counted import Counts
 from orchestrator.tuning.sources.printed import LogFollower, PrintedWork
-from orchestrator.tuning.sources.scraped import PageReader, page_at
+from orchestrator.tuning.sources.scraped import PageReader, page_at, seconds_in_unit_of
 from orchestrator.tuning.sources.source import Told
 
 
@@ -185,16 +185,81 @@ def test_sources_that_cannot_work_are_refused(options, attached, words):
         PaceOptions(**options).check(attached)
 
 
+def test_a_metrics_page_marks_a_server_unless_the_user_says_otherwise():
+    assert PaceOptions().serves is None
+    assert PaceOptions(metrics="8000").serves is True
+    assert PaceOptions(metrics="8000", server=False).serves is False
+
+
+def test_output_that_came_too_fast_is_an_unknown_count_and_not_a_small_one():
+    source = PrintedWork("item", "a log")
+    hear = source.hearer()
+    hear(b"item\n" * 3, 1.0, False)
+    hear(b"item\n" * 3, 2.0, False)
+    assert source.take().work == 3
+    hear(b"item\n" * 400 + b"it", 3.0, True)
+    hear(b"em\nitem\n", 3.1, False)
+    hear(b"item\n", 3.2, False)
+    assert source.take().work is None
+    hear(b"item\n" * 5, 4.0, False)
+    assert source.take().work == 5
+    assert "too fast" in source.notes()[0]
+
+
+TRITON = """# TYPE nv_inference_request_success counter
+nv_inference_request_success{{model="a",version="1"}} {}
+# TYPE nv_inference_request_duration_us counter
+nv_inference_request_duration_us{{model="a",version="1"}} {}
+"""
+
+
+def test_tritons_counter_of_microseconds_is_divided_by_its_requests():
+    reader = PageReader(None, "nv_inference_request_duration_us")
+    reader.read(TRITON.format(100, 9_000_000), 1.0)
+    assert reader.take().latency_s is None
+    reader.read(TRITON.format(104, 9_100_000), 1.5)
+    assert reader.take().latency_s == pytest.approx(0.025)
+
+
+def test_a_counter_with_nothing_to_divide_it_by_is_no_latency():
+    registry = CollectorRegistry()
+    spent, reader = Counter("busy_seconds", "", registry=registry), PageReader(None, "busy_seconds")
+    for t_s in range(3):
+        spent.inc(2)
+        reader.read(generate_latest(registry).decode(), t_s)
+        assert reader.take().latency_s is None
+    assert "is a counter" in reader.notes()[-1]
+
+
+def test_a_histogram_of_milliseconds_gives_seconds_and_a_rule_on_it_says_that_it_judges_the_mean():
+    registry = CollectorRegistry()
+    histogram = Histogram("first_response_ms", "", registry=registry)
+    reader = PageReader(None, "first_response_ms", {"first_response_ms"})
+    for t_s in range(2):
+        histogram.observe(40)
+        reader.read(generate_latest(registry).decode(), t_s)
+    assert reader.take()[2:] == (pytest.approx(0.04), {"first_response_ms": 40})
+    assert "judges its mean" in reader.notes()[0]
+
+
 @pytest.mark.parametrize(
-    ("options", "command", "expected"),
+    "name",
     [
-        ({}, "python train.py", False),
-        ({}, "/opt/bin/vllm serve model", True),
-        ({}, "python -m vllm.entrypoints.openai.api_server", True),
-        ({}, "vllm bench throughput", False),
-        ({"metrics": "8000"}, "python mine.py", True),
-        ({"metrics": "8000", "server": False}, "python train.py", False),
+        "vllm:avg_generation_throughput_toks_per_s",
+        "sglang:gen_throughput",
+        "llamacpp:predicted_tokens_seconds",
+        "vllm:request_prompt_tokens",
+        "vllm:num_requests_waiting",
+        "requests_per_second",
     ],
 )
-def test_a_server_is_recognised(options, command, expected):
-    assert PaceOptions(**options).is_server(command.split()) is expected
+def test_a_rate_or_a_size_is_refused_as_a_latency(name):
+    with pytest.raises(InputError, match="not named as a time"):
+        PaceOptions(metrics="8000", latency=name).check(attached=False)
+
+
+@pytest.mark.parametrize(
+    "name", ["vllm:time_per_output_token_seconds", "tgi_request_duration", "sglang:inter_token_latency_seconds"]
+)
+def test_a_time_is_taken_as_a_latency(name):
+    assert seconds_in_unit_of(name) == 1

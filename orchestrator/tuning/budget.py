@@ -1,0 +1,151 @@
+"""The learner's policy: which level a phase takes next, and for how long.
+
+The job may end at any moment, so time is spent only after it has been earned.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from orchestrator.tuning import ranks
+from orchestrator.tuning.belief import Belief, Curve
+from orchestrator.tuning.goals import Aim
+from orchestrator.tuning.veto import CAUTION, Allowance
+
+SPEND_OVER = 0.15
+"""Time in hand, or owed, is spread over this share of the job so far. Steady settings save more than swings."""
+LONGEST_STEP = 0.2
+"""How much deeper than any level measured the next may be."""
+OPTIMISM = 0.5
+"""Deviations of benefit credited to a level that is little known, so that it gets tried."""
+LEAST_GAIN = 0.003
+"""A level that promises less is not worth leaving the baseline for."""
+BASELINE_SHARE = (0.02, 1 / 3)
+PLENTY = 0.1
+"""With this share of the limit still unspent, a margin costs nothing, and the baseline's share is halved."""
+LONGEST_HOLD = 0.5
+"""As a share of the time that the phase has run, so that a young belief is soon tested again."""
+LEAST_LIMIT = 0.004
+"""Holds are sized as for this limit where it is lower."""
+
+
+class Demand(NamedTuple):
+    """One phase's claim on the limit."""
+
+    time_s: float
+    belief: Belief
+    time: Curve
+    """The belief's curve by which its time is charged: the signal's if that is trusted, or else the bound."""
+    hoped: Curve
+    """That by which a level is chosen. It is the signal's also while that may yet earn trust."""
+    deepest: float
+    """The greatest depth that it may take now."""
+    dispute: float = 0.0
+    """The share of the bound that is charged on top, because a second signal shows more slowdown."""
+    cut_short: int = 0
+    """How many comparisons running the veto has ended. Each makes the next wait for twice as much time in hand."""
+
+    @property
+    def loss(self) -> np.ndarray:
+        """The share of the time that each level loses."""
+        return -np.expm1(-np.maximum(self.time.mean, 0) - self.dispute * self.belief.bound.mean)
+
+    @property
+    def worst_loss(self) -> np.ndarray:
+        """The same if the belief is too hopeful by CAUTION deviations."""
+        bound = self.belief.bound
+        worst = self.time.mean + CAUTION * self.time.deviation + self.dispute * bound.mean
+        return -np.expm1(-np.clip(worst, 0, bound.mean + bound.deviation))
+
+    def cost(self, aim: Aim) -> np.ndarray:
+        """The change in the objective at each level. It is infinite where the level is not worth taking."""
+        belief, time = self.belief, self.hoped
+        cost = aim.energy * belief.log_energy(time) + aim.time * time.mean
+        cost -= OPTIMISM * np.hypot(aim.energy * belief.power.deviation, (aim.energy + aim.time) * time.deviation)
+        return np.where((belief.depths > 0) & (belief.depths <= self.deepest) & (cost < -LEAST_GAIN), cost, np.inf)
+
+
+class Plan(NamedTuple):
+    level: int
+    hold_s: float
+
+
+def _hold_s(own: Demand, allowance: Allowance, slice_s: float) -> float:
+    """A baseline share b forgoes b of the saving, and leaves a margin that falls as √b. This balances the two."""
+    noise = own.time.noise_variance * slice_s / (max(allowance.rate, LEAST_LIMIT) ** 2 * allowance.job_s)
+    share = noise ** (1 / 3)
+    if allowance.in_hand_s > PLENTY * allowance.rate * allowance.job_s:
+        share /= 2
+    share = min(max(share, BASELINE_SHARE[0]), BASELINE_SHARE[1])
+    return float(min(slice_s / share - 3 * slice_s, LONGEST_HOLD * own.time_s))
+
+
+def _comparable(own: Demand, allowance: Allowance, slice_s: float) -> np.ndarray:
+    """The levels at which the veto would let a comparison run to its end."""
+    over = own.worst_loss - allowance.rate
+    return np.maximum(over, 2 * over - allowance.rate) * slice_s * 2**own.cut_short <= allowance.until_veto_s
+
+
+def plan(own: Demand, phases_s: float, aim: Aim, allowance: Allowance, slice_s: float) -> Plan | None:
+    """None if the phase should stay at the baseline for now.
+
+    `phases_s` is the time of all phases together. They share the limit equally, and what one leaves comes to hand.
+    """
+    rate, job_s, in_hand_s = allowance.rate, allowance.job_s, allowance.in_hand_s
+    hold_s = _hold_s(own, allowance, slice_s)
+    round_s = hold_s + 3 * slice_s
+    target = rate + in_hand_s / max(round_s, SPEND_OVER * job_s)
+    most = rate + in_hand_s / round_s if in_hand_s > 0 else target
+    tuned_share = 1 - slice_s / round_s
+    fits = tuned_share * own.loss <= min(most, target * job_s / phases_s)
+    # Were the belief too hopeful, the whole job should still end within the grace.
+    fits &= tuned_share * own.worst_loss <= most + allowance.grace * (job_s + round_s) / round_s
+    fits &= _comparable(own, allowance, slice_s)
+    if allowance.steady:
+        fits &= own.worst_loss <= allowance.steady_loss
+    cost = np.where(fits, own.cost(aim), np.inf)
+    level = int(cost.argmin())
+    return Plan(level, hold_s) if np.isfinite(cost[level]) else None
+
+
+def probe(own: Demand, depth: float, allowance: Allowance, slice_s: float) -> Plan | None:
+    """A comparison with no hold, deep enough for a live signal to fall. None until it can be afforded."""
+    level = int(np.abs(own.belief.depths - depth).argmin())
+    return Plan(level, 0.0) if _comparable(own, allowance, slice_s)[level] else None
+
+
+def shared_level(own: Demand, aim: Aim, allowance: Allowance, unmeasured_s: float) -> int | None:
+    """The level of a rank's next round, which no comparison will check for `unmeasured_s`. None if none is worth it."""
+    belief, cost = own.belief, own.cost(aim)
+    free = -np.expm1(-belief.bound.mean) <= allowance.rate
+    fits = free
+    if not allowance.steady and allowance.in_hand_s > 0:
+        unspent_share = allowance.in_hand_s / (allowance.rate * allowance.job_s)
+        deeper = belief.depths <= ranks.depth_for(-math.log1p(-allowance.rate), unspent_share)
+        deeper &= own.loss <= allowance.rate + allowance.in_hand_s / ranks.ROUND_S
+        deeper &= (own.worst_loss - allowance.rate) * unmeasured_s <= allowance.until_veto_s
+        fits = free | deeper
+    # What the signal shows may be another rank's doing, so it cannot talk this one out of what the bound allows.
+    bounded_cost = own._replace(hoped=belief.bound).cost(aim)
+    levels = [int(np.where(*one, np.inf).argmin()) for one in ((fits, cost), (free, bounded_cost))]
+    usable = [level for level, costs in zip(levels, (cost, bounded_cost), strict=True) if np.isfinite(costs[level])]
+    return max((level for level in usable if fits[level]), default=None)
+
+
+def fixed_level(demands: Sequence[Demand], unmeasured_s: float, aim: Aim, allowance: Allowance) -> int | None:
+    """The best level that keeps the limit if the whole job runs at it. Work in no phase is taken at the bound."""
+    longest = max(demands, key=lambda demand: demand.time_s)
+    lost_s, cost = unmeasured_s * -np.expm1(-longest.belief.depths), np.zeros(len(longest.belief.depths))
+    for demand in demands:
+        lost_s += demand.time_s * demand.worst_loss
+        cost += demand.time_s * (aim.energy * demand.belief.log_energy(demand.time) + aim.time * demand.time.mean)
+    cost = np.where((lost_s <= allowance.rate * allowance.job_s) & np.isfinite(longest.cost(aim)), cost, np.inf)
+    level = int(cost.argmin())
+    return level if cost[level] < 0 else None
+
+
+def hopeless(demand: Demand, aim: Aim) -> bool:
+    """Whether no level is believed to be worth taking, however much time is in hand."""
+    return not np.isfinite(demand.cost(aim)).any()

@@ -1,0 +1,387 @@
+"""The tuner: a pure function of the observations that it has been given.
+
+Each phase's learner, or the schedule that ranks share, proposes a level. The veto holds it to the limit, going by the
+ledger.
+"""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from orchestrator.records import Json, Setting
+from orchestrator.tuning import ledger, ranks, veto
+from orchestrator.tuning import memory as memories
+from orchestrator.tuning.goals import Requirements, aim_of
+from orchestrator.tuning.guards import Guards, Settling
+from orchestrator.tuning.kind import Evidence, doubt_text
+from orchestrator.tuning.ladder import BASELINE, Ladder
+from orchestrator.tuning.learner import Learner
+from orchestrator.tuning.ledger import Z_95, Entry, Figure, Ledger
+from orchestrator.tuning.phases import IDLE, Detector, Placed
+from orchestrator.tuning.records import (
+    CALM_PERIOD_S,
+    PERIOD_S,
+    Decision,
+    JobKind,
+    Observation,
+    Options,
+    Outcome,
+    Peers,
+    Signal,
+    Span,
+    State,
+)
+from orchestrator.tuning.signals import LABELS, Verdict, work_done
+from orchestrator.tuning.timeline import Timeline
+from orchestrator.tuning.traits import Mean
+from orchestrator.units import some_of
+
+REST_S = 2.0
+"""How long a phase stays at the baseline before a refusal, or an empty budget, is looked at again."""
+LONGEST_GAP_S = 5.0
+"""An observation that is longer, or later, says that the observer was held up. It is counted but not compared."""
+NO_POWER = "the card reports no power or no clock, so nothing is changed"
+NO_KNOB = "no setting takes, so nothing is changed"
+DISTRUST = {
+    Verdict.CONTRADICTED: "At times {} disagreed with the card's other counters, so neither was trusted.",
+    Verdict.FLAT: "At times {} did not fall even at a very low clock, so it was not trusted.",
+}
+
+
+class _Fixed(NamedTuple):
+    """One setting for the whole job, with what it is believed to save and to draw."""
+
+    setting: Setting
+    saving: Figure | None = None
+    power_w: float | None = None
+
+
+class Tuner:
+    def __init__(self, options: Options, memory: Json | None = None) -> None:
+        """`memory` is what `memory()` gave for an earlier job of the same name."""
+        self.evidence = Evidence(options.server)
+        self.requirements = Requirements(options)
+        self._options = options
+        self._aim = aim_of(options)
+        self._remembered = memories.read(memory)
+        self._ladder = Ladder(options)
+        self._guards = Guards(options)
+        self._settling = Settling()
+        self._detector = Detector()
+        self._timeline = Timeline()
+        self._ledger = Ledger()
+        self._learners: dict[int, Learner] = {}
+        self._learning_as = (self.evidence.kind, self.evidence.peers)
+        self._baseline_paces: dict[int, tuple[Signal, Mean]] = {}
+        self._retired_comparisons = 0
+        self._notes: dict[str, None] = {}
+        self._decision = Decision(Setting(), State.WATCHING, "starting")
+        self._time_s = self._baseline_s = 0.0
+        self._energy_j: float | None = None
+        self._signal_s: dict[Signal | None, float] = defaultdict(float)
+        self._last: Placed | None = None
+        self._latest: Observation | None = None
+        self._has_set = False
+
+    def offer(self, options: Options, memory: Json | None = None) -> None:
+        """Change what may be set, as when a lease is granted or the job starts on another GPU. The ledger stays."""
+        if options != self._options:
+            self._options, self._guards, self.requirements.gpus = options, Guards(options), options.gpus
+            self._remembered = self._remembered or memories.read(memory)
+            self._start_again(Ladder(options))
+
+    def observe(self, seen: Observation, may_set: bool = True) -> Decision:
+        """`may_set` is false while the GPUs are not ours. What has been learned then waits for their return."""
+        if not seen.duration_s > 0:
+            return self._decision
+        seen = self._latest = seen.plausible()
+        self._time_s += seen.duration_s
+        self._has_set = self._has_set or not seen.setting.untouched
+        if seen.energy_j is not None:
+            self._energy_j = (self._energy_j or 0.0) + seen.energy_j
+        if self.requirements.rules:
+            self.requirements.update(seen)
+        self.evidence.add(seen)
+        if self._learning_as != (self.evidence.kind, self.evidence.peers):
+            self._learning_as = (self.evidence.kind, self.evidence.peers)
+            self._aim = aim_of(self._options, self.evidence.kind is JobKind.REQUESTS)
+            self._start_again(self._ladder)
+        for placed in self._detector.place(seen):
+            self._take(placed)
+        if may_set and (failure := self._guards.check(seen, self._decision.setting, self._ladder)):
+            self._notes[failure[1]] = None
+            self._start_again(failure[0])
+        self._decision = self._decide(seen) if may_set else self._watch()
+        return self._decision
+
+    @property
+    def period_s(self) -> float:
+        """How long the next observation should be."""
+        number = self._detector.current
+        round_ = self._learners[number].round if number in self._learners else None
+        in_doubt = number is None or self._detector.held_back or (round_ and not round_.compared)
+        period_s = PERIOD_S if in_doubt else CALM_PERIOD_S
+        if self._latest and self._ladder.values and self.evidence.peers is not Peers.NONE:
+            return ranks.period_s(self._latest, period_s)
+        return period_s
+
+    def _take(self, placed: Placed) -> None:
+        seen, number, typical = placed
+        last, self._last = self._last, placed
+        settled_s = self._settling.add(seen)
+        late = last is not None and seen.end_s - last.seen.end_s > LONGEST_GAP_S
+        if last and (last.phase != number or late) and last.phase in self._learners:
+            self._learners[last.phase].interrupt()
+        level = self._ladder.level(seen.setting)
+        if level == BASELINE:
+            self._baseline_s += seen.duration_s
+        pace = None
+        if number != IDLE:
+            learner = self._learner(number)
+            learner.add(seen, level, settled_s, typical and not late)
+            self._signal_s[learner.reported_signal] += seen.duration_s
+            if learner.signal:
+                pace = self._relative_pace(placed, learner.signal, level == BASELINE)
+        self._timeline.add(seen, number, level == BASELINE, pace)
+
+    def _relative_pace(self, placed: Placed, signal: Signal, at_baseline: bool) -> tuple[float, float] | None:
+        """An amount of work, and the amount that the baseline would have done in the same time."""
+        seen, working_s = placed.seen, self.evidence.working_s(placed.seen)
+        amount = seen.latency_s and working_s / seen.latency_s if signal is Signal.LATENCY else work_done(signal, seen)
+        if amount is None or not working_s:
+            return None
+        known = self._baseline_paces.get(placed.phase)
+        if known is None or known[0] is not signal:
+            known = self._baseline_paces[placed.phase] = (signal, Mean())
+        usual = known[1]
+        if at_baseline and placed.typical:
+            usual.add(amount / working_s, working_s)
+        return (amount, usual.value * working_s) if usual.value else None
+
+    def _learner(self, number: int) -> Learner:
+        if number not in self._learners:
+            for forgotten in self._learners.keys() - self._detector.phases.keys():
+                self._retire(forgotten)
+            self._learners[number] = Learner(self._ladder, self._options, self.evidence, self._ledger)
+        return self._learners[number]
+
+    def _retire(self, number: int) -> None:
+        learner = self._learners.pop(number)
+        learner.retire()
+        self._baseline_paces.pop(number, None)
+        self._retired_comparisons += learner.comparisons
+
+    def _start_again(self, ladder: Ladder) -> None:
+        for number in list(self._learners):
+            self._retire(number)
+        self._ladder = ladder
+
+    def _watch(self) -> Decision:
+        for learner in self._learners.values():
+            learner.close()
+        number = self._detector.current
+        if not number:
+            return Decision(Setting(), State.WATCHING if number is None else State.IDLE, "only watching", number)
+        learner = self._learner(number)
+        if learner.ready:
+            learner.renew()
+        return Decision(Setting(), State.WATCHING, "only watching", number, learner.reported_signal)
+
+    def _decide(self, seen: Observation) -> Decision:
+        number, baseline = self._detector.current, self._ladder.baseline
+        if number == IDLE:
+            return Decision(baseline, State.IDLE, "the GPU is idle", IDLE)
+        if number is None:
+            return Decision(baseline, State.WATCHING, "learning the job at the baseline")
+        learner = self._learner(number)
+        if unmet := self.requirements.unmet:
+            self._notes[f"The GPU was at the baseline whenever {unmet} was not known to hold."] = None
+            learner.back_off()
+            learner.rest_s = REST_S
+            return Decision(baseline, State.BASELINE, f"{unmet} is not known to hold", number, learner.reported_signal)
+        if learner.ready and self.evidence.known:
+            self._propose(number, learner, seen)
+        if self._vetoed(learner):
+            learner.veto()
+            if self.evidence.peers is Peers.NONE:
+                learner.rest_s = REST_S
+            else:  # the other ranks go on slowing the job, so this one's baseline would win nothing back
+                self._propose(number, learner, seen)
+        return self._explained(number, learner, seen)
+
+    def _entry(self) -> Entry:
+        return self._ledger.total(self.evidence.kind, self.evidence.queueing)
+
+    def _allowance(self, learner: Learner) -> veto.Allowance:
+        of_latency = learner.signal is Signal.LATENCY and learner.account.trusted
+        allowance = veto.allowance(self._entry(), self.evidence, self._aim.limit, of_latency)
+        shares_baselines = self.evidence.peers is Peers.SCHEDULED and self.evidence.kind is JobKind.BATCH
+        return allowance._replace(steady=False) if shares_baselines and learner.account.trusted else allowance
+
+    def _vetoed(self, learner: Learner) -> bool:
+        if learner.round is None or (level := learner.round.wanted) == BASELINE:
+            return False
+        held_back_s = sum(seen.duration_s for seen in self._detector.held_back)
+        loss = learner.worst_loss(level, in_doubt=bool(held_back_s))
+        allowance = self._allowance(learner)
+        if self.evidence.peers is not Peers.NONE and learner.worst_loss(level, in_doubt=True) <= allowance.steady_loss:
+            return False
+        return allowance.forbids(loss, CALM_PERIOD_S + held_back_s)
+
+    def _propose(self, number: int, learner: Learner, seen: Observation) -> None:
+        """Begin the phase's next round, or leave it at the baseline for a while."""
+        fresh = learner.renew() and not learner.comparisons
+        learner.rest_s = REST_S
+        if fresh and memories.recall(self._remembered, self._detector.phases[number].mark, self._ladder, learner):
+            self._notes["It started from an earlier tuning; the figures are this job's own."] = None
+        if (own := learner.demand()) is None:
+            return
+        from orchestrator.tuning import budget
+
+        allowance, slice_s = self._allowance(learner), learner.slice_cost_s
+        phases_s = sum(other.working_s for other in self._learners.values() if other.belief)
+        if self.evidence.peers is not Peers.NONE:
+            if (level := budget.shared_level(own, self._aim, allowance, ranks.unmeasured_s(seen))) is not None:
+                learner.begin_shared(level, seen)
+        elif learner.probe_depth and not allowance.steady and self.evidence.kind is JobKind.BATCH:
+            if plan := budget.probe(own, learner.probe_depth, allowance, slice_s):
+                learner.begin(*plan, probing=True)
+        elif plan := budget.plan(own, phases_s, self._aim, allowance, slice_s):
+            learner.begin(*plan)
+        if learner.round:
+            learner.rest_s = 0.0
+        elif budget.hopeless(own, self._aim):
+            learner.reconsider()
+
+    def _explained(self, number: int, learner: Learner, seen: Observation) -> Decision:
+        level = learner.round.wanted if learner.round else BASELINE
+        if self.evidence.peers is not Peers.NONE and ranks.at_baseline(seen):
+            level = BASELINE
+        if level != BASELINE:
+            state, reason = State.TUNED, "the best setting that the limit allows"
+        elif learner.round:
+            state, reason = State.BASELINE, "comparing with the baseline"
+        elif not self._options.clocks_mhz and not self._options.caps_w:
+            state, reason = State.WATCHING, "only watching"
+        elif not self._ladder.values:
+            state, reason = State.REFUSED, NO_KNOB
+        elif learner.belief:
+            state, reason = State.BASELINE, "no setting is worth its slowdown just now"
+        elif learner.traits.baseline_s < LONGEST_GAP_S or learner.comparisons:
+            state, reason = State.WATCHING, "learning this phase at the baseline"
+        else:
+            state, reason = State.REFUSED, NO_POWER
+        if state is State.REFUSED:
+            self._notes[f"For some or all of the job, {reason}."] = None
+        if learner.signal and (distrust := DISTRUST.get(learner.account.trust.verdict)):
+            self._notes[distrust.format(LABELS[learner.signal])] = None
+        return Decision(self._ladder.setting(level), state, reason, number, learner.reported_signal)
+
+    def _slowdown(self, entry: Entry, signal: Signal | None) -> Figure:
+        evidence = self.evidence
+        if evidence.kind is JobKind.BATCH:
+            figure = ledger.slowdown(entry, self._time_s)
+        else:
+            figure = ledger.slowdown(entry, evidence.busy_s, 1.0 if signal is Signal.LATENCY else evidence.queueing)
+        if evidence.peers is Peers.NONE or not entry.lost_s.below:
+            return figure
+        # Without a signal this rank knows only its own bound. The others may have used all of the limit.
+        low_pct, high_pct = figure.ci_pct
+        return figure._replace(ci_pct=(low_pct, max(high_pct, self._options.max_slowdown_pct)))
+
+    def _fixed(self) -> _Fixed:
+        """The tuner mixes levels to spend its limit, so none of them need keep it by itself."""
+        measured = [learner for learner in self._learners.values() if learner.belief]
+        if not any(learner.comparisons for learner in measured):
+            return _Fixed(self._ladder.baseline)
+        from orchestrator.tuning import budget
+
+        demands = [demand for learner in measured if (demand := learner.demand())]
+        longest = max(measured, key=lambda learner: learner.time_s)
+        allowance = self._allowance(longest)
+        unmeasured_s = max(0.0, self.evidence.busy_s - sum(demand.time_s for demand in demands))
+        level = budget.fixed_level(demands, unmeasured_s, self._aim, allowance)
+        if level is None:
+            return _Fixed(self._ladder.baseline)
+        saved_j = error_j = 0.0
+        for learner, demand in zip(measured, demands, strict=True):
+            belief, busy_s = demand.belief, learner.time_s - learner.lost_s
+            baseline_j = (learner.traits.mean("power_w") or 0.0) * busy_s
+            saved_j -= baseline_j * math.expm1(belief.log_energy(demand.time)[level])
+            error_j += baseline_j * math.hypot(belief.power.deviation[level], demand.time.deviation[level])
+        setting, baseline_j = self._ladder.setting(level), (self._energy_j or 0.0) + self._entry().saved_j.value
+        if not 0 < saved_j < baseline_j:
+            return _Fixed(setting)
+        low_pct, pct, high_pct = (100 * (saved_j + errors * error_j) / baseline_j for errors in (-Z_95, 0, Z_95))
+        return _Fixed(setting, Figure(pct, (low_pct, high_pct)), (baseline_j - saved_j) / self._time_s)
+
+    def outcome(self, metered_j: float | None = None) -> Outcome:
+        """`metered_j` is the job's energy, where that is known for more of its time than the observations cover."""
+        entry, energy_j = self._entry(), metered_j or self._energy_j
+        comparisons = self._retired_comparisons + sum(learner.comparisons for learner in self._learners.values())
+        signal = max(self._signal_s, key=self._signal_s.__getitem__, default=None)
+        slowdown = self._slowdown(entry, signal) if comparisons or entry.most_lost_s else None
+        saving = ledger.saving(entry, energy_j) if comparisons and energy_j else None
+        held_s = sum(seen.duration_s for seen in self._detector.held_back if seen.setting == self._ladder.baseline)
+        fixed = self._fixed()
+        return Outcome(
+            time_s=self._time_s,
+            energy_j=energy_j,
+            baseline_s=self._baseline_s + held_s,
+            comparisons=comparisons,
+            signal=signal,
+            signal_uncertainty_pct=100 * Z_95 * entry.lost_s.systematic / self._time_s if slowdown else None,
+            saved_j=entry.saved_j.value if saving else None,
+            energy_saving_pct=saving.pct if saving else None,
+            energy_saving_ci_pct=saving.ci_pct if saving else None,
+            slowdown_pct=slowdown.pct if slowdown else None,
+            slowdown_ci_pct=slowdown.ci_pct if slowdown else None,
+            setting=fixed.setting,
+            phases=tuple(learner.summary(number) for number, learner in sorted(self._learners.items())),
+            notes=(*self._notes, *self._meanings(signal)),
+            tuned=self._has_set,
+            job_kind=self.evidence.kind if self.evidence.known else None,
+            limit_kept=veto.limit_kept(slowdown, self._aim.limit) if slowdown else True,
+            fixed_saving_pct=fixed.saving.pct if fixed.saving else None,
+            fixed_saving_ci_pct=fixed.saving.ci_pct if fixed.saving else None,
+            fixed_power_w=fixed.power_w,
+        )
+
+    def _meanings(self, signal: Signal | None) -> list[str]:
+        notes, evidence = [], self.evidence
+        if not self._ladder.baseline.untouched:
+            notes.append(
+                f"The power ceiling comes first, so the baseline is {self._ladder.baseline}. "
+                "What the ceiling itself costs and saves is not in these figures."
+            )
+        if names := self.requirements.unknown_names:
+            notes.append(f"--require: nothing gave a value of {some_of(names)}.")
+        if self._guards.ceiling_broken:
+            notes.append("At times nothing that could be set kept the power ceiling.")
+        if not evidence.known:
+            return notes
+        if evidence.doubt:
+            notes.append(doubt_text(evidence.doubt))
+        if evidence.kind is JobKind.REQUESTS and signal is Signal.LATENCY:
+            notes.append("Clients set the pace, so the slowdown is that of the server's latency.")
+        elif evidence.kind is JobKind.REQUESTS and evidence.busy_s:
+            notes.append(
+                "Clients set the pace, so the slowdown is that of their latency. Queueing is taken to make that "
+                f"{evidence.queueing:.1f} times the GPU's own slowdown, which errs on the high side."
+            )
+        if evidence.peers is Peers.SCHEDULED:
+            notes.append("The job is one rank of several, so it returned to the baseline when the others did.")
+        elif evidence.peers is Peers.UNSYNCHRONISED:
+            notes.append(
+                "The job is one rank of several, and this node's clock is not synchronised with theirs, so the GPU's "
+                "clock was lowered by no more than the limit."
+            )
+        return notes
+
+    def timeline(self) -> tuple[Span, ...]:
+        return self._timeline.spans()
+
+    def memory(self) -> Json:
+        phases = self._detector.phases
+        known = [(phases[number].mark, learner) for number, learner in self._learners.items() if number in phases]
+        return memories.write(self._ladder, known)

@@ -1,0 +1,146 @@
+"""What a phase looks like at the baseline, and so which signal can follow its pace."""
+
+from collections import defaultdict, deque
+
+from orchestrator.tuning.kind import ALWAYS
+from orchestrator.tuning.records import Observation, Signal
+from orchestrator.tuning.rounds import report_time_s
+from orchestrator.tuning.signals import LEAST_ARITHMETIC_PCT, LEAST_DRAM_PCT, arithmetic_pct
+
+MEMORY_S = 30.0
+REFERENCE_MEMORY_S = 6.0
+"""The baseline's clock and power are followed more closely: a card's own limit moves them with the data."""
+FEWEST_CLOCKS = 4
+CLOCKS_KEPT = 12
+STALL_BELOW = 0.8
+RARE_STALLS = 0.25
+"""An observation less busy than STALL_BELOW of the usual is a stall, if no more than RARE_STALLS of them are."""
+BUSY_MARGIN = 1.05
+TINY_KERNELS = 0.25
+FREQUENT_S = 5.0
+"""Work that is reported less often makes comparisons slow, so DRAM traffic is preferred to it."""
+OVERDUE = 4.0
+"""A count has stopped when it is this many of its usual gaps late, and FREQUENT_S more."""
+
+
+def bound_share(seen: Observation) -> float:
+    """The share of the time that a lower clock can stretch: that in which the card is busy, and a little more.
+
+    Where utilisation is far above the engine's counter, the job launches tiny kernels, and the gaps stretch too.
+    """
+    busy, utilised = seen.busy_share, (seen.gpu_util_pct or 0.0) / 100
+    return 1.0 if utilised > busy + TINY_KERNELS else min(1.0, max(busy, utilised) * BUSY_MARGIN)
+
+
+class Mean:
+    """Over the last `memory_s`, roughly."""
+
+    def __init__(self, memory_s: float = MEMORY_S) -> None:
+        self.value: float | None = None
+        self.time_s = 0.0
+        self._memory_s = memory_s
+
+    def add(self, value: float | None, duration_s: float) -> None:
+        if value is not None:
+            self.time_s += duration_s
+            share = min(1.0, duration_s / min(self.time_s, self._memory_s))
+            self.value = value if self.value is None else self.value + share * (value - self.value)
+
+
+class Reports:
+    """How often something arrives while a phase runs."""
+
+    def __init__(self) -> None:
+        self.gap_s = Mean()
+        self._last_s: float | None = None
+        self._silent_s = 0.0
+
+    def interrupt(self) -> None:
+        self._last_s = None
+
+    def add(self, seen: Observation, arrived: bool) -> None:
+        self._silent_s += seen.duration_s
+        if arrived:
+            at_s = report_time_s(seen)
+            if self._last_s is not None and at_s > self._last_s:
+                self.gap_s.add(at_s - self._last_s, at_s - self._last_s)
+            self._last_s, self._silent_s = at_s, 0.0
+
+    @property
+    def usual_gap_s(self) -> float | None:
+        """None if they have not begun, or have stopped."""
+        gap_s = self.gap_s.value
+        return gap_s if gap_s is not None and self._silent_s <= OVERDUE * gap_s + FREQUENT_S else None
+
+
+class Traits:
+    def __init__(self, server: bool) -> None:
+        self._server = server
+        self._means: dict[str, Mean] = defaultdict(Mean)
+        self._means.update(achieved_mhz=Mean(REFERENCE_MEMORY_S), power_w=Mean(REFERENCE_MEMORY_S))
+        self.baseline_s = 0.0
+        self._clocks_mhz: deque[float] = deque(maxlen=CLOCKS_KEPT)
+        self._dips = Mean(2 * MEMORY_S)
+        self.work = Reports()
+        self.latencies = Reports()
+
+    def mean(self, name: str) -> float | None:
+        return self._means[name].value
+
+    def interrupt(self) -> None:
+        self.work.interrupt()
+        self.latencies.interrupt()
+
+    def working_share(self, seen: Observation) -> float:
+        """1, or how much of the usual work a stall held. One such in a short slice would swamp the comparison."""
+        usual_pct, busy_pct = self.mean("busy_pct"), seen.busy_pct
+        if self._server or not usual_pct or busy_pct is None:
+            return 1.0
+        dip = busy_pct < STALL_BELOW * usual_pct
+        self._dips.add(float(dip), seen.duration_s)
+        return busy_pct / usual_pct if dip and (self._dips.value or 0.0) <= RARE_STALLS else 1.0
+
+    def add_reports(self, seen: Observation) -> None:
+        self.work.add(seen, bool(seen.work))
+        if self._server:
+            self.latencies.add(seen, bool(seen.latency_s))
+
+    @property
+    def working_mhz(self) -> float | None:
+        """The clock under load. A card that is often idle may drop its clock then, so its highest of late is taken."""
+        if (self.mean("busy_pct") or 100.0) >= 100 * ALWAYS:
+            return self.mean("achieved_mhz")
+        return max(self._clocks_mhz) if len(self._clocks_mhz) >= FEWEST_CLOCKS else None
+
+    def add_baseline(self, seen: Observation) -> None:
+        self.baseline_s += seen.duration_s
+        if seen.achieved_mhz:
+            self._clocks_mhz.append(max(seen.achieved_mhz, seen.last_mhz or 0.0))
+        readings = {
+            "dram_pct": seen.counters.dram_pct or 0.0,
+            "arithmetic_pct": arithmetic_pct(seen) or 0.0,
+            "achieved_mhz": seen.achieved_mhz,
+            "busy_pct": seen.busy_pct,
+            "bound_share": bound_share(seen),
+            "latency_s": seen.latency_s,
+            "power_w": None if seen.energy_j is None else seen.energy_j / seen.duration_s,
+        }
+        for name, value in readings.items():
+            self._means[name].add(value, seen.duration_s)
+
+    def signals(self) -> tuple[Signal | None, Signal | None]:
+        """The best signal of the pace, and the next best, against which it is checked."""
+        gap_s = self.work.usual_gap_s
+        offered = [
+            (Signal.LATENCY, self.latencies.usual_gap_s is not None),
+            # A server counts its work as requests end, and does more of it at a time when it is slowed.
+            (Signal.WORK, gap_s is not None and gap_s <= FREQUENT_S and not self._server),
+            (Signal.DRAM, (self.mean("dram_pct") or 0.0) >= LEAST_DRAM_PCT),
+            (Signal.WORK, gap_s is not None),
+        ]
+        signal = next((signal for signal, usable in offered if usable), None)
+        checks = [
+            (Signal.DRAM, signal is not Signal.DRAM and (self.mean("dram_pct") or 0.0) >= LEAST_DRAM_PCT),
+            (Signal.ARITHMETIC, (self.mean("arithmetic_pct") or 0.0) >= LEAST_ARITHMETIC_PCT),
+        ]
+        return signal, signal and next((witness for witness, usable in checks if usable), None)

@@ -1,0 +1,81 @@
+"""Jobs for the stand-in's GPUs that know nothing of sweepctl: jobs.py PROGRAM ARGUMENTS…
+
+Each works on the first GPU of CUDA_VISIBLE_DEVICES. Times are at the top clock.
+"""
+
+import ctypes
+import json
+import os
+import random
+import socket
+import sys
+import time
+
+GPU = int(os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
+LIBRARY = ctypes.CDLL("libnvidia-ml.so.1")
+
+
+def work(milliseconds):
+    LIBRARY.standin_work(GPU, round(1000 * milliseconds))
+
+
+def items(steps, step_ms, burst):
+    """A line of 1 kB for each item, and `burst` items in each step."""
+    for _ in range(int(steps)):
+        work(float(step_ms))
+        sys.stdout.write(f"item {'x' * 1000}\n" * int(burst))
+        sys.stdout.flush()
+
+
+def train(seconds, host=""):
+    """The GPU never waits, unless the host is `computing`. A host that is `listening` has a socket open."""
+    with socket.socket() as listener:
+        if host == "listening":
+            listener.bind(("127.0.0.1", 0))
+            listener.listen()
+        for _ in range(round(float(seconds) * 5)):
+            work(50 if host == "computing" else 200)
+            end_s = time.monotonic() + 0.15
+            while host == "computing" and time.monotonic() < end_s:
+                continue
+
+
+def bursts(seconds, path=os.devnull):
+    """Bursts of requests of 25 ms that come about as fast as they are served. It writes their latencies to `path`."""
+    rng, at_s, arrivals_s = random.Random(0), 0.0, []
+    while at_s < float(seconds):
+        for _ in range(rng.randint(10, 50)):
+            arrivals_s.append(at_s := at_s + rng.expovariate(1 / 0.025))
+        at_s += rng.uniform(0.5, 1.5)
+    began_s, latencies_s = time.monotonic(), []
+    for arrival_s in arrivals_s:
+        time.sleep(max(0.0, began_s + arrival_s - time.monotonic()))
+        work(25)
+        latencies_s.append(time.monotonic() - began_s - arrival_s)
+    with open(path, "w") as file:
+        json.dump(latencies_s, file)
+
+
+def rank(steps, step_ms, path=os.devnull):
+    """One of two ranks that wait for each other after every step. It writes when its steps began and ended."""
+    ours = int(os.environ["RANK"])
+    for name in ("to-0", "to-1"):
+        if not os.path.exists(name):
+            os.mkfifo(name)
+    hearing, telling = os.open(f"to-{ours}", os.O_RDWR), os.open(f"to-{1 - ours}", os.O_RDWR)
+
+    def meet():
+        os.write(telling, b".")
+        os.read(hearing, 1)
+
+    meet()
+    began_s = time.monotonic()
+    for _ in range(int(steps)):
+        work(float(step_ms))
+        meet()
+    with open(path, "w") as file:
+        json.dump([began_s, time.monotonic()], file)
+
+
+if __name__ == "__main__":
+    {"items": items, "train": train, "bursts": bursts, "rank": rank}[sys.argv[1]](*sys.argv[2:])
