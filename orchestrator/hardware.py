@@ -41,6 +41,12 @@ class GpuInfo:
     """A journal records changes. The limit and clocks given here are the card's own, to which it will return."""
     held: dict[str, list[int]] = field(default_factory=dict)
     """What a hold keeps set, by the names of the controls. The card is described under it."""
+    minor: int | None = None
+    """The number of its device file."""
+    power_profiles: list[int] = field(default_factory=list)
+    """The workload power profiles in force, which change what a Blackwell card does when left alone."""
+    found_lock_mhz: list[int] | None = None
+    """The lowest and highest clock of someone else's lock, where the card shows signs of one."""
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

@@ -116,8 +116,10 @@ class _GraphicsLock(Control):
         return gpu.has_graphics_lock
 
     def way_back(self, gpu: GpuInfo, found: Value | None, return_lock_mhz: Value | None) -> Value | None:
-        # A lock that the site had set cannot be read, so the site names it in its policy.
         return return_lock_mhz
+
+    def text(self, value: Value) -> str:
+        return f"{value[-1]} MHz"
 
 
 LIMIT = _PowerLimit("power_limit", "power limit")
@@ -215,6 +217,8 @@ def _graphics_range(gpu: GpuInfo, chosen: Chosen) -> Range | None:
     reachable_mhz = None
     if gpu.reachable_mhz is not None:
         reachable_mhz = next((clock for clock in clocks if clock >= gpu.reachable_mhz), None)
+    if gpu.found_lock_mhz is not None:
+        reachable_mhz = min(gpu.found_lock_mhz[1], reachable_mhz or clocks[-1])
     return Range(clocks[0], clocks[-1], tuple(clocks), reachable=reachable_mhz)
 
 

@@ -55,6 +55,10 @@ class Identity:
     def name(self) -> str:
         return user_name(self.uid)
 
+    def as_options(self) -> dict[str, Any]:
+        """What makes `Popen` start a process as this user."""
+        return {} if self.uid == os.geteuid() else {"user": self.uid, "group": self.gid, "extra_groups": self.groups}
+
     def give(self, path: os.PathLike[str]) -> None:
         """Hand over a file that we made inside a folder of ours."""
         if os.geteuid() == 0:

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -278,3 +278,21 @@ class Sweep:
         """What `status` reports: everything but the bulky parts."""
         brief = {name: value for name, value in vars(self).items() if name not in ("spec", "provenance")}
         return brief | {"simulated": self.simulated}
+
+
+@dataclass
+class Sum:
+    """One GPU's energy over a long time, and how much of the time that covers."""
+
+    energy_j: float = 0.0
+    metered_s: float = 0.0
+    from_counter: bool = True
+    power_w: float | None = None
+    """At the last reading."""
+    idle_j: float = 0.0
+    idle_s: float = 0.0
+    """The part of both in which the GPU did no work."""
+
+    def plus(self, other: "Sum", sign: int = 1) -> "Sum":
+        added = ("energy_j", "metered_s", "idle_j", "idle_s")
+        return replace(self, **{name: getattr(self, name) + sign * getattr(other, name) for name in added})

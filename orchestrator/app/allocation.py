@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from orchestrator.app import slurm
 from orchestrator.errors import DeniedError, InputError
 from orchestrator.gpu.backend import backend_for
-from orchestrator.gpu.device import GpuInfo, select
+from orchestrator.gpu.device import GpuInfo, UnknownOrderError, matching, select
 
 if TYPE_CHECKING:  # `exec` loads this module, and must start without pydantic
     from orchestrator.spec.model import Spec
@@ -18,15 +18,39 @@ if TYPE_CHECKING:  # `exec` loads this module, and must start without pydantic
 def allocated(present: list[GpuInfo], env: Mapping[str, str] = os.environ) -> list[GpuInfo]:
     """A Slurm job's GPUs. What Slurm itself noted counts, since a user can set CUDA_VISIBLE_DEVICES to anything."""
     noted = [word for word in env.get("SLURM_STEP_GPUS", env.get("SLURM_JOB_GPUS", "")).split(",") if word]
-    visible = backend_for().visible(present, env)
     if not noted:
-        if visible is not None:
+        if (visible := backend_for().visible(present, env)) is not None:
             return visible
         return [] if slurm.manages_gpus() else present
-    # Slurm's numbers are the node's. Where a control group hides the other cards, all that is left is the job's.
+    named = [word.strip() for word in env.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    by_uuid = [gpu for gpu in present if any(not word.isdigit() and matching([gpu], word) for word in [*named, *noted])]
+    # Slurm counts each instance of a split card, and each shard, as a device.
+    if any(gpu.mig for gpu in present) or "SLURM_SHARDS_ON_NODE" in env:
+        return by_uuid or _only_one(present, "this node shares cards between jobs")
+    # Where a control group hides the other cards, all that is left is the job's.
     if len(present) <= len(noted):
         return present
-    return [gpu for gpu in present if str(gpu.index) in noted or gpu.uuid in noted] or visible or []
+    by_device_file = sorted(present, key=lambda gpu: gpu.index if gpu.minor is None else gpu.minor)
+    candidates = [
+        [gpu for gpu in present if str(gpu.index) in noted],
+        [gpu for gpu in present if str(by_device_file.index(gpu)) in noted],
+    ]
+    if by_uuid and any(all(gpu in one for gpu in by_uuid) for one in candidates if one):
+        return next(one for one in candidates if all(gpu in one for gpu in by_uuid))
+    if not any(candidates):
+        return by_uuid
+    if by_uuid or candidates[0] != candidates[1]:
+        return _only_one(present, "the driver, the device files and the job's environment disagree")
+    return candidates[0]
+
+
+def _only_one(present: list[GpuInfo], doubt: str) -> list[GpuInfo]:
+    if len(present) > 1:
+        raise UnknownOrderError(
+            f"Slurm's numbers do not say which GPU is this job's, since {doubt}. "
+            "Ask the administrator to have Slurm name GPUs by UUID, or to confine each job to its devices."
+        )
+    return present
 
 
 def means_all(wanted: Sequence[int | str] | None) -> bool:
@@ -43,7 +67,9 @@ def usable(
     if wanted is not None and not means_all(wanted):
         chosen = [select(present, one) for one in wanted]
     else:
-        visible = backend_for().visible(present, env)
+        is_whole_job = "SLURM_JOB_ID" in env and len(env.get("CUDA_VISIBLE_DEVICES", "").split(",")) == len(own)
+        in_doubt = backend_for().doubt_about_visible(present, env)
+        visible = None if is_whole_job and in_doubt else backend_for().visible(present, env)
         chosen = own if visible is None else visible
     if not chosen and "SLURM_JOB_ID" in env:
         raise DeniedError("gpus: this Slurm job has no GPU. Ask for one with --gres=gpu:1.")

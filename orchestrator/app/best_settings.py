@@ -9,7 +9,7 @@ from orchestrator.errors import InputError
 from orchestrator.gpu.device import GpuInfo
 from orchestrator.lease.records import LeaseRecord
 from orchestrator.records import Sweep
-from orchestrator.results.sources import Found
+from orchestrator.results.sources import Found, study_to_apply
 
 GROUP_SEPARATOR = " + "
 """Between the names of the cards that one sweep measured together."""
@@ -49,7 +49,7 @@ def best_for(
     reference: str, changes: GoalChanges, gpus: Sequence[GpuInfo], warn: Callable[[str], None]
 ) -> list[Recommended]:
     """The answer for each GPU, unless it is simulated or from another model of card."""
-    answers = recommended_for(reference, changes, [gpu.uuid for gpu in gpus])
+    answers = recommended_for(study_to_apply(reference), changes, [gpu.uuid for gpu in gpus])
     _check_each(gpus, answers, warn)
     return answers
 

@@ -10,9 +10,10 @@ from orchestrator.daemon.client import TIMEOUT_S, Client
 from orchestrator.daemon.lease_client import DaemonLender
 from orchestrator.errors import InputError, LeaseEndedError, SweepctlError
 from orchestrator.gpu import rights
-from orchestrator.gpu.custody import RESTORE_PATIENCE_S, Custody
+from orchestrator.gpu.custody import Custody
 from orchestrator.gpu.device import Gpu, RefusedError, Writes
 from orchestrator.gpu.journal import Entry, Journal
+from orchestrator.gpu.undoing import RESTORE_PATIENCE_S
 from orchestrator.lease.borrowed import RELEASE_PATIENCE_S, Lease
 from orchestrator.lease.events import Cause
 from orchestrator.lease.records import LONGEST_NAME, Account, LeaseKind, Terms

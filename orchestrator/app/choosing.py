@@ -11,7 +11,7 @@ from orchestrator.lease.records import Asked, asked_for
 from orchestrator.lease.saving import Expectation
 from orchestrator.paths import Home
 from orchestrator.records import Json
-from orchestrator.results.sources import Found, find_study
+from orchestrator.results.sources import Found, check_is_meant, study_to_apply
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ def _from_tuning(reference: str, goal: GoalChanges, gpus: Sequence[GpuInfo]) -> 
 
     if (stored := find_tuning(reference)) is None:
         return None
+    check_is_meant(reference, stored.lease)
     stored.check_unchanged(goal)
     warnings: list[str] = []
     for gpu in gpus:
@@ -69,7 +70,7 @@ def _from_tuning(reference: str, goal: GoalChanges, gpus: Sequence[GpuInfo]) -> 
 
 
 def _from_study(reference: str, goal: GoalChanges, gpus: Sequence[GpuInfo]) -> Choice:
-    home, study = Home.find(), find_study(reference)
+    home, study = Home.find(), study_to_apply(reference)
     cards = [(gpu.index, gpu.uuid, gpu.name, gpu.driver) for gpu in gpus]
     key = kept_answers.fingerprint(study, (goal, cards))
     if answer := kept_answers.kept(home).get(key):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from orchestrator.analysis.goal_changes import GoalChanges
 from orchestrator.daemon.client import Client
-from orchestrator.errors import DeniedError, InputError, NotFoundError
+from orchestrator.errors import DeniedError, InputError
 from orchestrator.gpu import rights
 from orchestrator.paths import SYSTEM_ROOT, Home
 from orchestrator.scheduler.holds import HoldFiles, Holdings, HoldState
@@ -18,7 +18,6 @@ if TYPE_CHECKING:  # `status` loads this module, and must stay quick
 Wanted = list[int | str] | None
 Warn = Callable[[str], None]
 DAEMON_AWAY = "No daemon is running. Until one is, a hold does not expire, and is not set again if it is lost."
-OLD_DAEMON = "The running daemon is of a release without holds. Restart it: systemctl restart sweepctl"
 
 
 def _keeper(home: Home) -> "HoldKeeper":
@@ -41,20 +40,14 @@ def _refuse_if_read_only(uuids: Iterable[str]) -> None:
 
 
 def _ask(client: Client, *parts: str, body: object) -> Holdings:
-    try:
-        return Holdings.from_json(client.call("holds", *parts, body=body))
-    except NotFoundError:
-        raise InputError(OLD_DAEMON) from None
+    return Holdings.from_json(client.call("holds", *parts, body=body))
 
 
 def current(home: Home | None = None) -> Holdings:
     """The node's holds. Those who cannot reach the daemon read its files."""
     home = home or Home.find()
     if client := Client.find(home):
-        try:
-            return Holdings.from_json(client.call("holds"))
-        except NotFoundError:
-            return Holdings([], [])
+        return Holdings.from_json(client.call("holds"))
     if not os.environ.get("SWEEPCTL_HOME") and os.access(SYSTEM_ROOT / "holds", os.R_OK):
         home = Home.at(SYSTEM_ROOT)
     on_file = HoldFiles(home).read()

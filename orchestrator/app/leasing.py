@@ -254,13 +254,14 @@ def check_is_no_lease(reference: str) -> None:
 def cancel_lease(lease: LeaseRecord) -> LeaseRecord:
     """Put a lease's GPUs back from outside, and give its record then. Its job runs on."""
     client = Client.find(Home.find())
-    if lease.ended_at is not None:
-        if client and not lease.account.final:  # its borrower may be waiting to regain it
-            with contextlib.suppress(LeaseEndedError, NotFoundError):
-                client.call("leases", lease.id, "release", body={})
+    if lease.ended_at is not None and (lease.account.final or lease.state == State.CANCELLED):
         return lease
     if client is None:
-        raise InputError(f"No daemon has lent {lease.id}. It ends with the sweepctl process that holds it.")
+        raise InputError(f"No daemon is running to cancel {lease.id}. It ends with the sweepctl process that has it.")
+    if lease.ended_at is not None:  # its borrower may be waiting to regain it
+        with contextlib.suppress(LeaseEndedError, NotFoundError):
+            client.call("leases", lease.id, "release", body={})
+        return find_lease(lease.id) or lease
     client.call("leases", lease.id, "release", body={})
     deadline_s = time.monotonic() + CANCEL_PATIENCE_S
     while lease.ended_at is None and time.monotonic() < deadline_s:

@@ -28,12 +28,12 @@ def measure(
         raise InputError("Give a command: sweepctl measure -- python train.py")
     if trace:
         _check_writable(trace)
-    choice = choose_gpus(gpus)
-    result = measure_command(argv, choice.gpus, period_s, os.environ | choice.environment, stdout)
+    choice = choose_gpus(gpus, by_use=True)
+    result = measure_command(argv, choice, period_s, stdout)
     if choice.doubt:
         result.notes.append(f"{choice.doubt}; choose with --gpu")
-    if choice.caveat:
-        result.notes.append(choice.caveat)
+    if any(gpu.mig for gpu in result.gpus):
+        result.notes.append("the GPU is split by MIG, and its energy is the whole card's, other instances included")
     if trace:
         try:
             write_trace(trace, result.samples, trace_form)

@@ -11,15 +11,17 @@ from orchestrator.app.executing import Outcome, Request
 from orchestrator.app.wrapper import Environment, Figures, Ready, Wrapper, serve
 from orchestrator.gpu.backend import backend_for
 from orchestrator.gpu.device import GpuInfo
+from orchestrator.gpu.writes import UNENFORCED_RATIO
 from orchestrator.lease.kept import KeptLease
-from orchestrator.lease.records import Account, Terms
-from orchestrator.lease.saving import Saving, estimate
-from orchestrator.meter.tally import Sum, Tally
-from orchestrator.records import Setting
+from orchestrator.lease.records import SAVED_ON, Account, Grant, Terms
+from orchestrator.lease.saving import Baseline, Saving, estimate
+from orchestrator.meter.tally import Tally, used_since
+from orchestrator.records import Setting, Sum
 
 LOOK_S = 1.0
 """How often `look` wants calling."""
 ACCOUNT_PERIOD_S = 10.0
+CAP_SETTLED_S = 2.0
 START_PATIENCE_S = 30.0
 READ_PATIENCE_S = 0.5
 LAST_READ_PATIENCE_S = 2.0
@@ -39,18 +41,19 @@ class MeteredLease:
             self._warn(warning)
         self._tally = Tally([gpu.uuid for gpu in gpus])
         self._lease: KeptLease | None = None
+        self._grant: Grant | None = None
         if choice.setting:
             self._lease = leasing.kept_lease(replace(terms, setting=choice.setting), gpus, tell)
             granted = self._lease.take()
+            self._grant = granted.grant
             self._lease.keep()
             self.outcome.setting, self.outcome.lease, self.outcome.held_s = granted.setting, granted.grant.id, 0.0
         self._first = self._tally.read(START_PATIENCE_S)
         self._began_s = self._accounted_s = time.monotonic()
         self._sums = [Sum() for _ in gpus]
-        self._held_j = [0.0 for _ in gpus]
-        self._held_metered_s = 0.0
-        """What was metered while the setting was in force."""
-        self._was_in_force = self._lease is not None
+        self._held, self._credited = self._sums, self._sums
+        """What was metered while the lease was in force, and the part before anything else overruled its setting."""
+        self._was_in_force, self._told_unenforced = self._lease is not None, False
 
     def _warn(self, text: str) -> None:
         self.outcome.warnings.append(text)
@@ -61,13 +64,14 @@ class MeteredLease:
         before, before_s = self._sums, outcome.time_s
         outcome.time_s = time.monotonic() - self._began_s
         if self._first is not None and (sums := self._tally.read(patience_s)) is not None:
-            self._sums = [now.since(first) for now, first in zip(sums, self._first, strict=True)]
+            self._sums = list(map(used_since, sums, self._first))
         metered_s = min(one.metered_s for one in self._sums)
         if self._was_in_force:
             outcome.held_s = (outcome.held_s or 0.0) + outcome.time_s - before_s
-            self._held_metered_s += metered_s - min(one.metered_s for one in before)
-            for place, (now, then) in enumerate(zip(self._sums, before, strict=True)):
-                self._held_j[place] += now.energy_j - then.energy_j
+            steps = [now.plus(then, -1) for now, then in zip(self._sums, before, strict=True)]
+            self._held = list(map(Sum.plus, self._held, steps))
+            if not self._has_moved():
+                self._credited = list(map(Sum.plus, self._credited, steps))
         if self._lease:
             self._was_in_force, outcome.ended_early = self._lease.in_force is not None, self._lease.first_loss
         metered_j = sum(one.energy_j for one in self._sums) if metered_s > 0 else None
@@ -75,17 +79,37 @@ class MeteredLease:
         outcome.energy_j, outcome.energy_at_least_j = (metered_j, None) if complete else (None, metered_j)
         outcome.power_w = None if outcome.energy_j is None else outcome.energy_j / metered_s
 
+    def _has_moved(self) -> bool:
+        lease = self._lease.latest if self._lease else None
+        if lease is None or self._grant is None:
+            return False
+        is_as_granted = [*map(Baseline.exactly, lease.grant.gpus)] == [*map(Baseline.exactly, self._grant.gpus)]
+        return lease.moved or not is_as_granted or lease.setting != self.outcome.setting
+
+    def _unenforced(self) -> str | None:
+        cap_w = self.outcome.setting.power_limit_w
+        for gpu, held in zip(self.outcome.gpus, self._held, strict=True):
+            if cap_w and held.metered_s >= CAP_SETTLED_S and held.energy_j > UNENFORCED_RATIO * cap_w * held.metered_s:
+                drawn_w = held.energy_j / held.metered_s
+                return f"{gpu} drew {drawn_w:.0f} W under its limit of {cap_w:g} W, so it does not enforce that limit."
+        return None
+
+    def _warn_if_unenforced(self) -> None:
+        if not self._told_unenforced and (warning := self._unenforced()):
+            self._told_unenforced = True
+            self._warn(warning)
+
     def _saving(self) -> Saving:
-        if self._expected is None or self._lease is None or self._lease.latest is None:
+        if self._expected is None or self._grant is None or self._unenforced():
             return Saving()
-        return estimate(self._expected, self._lease.latest.grant.gpus, self._held_j, self._held_metered_s)
+        return estimate(self._expected, self._grant.gpus, self._credited)
 
     def _account(self, exit_status: int | None = None, final: bool = False) -> Account:
         outcome = self.outcome
-        outcome.saved_j, outcome.saved_ci_j, _ = self._saving()
-        by_gpu = {gpu.uuid: one.energy_j for gpu, one in zip(outcome.gpus, self._sums, strict=True) if one.metered_s}
+        outcome.saved_j, outcome.saved_ci_j, _, saved_on = self._saving()
+        by_gpu = {gpu.uuid: one.energy_j for gpu, one in zip(outcome.gpus, self._held, strict=True) if one.metered_s}
         return Account(
-            time_s=outcome.time_s,
+            time_s=outcome.held_s,
             energy_j=sum(by_gpu.values()) if by_gpu else None,
             gpu_energy_j=by_gpu,
             power_w=outcome.power_w,
@@ -93,6 +117,7 @@ class MeteredLease:
             saved_ci_j=outcome.saved_ci_j,
             basis=outcome.best,
             exit_status=exit_status,
+            summary={SAVED_ON: saved_on} if saved_on else {},
             final=final,
         )
 
@@ -105,6 +130,7 @@ class MeteredLease:
         self._read(READ_PATIENCE_S)
         if self._lease:
             self._lease.report(self._account())
+        self._warn_if_unenforced()
         return True
 
     def finish(self, exit_status: int | None = None, saw_the_end: bool = True) -> Outcome:
@@ -115,6 +141,7 @@ class MeteredLease:
             self._lease.close(self._account(exit_status, final=True) if saw_the_end else None)
             ended = self._lease.latest.ended
             outcome.ended_early, outcome.restored = self._lease.first_loss, bool(ended and ended.restored)
+        self._warn_if_unenforced()
         if warning := self._saving().warning:
             self._warn(warning)
         if outcome.energy_j is None:

@@ -1,6 +1,7 @@
 """From the name of a study and a goal to the setting for each of some cards: what `exec --best` applies."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,10 +9,15 @@ from orchestrator.analysis.answer import Effect, Recommendation, Winner
 from orchestrator.analysis.goal import goal_text
 from orchestrator.analysis.goal_changes import GoalChanges
 from orchestrator.errors import InputError
-from orchestrator.lease.saving import Baseline
+from orchestrator.hardware import GpuInfo
+from orchestrator.lease.saving import Baseline, kept_at
 from orchestrator.records import Setting, Sweep
 from orchestrator.results.loaded import results_of
-from orchestrator.results.sources import Found, find_study
+from orchestrator.results.sources import Found
+
+PEAK_RATIO = 1.1
+"""A limit less than this far above a baseline's mean draw clips its peaks."""
+UNNAMED = {"index": 0, "uuid": "", "name": "", "driver": ""}
 
 
 @dataclass(frozen=True)
@@ -28,11 +34,15 @@ class Recommended:
 
 
 def _baseline(recommendation: Recommendation, winner: Winner) -> Baseline:
-    found = [gpu for sweep in recommendation.sweeps for gpu in sweep.provenance.get("gpus") or ()]
-    limits_w = [gpu["power_limit_w"] for gpu in found if gpu.get("power_limit_w") is not None]
+    sweeps = recommendation.sweeps
+    found = [GpuInfo.from_json(UNNAMED | gpu) for sweep in sweeps for gpu in sweep.provenance.get("gpus") or ()]
+    limit_w = min((gpu.power_limit_w for gpu in found if gpu.power_limit_w is not None), default=None)
+    needed_w = limit_w
     if winner.baseline_power_w is not None:
-        limits_w.append(winner.baseline_power_w / len((recommendation.sweep.gpu_uuid or "").split(",")))
-    return Baseline(found[0].get("held", {}) if found else {}, min(limits_w, default=None))
+        drawn_w = winner.baseline_power_w / len((recommendation.sweep.gpu_uuid or "").split(","))
+        needed_w = min(PEAK_RATIO * drawn_w, limit_w or math.inf)
+    moved = any(sweep.provenance.get("baseline_moved") for sweep in sweeps)
+    return Baseline(kept_at(found[0]) if found else {}, needed_w, limit_w if needed_w == limit_w else None, moved)
 
 
 def _recommended(recommendation: Recommendation, measured_on_this_card: bool) -> Recommended:
@@ -56,9 +66,9 @@ def _recommended(recommendation: Recommendation, measured_on_this_card: bool) ->
     return Recommended(sweep, winner.point.setting, winner.power_w, winner.effect, measured_on_this_card, baseline)
 
 
-def recommended_for(reference: str, changes: GoalChanges, gpu_uuids: Sequence[str]) -> list[Recommended]:
+def recommended_for(study: Found, changes: GoalChanges, gpu_uuids: Sequence[str]) -> list[Recommended]:
     """One for each GPU: its own answer if the study measured it, and otherwise the study's."""
-    source, statuses = find_study(reference)
+    source, statuses = study
     own = {status.gpu_uuid: status for status in statuses if status.runs_done}
 
     @functools.cache

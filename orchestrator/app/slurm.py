@@ -1,5 +1,6 @@
 """Slurm places the work: one exclusive job for each node."""
 
+import contextlib
 import json
 import os
 import re
@@ -71,6 +72,12 @@ def has_ended(job: str) -> bool:
         return _slurm("squeue", "--noheader", f"--jobs={job}", "--format=%T") in ("", "PENDING")
     except SweepctlError as error:
         return "Invalid job id" in str(error)
+
+
+def note_on(job: str, text: str) -> None:
+    """For `scontrol show job` and `sacct`, since not every site can have our task prolog."""
+    with contextlib.suppress(SweepctlError):
+        _slurm("scontrol", "update", f"JobId={job}", "AdminComment=" + " ".join(text.split()))
 
 
 def batch_script(spec: "Spec") -> str:

@@ -27,6 +27,8 @@ def _lease_for(files: JobFiles) -> MeteredLease:
     gpus = allocation.allocated(probe.survey(config.driver_timeout_s))
     if not gpus:
         raise InputError("It has no GPU on this node. Ask for one with --gres=gpu:1.")
+    if "SLURM_SHARDS_ON_NODE" in os.environ or any(gpu.mig for gpu in gpus):
+        raise InputError("It has only a part of a card, and a setting would reach the other jobs there.")
     setting = one_setting(asked, gpus, files.tell_job)
     with in_flags():  # root asks, but for a user, whom all of the policy binds even where no daemon runs
         gate.admit(gate.Demand(gpus, knob_values([setting]), through_daemon=True), config)
@@ -60,6 +62,7 @@ def main() -> None:
         except SweepctlError as error:
             files.tell_job(f"{NOT_APPLIED} {error}")
             print("refused", flush=True)
+            slurm.note_on(files.job, f"sweepctl: {NOT_APPLIED} {error}")
             return
         try:
             print("set", flush=True)

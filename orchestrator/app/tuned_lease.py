@@ -1,6 +1,7 @@
 """The watcher of `tune`: it finds the GPUs that the job uses, keeps a lease on them, and runs the loop."""
 
 import contextlib
+import importlib
 import os
 import socket
 import threading
@@ -17,7 +18,7 @@ from orchestrator.app.wrapper import Environment, Figures, Ready, Tell, Wrapper,
 from orchestrator.clock import Clock
 from orchestrator.errors import InputError, SweepctlError
 from orchestrator.gpu.backend import backend_for
-from orchestrator.gpu.device import GpuInfo
+from orchestrator.gpu.device import GpuError, GpuInfo, UnknownOrderError
 from orchestrator.job.family import Family
 from orchestrator.lease.borrowed import Lease
 from orchestrator.lease.kept import KeptLease
@@ -34,14 +35,17 @@ from orchestrator.tuning.records import Decision, Observation
 from orchestrator.tuning.sources.listener import start_thread
 from orchestrator.tuning.sources.source import Source
 from orchestrator.tuning.trace import Trace
+from orchestrator.units import duration_text
 from orchestrator.users import caller_name, caller_uid
 
 MODELLED_NAME = "modelled-training"
+PLANNING = ("orchestrator.tuning.belief", "orchestrator.tuning.budget")
 LOOK_S = 0.5
 SILENT_LOOKS = 10
 """The loop has hung if it made no observation between so many looks. Counting them leaves out time spent suspended."""
 STOP_PATIENCE_S = 5.0
 DRIVER_RETRY_S = 60.0
+UNREACHABLE_AFTER_S = 2.0
 REPORT_PERIODS_S = (3.0, 60.0)
 REPORT_SHARE = 0.05
 """An account carries the whole timeline, so the wait between two grows with the job's age, within these bounds."""
@@ -50,8 +54,9 @@ REPORT_SHARE = 0.05
 class _LeaseSetter:
     """Applies the tuner's settings so that no failure reaches the job."""
 
-    def __init__(self, lease: KeptLease, processes: JobProcesses) -> None:
-        self._lease, self._processes = lease, processes
+    def __init__(self, lease: KeptLease, processes: JobProcesses, tell: Tell) -> None:
+        self._lease, self._processes, self._tell = lease, processes, tell
+        self.has_set = False
         self._attach = lease.terms.attach
         self._wanted = list(lease.terms.gpus)
         self._suspended = False
@@ -83,12 +88,14 @@ class _LeaseSetter:
     def apply(self, setting: Setting) -> None:
         if self._offered is None:
             return
-        lease = self._offered[0]
+        lease, self.has_set = self._offered[0], self.has_set or not setting.untouched
         try:
             lease.apply(setting)
         except (SweepctlError, OSError, RuntimeError) as error:  # the last if a lender of our own has just closed
             if isinstance(error, InputError) and not setting.untouched:
-                self._refusal = f"{setting} was refused. {error}"
+                is_first, self._refusal = self._refusal is None, f"{setting} was refused. {error}"
+                if is_first:
+                    self._tell(self._refusal)
             elif lease is self._lease.in_force:
                 lease.release()
 
@@ -146,6 +153,18 @@ def _stored(loop: Loop, lease_id: str, name: str, notes: Sequence[str], exit_sta
         account=account,
     )
     return Stored(record, tuning)
+
+
+def _watched_in_part(stored: Stored, time_s: float, has_set: bool) -> Stored:
+    """Nobody knows what was in force while the driver was silent, so nothing is claimed of the whole job."""
+    outcome = replace(stored.tuning.outcome, energy_j=None, saved_j=None)
+    if has_set:
+        unknown: Json = dict.fromkeys(("slowdown_pct", "slowdown_ci_pct", "energy_saving_pct", "energy_saving_ci_pct"))
+        outcome = replace(outcome, tuned=True, limit_kept=None, **unknown)
+    tuning = replace(stored.tuning, outcome=outcome)
+    exit_status = stored.lease.account.exit_status
+    unmetered = Account(time_s, exit_status=exit_status, summary=tuning.summary(), details=tuning.details())
+    return Stored(replace(stored.lease, account=unmetered), tuning)
 
 
 def _final(stored: Stored) -> Account:
@@ -206,7 +225,7 @@ class _Tuning:
         self._stopping = threading.Event()
         self._notes: list[str] = []
         self._silent_looks = 0
-        self._report_due_s = 0.0
+        self._report_due_s, self._began_s = 0.0, time.monotonic()
         self._processes = JobProcesses([], ())
         self._loop = self._new_loop(Observer([], False, self._processes, source, Clock()))
 
@@ -230,11 +249,16 @@ class _Tuning:
         try:
             gpus = allocation.usable(present, None if request.gpus is None else list(request.gpus))
         except InputError as absence:
-            if request.gpus and present:
+            if isinstance(absence, UnknownOrderError) and request.gpus is None:  # the job's processes will show them
+                return self._open_or_do_without(present)
+            if request.gpus and present and not _is_unreachable(request.gpus):
                 raise
             return self._do_without(absence)
         if request.gpus:
             self._wrapper.send(Environment(backend_for().job_environment(gpus, "index", os.environ)))
+        return self._open_or_do_without(gpus)
+
+    def _open_or_do_without(self, gpus: Sequence[GpuInfo]) -> None:
         try:
             self._open(gpus)
         except SweepctlError as failure:
@@ -247,7 +271,7 @@ class _Tuning:
 
     def _open(self, gpus: Sequence[GpuInfo]) -> None:
         request, wrapper = self._request, self._wrapper
-        opened = backend_for().open([gpu.uuid for gpu in gpus])
+        opened = backend_for().open([gpu.uuid for gpu in gpus], with_clocks=False)
         self._processes = JobProcesses(opened, request.attach)
         if request.pid is not None:
             self._processes.family = Family(request.pid)
@@ -260,11 +284,16 @@ class _Tuning:
         goal_text = described(goal_of(request.goal))
         opening = f"Watching {where}. Nothing is set." if request.dry_run else f"Tuning {where} for {goal_text}."
         wrapper.tell(opening if request.pid is None else f"{opening} Ctrl-C leaves the job running.")
+        if not request.gpus and all(gpu.clients() is None for gpu in opened):
+            self._note("The job runs untuned, since no GPU lists its processes. Name the job's own with --gpus.")
         if not request.dry_run:
+            for module in PLANNING:  # now, since an upgrade may take them away while the job runs
+                importlib.import_module(module)
             self._borrow(gpus)
         cards = [CardReader(gpu, backend_for().counters) for gpu in opened]
         observer = Observer(cards, bool(request.gpus), self._processes, self._source, Clock())
         observer.start()
+        self._began_s = time.monotonic()
         self._loop = self._new_loop(observer)
         self._thread = start_thread("tune", self._run)
 
@@ -272,7 +301,8 @@ class _Tuning:
         """GPUs that are named or waited for are taken before the job starts, and others when it works on them."""
         request = self._request
         at_once = bool(request.gpus or request.wait) and self._wrapper.job_pid is None
-        foreign = request.pid is not None and not _is_callers(request.pid)
+        owner_uid = _owner_of(request.pid)
+        foreign = request.pid is not None and owner_uid != caller_uid()
         terms = Terms(
             self._name,
             LeaseKind.TUNE,
@@ -280,10 +310,11 @@ class _Tuning:
             wait=request.wait,
             duration_s=request.duration_s if request.pid is None else None,
             attach=[*request.attach, request.pid] if foreign and request.pid else request.attach,
+            for_uid=owner_uid if foreign and os.geteuid() == 0 else None,
             for_pid=request.pid or self._wrapper.pid,
         )
         self._lease = lease = leasing.kept_lease(terms, gpus, self._wrapper.tell)
-        self._setter = _LeaseSetter(lease, self._processes)
+        self._setter = _LeaseSetter(lease, self._processes, self._wrapper.tell)
         if at_once:
             try:
                 with self._wrapper.abandonable() if request.wait else contextlib.nullcontext():
@@ -340,25 +371,40 @@ class _Tuning:
 
     def finish(self, exit_status: int | None) -> Stored:
         self._stopping.set()
+        time_s, cut_short = time.monotonic() - self._began_s, False
         if self._thread:
             cut_short = not self._thread.is_alive()
             self._thread.join(0 if self._silent_looks > SILENT_LOOKS else STOP_PATIENCE_S)
-            if cut_short or self._thread.is_alive():
-                self._notes.append("The figures cover only the time for which the GPU was watched.")
-            if not self._thread.is_alive():  # or it is still inside the driver, and nothing of its may be freed
+            if self._thread.is_alive():  # it is still inside the driver, and nothing of its may be freed
+                cut_short = True
+                self._notes.append("The NVIDIA driver stopped answering. Check the kernel log.")
+            else:
                 self._loop.observer.close()
         if self._lease:
             self._lease.release()
+        if cut_short:
+            self._notes.append(f"The GPU was watched for only {duration_text(self._loop.observer.time_s)}.")
         stored = self._stored(exit_status)
+        if cut_short:
+            stored = _watched_in_part(stored, time_s, bool(self._setter and self._setter.has_set))
         if self._lease:
             self._lease.close(_final(stored))
         return stored
 
 
-def _is_callers(pid: int) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid).uids().real == caller_uid()
+def _is_unreachable(wanted: Sequence[int | str]) -> bool:
+    """Whether a GPU that was named is there, and lost or hung."""
+    try:
+        backend_for().survey(UNREACHABLE_AFTER_S, wanted)
+    except SweepctlError as error:
+        return isinstance(error, GpuError)
     return False
+
+
+def _owner_of(pid: int | None) -> int | None:
+    with contextlib.suppress(psutil.Error):
+        return None if pid is None else psutil.Process(pid).uids().real
+    return None
 
 
 def _is_stopped(pid: int) -> bool:

@@ -7,8 +7,8 @@ from orchestrator.analysis.goal_changes import GoalChanges
 from orchestrator.app.leasing import find_recorded, recorded_leases
 from orchestrator.errors import InputError
 from orchestrator.hardware import GpuInfo
-from orchestrator.lease.records import LeaseKind, LeaseRecord
-from orchestrator.lease.saving import Expectation
+from orchestrator.lease.records import LeaseKind, LeaseRecord, Lent
+from orchestrator.lease.saving import Baseline, Expectation
 from orchestrator.lease.selection import Selection
 from orchestrator.records import Json, Setting
 from orchestrator.tuning.records import Signal
@@ -72,7 +72,9 @@ class Stored:
     def expectation(self, gpus: int) -> Expectation:
         outcome, lease = self.tuning.outcome, self.lease
         power_w = outcome.fixed_power_w and outcome.fixed_power_w * gpus / len(lease.uuids)
-        return Expectation(lease.id, lease.name, power_w, outcome.fixed_saving_pct, outcome.fixed_saving_ci_pct)
+        baseline = Baseline(**lent.baseline) if (lent := Lent.of(lease.account)) else Baseline()
+        saving_pct, interval_pct = outcome.fixed_saving_pct, outcome.fixed_saving_ci_pct
+        return Expectation(lease.id, lease.name, power_w, saving_pct, interval_pct, baseline)
 
     def caveats(self) -> list[str]:
         return [] if self.lease.owner == caller_name() else [f"{self.lease.name} is {self.lease.owner}'s tuning."]

@@ -5,11 +5,14 @@ import platform
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from statistics import median
 
 from orchestrator import __version__
 from orchestrator.app.allocation import with_usable_gpus
+from orchestrator.app.executing import hold
 from orchestrator.app.findings import Finding, Level
 from orchestrator.app.residents import occupancy
 from orchestrator.app.running import Observer, run_on_own_rights
@@ -17,7 +20,7 @@ from orchestrator.errors import DeniedError, InputError
 from orchestrator.flags import Flag
 from orchestrator.gpu import probe
 from orchestrator.gpu.backend import backend_for
-from orchestrator.gpu.device import GpuInfo
+from orchestrator.gpu.device import GpuInfo, State
 from orchestrator.gpu.journal import Journal
 from orchestrator.gpu.reach import remember
 from orchestrator.knobs import GRAPHICS_CLOCK, POWER_LIMIT, Knob, every_control
@@ -32,9 +35,10 @@ from orchestrator.sweep.verdict import GRAPHICS_SHORTFALL_MHZ
 LOAD_S = 1.5
 """Longer than the second over which some cards average their utilisation."""
 LOAD_START_TIMEOUT_S = 90.0
+BURSTS, BURST_S = 3, 0.5
 GENTLE_LIMIT = 0.9
 _NO_LOAD = [sys.executable, "-I", "-c", "import time; time.sleep(0.5)"]
-_PRIVATE = ("index", "uuid", "mig_uuids", "refusal", "origin", "temporarily_changed", "clocks_mhz")
+_PRIVATE = ("index", "minor", "uuid", "mig_uuids", "refusal", "origin", "temporarily_changed", "clocks_mhz")
 _RUN_READINGS = ("mechanism", "achieved_mhz", "achieved_memory_mhz", "enforced_limit_w", "power_w", "utilization_pct")
 
 
@@ -180,6 +184,8 @@ def _verify_clock(done: Verification, policy: Policy) -> None:
     finding = judge_clock(trial, middle_mhz, why_no_load)
     done.runs += trial.runs
     done.findings.append(finding)
+    if finding.level == Level.OK and load and gpu.has_graphics_lock:
+        _verify_ceiling(done, middle_mhz)
     if finding.level == Level.OK and clocks[-1] == gpu.graphics_clocks()[-1]:
         top_mhz = reachable_mhz(replace(gpu, reachable_mhz=None), trial.runs)
         done.gpu = replace(gpu, reachable_mhz=top_mhz)
@@ -187,6 +193,45 @@ def _verify_clock(done: Verification, policy: Policy) -> None:
         if top_mhz is not None:
             message = f'{gpu} lists {clocks[-1]:g} MHz and reaches {top_mhz}; "max" now stops there'
             done.findings.append(Finding(Level.OK, "highest clock", message))
+
+
+def judge_ceiling(states: Sequence[State], ceiling_mhz: float) -> Finding:
+    """Jobs and holds get a ranged lock, which promises only some clock within the range."""
+    clocks_mhz = [state.graphics_mhz for state in states if state.graphics_mhz is not None]
+    busy_mhz = [state.graphics_mhz for state in states if state.graphics_mhz and state.utilization_pct]
+    seen = f"under a ceiling of {ceiling_mhz:g} MHz"
+    if not busy_mhz:
+        return Finding(Level.WARN, "ceiling", f"NOT verified: no load was seen {seen}")
+    if max(clocks_mhz) > ceiling_mhz + GRAPHICS_SHORTFALL_MHZ:
+        return Finding(Level.FAIL, "ceiling", f"the clock rose to {max(clocks_mhz)} MHz {seen}", "Use a cap instead.")
+    if (usual_mhz := median(busy_mhz)) < ceiling_mhz - GRAPHICS_SHORTFALL_MHZ:
+        remedy = "A job of short bursts may be slower under `exec --clock` than in its sweep. Compare the two."
+        return Finding(Level.WARN, "ceiling", f"bursts of work ran at only {usual_mhz:g} MHz {seen}", remedy)
+    return Finding(Level.OK, "ceiling", f"bursts ran at {usual_mhz:g} MHz {seen}, and it fell to {min(clocks_mhz)} MHz")
+
+
+def _states_under_bursts(gpu: GpuInfo, burst: list[str]) -> list[State]:
+    backend, states = backend_for(), []
+    (card,) = backend.open([gpu.uuid], with_clocks=False)
+    env = os.environ | backend.job_environment([gpu], "uuid", os.environ)
+    for _ in range(BURSTS):
+        time.sleep(BURST_S)
+        states.append(card.state())
+        with subprocess.Popen(burst, env=env, stdout=subprocess.DEVNULL) as load:
+            deadline_s = time.monotonic() + LOAD_START_TIMEOUT_S
+            while load.poll() is None and time.monotonic() < deadline_s:
+                time.sleep(BURST_S / 10)
+                states.append(card.state())
+            load.kill()
+    return states
+
+
+def _verify_ceiling(done: Verification, ceiling_mhz: float) -> None:
+    burst = backend_for().load_command(BURST_S)
+    assert burst
+    with hold(clock=ceiling_mhz, gpus=[done.gpu.uuid], name="verify-control"):
+        states = _states_under_bursts(done.gpu, burst)
+    done.findings.append(judge_ceiling(states, ceiling_mhz))
 
 
 def _verify_limit(done: Verification, policy: Policy) -> None:

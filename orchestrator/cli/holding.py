@@ -60,6 +60,7 @@ def hold(
     """
     from orchestrator.analysis.goal_changes import GoalChanges
     from orchestrator.app import holding
+    from orchestrator.scheduler.holds import HoldState
 
     written = {GRAPHICS_CLOCK.name: clock, MEMORY_CLOCK.name: memory, POWER_LIMIT.name: cap}
     goal = GoalChanges(minimize, maximize, max_slowdown, max_power, require or None)
@@ -67,7 +68,9 @@ def hold(
         return _tell(holding.current(), as_json, "No GPU is held.")
     duration_s = output.parsed("--for", units.seconds, duration)
     wishes = holding.wishes_for(written, best, goal, _wanted(gpus), output.warn)
-    return _tell(holding.place(wishes, duration_s), as_json, "No hold was made.")
+    placed = holding.place(wishes, duration_s)
+    _tell(placed, as_json, "No hold was made.")
+    raise typer.Exit(1 if any(status.state == HoldState.UNSET for status in placed.holds) else 0)
 
 
 def release(gpus: Gpus = None, as_json: Json = False) -> None:

@@ -21,11 +21,9 @@ if TYPE_CHECKING:
 
 JobGpus = Annotated[
     str | None,
-    typer.Option(
-        "--gpu", "--gpus", metavar="N,…", help="Indices or UUIDs; the job then sees only these. By default all visible."
-    ),
+    typer.Option("--gpu", "--gpus", metavar="N,…", help="Indices or UUIDs; the job then sees only these."),
 ]
-Wait = Annotated[bool, typer.Option("--wait", help="Queue for a busy GPU, instead of being refused.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Queue for a busy GPU before the job starts.")]
 Summary = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the figures here as JSON.")]
 Attach = Annotated[
     list[str] | None, typer.Option(metavar="NAME|PID", help="Another user's GPU process that is this job's.")

@@ -55,7 +55,10 @@ def _listed_leases(wanted: filtering.Filter, everything: bool) -> list[LeaseReco
 
 
 def _list_leases(wanted: filtering.Filter, everything: bool, as_json: bool) -> None:
-    leases = [lease for lease in leasing.recorded_leases(Selection()) if wanted.passes(lease)]
+    if everything or as_json or wanted != filtering.NO_FILTER:
+        leases = [lease for lease in leasing.recorded_leases(Selection(since=wanted.since)) if wanted.passes(lease)]
+    else:
+        leases = Selection().among([*_active_leases(), *leasing.recorded_leases(Selection(limit=RECENT_LEASES + 1))])
     if as_json:
         output.emit([lease.to_json() for lease in leases])
         return

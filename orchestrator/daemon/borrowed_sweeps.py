@@ -180,7 +180,7 @@ class BorrowedSweeps:
         ticket.state, ticket.reason, ticket.overdue = standing.state, standing.reason, standing.overdue
         ticket.runs_planned, ticket.runs_done = standing.runs_planned, standing.runs_done
         ticket.warnings = standing.warnings
-        ticket.provenance = ticket.provenance | {"return_lock_mhz": self._supervisor.site.config.policy.return_lock_mhz}
+        self._supervisor.note_baseline(ticket)
         if standing.sensors:
             ticket.provenance["sensors"] = standing.sensors
         if ticket.state in FINAL:

@@ -5,7 +5,7 @@ from typing import Annotated
 from aiohttp import web
 from pydantic import Field, StrictInt
 
-from orchestrator.daemon.requests import body_of
+from orchestrator.daemon.requests import body_of, peer_of
 from orchestrator.records import Json, without_output
 from orchestrator.scheduler.supervisor import Supervisor
 from orchestrator.spec.fields import Section
@@ -22,9 +22,9 @@ class Bulk:
         self._queue = supervisor.queue
 
     async def records(self, request: web.Request) -> list[Json]:
-        wanted = await body_of(request, Wanted)
+        wanted, peer = await body_of(request, Wanted), peer_of(request)
         found = await self._queue.ask(self._queue.store.records, wanted.sweeps)
-        return [vars(sweep) | {"reason": without_output(sweep.reason)} for sweep in found]
+        return [peer.view_of(sweep) | {"reason": without_output(sweep.reason)} for sweep in found]
 
     async def runs(self, request: web.Request) -> Json:
         wanted = await body_of(request, Wanted)

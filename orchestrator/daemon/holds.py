@@ -50,8 +50,9 @@ class Holds:
         self.on_change: Callable[[], None] = lambda: None
 
     async def start(self) -> None:
-        """Return once the holds are in force, so that after a reboot no sweep or lease gets a GPU without its hold."""
+        """However late the driver comes after a boot, no sweep or lease gets a GPU without its holds."""
         if not self._simulate:
+            self._keeper.publish()
             self._task = asyncio.create_task(self._keep())
             await asyncio.wait([asyncio.create_task(self._looked.wait())], timeout=START_PATIENCE_S)
 

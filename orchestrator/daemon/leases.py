@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import psutil
@@ -33,11 +34,24 @@ LOOK_AT_CONNECTION_S = 1.0
 MOST_GPUS = 64
 LARGEST_NUMBER = 1e15
 LARGEST_LIMIT = 2**31 - 1
+DEEPEST = 16
+PAGE = 250
 QUICK_S = 1.0
+
+
+def _check_plain(value: object, depth: int = 0) -> None:
+    """Whatever is stored must be something that every reader can load and print."""
+    if depth > DEEPEST:
+        raise ValueError(f"it is nested more than {DEEPEST} deep")
+    if isinstance(value, int) and abs(value) > LARGEST_NUMBER:
+        raise ValueError(f"it holds a whole number beyond {LARGEST_NUMBER:g}")
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _check_plain(inner, depth + 1)
 
 
 def _at_most(largest_bytes: int) -> AfterValidator:
     def check(value: Json) -> Json:
+        _check_plain(value)
         if len(json.dumps(value, allow_nan=False)) > largest_bytes:
             raise ValueError(f"it is over the limit of {largest_bytes >> 10} KiB")
         return value
@@ -167,7 +181,7 @@ class LeaseRoutes:
         stored = await self._queue.ask(read_leases, self._queue.store.database, selection, patience_s=patience_s)
         return [lease.to_json() for lease in selection.among([*stored, *recent])]
 
-    async def listing(self, request: web.Request) -> list[Json]:
+    async def listing(self, request: web.Request) -> list[Json] | web.StreamResponse:
         query = request.query
         if "since" in query and finite(query["since"]) is None:
             raise InputError("since must be a time in seconds since 1970.")
@@ -182,7 +196,26 @@ class LeaseRoutes:
         if number_in(request, "active", 0):
             active = (lease for lease in self._leases.records() if lease.ended_at is None)
             return [lease.to_json() for lease in selection.among(active)]
-        return await self._select(selection, patience_s=30)
+        if selection.limit is not None and selection.limit <= PAGE:
+            return await self._select(selection, patience_s=30)
+        return await self._stream(request, selection)
+
+    async def _stream(self, request: web.Request, selection: Selection) -> web.StreamResponse:
+        """One JSON list, read and sent a page at a time, so that no listing keeps the daemon from its other work."""
+        page_of, left = replace(selection, limit=PAGE), selection.limit or LARGEST_LIMIT
+        recent, response = self._leases.records(), web.StreamResponse(headers={"Content-Type": "application/json"})
+        while left:
+            stored = await self._queue.ask(read_leases, self._queue.store.database, page_of)
+            page = replace(page_of, limit=min(left, PAGE)).among([*stored, *recent])
+            opening = "," if response.prepared else "["
+            await response.prepare(request)
+            if page or opening == "[":
+                await response.write((opening + json.dumps([lease.to_json() for lease in page])[1:-1]).encode())
+            if len(page) < PAGE:
+                break
+            page_of, left = replace(page_of, before=(page[-1].created_at, page[-1].id)), left - len(page)
+        await response.write(b"]")
+        return response
 
     async def one(self, request: web.Request) -> Json:
         selection = Selection(id=request.match_info["id"], limit=2)

@@ -8,7 +8,10 @@ import time
 from dataclasses import dataclass
 
 from orchestrator.errors import DeniedError
+from orchestrator.records import Json, Sweep
 from orchestrator.scheduler.tickets import Ticket
+from orchestrator.spec.privacy import for_others
+from orchestrator.users import user_name
 
 _SO_PEERGROUPS = 59
 BURST_S = 10.0
@@ -32,6 +35,10 @@ class Peer:
 
     def owns(self, ticket: Ticket | None) -> bool:
         return self.uid == 0 or (ticket is not None and ticket.identity.uid == self.uid)
+
+    def view_of(self, sweep: Sweep) -> Json:
+        is_own = self.uid in (0, os.geteuid()) or sweep.owner == user_name(self.uid)
+        return vars(sweep) if is_own else vars(sweep) | {"spec": for_others(sweep.spec)}
 
     def must_own(self, ticket: Ticket) -> None:
         if not self.owns(ticket):

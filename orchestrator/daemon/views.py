@@ -106,7 +106,7 @@ class Views:
         sweep = await self._queue.ask(self._store.sweep, (await self._resolve_one(request)).id)
         status = self._of_record(sweep, peer_of(request)).for_others()
         sweep.state, sweep.reason = status.state, status.reason
-        return vars(sweep)
+        return peer_of(request).view_of(sweep)
 
     async def runs(self, request: web.Request) -> list[Json]:
         after = max(0, min(number_in(request, "after", 0), LARGEST_ID))

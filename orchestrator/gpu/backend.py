@@ -11,17 +11,20 @@ class Backend(Protocol):
     def survey(self, timeout_s: float = ..., wanted: Sequence[int | str] | None = None) -> list[GpuInfo]:
         """Describe every GPU that answers, or only the wanted ones. A hung driver cannot hang the caller."""
 
-    def open(self, wanted: Sequence[int | str] | None = None) -> Sequence[Gpu]:
+    def open(self, wanted: Sequence[int | str] | None = None, with_clocks: bool = True) -> Sequence[Gpu]:
         """Open the wanted GPUs in this process, each once, without a call into the others. None opens all."""
 
     def counters(self, gpu: Gpu) -> ActivityCounters | None:
         """The card's own, or else those of a service that the site runs. Asking the service can take seconds."""
 
     def visible(self, present: Sequence[GpuInfo], env: Mapping[str, str]) -> list[GpuInfo] | None:
-        """The GPUs that a program with this environment sees, in its order. None if the environment does not say."""
+        """The GPUs that a program with this environment sees, in its order. None if the environment does not say.
+
+        It raises `UnknownOrderError` where nobody can tell which cards the environment's numbers mean.
+        """
 
     def doubt_about_visible(self, present: Sequence[GpuInfo], env: Mapping[str, str]) -> str | None:
-        """Why such a program's first GPU may be another than `visible` says."""
+        """Why such a program may number the GPUs otherwise than the driver does."""
 
     def job_environment(self, gpus: Sequence[GpuInfo], form: str, inherited_env: Mapping[str, str]) -> dict[str, str]:
         """The variables to add so that a job uses these GPUs. `form` is "uuid", "index" or "inherit"."""

@@ -32,6 +32,10 @@ class UnsupportedError(RefusedError):
     """This card or driver lacks the control."""
 
 
+class UnknownOrderError(InputError):
+    """Nobody can tell which cards some numbers mean."""
+
+
 class Controls(NamedTuple):
     """The settings that can be read back. Clock locks cannot."""
 
@@ -100,6 +104,7 @@ class ActivityCounters(Protocol):
     def close(self) -> None: ...
 
 
+BUSY_PCT = 30
 SHORTEST_ACTIVITY_S = 0.12
 """The counters refresh every 100 ms, and two readings of one refresh say nothing."""
 
@@ -129,8 +134,19 @@ class Gpu(Protocol):
 
     def energy_j(self) -> float | None: ...
 
+    def has_contexts(self) -> bool:
+        """Whether some process has memory on the card, listed or not."""
+
     def clients(self) -> list[Client] | None:
         """None if the list cannot be read, which is not the same as nobody."""
+
+
+def works_unlisted(gpu: Gpu) -> bool:
+    """Whether a card on which no process of note is listed is busy all the same.
+
+    A list leaves out what lies beyond the caller's container, and may leave out the clients of an MPS server.
+    """
+    return (gpu.state().utilization_pct or 0) >= BUSY_PCT and gpu.has_contexts()
 
 
 def matching(gpus: Sequence[GpuInfo], wanted: int | str) -> list[GpuInfo]:

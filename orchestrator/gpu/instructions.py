@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from orchestrator.gpu.backend import backend_for
 from orchestrator.gpu.device import GpuInfo
+from orchestrator.gpu.layers import Found, effective
 from orchestrator.gpu.writes import undo_for, writes_for
 from orchestrator.knobs import GRAPHICS_LOCK, MEMORY_LOCK, UNKNOWN
 from orchestrator.records import Json, Origin, Setting, Sweep
@@ -33,9 +34,10 @@ def instructions_for(sweep: Sweep, setting: Setting, mechanism: str | None) -> I
     lines = Instructions()
     for recorded in sweep.provenance.get("gpus") or [{}]:
         gpu = _recorded_gpu(sweep, recorded, used)
-        writes = writes_for(gpu, setting)
+        writes = writes_for(gpu, setting, ranged=True)
         undo = undo_for(gpu, writes, sweep.provenance.get("return_lock_mhz"))
-        lines.apply += [backend.command_text(gpu, control, value) for control, value in writes.items()]
+        targets = effective(gpu, Found({}), {}, writes)
+        lines.apply += [backend.command_text(gpu, control, value) for control, value in targets.items()]
         lines.undo += [backend.command_text(gpu, control, value) for control, value in undo.items()]
         lines.caveats += [text for text in backend.command_caveats(gpu, writes) if text not in lines.caveats]
     return lines

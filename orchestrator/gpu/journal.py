@@ -18,6 +18,7 @@ from orchestrator.gpu.lock_holder import Holder, holder_of
 from orchestrator.gpu.writes import Undo
 from orchestrator.knobs import control_named
 from orchestrator.paths import write_durably
+from orchestrator.records import Json
 
 T = TypeVar("T")
 ROOT_JOURNALS = Path("/run/sweepctl-custody")
@@ -42,12 +43,15 @@ class Entry:
     token: str | None
     """Marks the processes that end with the holder. None if it has none."""
     undo: Undo = field(default_factory=dict)
+    """The way back to the card beneath all layers. A hold that stands comes before it."""
     found: Writes = field(default_factory=dict)
-    """Every control that can be read, as it was. It is recorded with the holder's first change."""
+    """Every control that can be read, as it was beneath any hold. It is recorded with the holder's first change."""
     pid: int | None = None
     """The holder."""
-    becomes: str | None = None
-    """For the change of a hold, the id of the standing record that ends it. Once that is there, nothing is undone."""
+    outside: Writes = field(default_factory=dict)
+    """What someone else has set, as in `layers.Found`."""
+    limits_mw: list[int] = field(default_factory=list)
+    """The limits at which the holder may have left the card. Any other is someone else's."""
 
     @property
     def current(self) -> bool:
@@ -132,20 +136,27 @@ def file_stem(uuid: str) -> str:
     return re.sub(r"[^\w-]", "_", uuid)
 
 
-def own_values(gpu: GpuInfo) -> Writes:
-    """What the controls that a holder has changed will return to, by our journal or root's. It never fails."""
-    values: Writes = {}
+def entries_of(uuid: str) -> list[Entry]:
+    """Root's journal of this boot and then ours, as far as they can be read."""
+    entries = []
     for folder in trusted_folders():
         with contextlib.suppress(OSError, DamagedJournalError):
-            entry = _read(folder / f"{file_stem(gpu.uuid)}.json")
-            if entry is None or not entry.current:
-                continue
-            for name, way_back in entry.undo.items():
-                control = control_named(name)
-                value = control.default(gpu) if way_back is None else way_back
-                if control.readable and value is not None:
-                    values[name] = value
-            values |= entry.found
+            entries.append(_read(folder / f"{file_stem(uuid)}.json"))
+    return [entry for entry in entries if entry is not None and entry.current]
+
+
+def readable_values(gpu: GpuInfo, undo: Undo) -> Writes:
+    """What the controls that can be read back will show after this."""
+    values = {name: control_named(name).default(gpu) if value is None else value for name, value in undo.items()}
+    return {name: value for name, value in values.items() if control_named(name).readable and value is not None}
+
+
+def own_values(gpu: GpuInfo) -> Writes:
+    """What the controls that a holder has changed are beneath every layer. It never fails."""
+    values: Writes = {}
+    for entry in entries_of(gpu.uuid):
+        values |= readable_values(gpu, entry.undo)
+        values |= entry.found | {name: one for name, one in entry.outside.items() if name in entry.found}
     return values
 
 
@@ -222,6 +233,15 @@ class Journal:
         journal_folder()  # which may have gone with it
         self.write(entry)
 
+    def replace_if_lost(self, copy: Entry) -> None:
+        """For whoever has a dead holder's last copy. If the GPU was put back meanwhile, doing so again is harmless."""
+        if copy.has_changes:
+            self.lock()
+            try:
+                self.renew(copy)
+            finally:
+                self.unlock()
+
     def write(self, entry: Entry) -> None:
         write_durably(self.path, asdict(entry), 0o644)
 
@@ -244,26 +264,29 @@ def checked_value(name: str, numbers: object) -> Value:
     return tuple(numbers)
 
 
+def checked_writes(values: Json) -> Writes:
+    return {name: checked_value(name, value) for name, value in values.items()}
+
+
 def checked_way_back(name: str, numbers: object) -> Value | None:
     if numbers is None and control_named(name).has_reset:
         return None
     return checked_value(name, numbers)
 
 
-def _parse(text: str) -> Entry:
-    data = json.loads(text)
+def entry_in(data: Json) -> Entry:
     if not isinstance(data["boot_id"], str) or not data["boot_id"]:
         raise ValueError("it names no boot")
     undo = {name: checked_way_back(name, value) for name, value in data["undo"].items()}
-    found = {name: checked_value(name, value) for name, value in data.get("found", {}).items()}
+    found, outside = checked_writes(data.get("found", {})), checked_writes(data.get("outside", {}))
     # A bad token ends no process, and is no reason to leave the settings as they are.
     token = data["token"] if is_token(data.get("token")) else None
     pid = data["pid"] if type(data.get("pid")) is int and data["pid"] > 0 else None
-    return Entry(data["boot_id"], token, undo, found, pid, data.get("becomes"))
+    return Entry(data["boot_id"], token, undo, found, pid, outside, [int(one) for one in data.get("limits_mw", ())])
 
 
 def _read(path: Path) -> Entry | None:
-    return read_record(path, _parse)
+    return read_record(path, lambda text: entry_in(json.loads(text)))
 
 
 def read_record(path: Path, parse: Callable[[str], T]) -> T | None:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum, auto
@@ -16,7 +16,6 @@ from typing import Any
 
 from orchestrator import boot
 from orchestrator.errors import InputError, SweepctlError
-from orchestrator.gpu.custody import RESTORE_PATIENCE_S as RESTORE_PATIENCE_S
 from orchestrator.gpu.device import Client, GpuError, GpuInfo, matching, select_each
 from orchestrator.gpu.holding import Keeping, KeepReport, keep_here
 from orchestrator.gpu.journal import Journal, journalled_uuids
@@ -24,14 +23,15 @@ from orchestrator.gpu.reach import with_reach
 from orchestrator.gpu.recovery import RestoreReport as RestoreReport
 from orchestrator.gpu.recovery import RestoreState as RestoreState
 from orchestrator.gpu.recovery import restore_here
-from orchestrator.gpu.standing import with_hold
+from orchestrator.gpu.standing import with_found_lock, with_hold
+from orchestrator.gpu.undoing import RESTORE_PATIENCE_S as RESTORE_PATIENCE_S
 from orchestrator.paths import Home
-from orchestrator.records import Json, Setting
+from orchestrator.records import Json
 
 TIMEOUT_S = 15.0
 START_TIMEOUTS = 4
 """The driver's start gets this many time limits: without persistence mode it takes up to 3 s for each card."""
-STRAGGLER_S = 1.5
+STRAGGLER_S = 2.5
 """How long the other GPUs get once one has answered. They are asked side by side, and a healthy one needs far less."""
 
 
@@ -132,7 +132,7 @@ def full_survey(
                     raise
                 break
             if kind == _Message.GPU:
-                found.gpus.append(with_hold(with_reach(Home.find(), GpuInfo.from_json(content["info"]))))
+                found.gpus.append(with_hold(GpuInfo.from_json(content["info"])))
                 found.clients[found.gpus[-1].uuid] = None
             elif kind == _Message.CLIENTS and content["clients"] is not None:
                 found.clients[content["uuid"]] = [Client(*client) for client in content["clients"]]
@@ -171,21 +171,18 @@ def restore(
         return RestoreReport(uuid, RestoreState.FAILED, f"{uuid} is NOT restored, and its journal is kept: {error}")
 
 
-def keep(
-    settings: Mapping[str, Setting | None], source: str, return_lock_mhz: Sequence[int] | None, timeout_s: float
-) -> list[KeepReport]:
-    """`holding.keep_here` for each of these UUIDs, side by side. It raises nothing."""
-    wanted = {uuid: None if setting is None else setting.to_json() for uuid, setting in settings.items()}
+def keep(uuids: Sequence[str], return_lock_mhz: Sequence[int] | None, timeout_s: float) -> list[KeepReport]:
+    """`holding.keep_here` for each of these GPUs, side by side. It raises nothing."""
     reports: dict[str, KeepReport] = {}
     try:
-        with _child("keep", settings=wanted, source=source, return_lock_mhz=return_lock_mhz) as child:
+        with _child("keep", uuids=list(uuids), return_lock_mhz=return_lock_mhz) as child:
             child.await_start(timeout_s)
-            for _ in wanted:
+            for _ in uuids:
                 report = KeepReport.from_json(child.receive(timeout_s)[1])
                 reports[report.uuid] = report
     except (SweepctlError, OSError) as error:
-        reports = {uuid: reports.get(uuid) or KeepReport(uuid, Keeping.FAILED, str(error)) for uuid in wanted}
-    return [reports[uuid] for uuid in wanted]
+        reports = {uuid: reports.get(uuid) or KeepReport(uuid, Keeping.FAILED, str(error)) for uuid in uuids}
+    return [reports[uuid] for uuid in uuids]
 
 
 class _Parent:
@@ -215,7 +212,8 @@ def _serve_survey(parent: _Parent, wanted: list[int | str] | None, with_clients:
         about = {"asked": one, "last": True}
         try:
             gpu = nvml.open_gpu(one)
-            parent.send(_Message.GPU, about | {"info": asdict(gpu.info), "last": not with_clients})
+            gpu.info = with_reach(Home.find(), gpu.info)
+            parent.send(_Message.GPU, about | {"info": asdict(with_found_lock(gpu)), "last": not with_clients})
             if with_clients:
                 parent.send(_Message.CLIENTS, about | {"uuid": gpu.info.uuid, "clients": gpu.clients()})
         except GpuError as error:
@@ -236,24 +234,21 @@ def _serve_restore(parent: _Parent, uuid: str, patience_s: float, dead_token: st
     parent.send(_Message.REPORT, restore_here(uuid, patience_s, dead_token).to_json())
 
 
-def _serve_keep(
-    parent: _Parent, settings: dict[str, Json | None], source: str, return_lock_mhz: list[int] | None
-) -> None:
+def _serve_keep(parent: _Parent, uuids: list[str], return_lock_mhz: list[int] | None) -> None:
     from orchestrator.gpu.nvidia import nvml
 
     nvml.start()
     parent.send(_Message.STARTED, None)
 
-    def keep_one(uuid: str, setting: Json | None) -> None:
+    def keep_one(uuid: str) -> None:
         try:
-            gpu = nvml.open_gpu(uuid)
-            report = keep_here(gpu, None if setting is None else Setting.of(setting), source, return_lock_mhz)
+            report = keep_here(nvml.open_gpu(uuid), return_lock_mhz)
         except GpuError as error:
             report = KeepReport(uuid, Keeping.FAILED, str(error))
         parent.send(_Message.REPORT, report.to_json())
 
-    with ThreadPoolExecutor(max(1, len(settings))) as pool:
-        list(pool.map(keep_one, settings, settings.values()))
+    with ThreadPoolExecutor(max(1, len(uuids))) as pool:
+        list(pool.map(keep_one, uuids))
 
 
 def _serve(task: str, arguments: Json) -> None:

@@ -9,9 +9,9 @@ from typing import Self
 import psutil
 
 from orchestrator.errors import InputError, SweepctlError
-from orchestrator.gpu.custody import RESTORE_PATIENCE_S, RestoreError, recover
 from orchestrator.gpu.device import Gpu, GpuLostError
 from orchestrator.gpu.journal import BusyError, Entry, Journal
+from orchestrator.gpu.undoing import RESTORE_PATIENCE_S, RestoreError, recover
 from orchestrator.processes import alive, end_marked
 from orchestrator.records import Json
 
@@ -53,7 +53,7 @@ def _open(uuid: str) -> Gpu | None:
     from orchestrator.gpu.nvidia.nvml import open_gpus
 
     try:
-        return open_gpus([uuid])[0]
+        return open_gpus([uuid], with_clocks=False)[0]
     except (InputError, GpuLostError):
         return None
 

@@ -1,95 +1,136 @@
-"""The machine-wide record of what a hold has set on a GPU. It lies beside the journal, and like it lasts one boot.
+"""The machine-wide records of a GPU's holds. They lie beside the journal, and like it last one boot.
 
-A clock lock cannot be read back, so only this record tells custody what to return to.
+What is wanted is written by whoever keeps the holds, with no need of the driver or the lock. What stands is written by
+whoever has the lock. A clock lock cannot be read back, so only that record tells custody what to return to.
 """
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
+from orchestrator.errors import DeniedError
 from orchestrator.gpu import journal
-from orchestrator.gpu.device import Gpu, GpuInfo, Throttle, Value, Writes
-from orchestrator.gpu.writes import Undo
-from orchestrator.knobs import GRAPHICS_LOCK, LIMIT, MEMORY_LOCK, POWER_LIMIT, control_named
+from orchestrator.gpu.device import Gpu, GpuInfo, UnsupportedError, Value, Writes
+from orchestrator.gpu.journal import Entry
+from orchestrator.gpu.layers import Found, effective
+from orchestrator.gpu.lock_signs import SLOWING, TOLERANCE, lock_seen
+from orchestrator.gpu.writes import Undo, differ, writes_for
+from orchestrator.knobs import GRAPHICS_LOCK, LIMIT, MEMORY_LOCK, control_named
 from orchestrator.paths import write_durably
-from orchestrator.records import Setting
+from orchestrator.records import Json, Setting
 
-SUFFIX = ".held"
-LOCK_TOLERANCE = 0.04
-"""Some cards run up to 30 MHz under a graphics lock, or 2.5% under a memory lock."""
-_SLOWING = Throttle.POWER_CAP | Throttle.POWER_SUPPLY | Throttle.THERMAL | Throttle.HARDWARE
+STANDS, WANTED = ".held", ".wanted"
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """All of a GPU's holds as one setting. An untouched one asks for their release."""
+
+    source: str
+    """The folder of the holds, since a machine may have several installations."""
+    setting: Setting
 
 
 @dataclass(frozen=True)
 class Standing:
     """As made here, it says that nothing is held."""
 
-    id: str | None = None
-    """Tells this record from the one that it replaced."""
     source: str | None = None
-    """The folder of the holds that it comes from, since a machine may have several installations."""
     setting: Setting = field(default_factory=Setting)
     writes: Writes = field(default_factory=dict)
     undo: Undo = field(default_factory=dict)
     """The way back to what was there before any hold."""
+    outside: Writes = field(default_factory=dict)
+    """What someone else has set of the held controls, as in `Found`."""
 
-    @property
-    def ceiling_w(self) -> float | None:
-        return self.setting.value(POWER_LIMIT)
+    def in_force(self, gpu: GpuInfo) -> Writes:
+        """The hold's writes, under what someone else has set."""
+        targets = effective(gpu, Found({}, self.outside), self.writes, {})
+        return {name: targets[name] or value for name, value in self.writes.items()}
 
 
-def _own_path(uuid: str) -> Path:
-    return journal.journal_folder() / (journal.file_stem(uuid) + SUFFIX)
+def _own_path(uuid: str, suffix: str) -> Path:
+    return journal.journal_folder() / (journal.file_stem(uuid) + suffix)
 
 
-def _parse(text: str) -> Standing:
-    data = json.loads(text)
-    if data["boot_id"] != journal.boot_id():
-        return Standing()
-    writes = {name: journal.checked_value(name, value) for name, value in data["writes"].items()}
-    undo = {name: journal.checked_way_back(name, data["undo"][name]) for name in writes}
+def _setting_in(data: Json) -> Setting:
     setting = Setting.of(data["setting"])
     if not all(isinstance(value, int | float) for _, value in setting.items()):
         raise ValueError("a knob's value is no number")
-    return Standing(data["id"], data["source"], setting, writes, undo)
+    return setting
+
+
+def _standing_in(data: Json) -> Standing:
+    writes = journal.checked_writes(data["writes"])
+    undo = {name: journal.checked_way_back(name, data["undo"][name]) for name in writes}
+    return Standing(data["source"], _setting_in(data), writes, undo, journal.checked_writes(data.get("outside", {})))
+
+
+def _read(uuid: str, suffix: str, parse: Callable[[Json], T]) -> T | None:
+    """Root's record, or else our own."""
+
+    def of_this_boot(text: str) -> T | None:
+        data = json.loads(text)
+        return parse(data) if data["boot_id"] == journal.boot_id() else None
+
+    paths = (folder / (journal.file_stem(uuid) + suffix) for folder in journal.trusted_folders())
+    return next(filter(None, (journal.read_record(path, of_this_boot) for path in paths)), None)
+
+
+def _write(uuid: str, suffix: str, record: Standing | Wanted) -> None:
+    data = asdict(record) | {"setting": record.setting.to_json(), "boot_id": journal.boot_id()}
+    write_durably(_own_path(uuid, suffix), data, 0o644)
 
 
 def read(uuid: str) -> Standing:
-    """Root's record, or else our own."""
-    for folder in journal.trusted_folders():
-        found = journal.read_record(folder / (journal.file_stem(uuid) + SUFFIX), _parse)
-        if found is not None and found.id is not None:
-            return found
-    return Standing()
+    return _read(uuid, STANDS, _standing_in) or Standing()
+
+
+def read_quietly(uuid: str) -> Standing:
+    try:
+        return read(uuid)
+    except (OSError, journal.DamagedJournalError):  # custody meets the same error, and reports it
+        return Standing()
 
 
 def write(uuid: str, standing: Standing) -> None:
-    record = asdict(standing) | {"setting": standing.setting.to_json(), "boot_id": journal.boot_id()}
-    write_durably(_own_path(uuid), record, 0o644)
+    if standing.writes:
+        _write(uuid, STANDS, standing)
+    else:
+        _own_path(uuid, STANDS).unlink(missing_ok=True)
+
+
+def wanted(uuid: str) -> Wanted | None:
+    """None leaves what stands as it is. The keeper of the holds writes a damaged record again."""
+    try:
+        return _read(uuid, WANTED, lambda data: Wanted(data["source"], _setting_in(data)))
+    except (OSError, journal.DamagedJournalError):
+        return None
+
+
+def want(uuid: str, wish: Wanted) -> None:
+    """Have this hold set by whoever has the GPU, or next takes it."""
+    stands, before = read_quietly(uuid), wanted(uuid)
+    if stands.writes and stands.source != wish.source:
+        raise DeniedError(f"{uuid} is held by another installation, in {stands.source}. Release it there.")
+    if wish.setting.untouched and not stands.writes:
+        _own_path(uuid, WANTED).unlink(missing_ok=True)
+    elif wish != before:
+        _write(uuid, WANTED, wish)
 
 
 def is_ours(uuid: str) -> bool:
-    """Only the user who made a hold can set it again."""
-    return _own_path(uuid).exists()
-
-
-def remove(uuid: str) -> None:
-    _own_path(uuid).unlink(missing_ok=True)
+    """Only the user who made a hold can set it."""
+    return any(_own_path(uuid, suffix).exists() for suffix in (WANTED, STANDS))
 
 
 def recorded_uuids() -> list[str]:
-    return sorted({path.stem for folder in journal.trusted_folders() for path in folder.glob(f"[!.]*{SUFFIX}")})
-
-
-def ceiling_refusal(gpu: GpuInfo, ceiling_w: float | None, limit_w: float | None) -> str | None:
-    """Why nobody may set this limit under a held cap, if that is so."""
-    if ceiling_w is None or limit_w is None or limit_w <= ceiling_w:
-        return None
-    return (
-        f"{limit_w:g} W is above the {ceiling_w:g} W at which {gpu} is held. "
-        "Choose a lower limit; `sweepctl hold` shows whose hold it is."
-    )
+    folders = journal.trusted_folders()
+    return sorted({path.stem for one in folders for suffix in (WANTED, STANDS) for path in one.glob(f"[!.]*{suffix}")})
 
 
 def _described_with(gpu: GpuInfo, values: Mapping[str, Value | None]) -> GpuInfo:
@@ -100,22 +141,34 @@ def _described_with(gpu: GpuInfo, values: Mapping[str, Value | None]) -> GpuInfo
     return gpu
 
 
-def read_quietly(uuid: str) -> Standing:
-    try:
-        return read(uuid)
-    except (OSError, journal.DamagedJournalError):  # custody meets the same error, and reports it
-        return Standing()
-
-
 def beneath_hold(gpu: GpuInfo) -> GpuInfo:
     """The card as it would be without the hold that stands on this machine."""
-    return replace(_described_with(gpu, read_quietly(gpu.uuid).undo), held={})
+    stands = read_quietly(gpu.uuid)
+    return replace(_described_with(gpu, effective(gpu, Found(stands.undo, stands.outside), {}, {})), held={})
 
 
 def with_hold(gpu: GpuInfo) -> GpuInfo:
-    """The card under the hold that stands on this machine now, even if the driver has just lost it."""
-    writes = read_quietly(gpu.uuid).writes
+    """The card under the hold that is wanted now, even if the driver has lost it or has yet to be given it."""
+    stands, wish = read_quietly(gpu.uuid), wanted(gpu.uuid)
+    if wish is not None and wish.setting != stands.setting:
+        gpu = beneath_hold(gpu)
+        with contextlib.suppress(UnsupportedError):
+            stands = replace(stands, writes=writes_for(gpu, wish.setting, ranged=True))
+    writes = stands.in_force(gpu)
     return replace(_described_with(gpu, writes), held={name: list(value) for name, value in writes.items()})
+
+
+def with_found_lock(gpu: Gpu) -> GpuInfo:
+    """The card with someone else's lock: by its signs, or while one of ours hides that, by our records."""
+
+    def on_record() -> list[Entry | Standing]:
+        records: list[Entry | Standing] = [read_quietly(gpu.info.uuid), *journal.entries_of(gpu.info.uuid)]
+        return [record for record in records if GRAPHICS_LOCK.name in record.undo]
+
+    lock = None if on_record() else lock_seen(gpu)
+    for record in on_record():  # one may have been made while we looked
+        lock = record.outside.get(GRAPHICS_LOCK.name)
+    return replace(gpu.info, found_lock_mhz=None if lock is None else list(lock))
 
 
 def _off_lock(clock_mhz: int | None, lock: Value, slowed: bool) -> bool:
@@ -123,7 +176,7 @@ def _off_lock(clock_mhz: int | None, lock: Value, slowed: bool) -> bool:
     if clock_mhz is None:
         return False
     low_mhz, high_mhz = lock
-    return clock_mhz > high_mhz or (not slowed and clock_mhz < low_mhz * (1 - LOCK_TOLERANCE))
+    return clock_mhz > high_mhz or (not slowed and clock_mhz < low_mhz * (1 - TOLERANCE))
 
 
 def reverted(gpu: Gpu, writes: Writes) -> Writes:
@@ -132,10 +185,11 @@ def reverted(gpu: Gpu, writes: Writes) -> Writes:
         return {}
     values, state = gpu.controls().values, gpu.state()
     clocks_mhz = {GRAPHICS_LOCK.name: state.graphics_mhz, MEMORY_LOCK.name: state.memory_mhz}
-    slowed = bool(state.throttle & _SLOWING)
+    slowed = bool(state.throttle & SLOWING)
     lost = {}
     for name, value in writes.items():
-        if values.get(name, value) != value or (name in clocks_mhz and _off_lock(clocks_mhz[name], value, slowed)):
+        off_lock = name in clocks_mhz and _off_lock(clocks_mhz[name], value, slowed)
+        if off_lock or differ(name, values.get(name), value):
             lost[name] = value
     # A card at its cap hides a lost lock, but whatever took the cap away took the rest too.
     return dict(writes) if LIMIT.name in lost else lost

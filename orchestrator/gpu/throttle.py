@@ -14,19 +14,16 @@ class Throttle(enum.Flag):
     THERMAL = enum.auto()
     HARDWARE = enum.auto()
     """The hardware protects itself, for another or an unstated reason."""
-    CLOCK_SETTING = enum.auto()
-    """A lock or application clocks hold it."""
 
 
+# 0x2 no longer shows a lock, and 0x400 shows on healthy cards, so neither has a meaning here.
 _MEANINGS = {
-    0x2: Throttle.CLOCK_SETTING,
     0x4: Throttle.POWER_CAP,
     0x40: Throttle.THERMAL,  # by the hardware
     0x20: Throttle.THERMAL,  # by the driver
     0x80: Throttle.POWER_SUPPLY,  # the external power brake
     0x200: Throttle.POWER_SUPPLY,  # the board's limit
     0x8: Throttle.HARDWARE,  # it can also show while the clock changes
-    0x400: Throttle.HARDWARE,  # reliability
 }
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 RESCAN_S = 10.0
-"""Finding a process's descendants reads all of /proc, so it is done this often, and when a GPU lists a newcomer."""
+"""Finding a process's descendants reads all of /proc, so it is done this often, and when there is a newcomer."""
 BUSY_SHARE = 0.9
 _LISTENING = "0A"
 _CPU_CLOCK = 2
@@ -29,6 +29,14 @@ def _queued_s(pid: int) -> float:
         return int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
     except (OSError, ValueError, IndexError):
         return 0.0
+
+
+def _children(pid: int) -> set[int]:
+    """Those of its main thread."""
+    try:
+        return set(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+    except OSError:
+        return set()
 
 
 def _waits_for_disk(process: psutil.Process) -> bool:
@@ -96,7 +104,10 @@ class Family:
 
     def rescan(self, adopted: Collection[int]) -> bool:
         """Find the members anew if that is due, and say whether it was."""
-        if set(adopted) <= self._adopted and time.monotonic() < self._scanned_s + RESCAN_S:
+        is_early = time.monotonic() < self._scanned_s + RESCAN_S
+        # A data loader's workers are forked later, and without them its job would seem to sleep.
+        has_forked = any(_children(pid) - self._members.keys() for pid in adopted)
+        if is_early and set(adopted) <= self._adopted and not has_forked:
             return False
         self._adopted, self._scanned_s, self._members = set(adopted), time.monotonic(), {}
         for pid in (self._pid, *adopted):

@@ -196,7 +196,6 @@ class Job:
             signal.pthread_sigmask(signal.SIG_SETMASK, self._signals.mask_before)
 
         caller = Identity.of_caller(cwd=".")
-        as_other = caller.uid != os.geteuid()
         start = functools.partial(
             subprocess.Popen,
             env=caller.env | dict(env),
@@ -204,9 +203,7 @@ class Job:
             stderr=stderr,
             close_fds=False,
             preexec_fn=as_found,
-            user=caller.uid if as_other else None,
-            group=caller.gid if as_other else None,
-            extra_groups=caller.groups if as_other else None,
+            **caller.as_options(),
         )
         try:
             self._process = _as_a_shell_would(start, command)

@@ -40,6 +40,8 @@ class Granted:
 @dataclass(frozen=True)
 class Notice:
     text: str
+    moved: bool = False
+    """A layer beneath the lease has changed, so the card is no longer as the grant describes it."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def event_from_json(data: Json) -> Event | None:
         case "granted":
             return Granted(Grant.from_json(data))
         case "notice":
-            return Notice(data["text"])
+            return Notice(data["text"], data["moved"])
         case "ended":
             return Ended(Cause(data["cause"]), data["reason"], data["restored"])
     return None

@@ -1,6 +1,8 @@
 """What is asked for, granted and accounted."""
 
+import contextlib
 import secrets
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from enum import StrEnum, auto
@@ -13,6 +15,10 @@ from orchestrator.records import Json, Origin, Setting, State
 LARGEST_DETAILS_BYTES = 512 << 10
 LARGEST_SUMMARY_BYTES = 8 << 10
 LONGEST_NAME = 200
+SAVED_ON = "saved_on"
+"""The key in an account's summary of the GPUs to which its saving belongs."""
+LENT = "lent"
+"""The key in an account's summary of what the lender itself saw. No borrower can write it."""
 
 Asked = Mapping[str, float | str]
 """For some knobs, by name, a value as a spec may write it: 1200, "1.2GHz", "70%" or "max"."""
@@ -120,6 +126,40 @@ class Account:
             return account
         low_j, high_j = account.saved_ci_j
         return replace(account, saved_ci_j=(low_j, high_j))
+
+
+@dataclass(frozen=True)
+class Lent:
+    """What the lender's own readings show of the time for which a lease was in force."""
+
+    time_s: float = 0.0
+    energy_j: dict[str, float] = field(default_factory=dict)
+    """By UUID."""
+    highest_j: float = 0.0
+    """What the GPUs would have used at their highest limits."""
+    baseline: Json = field(default_factory=dict)
+    """The first GPU as it was found, as `saving.Baseline` has it."""
+
+    def plus(self, later: "Lent") -> "Lent":
+        energy_j = Counter(self.energy_j) + Counter(later.energy_j)
+        return Lent(self.time_s + later.time_s, dict(energy_j), self.highest_j + later.highest_j, later.baseline)
+
+    @classmethod
+    def of(cls, account: Account) -> "Lent | None":
+        """None for a record whose lender took no readings."""
+        with contextlib.suppress(KeyError, TypeError):
+            return cls(**account.summary[LENT])
+        return None
+
+    def entered_in(self, account: Account) -> Account:
+        """A saving that no work on these GPUs can have made is left out."""
+        account = replace(account, summary=account.summary | {LENT: asdict(self)})
+        if account.saved_j is not None and abs(account.saved_j) > self.highest_j:
+            return replace(account, saved_j=None, saved_ci_j=None)
+        if account.saved_ci_j is not None:
+            low_j, high_j = account.saved_ci_j
+            return replace(account, saved_ci_j=(max(low_j, -self.highest_j), min(high_j, self.highest_j)))
+        return account
 
 
 @dataclass

@@ -1,10 +1,10 @@
 """What leases used and saved. Energy is measured and savings are estimated, so the two are never added up."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
-from orchestrator.lease.records import LeaseRecord
+from orchestrator.lease.records import SAVED_ON, Account, LeaseRecord, Lent
 
 JOULES_PER_KWH = 3.6e6
 
@@ -23,18 +23,17 @@ class Total:
     saved_ci_kwh: tuple[float, float] | None = (0.0, 0.0)
     """The ends are summed as they are, since leases that rest on one sweep share its error. None if any lacks them."""
 
-    def add(self, lease: LeaseRecord, time_share: float, energy_share: float) -> None:
-        account = lease.account
+    def add(self, account: Account, time_share: float, energy_share: float = 1.0, saving_share: float = 1.0) -> None:
         self.leases += 1
         if account.time_s is not None:
             self.hours += time_share * account.time_s / 3600
-        scale = time_share * energy_share / JOULES_PER_KWH
         if account.energy_j is None:
             self.unmetered += 1
         else:
-            self.energy_kwh += scale * account.energy_j
-        if account.saved_j is None:
+            self.energy_kwh += time_share * energy_share * account.energy_j / JOULES_PER_KWH
+        if account.saved_j is None or not saving_share:
             return
+        scale = time_share * saving_share / JOULES_PER_KWH
         self.estimated += 1
         self.saved_kwh += scale * account.saved_j
         if self.saved_ci_kwh is None or account.saved_ci_j is None:
@@ -64,10 +63,22 @@ def _share_since(lease: LeaseRecord, since: float | None) -> float:
     return min(1.0, max(0.0, (lease.granted_at + time_s - since) / time_s))
 
 
-def _share_of(lease: LeaseRecord) -> Callable[[str], float]:
-    by_gpu = {uuid: lease.account.gpu_energy_j.get(uuid, 0.0) for uuid in lease.uuids}
+def _as_lent(lease: LeaseRecord) -> Account:
+    """The account, with no more time and energy than its lender saw while the lease was in force."""
+    account = lease.account
+    if (lent := Lent.of(account)) is None:
+        return account
+    time_s = None if account.time_s is None else min(account.time_s, lent.time_s)
+    if account.energy_j is None:
+        return replace(account, time_s=time_s)
+    by_gpu = {uuid: min(seen_j, account.gpu_energy_j.get(uuid, seen_j)) for uuid, seen_j in lent.energy_j.items()}
+    return replace(account, time_s=time_s, energy_j=min(account.energy_j, sum(by_gpu.values())), gpu_energy_j=by_gpu)
+
+
+def _shares(account: Account, uuids: Sequence[str]) -> dict[str, float]:
+    by_gpu = {uuid: account.gpu_energy_j.get(uuid, 0.0) for uuid in uuids}
     total_j = sum(by_gpu.values())
-    return lambda uuid: by_gpu[uuid] / total_j if total_j > 0 else 1 / len(by_gpu)
+    return {uuid: energy_j / total_j if total_j > 0 else 1 / len(by_gpu) for uuid, energy_j in by_gpu.items()}
 
 
 def total_up(leases: Iterable[LeaseRecord], since: float | None = None) -> Totals:
@@ -76,9 +87,13 @@ def total_up(leases: Iterable[LeaseRecord], since: float | None = None) -> Total
     for lease in leases:
         if lease.simulated or lease.granted_at is None:
             continue
-        time_share, share_of = _share_since(lease, since), _share_of(lease)
+        account, time_share, lent = _as_lent(lease), _share_since(lease, since), Lent.of(lease.account)
         for total in (totals.overall, totals.by_user[lease.owner], totals.by_name[lease.name]):
-            total.add(lease, time_share, 1.0)
-        for uuid in lease.uuids:
-            totals.by_gpu[uuid].add(lease, time_share, share_of(uuid))
+            total.add(account, time_share)
+        uuids = list(dict.fromkeys([*lease.uuids, *(lent.energy_j if lent else ())]))
+        saved_on = account.summary.get(SAVED_ON)
+        savers = [uuid for uuid in uuids if isinstance(saved_on, list) and uuid in saved_on]
+        saving_shares = _shares(account, savers or uuids)
+        for uuid, share in _shares(account, uuids).items():
+            totals.by_gpu[uuid].add(account, time_share, share, saving_shares.get(uuid, 0.0))
     return totals

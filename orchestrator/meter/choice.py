@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from orchestrator.errors import InputError
 from orchestrator.gpu.backend import Backend, backend_for
-from orchestrator.gpu.device import Gpu, GpuInfo, select
+from orchestrator.gpu.device import Gpu, GpuInfo, UnknownOrderError, select
 
 
 @dataclass
@@ -16,12 +16,7 @@ class Choice:
     """What makes a child process see only these GPUs. Empty if none was named."""
     doubt: str | None = None
     """Why the program may be using another GPU."""
-
-    @property
-    def caveat(self) -> str | None:
-        if any(gpu.info.mig for gpu in self.gpus):
-            return "the GPU is split by MIG, and its energy is the whole card's, other instances included"
-        return None
+    only_if_used: bool = False
 
 
 def default_gpu(backend: Backend, present: Sequence[GpuInfo]) -> tuple[GpuInfo, str | None]:
@@ -35,18 +30,32 @@ def default_gpu(backend: Backend, present: Sequence[GpuInfo]) -> tuple[GpuInfo, 
         gpu = select(present, 0)
         return gpu, f"CUDA_VISIBLE_DEVICES hides every GPU from the program, and {gpu} is measured"
     gpu = visible[0] if visible else select(present, 0)
-    if doubt := backend.doubt_about_visible(present, os.environ):
+    if visible is None and (doubt := backend.doubt_about_visible(present, os.environ)):
         return gpu, f"{doubt}, which is measured"
     if visible and len(visible) > 1:
         return gpu, f"only {gpu} is measured, of the {len(visible)} visible"
     return gpu, None
 
 
-def choose_gpus(named: Sequence[int | str]) -> Choice:
+def _candidates(backend: Backend, present: Sequence[GpuInfo]) -> Sequence[GpuInfo] | None:
+    """All that a program may use, where that is more than one."""
+    try:
+        visible = backend.visible(present, os.environ)
+    except UnknownOrderError:
+        visible = None
+    candidates = present if visible is None else visible
+    return candidates if len(candidates) > 1 else None
+
+
+def choose_gpus(named: Sequence[int | str], by_use: bool = False) -> Choice:
+    """With `by_use` and none named, all that the program may use. Its caller then finds out which it did."""
     backend = backend_for()
     if named:
-        gpus = backend.open(named)
+        gpus = backend.open(named, with_clocks=False)
         return Choice(gpus, backend.job_environment([gpu.info for gpu in gpus], "uuid", os.environ))
-    present = backend.open()
-    chosen, doubt = default_gpu(backend, [gpu.info for gpu in present])
-    return Choice([gpu for gpu in present if gpu.info.uuid == chosen.uuid], doubt=doubt)
+    present = {gpu.info.uuid: gpu for gpu in backend.open(with_clocks=False)}
+    infos = [gpu.info for gpu in present.values()]
+    if by_use and (candidates := _candidates(backend, infos)):
+        return Choice([present[info.uuid] for info in candidates], only_if_used=True)
+    chosen, doubt = default_gpu(backend, infos)
+    return Choice([present[chosen.uuid]], doubt=doubt)

@@ -5,22 +5,29 @@ import math
 import signal
 import subprocess
 import tempfile
+import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from orchestrator.clock import Clock
 from orchestrator.errors import InputError
-from orchestrator.gpu.device import Gpu, GpuInfo
+from orchestrator.gpu.device import GpuInfo
+from orchestrator.job.family import Family
 from orchestrator.meter import marks
+from orchestrator.meter.choice import Choice
 from orchestrator.meter.meter import Meter, Usage, Window
 from orchestrator.meter.sampler import Sampler
+from orchestrator.processes import Identity
 from orchestrator.records import Json, Sample
 
 NOTABLE_IDLE_SHARE = 0.1
 _TRACE_LEAD_S = 0.2
+_LOOK_S = 0.25
 
 
 class MarkedRegion(NamedTuple):
@@ -70,14 +77,53 @@ def _leaving_signals_to(child: subprocess.Popen[bytes]) -> Iterator[None]:
         signal.signal(signal.SIGTERM, on_terminate)
 
 
-def _run(meter: Meter, argv: Sequence[str], env: Mapping[str, str], stdout: int | None) -> tuple[int, Window]:
+class _Use:
+    """Finds out which of the metered GPUs a command uses."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._samplers = meter.samplers
+        self._family: Family | None = None
+        self._due_s = 0.0
+        self._ours: set[Sampler] = set()
+        self._others = {sampler for sampler in meter.samplers if sampler.sensor.idle_w is None}
+
+    def follow(self, pid: int) -> None:
+        self._family = Family(pid)
+
+    def look(self) -> None:
+        if self._family is None or time.monotonic() < self._due_s:
+            return
+        self._due_s = time.monotonic() + _LOOK_S
+        for sampler in {*self._samplers} - self._ours:
+            for client in sampler.gpu.clients() or ():
+                if self._family.includes(client.pid):
+                    self._ours.add(sampler)
+                elif not client.graphics and psutil.pid_exists(client.pid):
+                    self._others.add(sampler)
+
+    def used(self, start_s: float) -> list[Sampler]:
+        """Those that listed its process, or that woke with it and listed nobody else's. Failing that, any that woke."""
+        woke = [
+            sampler
+            for sampler in self._samplers
+            if sampler.sensor.idle_w is not None
+            and any(state.utilization_pct for state in sampler.trace.states_between(start_s, math.inf))
+        ]
+        used = [one for one in self._samplers if one in self._ours or (one in woke and one not in self._others)]
+        return used or woke[:1] or self._samplers[:1]
+
+
+def _run(
+    meter: Meter, argv: Sequence[str], caller: Identity, stdout: int | None, started: Callable[[int], None]
+) -> tuple[int, Window]:
     meter.poll()
     meter.mark()
     start_s = meter.clock.now()
     try:
-        child = subprocess.Popen(argv, env=env, stdout=stdout)
+        child = subprocess.Popen(argv, env=caller.env, stdout=stdout, **caller.as_options())
     except OSError as error:
         raise InputError(f"Cannot run {argv[0]!r}: {error.strerror}. Check its path and permissions.") from None
+    started(child.pid)
     with _leaving_signals_to(child), meter.waking_on_exit(child.pid) as watch:
         meter.wait(lambda: child.poll() is not None)
     return child.returncode, (start_s, watch.ended_s())
@@ -124,18 +170,24 @@ def _result(meter: Meter, reader: marks.MarkReader, exit_status: int, window: Wi
     )
 
 
-def measure_command(
-    argv: Sequence[str], gpus: Sequence[Gpu], period_s: float | None, env: Mapping[str, str], stdout: int | None
-) -> CommandResult:
-    """Run a command to its end in the environment `env`. Call it from the main thread, which alone gets signals."""
-    meter = Meter(gpus, Clock(), period_s)
+def measure_command(argv: Sequence[str], choice: Choice, period_s: float | None, stdout: int | None) -> CommandResult:
+    """Run a command to its end, under sudo as the caller. Call it from the main thread, which alone gets signals."""
+    meter, caller = Meter(choice.gpus, Clock(), period_s), Identity.of_caller(cwd=".")
+    use = _Use(meter)
+    if choice.only_if_used:
+        meter.tick = use.look
     with (
         tempfile.TemporaryDirectory(prefix="sweepctl-") as folder,
         contextlib.closing(marks.MarkReader(Path(folder, "marks"), meter)) as reader,
     ):
-        exit_status, window = _run(meter, argv, {**env, marks.VARIABLE: str(reader.path)}, stdout)
+        caller.give(reader.path)
+        Path(folder).chmod(0o711)
+        caller = replace(caller, env=caller.env | choice.environment | {marks.VARIABLE: str(reader.path)})
+        exit_status, window = _run(meter, argv, caller, stdout, use.follow)
         reader.read()
         meter.mark()
         meter.sleep(meter.close_after(window[1]) - meter.clock.now())
         meter.drain()
+    if choice.only_if_used:
+        meter.samplers = use.used(window[0])
     return _result(meter, reader, exit_status, window)

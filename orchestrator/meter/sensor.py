@@ -25,6 +25,8 @@ _TIMER_ERROR = 2e-5
 """An H100 holds its 100 ms to about one part in 100,000."""
 _CONTINUOUS_SHARE = 0.7
 """A counter that has moved at this share of the reads refreshes faster than it can be read."""
+_STEADY = 1.05
+_SHARED_RATIO = 1.15
 _OVERSHOOT = 2.0
 """A capped H100 overshoots its limit by 30%. A reading of twice the highest limit is the sensor's fault."""
 _LARGEST_LIMIT_W = 1500.0
@@ -38,6 +40,8 @@ class Counter(StrEnum):
     CONTINUOUS = auto()
     FROZEN = auto()
     ABSENT = auto()
+    SHARED = auto()
+    """It covers more than the GPU, as that of a module with a CPU does."""
 
 
 class Edge(NamedTuple):
@@ -107,12 +111,14 @@ class _Watched(NamedTuple):
     edges: list[Edge]
     states: list[State]
     counter_reads: int
+    edges_j: list[float]
 
 
 def _watch(gpu: Gpu, clock: Clock) -> _Watched:
     """Read as fast as is useful, until the counter has stepped a few times or plainly will not."""
     began_s = last_s = clock.now()
     edges: list[Edge] = []
+    edges_j: list[float] = []
     states: list[State] = []
     counter_reads = 0
     last_j = None
@@ -124,6 +130,7 @@ def _watch(gpu: Gpu, clock: Clock) -> _Watched:
         if energy_j is not None:
             if last_j is not None and energy_j > last_j:
                 edges.append(Edge((last_s + now_s) / 2, (now_s - last_s) / 2))
+                edges_j.append(energy_j)
             counter_reads += 1
             last_j = energy_j
             last_s = before_s
@@ -134,13 +141,25 @@ def _watch(gpu: Gpu, clock: Clock) -> _Watched:
         else:
             enough_s = _FROZEN_AFTER_S if counter_reads else _ABSENT_AFTER_S
         if now_s - began_s > enough_s:
-            return _Watched(edges, states, counter_reads)
+            return _Watched(edges, states, counter_reads, edges_j)
         clock.wait(HUNT_STEP_S - (now_s - before_s))
+
+
+def _counts_more_than_the_gpu(watched: _Watched) -> bool:
+    """Only a steady draw can tell, since the samples lag the counter."""
+    powers_w = [state.power_w for state in watched.states if state.power_w]
+    if not powers_w or max(powers_w) > _STEADY * min(powers_w):
+        return False
+    first, last = watched.edges[0], watched.edges[-1]
+    longest_s = last.t_s - first.t_s + first.error_s + last.error_s
+    return watched.edges_j[-1] - watched.edges_j[0] > _SHARED_RATIO * max(powers_w) * longest_s
 
 
 def _counter(watched: _Watched) -> Counter:
     if len(watched.edges) < 2:
         return Counter.FROZEN if watched.counter_reads else Counter.ABSENT
+    if _counts_more_than_the_gpu(watched):
+        return Counter.SHARED
     if len(watched.edges) > _CONTINUOUS_SHARE * (watched.counter_reads - 1):
         return Counter.CONTINUOUS
     return Counter.STEPPED

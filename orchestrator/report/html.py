@@ -20,6 +20,7 @@ from orchestrator.report import rendering, study_tables, tables, wording
 from orchestrator.report.charts import Chart
 from orchestrator.report.tables import Table
 from orchestrator.results.loaded import Results
+from orchestrator.spec.privacy import without_secrets
 from orchestrator.units import cell_text, percent_text
 
 MOST_TABLE_ROWS = 2000
@@ -55,7 +56,7 @@ def _provenance(results: Results) -> Table:
     for name, value in sweep.provenance.items():
         if value and name not in facts:
             facts[name] = json.dumps(value, ensure_ascii=False)
-    facts["spec"] = json.dumps(sweep.spec, ensure_ascii=False)
+    facts["spec"] = json.dumps(without_secrets(sweep.spec), ensure_ascii=False)
     return Table(
         "Provenance of the last card" if len(results.sweeps) > 1 else "Provenance",
         ["what", "value"],

@@ -3,7 +3,7 @@
 from orchestrator.lease.records import LeaseRecord
 from orchestrator.records import State
 from orchestrator.status import Status
-from orchestrator.units import duration_text, energy_text
+from orchestrator.units import duration_text, energy_text, finite
 
 NOTABLE_WAIT_S = 3.0
 """Shorter waits come and go with every run, and would only flicker."""
@@ -31,12 +31,13 @@ def sweep_note(status: Status) -> str:
 
 def _percent_text(lease: LeaseRecord, name: str) -> str | None:
     """The summary is the borrower's own word, and may hold anything."""
-    match lease.account.summary.get(f"{name}_pct"), lease.account.summary.get(f"{name}_ci_pct"):
-        case int() | float() as pct, [int() | float() as low, int() | float() as high]:
-            return f"{pct:.1f}% ({low:.1f} to {high:.1f})"
-        case int() | float() as pct, _:
-            return f"{pct:.1f}%"
-    return None
+    summary = lease.account.summary
+    if (pct := finite(summary.get(f"{name}_pct"))) is None:
+        return None
+    match summary.get(f"{name}_ci_pct"):
+        case [low, high] if None not in (ends := (finite(low), finite(high))):
+            return f"{pct:.1f}% ({ends[0]:.1f} to {ends[1]:.1f})"
+    return f"{pct:.1f}%"
 
 
 def lease_note(lease: LeaseRecord) -> str:

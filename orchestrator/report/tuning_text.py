@@ -21,7 +21,7 @@ def signal_sentence(tuning: Tuning) -> str:
     if tuning.signal_text is None:
         if tuning.dry_run:
             return "No signal of the pace could be trusted, so a tuning would keep to what the clock's ratio allows."
-        return "No signal of the pace could be trusted, so the figures are the worst that the clock's ratio allows."
+        return "No signal of the pace could be trusted, so the time lost is put at the most that the clock can cost."
     uncertainty_pct = tuning.outcome.signal_uncertainty_pct
     if not uncertainty_pct:
         return f"The pace came from {tuning.signal_text}."

@@ -13,6 +13,7 @@ from orchestrator.daemon import files
 from orchestrator.daemon.client import Client
 from orchestrator.daemon.files import LogChunk
 from orchestrator.errors import NotFoundError, SweepctlWarning, UnavailableError
+from orchestrator.lease.records import LeaseRecord
 from orchestrator.paths import Home
 from orchestrator.records import Run, Sample, State, Sweep
 from orchestrator.status import Status
@@ -205,9 +206,8 @@ class Found(NamedTuple):
     statuses: list[Status]
 
 
-def find_study(reference: str, home: Home | None = None) -> Found:
-    """What an id or a name means, by the rule of `studies.resolve`. It warns if that is someone else's study."""
-    home, caller = home or Home.find(), caller_name()
+def _lookup(reference: str, home: Home) -> Found:
+    caller = caller_name()
     candidates, missing = [], NotFoundError("Name a sweep by its id or name. `sweepctl status` lists them.")
     for source in sources(home) if reference else ():
         try:
@@ -221,10 +221,32 @@ def find_study(reference: str, home: Home | None = None) -> Found:
         newest = found.statuses[-1]
         return newest.id == reference, newest.name == reference, newest.owner == caller, newest.created_at
 
-    found = max(candidates, key=rank)
-    newest = found.statuses[-1]
-    if newest.name == reference and newest.owner not in (caller, None):
+    return max(candidates, key=rank)
+
+
+def is_anothers_name(reference: str, found: Status | LeaseRecord) -> bool:
+    return found.name == reference != found.id and found.owner not in (caller_name(), None)
+
+
+def find_study(reference: str, home: Home | None = None) -> Found:
+    """What an id or a name means, by the rule of `studies.resolve`. It warns if that is someone else's study."""
+    found = _lookup(reference, home or Home.find())
+    if is_anothers_name(reference, newest := found.statuses[-1]):
         warnings.warn(
             f"You have no sweep named {reference!r}; this is {newest.owner}'s.", SweepctlWarning, stacklevel=2
         )
+    return found
+
+
+def check_is_meant(reference: str, found: Status | LeaseRecord) -> None:
+    """Anyone can take any name, and their answer may be for quite another job."""
+    if is_anothers_name(reference, found):
+        raise NotFoundError(
+            f"--best: you have nothing named {reference!r}. To apply {found.owner}'s, give its id: {found.id}."
+        )
+
+
+def study_to_apply(reference: str) -> Found:
+    found = _lookup(reference, Home.find())
+    check_is_meant(reference, found.statuses[-1])
     return found

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from orchestrator.errors import InputError, UnavailableError
 from orchestrator.paths import Home, write_durably
 from orchestrator.records import ACTIVE, State
+from orchestrator.scheduler.holds_keeper import HoldKeeper
 from orchestrator.scheduler.queue import Queue
 from orchestrator.scheduler.site import Site
 from orchestrator.scheduler.spool import Spool
@@ -41,6 +42,7 @@ class Foreground:
     @classmethod
     def in_home(cls, home: Home, site: Site) -> "Foreground":
         url = database_url(home, site.config.database_url)
+        HoldKeeper(home, site).publish()
         return cls(Supervisor(home, site, Queue(Spool(home), Store(url)), url))
 
     def run(self, tickets: list[Ticket], show: Show) -> None:

@@ -1,10 +1,11 @@
-"""The one gate on the way to a setter. Every start passes it, against the policy in force at that moment."""
+"""The one gate on the way to a setter. Every start passes it, against the policy and holds of that moment."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from orchestrator.errors import DeniedError, InputError
 from orchestrator.gpu.device import GpuInfo
+from orchestrator.gpu.standing import with_hold
 from orchestrator.records import Origin
 from orchestrator.scheduler.tickets import Ticket
 from orchestrator.spec.policy import Config
@@ -19,6 +20,7 @@ class Demand:
     through_daemon: bool
     site_sensors: Collection[str] = ()
     """The names of the administrator's sensors that it uses."""
+    is_hold: bool = False
 
     @classmethod
     def of(cls, ticket: Ticket, through_daemon: bool) -> "Demand":
@@ -31,7 +33,8 @@ def admit(demand: Demand, config: Config, simulated_only: bool = False) -> None:
     if real and simulated_only:
         raise DeniedError("This is for a real GPU, and the daemon runs with --simulate. Start it without, and resume.")
     if real or demand.through_daemon:
-        config.policy.check_values(demand.gpus, demand.knob_values)
+        gpus = [with_hold(gpu) if real and not demand.is_hold else gpu for gpu in demand.gpus]
+        config.policy.check_values(gpus, demand.knob_values)
     if demand.through_daemon:
         config.policy.check_not_raised(demand.gpus, demand.knob_values)
     for name in demand.site_sensors:

@@ -22,6 +22,7 @@ from orchestrator.gpu.device import Gpu, GpuError, RefusedError, Writes
 from orchestrator.gpu.journal import BusyError, Journal
 from orchestrator.gpu.reach import with_reach
 from orchestrator.lease.events import Cause
+from orchestrator.meter.tally import Accumulator
 from orchestrator.paths import Home
 from orchestrator.records import Setting
 from orchestrator.scheduler.holder_messages import Order, Word, encode
@@ -33,6 +34,7 @@ CHECK_S = 2.0
 """How often the setting is read back. That costs up to 2 ms of CPU."""
 LONGEST_CHECK_S = 60.0
 """A card that does not follow a setting is given it again less and less often, down to this."""
+MOVED = "A hold, or a limit or lock of someone else's, has changed on the GPU."
 STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -81,6 +83,8 @@ class _Holder:
         self.custodies: list[Custody] = []
         self._setting = Setting()
         self._writes: list[Writes] = []
+        self._beneath: list[Writes] = []
+        self._meters: list[Accumulator] = []
         self._granted_s: float | None = None
         self._check_after_s, self._next_check_s = CHECK_S, 0.0
         self._told: set[str] = set()
@@ -100,6 +104,7 @@ class _Holder:
     def _write(self, setting: Setting) -> None:
         self._writes = [custody.apply(setting) for custody in self.custodies]
         self._setting = setting
+        self._lender.say(Word.JOURNALS, [asdict(custody.entry) for custody in self.custodies])
         self._next_check_s = time.monotonic() + self._check_after_s
 
     def take(self, setting: Setting) -> None:
@@ -107,11 +112,16 @@ class _Holder:
         for gpu in self._gpus:
             journal = Journal(gpu.info.uuid)
             self.custodies.append(
-                Custody(gpu, journal, None, order.mechanism, order.return_lock_mhz, self._beat, self._tell)
+                Custody(
+                    gpu, journal, None, order.mechanism, order.return_lock_mhz, self._beat, self._tell, order.ranged
+                )
             )
         self._end_if_shared()
         self._write(setting)
-        self._granted_s = time.monotonic()
+        self._meters = [Accumulator(gpu) for gpu in self._gpus]
+        for meter in self._meters:
+            meter.read(time.monotonic())
+        self._granted_s, self._beneath = time.monotonic(), [custody.beneath_setting for custody in self.custodies]
         self._lender.say(Word.APPLIED, self._writes)
 
     def _change(self, setting: Setting) -> None:
@@ -126,8 +136,7 @@ class _Holder:
             self._lender.say(Word.APPLIED, self._writes)
 
     def _renew_if_reverted(self) -> None:
-        lost = any(standing.reverted(gpu, writes) for gpu, writes in zip(self._gpus, self._writes, strict=True))
-        if lost:
+        if any(custody.is_disturbed() for custody in self.custodies):
             self._check_after_s = min(LONGEST_CHECK_S, 2 * self._check_after_s)
             self._write(self._setting)
             return
@@ -135,6 +144,18 @@ class _Holder:
             self._tell("The setting had reverted, and was set again.")
         self._check_after_s = CHECK_S
         self._next_check_s = time.monotonic() + CHECK_S
+
+    def _follow_other_layers(self) -> None:
+        if any(custody.hold_has_changed for custody in self.custodies):
+            self._write(self._setting)
+        beneath = [custody.beneath_setting for custody in self.custodies]
+        if beneath == self._beneath:
+            return
+        self._beneath, self._check_after_s = beneath, CHECK_S
+        if self._order.attended:  # its borrower regains it, and starts from the card as it is then
+            raise _OverError(Cause.BUSY, MOVED)
+        overruled = any(custody.is_overruled for custody in self.custodies)
+        self._lender.say(Word.MOVED, f"{MOVED} It is lower than the setting, and counts." if overruled else MOVED)
 
     def _look_around(self) -> None:
         if self._borrower is not None and not processes.alive(self._borrower):
@@ -148,8 +169,13 @@ class _Holder:
         self._end_if_shared()
         if time.monotonic() >= self._next_check_s:
             self._renew_if_reverted()
-        powers_w = [power_w for gpu in self._gpus if (power_w := gpu.state().power_w) is not None]
-        self._lender.say(Word.BEAT, sum(powers_w) if len(powers_w) == len(self._gpus) else None)
+        self._follow_other_layers()
+        for meter in self._meters:
+            meter.look(time.monotonic())
+        self._tell_readings()
+
+    def _tell_readings(self) -> None:
+        self._lender.say(Word.READINGS, [asdict(meter.so_far) for meter in self._meters])
 
     def keep(self) -> None:
         next_look_s = 0.0
@@ -165,6 +191,9 @@ class _Holder:
         for custody in self.custodies:
             with contextlib.suppress(GpuError, OSError):
                 custody.restore(patience_s=0.0)
+        for meter in self._meters:
+            meter.read(time.monotonic())
+        self._tell_readings()
         for custody in self.custodies:
             with contextlib.suppress(GpuError, OSError):
                 custody.restore()
@@ -176,13 +205,17 @@ def _hold(lender: _Lender) -> None:
     order = Order(**lender.hear(None))
     gpus = backend_for().open(order.gpus)
     home = Home.at(Path(order.home))
-    lender.say(Word.OPENED, [asdict(standing.with_hold(with_reach(home, gpu.info))) for gpu in gpus])
+    for gpu in gpus:
+        gpu.info = with_reach(home, gpu.info)
+        gpu.info = standing.with_found_lock(gpu)
+    lender.say(Word.OPENED, [asdict(standing.with_hold(gpu.info)) for gpu in gpus])
     holder = _Holder(order, gpus, lender)
     try:
         holder.take(Setting.of(lender.hear(None)))
         holder.keep()
     finally:
         holder.give_back()
+        lender.say(Word.JOURNALS, [asdict(custody.entry) for custody in holder.custodies])
 
 
 def main() -> None:

@@ -21,8 +21,13 @@ class Word(StrEnum):
     DECLINED = auto()
     """With the reason why a setting was refused. The one before it is in force."""
     NOTICE = auto()
+    MOVED = auto()
+    """With a notice that a layer beneath the lease has changed."""
+    JOURNALS = auto()
+    """With a copy of each GPU's journal, in case both the holder and the file are lost."""
     BEAT = auto()
-    """With the GPUs' power."""
+    READINGS = auto()
+    """With each GPU's sums since the first setting."""
     ENDED = auto()
     """With the cause and the reason, once it has tried to put the GPUs back."""
 
@@ -46,6 +51,8 @@ class Order:
     """The process whose descendants are the job, if that is not the borrower's."""
     attended: bool = False
     """Whether a setting is safe only while the borrower watches it, as a tuner's is. It ends if that is stopped."""
+    ranged: bool = True
+    """Whether a clock is a ceiling. A sweep's is fixed."""
 
 
 def start_holder() -> subprocess.Popen[bytes]:

@@ -8,10 +8,11 @@ from dataclasses import asdict
 from typing import Any
 
 from orchestrator import boot
+from orchestrator.errors import SweepctlError
 from orchestrator.gpu import probe
-from orchestrator.gpu.journal import still_changed
+from orchestrator.gpu.journal import Journal, entry_in, still_changed
 from orchestrator.lease.events import Cause
-from orchestrator.records import Setting
+from orchestrator.records import Json, Setting
 from orchestrator.scheduler.driver import in_driver_thread
 from orchestrator.scheduler.holder_messages import Order, Word, encode, start_holder
 
@@ -29,6 +30,7 @@ class HolderProcess:
         self._from_holder: asyncio.ReadTransport | None = None
         self._to_holder: asyncio.WriteTransport | None = None
         self._heard = self._dismissed = False
+        self._journals: list[Json] = []
 
     async def start(self) -> None:
         self._process = process = start_holder()
@@ -69,7 +71,9 @@ class HolderProcess:
                 return Word.ENDED, [Cause.FAILED, "Its holder has died." if boot.installed() else boot.NOT_INSTALLED]
             self._heard = True
             word, content = json.loads(line)
-            return Word(word), content
+            if word != Word.JOURNALS:
+                return Word(word), content
+            self._journals, silent_s, ending_s = content, 0.0, 0.0
         return Word.ENDED, [Cause.FAILED, "The NVIDIA driver does not answer. Check the kernel log."]
 
     async def finish(self) -> dict[str, str]:
@@ -82,6 +86,9 @@ class HolderProcess:
             await in_driver_thread(self._process.wait, TICK_S)
         if self._from_holder:
             self._from_holder.close()
+        for uuid, copy in zip(self._order.gpus, self._journals, strict=False):
+            with contextlib.suppress(SweepctlError, OSError):
+                Journal(uuid).replace_if_lost(entry_in(copy))
         uuids = still_changed(self._order.gpus)
         restores = (in_driver_thread(_restore, uuid, self._timeout_s, self._process.pid) for uuid in uuids)
         return {uuid: why for uuid, why in zip(uuids, await asyncio.gather(*restores), strict=True) if why}

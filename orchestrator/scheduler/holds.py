@@ -1,4 +1,4 @@
-"""The holds that a node is to keep: a file for each GPU, which outlasts the boot and which anyone may read."""
+"""The holds that a node is to keep: a file for each, which outlasts the boot and which anyone may read."""
 
 import json
 import time
@@ -32,6 +32,11 @@ class Hold:
     @property
     def over(self) -> bool:
         return self.expires_at is not None and self.expires_at <= time.time()
+
+    @property
+    def file_name(self) -> str:
+        """A GPU has one standing hold, and any number of timed ones over it."""
+        return self.gpu_uuid if self.expires_at is None else f"{self.gpu_uuid}@{self.created_at:.6f}"
 
     def to_json(self) -> Json:
         return asdict(self) | {"setting": self.setting.to_json()}
@@ -106,20 +111,28 @@ class Holdings:
 @dataclass(frozen=True)
 class OnFile:
     holds: Mapping[str, Hold]
+    """By the names of their files, from the lowest layer up."""
     damaged: Mapping[str, str]
-    """What is wrong with the files that cannot be read. Both go by UUID."""
+    """By the same names, what is wrong with the files that cannot be read."""
+
+    def of(self, uuid: str) -> dict[str, Hold]:
+        return {name: hold for name, hold in self.holds.items() if hold.gpu_uuid == uuid}
+
+
+def uuid_in(name: str) -> str:
+    return name.partition("@")[0]
 
 
 class HoldFiles:
     def __init__(self, home: Home) -> None:
         self.folder = home.root / "holds"
 
-    def _path(self, uuid: str) -> Path:
-        return self.folder / f"{uuid}.json"
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{name}.json"
 
     def read(self) -> OnFile:
         holds, damaged = {}, {}
-        for path in sorted(self.folder.glob("[!.]*.json")):
+        for path in sorted(self.folder.glob("[!.]*.json"), key=lambda path: path.stem):
             try:
                 holds[path.stem] = Hold.from_json(json.loads(path.read_text()))
             except FileNotFoundError:
@@ -127,16 +140,16 @@ class HoldFiles:
             except (OSError, ValueError, TypeError, LookupError, AttributeError):
                 damaged[path.stem] = (
                     f"The hold in {path} cannot be read, so its GPU is left as it is. "
-                    f"Make the hold again, or end it with `sweepctl release --gpus {path.stem}`."
+                    f"Make the hold again, or end it with `sweepctl release --gpus {uuid_in(path.stem)}`."
                 )
         return OnFile(holds, damaged)
 
-    def save(self, hold: Hold) -> None:
+    def save(self, name: str, hold: Hold) -> None:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            write_durably(self._path(hold.gpu_uuid), hold.to_json(), 0o644)
+            write_durably(self._path(name), hold.to_json(), 0o644)
         except OSError as error:
             raise SweepctlError(f"The hold cannot be written to {self.folder}: {error.strerror}.") from None
 
-    def remove(self, uuid: str) -> None:
-        self._path(uuid).unlink(missing_ok=True)
+    def remove(self, name: str) -> None:
+        self._path(name).unlink(missing_ok=True)

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from orchestrator.errors import DeniedError, InputError, SweepctlError, UnavailableError
@@ -11,10 +11,11 @@ from orchestrator.gpu import probe, standing
 from orchestrator.gpu.device import GpuInfo
 from orchestrator.gpu.holding import Keeping, KeepReport
 from orchestrator.gpu.journal import Journal
+from orchestrator.gpu.layers import stacked
 from orchestrator.paths import Home
 from orchestrator.records import Json, Setting
 from orchestrator.scheduler import gate
-from orchestrator.scheduler.holds import Hold, HoldFiles, Holdings, HoldState, HoldStatus
+from orchestrator.scheduler.holds import Hold, HoldFiles, Holdings, HoldState, HoldStatus, OnFile, uuid_in
 from orchestrator.scheduler.site import Site
 from orchestrator.scheduler.spool import Spool
 from orchestrator.spec.one_setting import in_flags, one_setting
@@ -26,7 +27,8 @@ CLAIM_PATIENCE_S = 40.0
 """Longer than a look at a hung GPU takes by default, and shorter than a client waits."""
 RETRY_S = 5.0
 """After a failure, as when the driver loads later in the boot than the daemon."""
-IN_USE = "a sweep or lease has the GPU"
+FOLLOW_PATIENCE_S = 10.0
+"""How long `hold` and `release` wait for a lease to follow them, or for a sweep to give way."""
 log = logging.getLogger("sweepctl")
 
 
@@ -56,37 +58,44 @@ class HoldKeeper:
         """As they are beneath their holds."""
         self._troubles: dict[str, str] = {}
         self._suspended: dict[str, str] = {}
+        """Why, by the names of the holds' files."""
         self._in_use: set[str] = set()
-        """GPUs that must change once they are free."""
+        """GPUs that must change, and that someone else has in custody."""
         self._renewed: set[str] = set()
         self._policy = site.config.policy
         self._due_s = 0.0
         self._next_expiry_at: float | None = None
 
-    def _stands(self, hold: Hold) -> bool:
-        now = standing.read_quietly(hold.gpu_uuid)
-        return now.source == self._source and now.setting == hold.setting
+    def _stands(self, uuid: str) -> bool:
+        """Whether what is wanted on the GPU is set."""
+        wanted, now = standing.wanted(uuid), standing.read_quietly(uuid)
+        return wanted is None or wanted.setting == now.setting
 
-    def _status(self, hold: Hold) -> HoldStatus:
+    def _status(self, name: str, hold: Hold) -> HoldStatus:
         uuid = hold.gpu_uuid
-        trouble = IN_USE if uuid in self._in_use else self._troubles.get(uuid)
+        trouble = self._troubles.get(uuid)
+        if uuid in self._in_use and not self._stands(uuid):
+            trouble = f"{Journal(uuid).holder() or 'another process'} has the GPU, and has not given way"
         if hold.over:
             return HoldStatus(hold, HoldState.ENDING, trouble)
-        if uuid in self._suspended:
-            return HoldStatus(hold, HoldState.SUSPENDED, self._suspended[uuid])
-        return HoldStatus(hold, HoldState.HELD if self._stands(hold) and not trouble else HoldState.UNSET, trouble)
+        if name in self._suspended:
+            return HoldStatus(hold, HoldState.SUSPENDED, self._suspended[name])
+        now = standing.read_quietly(uuid)
+        if trouble or now.source != self._source or not self._stands(uuid):
+            return HoldStatus(hold, HoldState.UNSET, trouble)
+        return HoldStatus(hold, HoldState.HELD)
 
     def holdings(self) -> Holdings:
         on_file = self._files.read()
-        statuses = [self._status(hold) for hold in sorted(on_file.holds.values(), key=lambda hold: hold.gpu)]
-        return Holdings(statuses, list(on_file.damaged.values()))
+        statuses = [self._status(name, hold) for name, hold in on_file.holds.items()]
+        return Holdings(sorted(statuses, key=lambda status: status.hold.gpu), list(on_file.damaged.values()))
 
     def is_due(self) -> bool:
         return (
             time.monotonic() >= self._due_s
             or (self._next_expiry_at is not None and time.time() >= self._next_expiry_at)
             or self._site.config.policy is not self._policy
-            or any(not Journal(uuid).is_locked() for uuid in list(self._in_use))
+            or any(self._stands(uuid) or not Journal(uuid).is_locked() for uuid in list(self._in_use))
         )
 
     @contextlib.contextmanager
@@ -109,17 +118,16 @@ class HoldKeeper:
         if replaced is not None and replaced.uid == 0 and caller.uid != 0:
             raise DeniedError(f"{replaced.gpu} is held by root, so only root may change or release its hold.")
 
-    def _admit(self, hold: Hold, card: GpuInfo) -> None:
+    def _admit(self, setting: Setting, card: GpuInfo) -> None:
         # Root's own hold too is the daemon's to set again, so it is judged as the daemon would.
-        self._check_right(Caller(hold.uid, hold.gids))
         with in_flags():
-            gate.admit(gate.Demand([card], knob_values([hold.setting]), through_daemon=True), self._site.config)
+            demand = gate.Demand([card], knob_values([setting]), through_daemon=True, is_hold=True)
+            gate.admit(demand, self._site.config)
 
-    def _keep(self, settings: Mapping[str, Setting | None]) -> list[KeepReport]:
-        config = self._site.config
-        if not settings:
-            return []
-        return probe.keep(settings, self._source, config.policy.return_lock_mhz, config.driver_timeout_s)
+    def _keep(self, uuids: Collection[str]) -> list[KeepReport]:
+        """Whoever has a GPU in custody follows its holds meanwhile."""
+        config, free = self._site.config, [uuid for uuid in uuids if not Journal(uuid).is_locked()]
+        return probe.keep(free, config.policy.return_lock_mhz, config.driver_timeout_s) if free else []
 
     def _survey(self, uuids: Sequence[str]) -> dict[str, str]:
         """Describe the cards that are new to us. Returns why any could not be."""
@@ -133,24 +141,44 @@ class HoldKeeper:
         absent = "The GPU is not present. Release the hold if it is gone for good."
         return {uuid: found.problems.get(uuid, absent) for uuid in unknown if uuid not in self._cards}
 
-    def _wanted(self, holds: Mapping[str, Hold]) -> tuple[dict[str, Setting], dict[str, str]]:
-        """What should stand on each GPU that can be judged, and why the others cannot."""
-        current = {uuid: hold for uuid, hold in holds.items() if not hold.over}
-        troubles, wanted, suspended = self._survey(list(current)), {}, {}
-        for uuid in current.keys() - troubles.keys():
+    def _allowed(self, name: str, hold: Hold) -> Setting:
+        """What policy leaves of a hold. One whose card has not answered yet counts as it was made."""
+        card = self._cards.get(hold.gpu_uuid)
+        try:
+            self._check_right(Caller(hold.uid, hold.gids))
+            setting = hold.setting
+            if card is not None:
+                card = standing.beneath_hold(card)  # someone else may have moved its own limit since
+                setting = self._site.config.policy.lowered(setting, [card])
+                self._admit(setting, card)
+        except InputError as refusal:
+            if self._suspended.get(name) != str(refusal):
+                log.warning("the hold on %s is suspended: %s", hold.gpu_uuid, refusal)
+            self._suspended[name] = str(refusal)
+            return Setting()
+        self._suspended.pop(name, None)
+        return setting
+
+    def _publish(self, on_file: OnFile) -> tuple[dict[str, Setting], dict[str, str]]:
+        """Put on record what should stand on each GPU. Returns that, and why it cannot be for the others."""
+        records = {uuid: standing.wanted(uuid) or standing.read_quietly(uuid) for uuid in standing.recorded_uuids()}
+        uuids = {uuid for uuid, record in records.items() if record.source == self._source}
+        uuids |= {hold.gpu_uuid for hold in on_file.holds.values()}
+        wanted, troubles = {}, {}
+        for uuid in uuids - {*map(uuid_in, on_file.damaged)}:
+            setting = stacked(self._allowed(name, hold) for name, hold in on_file.of(uuid).items() if not hold.over)
             try:
-                self._admit(current[uuid], self._cards[uuid])
-                wanted[uuid] = current[uuid].setting
-            except InputError as refusal:
-                suspended[uuid] = str(refusal)
-                if self._suspended.get(uuid) != suspended[uuid]:
-                    log.warning("the hold on %s is suspended: %s", uuid, refusal)
-        self._suspended = suspended
+                standing.want(uuid, standing.Wanted(self._source, setting))
+                wanted[uuid] = setting
+            except (SweepctlError, OSError) as error:
+                troubles[uuid] = str(error)
         return wanted, troubles
 
-    def _our_standing(self) -> dict[str, Setting]:
-        records = {uuid: standing.read_quietly(uuid) for uuid in standing.recorded_uuids()}
-        return {uuid: record.setting for uuid, record in records.items() if record.source == self._source}
+    def publish(self) -> None:
+        """With no call to the driver, see that whoever takes a GPU from now on sets its holds first."""
+        on_file = self._files.read()
+        if any(standing.wanted(hold.gpu_uuid) is None for hold in on_file.holds.values()):
+            self._publish(on_file)
 
     def _note(self, reports: Sequence[KeepReport], wanted: Mapping[str, Setting], troubles: dict[str, str]) -> None:
         for report in reports:
@@ -168,27 +196,29 @@ class HoldKeeper:
         self._troubles = troubles
 
     def _settle(self) -> None:
-        on_file, stands = self._files.read(), self._our_standing()
-        self._policy = self._site.config.policy
-        wanted, troubles = self._wanted(on_file.holds)
-        wanted |= dict.fromkeys(stands.keys() - {*wanted, *troubles, *on_file.damaged}, Setting())
-        # Whoever has a GPU in custody keeps its hold in force meanwhile.
-        self._note(
-            self._keep({uuid: one for uuid, one in wanted.items() if not Journal(uuid).is_locked()}), wanted, troubles
-        )
-        stands = self._our_standing()
-        self._in_use = {uuid for uuid, setting in wanted.items() if setting != stands.get(uuid, Setting())} - {
-            *troubles
-        }
+        on_file, self._policy, began_at = self._files.read(), self._site.config.policy, time.time()
+        absences = self._survey(sorted({hold.gpu_uuid for hold in on_file.holds.values() if not hold.over}))
+        wanted, troubles = self._publish(on_file)
+        due = [uuid for uuid, setting in wanted.items() if not setting.untouched or not self._stands(uuid)]
+        self._note(self._keep({*due} - {*absences}), wanted, absences | troubles)
+        self._in_use = {uuid for uuid in wanted if not self._stands(uuid)} - {*self._troubles}
         expiries_at = []
-        for uuid, hold in on_file.holds.items():
-            if hold.over and uuid not in stands:
-                self._files.remove(uuid)
-            elif hold.expires_at is not None and not wanted.get(uuid, Setting()).untouched:
+        for name, hold in on_file.holds.items():
+            if hold.expires_at is not None and hold.expires_at > began_at:
                 expiries_at.append(hold.expires_at)
+            elif hold.over and self._stands(hold.gpu_uuid):
+                self._files.remove(name)
         self._next_expiry_at = min(expiries_at, default=None)
         period_s = self._site.config.hold_check_period_s
-        self._due_s = time.monotonic() + (min(period_s, RETRY_S) if troubles else period_s)
+        self._due_s = time.monotonic() + (min(period_s, RETRY_S) if self._troubles else period_s)
+
+    def _settle_with_patience(self) -> None:
+        self._settle()
+        deadline_s = time.monotonic() + FOLLOW_PATIENCE_S
+        while self._in_use and time.monotonic() < deadline_s:
+            time.sleep(0.05)
+            if self.is_due():
+                self._settle()
 
     def check(self) -> None:
         self._due_s, self._next_expiry_at = time.monotonic() + RETRY_S, None  # in case this look fails
@@ -207,49 +237,47 @@ class HoldKeeper:
                 "job may start without it. Start nvidia-persistenced."
             )
         expires_at = None if duration_s is None else now + duration_s
-        hold = Hold(
+        self._admit(setting, card)
+        return Hold(
             card.uuid, str(card), setting, caller.uid, caller.gids, user_name(caller.uid), now, expires_at, wish.sweep
         )
-        self._admit(hold, card)
-        return hold
 
-    def _make_stand(self, holds: Sequence[Hold]) -> None:
-        """The files are written last, so after a kill the next look puts the earlier holds back."""
-        reports = self._keep({hold.gpu_uuid: hold.setting for hold in holds})
-        for hold, report in zip(holds, reports, strict=True):
-            if report.state == Keeping.BUSY:
-                raise InputError(
-                    f"{hold.gpu} is busy with a sweep or lease: {report.message}. `sweepctl status` shows which. "
-                    "Wait for it, or pause the sweep or cancel the lease, and try again."
-                )
-            if report.state == Keeping.FAILED:
-                raise InputError(report.message)
+    def _make_stand(self, holds: Sequence[Hold], earlier: OnFile) -> None:
+        try:
+            for hold in holds:
+                self._files.save(hold.file_name, hold)
+            self._settle_with_patience()
+            if failure := next(filter(None, (self._troubles.get(hold.gpu_uuid) for hold in holds)), None):
+                raise InputError(failure)
+        except SweepctlError:
+            for name in (hold.file_name for hold in holds):
+                if name in earlier.holds:
+                    self._files.save(name, earlier.holds[name])
+                else:
+                    self._files.remove(name)
+            self._settle_with_patience()
+            raise
         for hold in holds:
-            self._files.save(hold)
             log.info("%s holds %s at %s", hold.owner, hold.gpu_uuid, hold.setting)
 
     def place(self, wishes: Sequence[Wish], duration_s: float | None, caller: Caller) -> Holdings:
-        """All of them, or none. A hold takes the place of the whole of a GPU's earlier one."""
+        """All of them, or none. A timed hold lies over the others, and any other takes the standing one's place."""
         self._check_right(caller)
         found = probe.full_survey(self._site.config.driver_timeout_s, [wish.gpu for wish in wishes])
         told: list[str] = []
         with self._alone():
-            earlier, holds = self._files.read().holds, {}
+            earlier, holds = self._files.read(), {}
+            self._keep([gpu.uuid for gpu in found.gpus if earlier.of(gpu.uuid)])  # to learn what others have set
             for wish in wishes:
                 card = standing.beneath_hold(*found.chosen([wish.gpu]))
-                self._check_right(caller, earlier.get(card.uuid))
+                for other in earlier.of(card.uuid).values():
+                    self._check_right(caller, other)
                 holds[card.uuid], self._cards[card.uuid] = self._draft(wish, card, caller, duration_s, told), card
-            try:
-                self._make_stand(list(holds.values()))
-            except SweepctlError:
-                self._settle()
-                raise
-            for uuid in holds:
-                self._troubles.pop(uuid, None)
-                self._suspended.pop(uuid, None)
-                self._in_use.discard(uuid)
-            self._due_s = 0.0
-        return Holdings([self._status(hold) for hold in holds.values()], told)
+            self._make_stand(list(holds.values()), earlier)
+        for uuid, hold in holds.items():
+            if (cap_w := standing.with_hold(self._cards[uuid]).ceiling_w) and cap_w < (hold.setting.power_limit_w or 0):
+                told.append(f"{hold.gpu} stays at {cap_w:g} W while a lower limit is in force.")
+        return Holdings([self._status(hold.file_name, hold) for hold in holds.values()], told)
 
     def _named(self, gpus: Sequence[int | str] | None, on_file: set[str]) -> list[str]:
         """A whole UUID needs no driver, so the hold of a card that has been taken out can be released."""
@@ -260,24 +288,26 @@ class HoldKeeper:
         return sorted(on_file & {*gpus, *(gpu.uuid for gpu in present)})
 
     def release(self, gpus: Sequence[int | str] | None, caller: Caller) -> Holdings:
-        """Of these GPUs, or of all. One that is in use is put back as soon as it is free."""
+        """Every hold of these GPUs, or of all."""
         self._check_right(caller)
         with self._alone():
             on_file = self._files.read()
-            uuids = self._named(gpus, {*on_file.holds, *on_file.damaged})
-            ended = [replace(on_file.holds[uuid], expires_at=time.time()) for uuid in uuids if uuid in on_file.holds]
-            for hold in ended:
+            uuids = self._named(gpus, {*map(uuid_in, [*on_file.holds, *on_file.damaged])})
+            ended = {name: hold for uuid in uuids for name, hold in on_file.of(uuid).items()}
+            for hold in ended.values():
                 self._check_right(caller, hold)
-            for uuid in on_file.damaged.keys() & uuids:
+            for name in (name for name in on_file.damaged if uuid_in(name) in uuids):
                 if caller.uid != 0:
-                    raise DeniedError(f"{on_file.damaged[uuid]} It may be root's, so only root may do that.")
-                self._files.remove(uuid)
-            for hold in ended:
-                self._files.save(hold)
+                    raise DeniedError(f"{on_file.damaged[name]} It may be root's, so only root may do that.")
+                self._files.remove(name)
+            for name, hold in ended.items():
+                ended[name] = replace(hold, expires_at=time.time())
+                self._files.save(name, ended[name])
                 log.info("%s releases %s", user_name(caller.uid), hold.gpu_uuid)
-            self._settle()
+            self._settle_with_patience()
             left = self._files.read().holds
         statuses = [
-            self._status(hold) if hold.gpu_uuid in left else HoldStatus(hold, HoldState.RELEASED) for hold in ended
+            self._status(name, hold) if name in left else HoldStatus(hold, HoldState.RELEASED)
+            for name, hold in ended.items()
         ]
         return Holdings(statuses, [])

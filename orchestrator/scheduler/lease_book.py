@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from orchestrator import processes
-from orchestrator.lease.records import LeaseRecord
+from orchestrator.lease.records import Account, LeaseRecord
 from orchestrator.paths import Home, write_durably
 from orchestrator.records import ACTIVE, State
 from orchestrator.scheduler.tickets import Tie
@@ -61,13 +61,19 @@ class Book:
                 page = Page(LeaseRecord.from_json(data["record"]), data["uid"], borrower, Tie(*data["lender"]))
             except FileNotFoundError:
                 continue
-            except (OSError, ValueError, TypeError, KeyError) as error:
+            except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
                 log.error("%s is damaged, and its lease is left out: %s", path, error)
                 continue
             if page.record.state in ACTIVE and not processes.is_running(*page.lender):
                 page.record.state, page.record.reason, page.record.ended_at = State.FAILED, LENDER_DIED, written_at
             pages.append(page)
         return pages
+
+    def find(self, lease_id: str) -> Page | None:
+        """It may be that of an earlier lender, such as its borrower was while no daemon ran."""
+        if lease_id not in self.pages:
+            self.pages |= {page.record.id: page for page in self.read_all() if page.record.id == lease_id}
+        return self.pages.get(lease_id)
 
     def adopt_orphans(self) -> None:
         for page in self.read_all():
@@ -100,6 +106,10 @@ class Book:
                 page.copied = True
                 try:
                     put(page.record)
+                except (RecursionError, OverflowError) as error:  # one record must not hold up everyone else's
+                    log.error("%s cannot be stored, and its figures are left out: %r", page.record.id, error)
+                    page.copied, page.record.account = False, Account(final=page.record.account.final)
+                    continue
                 except BaseException:
                     page.copied = False
                     raise

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from orchestrator.errors import DeniedError, InputError, LeaseEndedError, NotFoundError, UnavailableError
 from orchestrator.lease.events import Cause, Ended, Event
-from orchestrator.lease.records import Account, LeaseRecord, Terms
+from orchestrator.lease.records import Account, LeaseRecord, Lent, Terms
 from orchestrator.records import State
 from orchestrator.scheduler import lease_terms
 from orchestrator.scheduler.backoff import Backoff
@@ -36,7 +36,6 @@ class Leases:
         self.tenancies: dict[str, Tenancy] = {}
         self._lending, self._wake = lending, wake
         self._backoff = Backoff()
-        self._policy = lending.site.config.policy
         self._tasks: set[asyncio.Task[None]] = set()
         self._closing = False
 
@@ -54,7 +53,10 @@ class Leases:
         return tenancy
 
     def _check_resumable(self, lease_id: str, uid: int) -> None:
-        page = self.book.pages.get(lease_id)
+        page = self.book.find(lease_id)
+        if page is not None and page.record.ended_at is None and lease_id not in self.tenancies:
+            del self.book.pages[lease_id]  # another lender still has it
+            raise InputError(f"The lease {lease_id} has not ended yet.")
         if page is None or page.uid != uid or page.closed or page.record.state == State.CANCELLED:
             raise LeaseEndedError(f"You have no lease {lease_id} on this node that can go on.")
         if lease_id in self.tenancies:
@@ -130,11 +132,8 @@ class Leases:
 
     def look_around(self) -> None:
         """Attend to what sends no event: the time, and the policy."""
-        policy = self._lending.site.config.policy
-        if policy is not self._policy or policy.max_lease_time_s is not None:
-            for tenancy in self.tenancies.values():
-                tenancy.end_if_against_policy()
-        self._policy = policy
+        for tenancy in self.tenancies.values():
+            tenancy.follow_policy()
         if self.waiting():
             self._wake()
 
@@ -152,7 +151,7 @@ class Leases:
             raise DeniedError(f"{lease_id} belongs to {page.record.owner}. Only they or root may account for it.")
         if page.record.account.final:
             raise InputError(f"{lease_id} has had its last account.")
-        page.record.account = account
+        page.record.account = (Lent.of(page.record.account) or Lent()).entered_in(account)
         self.book.enter(page, at_once=account.final)
 
     def records(self) -> list[LeaseRecord]:

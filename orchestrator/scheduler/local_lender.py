@@ -17,6 +17,7 @@ from orchestrator.errors import SweepctlError
 from orchestrator.lease.events import Cause, Ended, Event
 from orchestrator.lease.records import Account, Applied, Asked, Terms
 from orchestrator.paths import Home
+from orchestrator.scheduler.holds_keeper import HoldKeeper
 from orchestrator.scheduler.lease_book import Book
 from orchestrator.scheduler.lease_terms import Borrower
 from orchestrator.scheduler.leases import Leases
@@ -35,13 +36,11 @@ class LocalLender:
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._woken = asyncio.Event()
         site = Site(home.config)
+        HoldKeeper(home, site).publish()
         lending = Lending(home, site, Book(home), Quarantine(site, lambda _: None))
         self._leases = Leases(lending, self._woken.set)
         uid = os.geteuid() if terms.for_uid is None else terms.for_uid
         self._borrower = Borrower(uid, Tie(*processes.this_process()), privileged=True, through_daemon=False)
-        lending.book.pages |= {
-            page.record.id: page for page in lending.book.read_all() if page.record.id == terms.resumes
-        }
         self._tenancy = self._leases.ask(terms, self._borrower, self._events.put)
         self._loop = asyncio.new_event_loop()
         self._serving = self._loop.create_task(self._serve())
@@ -107,7 +106,7 @@ def main() -> None:
     home = Home.at(Path(root))
     book = Book(home)
     book.adopt_orphans()
-    book.pages |= {page.record.id: page for page in book.read_all() if page.record.id == lease_id}
+    book.find(lease_id)
     with contextlib.suppress(SweepctlError):
         database = Database(database_url(home, Site(Path(config)).config.database_url))
         book.copy_to(lambda lease: put_lease(database, lease))

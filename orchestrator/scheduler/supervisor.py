@@ -15,8 +15,9 @@ from typing import Any
 
 from orchestrator import processes
 from orchestrator.errors import InputError, SweepctlError, UnavailableError
+from orchestrator.gpu import standing
 from orchestrator.paths import Home
-from orchestrator.records import ACTIVE, ENDED, State
+from orchestrator.records import ACTIVE, ENDED, Json, Setting, State
 from orchestrator.scheduler import gate, timetable, transitions
 from orchestrator.scheduler.backoff import Backoff
 from orchestrator.scheduler.hook import run_hook
@@ -40,6 +41,7 @@ LOOK_AROUND_S = 0.5
 """How often we look at what sends no event: tied processes, the configuration file and the database."""
 RETRY_S = 2.0
 MOST_WARNINGS = 20
+HOLD_CHANGED = "a hold on its GPU has changed"
 log = logging.getLogger("sweepctl")
 log.addHandler(logging.NullHandler())  # only the daemon keeps a log
 
@@ -51,6 +53,11 @@ def waits_when_busy(ticket: Ticket) -> bool:
     if when_busy := ticket.spec["protocol"].get("when_busy"):
         return bool(when_busy == "wait")
     return changes_settings or not ticket.foreground
+
+
+def _holds_on(ticket: Ticket) -> list[Setting]:
+    wishes = () if ticket.simulate else map(standing.wanted, ticket.uuids)
+    return [wish.setting if wish else Setting() for wish in wishes]
 
 
 class Supervisor:
@@ -71,6 +78,7 @@ class Supervisor:
         self._backoff = Backoff()
         self._alarms = timetable.Alarms()
         self._runners: dict[str, RunnerProcess] = {}
+        self._holds_at_start: dict[str, list[Setting]] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._policy = site.config.policy
         self._wake = asyncio.Event()
@@ -178,6 +186,8 @@ class Supervisor:
         for ticket in [t for t in self.queue.tickets.values() if t.state in ACTIVE and not t.wanted]:
             if ticket.tied_to and not processes.is_running(*ticket.tied_to):
                 self.stop(ticket, State.PAUSED, "the job that it is tied to has ended")
+            elif ticket.id in self._runners and _holds_on(ticket) != self._holds_at_start[ticket.id]:
+                self.stop(ticket, State.WAITING, HOLD_CHANGED)
             elif policy_changed and ticket.id in self._runners:
                 with self._contained(ticket):
                     self._pass_gate(ticket)
@@ -261,8 +271,18 @@ class Supervisor:
             self._start(ticket, slot)
             taken |= dict.fromkeys(ticket.uuids, self._claim_of(ticket))
 
+    def note_baseline(self, ticket: Ticket) -> None:
+        """Record what the sweep's GPUs are kept at now, which may not be what they were when it was submitted."""
+        noted: Json = {"return_lock_mhz": self.site.config.policy.return_lock_mhz}
+        if not ticket.simulate and (cards := ticket.provenance.get("gpus")):
+            now = [standing.with_hold(gpu) for gpu in ticket.gpus]
+            if any(card.get("held", {}) != gpu.held for card, gpu in zip(cards, now, strict=True)):
+                kept = [{"held": gpu.held, "power_limit_w": gpu.power_limit_w} for gpu in now]
+                noted |= {"baseline_moved": True} if ticket.runs_done else {"gpus": list(map(dict.__or__, cards, kept))}
+        ticket.provenance = ticket.provenance | noted
+
     def _start(self, ticket: Ticket, slot: Slot) -> None:
-        ticket.provenance = ticket.provenance | {"return_lock_mhz": self.site.config.policy.return_lock_mhz}
+        self.note_baseline(ticket)
         order = Order(
             sweep_id=ticket.id,
             spec=ticket.spec,
@@ -285,7 +305,7 @@ class Supervisor:
         runner = RunnerProcess(
             self._runner_module, order, lambda event: self._hear(ticket, live, event), live.fall_silent
         )
-        self._runners[ticket.id] = runner
+        self._runners[ticket.id], self._holds_at_start[ticket.id] = runner, _holds_on(ticket)
         # After trouble it counts as running only once its runner says so, or each retry would flicker.
         if not self._backoff.troubled([ticket.id, *ticket.uuids]):
             self.queue.change(ticket, State.RUNNING)
@@ -325,6 +345,8 @@ class Supervisor:
     async def _attend(self, ticket: Ticket, runner: RunnerProcess, slot: Slot) -> None:
         ending = await runner.run()
         del self._runners[ticket.id]
+        if self._holds_at_start.pop(ticket.id) != _holds_on(ticket):  # a runner that may not set it leaves room
+            self._backoff.pause(ticket.uuids, HOLD_CHANGED, time.time())
         live = self.queue.live.pop(ticket.id)
         for uuid, why in ending.left_changed.items():
             log.error(quarantine_text(uuid, why))

@@ -5,16 +5,19 @@ import logging
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from orchestrator import processes
 from orchestrator.errors import DeniedError, InputError, SweepctlError
 from orchestrator.gpu.device import GpuInfo
+from orchestrator.gpu.standing import with_hold
 from orchestrator.lease.events import Cause, Ended, Event, Granted, LeaseEndedError, Notice, Waiting
-from orchestrator.lease.records import Applied, Asked, Grant, LeaseKind, LeaseRecord, Terms, new_lease_id
+from orchestrator.lease.records import Applied, Asked, Grant, LeaseKind, LeaseRecord, Lent, Terms, new_lease_id
+from orchestrator.lease.saving import Baseline
+from orchestrator.meter.sensor import highest_plausible_w
 from orchestrator.paths import Home
-from orchestrator.records import Setting, State
+from orchestrator.records import Setting, State, Sum
 from orchestrator.scheduler import lease_terms
 from orchestrator.scheduler.holder_messages import Order, Word
 from orchestrator.scheduler.holder_process import HolderProcess
@@ -30,6 +33,7 @@ from orchestrator.users import user_name
 
 END_STATES = {Cause.RELEASED: State.DONE, Cause.EXPIRED: State.DONE, Cause.REVOKED: State.CANCELLED}
 """Any other end is a failure."""
+READINGS_LAG_S = 1.0
 log = logging.getLogger("sweepctl")
 
 
@@ -67,6 +71,8 @@ class Tenancy:
         self._page = Page(self.record, borrower.uid, borrower.process, Tie(*processes.this_process()))
         self._gpus: list[GpuInfo] = []
         self._granted_s: float | None = None
+        self._lent_before = Lent()
+        self._policy = lending.site.config.policy
         self._answer: asyncio.Future[tuple[Word, Any]] | None = None
         self._one_at_a_time = asyncio.Lock()
 
@@ -91,6 +97,8 @@ class Tenancy:
 
     def admitted(self, asked: Asked, gpus: list[GpuInfo]) -> Setting:
         setting = one_setting(asked, gpus, mechanism=self.terms.mechanism)
+        if self.terms.resumes and self.terms.kind != LeaseKind.SWEEP:  # a refusal would leave the card higher still
+            setting = self._lending.site.config.policy.lowered(setting, gpus)
         self._admit(setting, gpus)
         return setting
 
@@ -99,16 +107,27 @@ class Tenancy:
         lease_terms.check_borrower(self.terms, self.borrower, config.policy)
         lease_terms.admit(setting, gpus, self.borrower, config, self._lending.simulated_only)
 
-    def end_if_against_policy(self) -> None:
-        if self._granted_s is None:
+    def follow_policy(self) -> None:
+        """A setting that has become too high is lowered. Any other that policy forbids ends the lease."""
+        if self._granted_s is None or self.ending:
             return
-        limit_s = self._lending.site.config.policy.max_lease_time_s
+        policy = self._lending.site.config.policy
+        limit_s = policy.max_lease_time_s
         if limit_s is not None and time.monotonic() - self._granted_s >= limit_s:
             self.end(Cause.EXPIRED, f"Site policy allows a lease {duration_text(limit_s)} (max_lease_time).")
+        if policy is self._policy:
+            return
+        self._policy, setting = policy, self.record.setting
         try:
-            self._admit(self.record.setting, self._gpus)
+            lowered = policy.lowered(setting, [with_hold(gpu) for gpu in self._gpus])
+            self._admit(setting if self.terms.kind == LeaseKind.SWEEP else lowered, self._gpus)
         except InputError as refusal:
             self.end(Cause.DENIED, f"Site policy has changed. {refusal}")
+            return
+        if lowered != setting and self.holder:
+            self.record.setting = lowered
+            self.holder.apply(lowered)
+            self._tell(Notice(f"Site policy has changed, and the setting is lowered to {lowered}.", moved=True))
 
     def begin(self) -> None:
         """Reserve the GPUs for `attend`."""
@@ -126,6 +145,7 @@ class Tenancy:
             duration_s=lease_terms.duration_allowed_s(self.terms, config.policy),
             job_pid=lease_terms.job_pid(self.terms, borrower),
             attended=self.terms.kind == LeaseKind.TUNE,
+            ranged=self.terms.kind != LeaseKind.SWEEP,
         )
         self.holder = HolderProcess(order, config.driver_timeout_s)
 
@@ -145,9 +165,21 @@ class Tenancy:
         if earlier := self._lending.book.pages.get(record.id):
             record.created_at, record.granted_at = earlier.record.created_at, earlier.record.granted_at
             record.account = earlier.record.account
+        self._lent_before = Lent.of(record.account) or Lent()
+        self._enter([Sum() for _ in self._gpus])
         log.info("%s holds %s at %s", self.label, record.gpu_uuid, record.setting)
         self._lending.book.enter(self._page)
         self._tell(Granted(grant))
+
+    def _enter(self, sums: list[Sum]) -> None:
+        """Keep the holder's readings in the record, where each account is checked against them."""
+        assert self._granted_s is not None
+        powers_w, time_s = [one.power_w for one in sums], time.monotonic() - self._granted_s
+        self.power_w = None if None in powers_w else sum(filter(None, powers_w))
+        highest_w = sum(highest_plausible_w(gpu) for gpu in self._gpus)
+        energy_j = {gpu.uuid: one.energy_j for gpu, one in zip(self._gpus, sums, strict=True)}
+        now = Lent(time_s, energy_j, highest_w * (time_s + READINGS_LAG_S), asdict(Baseline.exactly(self._gpus[0])))
+        self.record.account = self._lent_before.plus(now).entered_in(self.record.account)
 
     async def _follow(self, holder: HolderProcess) -> Ended:
         await holder.start()
@@ -164,10 +196,10 @@ class Tenancy:
                     self._grant(content)
                 case Word.APPLIED | Word.DECLINED if self._answer and not self._answer.done():
                     self._answer.set_result((word, content))
-                case Word.NOTICE:
-                    self._tell(Notice(content))
-                case Word.BEAT:
-                    self.power_w = content
+                case Word.NOTICE | Word.MOVED:
+                    self._tell(Notice(content, moved=word == Word.MOVED))
+                case Word.READINGS if self.granted:
+                    self._enter([Sum(**one) for one in content])
                 case Word.ENDED:
                     return Ended(Cause(content[0]), content[1])
 

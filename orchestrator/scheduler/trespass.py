@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import psutil
 
 from orchestrator import processes
-from orchestrator.gpu.device import Client, Gpu
+from orchestrator.gpu.device import Client, Gpu, works_unlisted
 from orchestrator.scheduler.holder_messages import Order
 from orchestrator.sweep.neighbours import Claims, Resident, listing, residents
 
@@ -31,7 +31,8 @@ class Trespass:
         return set()
 
     def _is_welcome(self, resident: Resident) -> bool:
-        if resident.uid == self._order.uid or resident.ignored or self._claims.names(resident.pid):
+        is_harmless = resident.ignored and not resident.may_serve_others(self._order.uid)
+        if resident.uid == self._order.uid or is_harmless or self._claims.names(resident.pid):
             return True
         # As in a sweep, only root may slow down what another user draws.
         return (resident.graphics and self._order.privileged) or resident.pid in self._family()
@@ -45,6 +46,12 @@ class Trespass:
         if unseen and self._in_container and self._order.privileged and len(unseen) <= len(self._family()):
             return []
         return [one for one in unseen if now_s - self._unseen_since_s[one.pid] > UNSEEN_GRACE_S]
+
+    def _has_hidden_work(self, gpu: Gpu, clients: Sequence[Client]) -> bool:
+        """The borrower's own MPS server accounts for its work, and root's may carry anyone's."""
+        own_uids = {self._order.uid} - {0}
+        listed = residents(clients, self._order.ignore)
+        return all(one.ignored and one.uid not in own_uids for one in listed) and works_unlisted(gpu)
 
     def look(self, granted: bool) -> str | None:
         """Why the GPUs may not be changed now, if so."""
@@ -65,6 +72,11 @@ class Trespass:
                 return (
                     f"The processes on {gpu.info} cannot be listed, so it may be in use by someone else. "
                     "If it is yours alone, root can add --attach '*'."
+                )
+            if not granted and "*" not in self._order.attach and self._has_hidden_work(gpu, clients or ()):
+                return (
+                    f"{gpu.info} is busy with work whose process is not listed here, such as another container's. "
+                    "If that is yours, root can add --attach '*'."
                 )
             if strangers := {others[one.pid] for one in clients or () if one.pid in others} - excused:
                 return f"{gpu.info} is in use by {listing(strangers)}."

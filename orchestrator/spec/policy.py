@@ -10,8 +10,7 @@ from pydantic import Field, StrictBool, StrictInt
 
 from orchestrator.errors import DeniedError
 from orchestrator.gpu.device import GpuInfo
-from orchestrator.gpu.standing import ceiling_refusal
-from orchestrator.knobs import POWER_LIMIT, every_knob
+from orchestrator.knobs import GRAPHICS_CLOCK, POWER_LIMIT, every_knob
 from orchestrator.records import Setting
 from orchestrator.spec.fields import Celsius, Megahertz, Name, Seconds, Section, Watts
 from orchestrator.spec.load import read_document, validate
@@ -75,6 +74,24 @@ class Policy(Section):
     def priority_for(self, uid: int, asked: int) -> int:
         return asked if uid == 0 else min(asked, self.max_priority)
 
+    def _lock_mhz(self, gpu: GpuInfo) -> int | None:
+        """Someone else's lock is a ceiling. The one that the site names is only what the card returns to."""
+        return gpu.found_lock_mhz[1] if gpu.found_lock_mhz and self.return_lock_mhz is None else None
+
+    def lowered(self, setting: Setting, gpus: Sequence[GpuInfo]) -> Setting:
+        """The setting with each value brought down to the highest that is allowed. Ending it would raise them."""
+        for knob, value in setting.items():
+            bounds = [getattr(self, f"max_{knob.name}", None)]
+            if knob is POWER_LIMIT:
+                bounds += [gpu.ceiling_w if self.allow_raising_power_limit else gpu.power_limit_w for gpu in gpus]
+            if knob is GRAPHICS_CLOCK:
+                bounds += map(self._lock_mhz, gpus)
+            highest = min([value, *filter(None, bounds)])
+            if highest < value and (allowed := knob.allowed(gpus[0], {})):
+                listed = [one for one in allowed.listed if one <= highest]
+                setting = setting.with_value(knob, listed[-1] if listed else max(highest, allowed.low))
+        return setting
+
     def check(self, gpus: Sequence[GpuInfo], settings: Sequence[Setting]) -> None:
         self.check_values(gpus, knob_values(settings))
 
@@ -83,9 +100,18 @@ class Policy(Section):
         for gpu in gpus:
             if self.gpus is not None and str(gpu.index) not in allowed and gpu.uuid.lower() not in allowed:
                 raise DeniedError(f"gpus: site policy does not allow {gpu}. Allowed: {', '.join(allowed) or 'none'}.")
-            highest_w = max(values.get(POWER_LIMIT.name, ()), default=None)
-            if refusal := ceiling_refusal(gpu, gpu.ceiling_w, highest_w):
-                raise DeniedError(refusal)
+            highest_w = max(values.get(POWER_LIMIT.name, ()), default=0)
+            if gpu.ceiling_w is not None and highest_w > gpu.ceiling_w:
+                raise DeniedError(
+                    f"{highest_w:g} W is above the {gpu.ceiling_w:g} W at which {gpu} is held. "
+                    "Choose a lower limit; `sweepctl hold` shows whose hold it is."
+                )
+            highest_mhz, lock_mhz = max(values.get(GRAPHICS_CLOCK.name, ()), default=0), self._lock_mhz(gpu)
+            if lock_mhz is not None and highest_mhz > lock_mhz:
+                raise DeniedError(
+                    f"{highest_mhz:g} MHz is above the {lock_mhz} MHz at which someone else seems to have locked "
+                    f"{gpu}. Choose a lower clock, or have the lock's owner clear it."
+                )
         for name, some in values.items():
             low, high = getattr(self, f"min_{name}", None), getattr(self, f"max_{name}", None)
             for value in some:

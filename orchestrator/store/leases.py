@@ -19,7 +19,7 @@ def put_lease(database: Database, lease: LeaseRecord) -> None:
 def read_leases(database: Database, selection: Selection) -> list[LeaseRecord]:
     """Newest first. Reading changes no schema: one that has no table of leases has none."""
     columns = [column for column in leases.c if selection.id or column.name != "details"]
-    query = sa.select(*columns).order_by(leases.c.created_at.desc()).limit(selection.limit)
+    query = sa.select(*columns).order_by(leases.c.created_at.desc(), leases.c.id.desc()).limit(selection.limit)
     if selection.id is not None:
         query = query.where(leases.c.id.startswith(storable_text(selection.id), autoescape=True))
     for name in ("name", "kind", "owner"):
@@ -27,6 +27,10 @@ def read_leases(database: Database, selection: Selection) -> list[LeaseRecord]:
             query = query.where(leases.c[name] == storable_text(wanted))
     if selection.since is not None:
         query = query.where(leases.c.ended_at.is_(None) | (leases.c.ended_at >= selection.since))
+    if selection.before is not None:
+        created_at, lease_id = selection.before
+        query = query.where(leases.c.created_at <= created_at)
+        query = query.where((leases.c.created_at < created_at) | (leases.c.id < lease_id))
     with database.reading() as connection:
         if not sa.inspect(connection).has_table(leases.name):
             return []

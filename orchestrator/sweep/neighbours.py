@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 import psutil
 
 from orchestrator import processes
-from orchestrator.gpu.device import Client, Gpu
+from orchestrator.gpu.device import Client, Gpu, works_unlisted
+from orchestrator.users import caller_uid
 
 _INTERPRETER = re.compile(r"python[\d.]*|node|julia|Rscript|(ba|da)?sh")
 LONGEST_NAME = 60
@@ -30,6 +31,10 @@ class Resident:
     uid: int | None = None
     script: str | None = None
     """What it runs, if it is an interpreter."""
+
+    def may_serve_others(self, uid: int | None) -> bool:
+        """An MPS server runs as the user whose work it carries, and its clients need not be listed."""
+        return self.ignored and (self.name or "").startswith("nvidia-cuda-mps") and self.uid not in (0, uid)
 
     def __str__(self) -> str:
         if self.name is None:
@@ -190,10 +195,12 @@ class Neighbours:
                 company.attached.add(resident)
             elif resident.graphics and (resident.ignored or self.claims.only_draws(resident)):
                 company.drawing.add(resident)
-            elif not resident.ignored:
+            elif not resident.ignored or resident.may_serve_others(self.claims.borrower_uid or caller_uid()):
                 company.strangers.add(resident)
                 if named:
                     company.denied.add(resident)
+        if not self.job_is_running() and not self._ours and all(one.ignored for one in self._others.values()):
+            company.unknown |= any(map(works_unlisted, self._gpus))
         return company
 
     def is_the_jobs(self, pid: int) -> bool:

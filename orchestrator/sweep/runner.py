@@ -14,10 +14,10 @@ from orchestrator import boot, processes
 from orchestrator.analysis.sittings import SITTING, shifts
 from orchestrator.errors import DeniedError, SweepctlError, UnavailableError
 from orchestrator.gpu import probe
-from orchestrator.gpu.custody import RestoreError
 from orchestrator.gpu.device import GpuLostError, RefusedError
 from orchestrator.gpu.journal import BusyError
 from orchestrator.gpu.simulated.cards import CARDS
+from orchestrator.gpu.undoing import RestoreError
 from orchestrator.paths import Home
 from orchestrator.records import Run, RunStatus
 from orchestrator.search.history import History, Sitting, Step

@@ -8,10 +8,11 @@ from orchestrator import processes
 from orchestrator.clock import VirtualClock
 from orchestrator.errors import InputError
 from orchestrator.gpu.backend import Backend, backend_for
-from orchestrator.gpu.custody import Custody, RestoreError
+from orchestrator.gpu.custody import Custody
 from orchestrator.gpu.device import Gpu, GpuLostError
 from orchestrator.gpu.simulated.backend import SimulatedBackend
 from orchestrator.gpu.standing import with_hold
+from orchestrator.gpu.undoing import RestoreError
 from orchestrator.meter.meter import Meter
 from orchestrator.records import Run
 from orchestrator.spec.plan import Plan
@@ -72,6 +73,8 @@ def _open_as_planned(backend: Backend, plan: Plan, sweep_id: str) -> Sequence[Gp
                 "across that change may not compare. Submit it anew, or "
                 f"`sweepctl resume {sweep_id} --accept-changes`.",
             )
+    for planned, gpu in zip(plan.gpus, gpus, strict=True):
+        gpu.info.reachable_mhz = planned.reachable_mhz
     return gpus
 
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from orchestrator.flags import Flag, Verdict, verdict_of
 from orchestrator.gpu.device import Controls, GpuInfo, State, Throttle, Writes
+from orchestrator.gpu.writes import LIMIT_ROUNDING_MW, UNENFORCED_RATIO, differ
 from orchestrator.hardware import ASSUMED_STEP_MHZ
-from orchestrator.knobs import APPLICATION_CLOCKS, GRAPHICS_LOCK, LIMIT, MEMORY_LOCK, Value, control_named
+from orchestrator.knobs import APPLICATION_CLOCKS, GRAPHICS_LOCK, LIMIT, MEMORY_LOCK, control_named
 from orchestrator.records import Run, RunStatus
 
 ROUNDING_MHZ = 4
@@ -24,7 +25,6 @@ CEILING_DRIFT = 0.05
 FOLLOWING_SHARE = 0.9
 """The share of readings that must agree with a request."""
 NEAR_LIMIT = 0.95
-LIMIT_ROUNDING_MW = 1000
 THROTTLED_SHARE = 0.1
 HOT_SHARE = 0.02
 BURST_READINGS = 10
@@ -126,23 +126,15 @@ def _clock_flags(clock: _Clock, may_sag: bool) -> set[Flag]:
     return {Flag.SETTINGS_CHANGED} if any(follows[:2]) else {Flag.CLOCK_NOT_APPLIED}
 
 
-def _differ(control: str, one: Value | None, other: Value | None) -> bool:
-    if one is None or other is None:
-        return False
-    if control == LIMIT.name:
-        return abs(one[0] - other[0]) >= LIMIT_ROUNDING_MW
-    return one != other
-
-
 def _read_back_flags(seen: Observation) -> set[Flag]:
     flags = set()
     for control, value in seen.before.values.items():
         if control in seen.writes:
-            if _differ(control, value, seen.writes[control]):
+            if differ(control, value, seen.writes[control]):
                 flags.add(control_named(control).not_applied)
-        elif _differ(control, value, seen.found.values.get(control)):
+        elif differ(control, value, seen.found.values.get(control)):
             flags.add(Flag.SETTINGS_CHANGED)
-        if _differ(control, value, seen.after.values.get(control)):
+        if differ(control, value, seen.after.values.get(control)):
             flags.add(Flag.SETTINGS_CHANGED)
     return flags
 
@@ -167,6 +159,8 @@ def _power_flags(seen: Observation) -> set[Flag]:
         (limit_mw,) = seen.writes[LIMIT.name]
         if seen.power_w < NEAR_LIMIT * limit_mw / 1000:
             return {Flag.CAP_NOT_BINDING}
+        if seen.power_w > UNENFORCED_RATIO * limit_mw / 1000 and not seen.share(_POWER):
+            return {Flag.CAP_NOT_APPLIED}
     return set()
 
 

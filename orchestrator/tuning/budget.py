@@ -50,7 +50,7 @@ class Demand(NamedTuple):
     @property
     def loss(self) -> np.ndarray:
         """The share of the time that each level loses."""
-        return -np.expm1(-np.maximum(self.time.mean, 0) - self.dispute * self.belief.bound.mean)
+        return -np.expm1(-np.maximum(self.time.mean, 0) - np.clip(self.dispute, -1, 1) * self.belief.bound.mean)
 
     @property
     def worst_loss(self) -> np.ndarray:

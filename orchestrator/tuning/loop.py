@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from orchestrator.analysis.goal import goal_text
 from orchestrator.hardware import GpuInfo
 from orchestrator.knobs import GRAPHICS_CLOCK, POWER_LIMIT
-from orchestrator.lease.records import Account
+from orchestrator.lease.records import SAVED_ON, Account
 from orchestrator.records import Json, Setting
 from orchestrator.spec.model import Goal
 from orchestrator.tuning.controller import Tuner
@@ -142,6 +142,6 @@ class Loop:
             saved_j=tuning.outcome.saved_j,
             saved_ci_j=tuning.saved_ci_j(),
             basis=None if tuning.outcome.saved_j is None else BASIS,
-            summary=tuning.summary(),
+            summary=tuning.summary() | {SAVED_ON: [card.gpu.info.uuid for card in self.observer.working]},
             details=tuning.details(),
         )

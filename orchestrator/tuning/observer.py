@@ -119,7 +119,7 @@ class Observer:
                 notes.append(f"The counters of {card.gpu.info} failed: {card.counters.failure}.")
             if self._were_busy and card not in self.working:
                 notes.append(f"{card.gpu.info} did no work for the job. Its energy counts, and it was not tuned.")
-        if not self.used:
+        if self._cards and not self.used:
             notes.append(
                 "No GPU listed a process of the job's. If its work runs elsewhere, as in a container or a server, "
                 "name its GPUs with --gpus, and its process with --attach."

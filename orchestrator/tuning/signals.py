@@ -106,7 +106,10 @@ class Trust:
 
     def __init__(self, signal: Signal | None) -> None:
         self._signal = signal
-        self._has_responded = self._is_flat = False
+        self._is_flat = False
+        self._proof: tuple[float, float] | None = None
+        """The bound and the slowdown of the comparison in which it responded."""
+        self._since_proof = _Slope()
         self._silent_rounds = self._probes = 0
         self._response = _Slope()
         self._difference, self._recent_difference = _Slope(), _Slope(TRUST_MEMORY)
@@ -115,21 +118,33 @@ class Trust:
     def probe_depth(self) -> float | None:
         """How deep to look next for a response from a signal that has shown none."""
         due = self.verdict is Verdict.UNPROVEN and self._silent_rounds >= ROUNDS_BEFORE_PROBING
-        return PROBE_DEPTHS[self._probes] if due else None
+        return PROBE_DEPTHS[min(self._probes, len(PROBE_DEPTHS) - 1)] if due else None
 
     def add_response(self, bound: float, slowed: float, variance: float, probing: bool) -> None:
         """The signal showed `slowed` where the clock's bound was `bound`."""
-        if self._has_responded or self._is_flat or bound <= 0:
+        if self._is_flat or bound <= 0:
             return
         fitted = self._response
         fitted.add(bound, slowed, variance)
+        if self._proof is not None:
+            self._confirm(self._proof, bound, slowed, variance)
+            return
         clear_now = slowed > max(LEAST_RESPONSE * bound, RESPONSE_ERRORS * math.sqrt(variance))
         clear_in_all = fitted.value > max(LEAST_RESPONSE, RESPONSE_ERRORS * fitted.error)
         # One comparison says little of its own noise, so the first proves nothing.
-        self._has_responded = self._silent_rounds > 0 and (clear_now or clear_in_all)
+        if self._silent_rounds > 0 and (clear_now or clear_in_all):
+            self._proof, self._since_proof = (bound, slowed if clear_now else fitted.value * bound), _Slope()
         self._silent_rounds += 1
         self._probes += probing
-        self._is_flat = self._probes == len(PROBE_DEPTHS) and not self._has_responded
+        self._is_flat = self._probes >= len(PROBE_DEPTHS) and self._proof is None
+
+    def _confirm(self, proof: tuple[float, float], bound: float, slowed: float, variance: float) -> None:
+        """Work is no faster at a lower clock, so a response that deeper comparisons do not repeat was chance."""
+        proven_bound, proven_slowed = proof
+        if bound >= proven_bound:
+            self._since_proof.add(1.0, slowed, variance)
+            if self._since_proof.value < proven_slowed / 2:
+                self._proof = None
 
     def add_check(self, bound: float, excess: float, variance: float) -> None:
         """A second signal showed `excess` more slowdown than this one, where the clock's bound was `bound`."""
@@ -145,7 +160,7 @@ class Trust:
         # Latency also holds waiting and the host's work, so it need not move as the GPU's own work does.
         if self._signal is not Signal.LATENCY and abs(difference.value) > DISAGREEMENT + SIGNIFICANT * difference.error:
             return Verdict.CONTRADICTED
-        if difference.points or self._has_responded:
+        if difference.points or self._proof is not None:
             return Verdict.TRUSTED
         return Verdict.FLAT if self._is_flat else Verdict.UNPROVEN
 

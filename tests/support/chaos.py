@@ -1,7 +1,8 @@
 """Seeded faults against a daemon that is kept sweeping on the stand-in, and a count of what they cost.
 
-A fault is a function of a `Chaos`. It does its damage, counts what must not happen, and then does what an
-administrator would, so that the next fault finds a daemon at work.
+Its second GPU has a hold, and jobs under `exec` and `tune` in turn. A fault is a function of a `Chaos`. It does
+its damage, counts what must not happen, and then does what an administrator would, so that the next fault finds a
+daemon at work.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ import fcntl
 import os
 import random
 import signal
+import subprocess
 import time
 from dataclasses import dataclass, field
 
@@ -17,7 +19,7 @@ import sqlalchemy as sa
 
 from orchestrator.errors import DeniedError, InputError
 from orchestrator.store.database import Database
-from tests.support.node import RUNNER
+from tests.support.node import RUNNER, WE_MAY_HOLD
 from tests.support.standin import HANG, until
 
 # Each execution leaves a detached child behind.
@@ -25,9 +27,15 @@ WORK = ["sh", "-c", "setsid sleep 600 & sleep 0.15"]
 SWEEP = {"graphics_mhz": "600:1800:300", "power_limit_w": [300, 500]}
 RUNS = 11
 DRIVER_TIMEOUT_S = 4
-CONFIG = f"driver_timeout = {DRIVER_TIMEOUT_S}\n"
+CONFIG = f"driver_timeout = {DRIVER_TIMEOUT_S}\n{WE_MAY_HOLD}"
+HOLDER = "orchestrator.scheduler.holder"
+HELD_W = 550
+TENANTS = (("exec", "--clock", 1200, "--cap", 500, "--wait"), ("tune",))
+TENANTS_JOB = "echo >>starts; until test -e go; do standin job 1 1 500; done; echo >>ends"
 TIGHTER = ("gpus = [1]", "max_graphics_mhz = 500", "max_power_limit_w = 250")
 """Each forbids every setting of the sweep."""
+HOLDERS_CHECK_S = 3.0
+"""Within this time a holder writes a spoilt journal again, and sees a limit that someone else has set."""
 POLICY_DELAY_S = 2.0
 """A sweep that is running when the policy changes gets this long to stop. Any other gets no time at all."""
 
@@ -43,12 +51,15 @@ class Harm:
     against_policy: int = 0
     unreported: int = 0
     unfinished: int = 0
+    above_the_layers: int = 0
+    jobs_harmed: int = 0
 
 
 @dataclass
 class Tally:
     faults: int = 0
     under_a_setting: int = 0
+    under_a_lease: int = 0
     runs: int = 0
     slowest_restore_s: float = 0.0
     harm: Harm = field(default_factory=Harm)
@@ -67,7 +78,36 @@ class Chaos:
         self.harm = self.tally.harm
         self._sweeps, self._seen = [], {}
         machine.configure(CONFIG)
+        machine.set(1, busy=0, voltage_pct=100, limit_mw=650_000)
+        self._found, self._tenants, self._tenant = machine.controls(1), 0, None
         self.daemon = machine.daemon()
+        self.hold(HELD_W)
+
+    def hold(self, limit_w, duration_s=None):
+        self.call(
+            "holds", body={"holds": [{"gpu": 1, "setting": {"power_limit_w": limit_w}}], "duration_s": duration_s}
+        )
+
+    def limit_w(self):
+        return self.machine.controls(1)["limit_mw"] / 1000
+
+    def lines(self, name):
+        path = self.machine.root / name
+        return len(path.read_text()) if path.exists() else 0
+
+    def start_tenant(self):
+        (self.machine.root / "go").unlink(missing_ok=True)
+        words, self._tenants = TENANTS[self._tenants % len(TENANTS)], self._tenants + 1
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self._tenant = self.machine.start(*words, "--gpus", 1, "--", "sh", "-c", TENANTS_JOB, **quiet)
+        until(lambda: self.lines("starts") >= self._tenants, timeout_s=120, what="the tenant's start")
+
+    def end_tenant(self):
+        (self.machine.root / "go").touch()
+        self._tenant.wait(120)
+        self.harm.jobs_harmed += not holds_soon(lambda: self.lines("starts") == self.lines("ends") == self._tenants)
+        held = self._found | {"limit_mw": 1000 * HELD_W}
+        self.harm.left_changed += not holds_soon(lambda: self.machine.controls(1) == held)
 
     @property
     def sweep(self):
@@ -114,6 +154,7 @@ class Chaos:
     def run(self, count, faults=None):
         """`count` faults, in rounds that each hold every kind once."""
         kinds = list(faults or FAULTS)
+        self.start_tenant()
         for number in range(count):
             if number % len(kinds) == 0:
                 self.random.shuffle(kinds)
@@ -121,7 +162,11 @@ class Chaos:
             self._seen |= self._stored_runs([self.sweep])
             self.tally.faults += 1
             self.tally.under_a_setting += not self.machine.restored()
+            self.tally.under_a_lease += bool(self.machine.processes(HOLDER))
             kinds[number % len(kinds)](self)
+            if self.random.random() < 0.3:
+                self.end_tenant()
+                self.start_tenant()
         self._count_at_the_end()
         return self.tally
 
@@ -156,6 +201,11 @@ class Chaos:
 
     def _count_at_the_end(self):
         machine = self.machine
+        self.end_tenant()
+        limits_mw = [int(call.split()[1]) for call in machine.calls(1) if "Limit" in call]
+        self.harm.above_the_layers += sum(limit_mw > 1000 * HELD_W for limit_mw in limits_mw)
+        self.call("holds", "release", body={})
+        self.harm.left_changed += machine.controls(1) != self._found
         until(self._finished, timeout_s=180, what="the last sweep's end")
         final = self._stored_runs(self._sweeps)
         finished = [(sweep, run) for (sweep, _), run in final.items() if run["status"] == "finished"]
@@ -276,7 +326,43 @@ def truncate_the_journal_and_the_log(chaos):
         chaos.cut_short(path)
     chaos.pause()
     chaos.expect_restored()
+    time.sleep(HOLDERS_CHECK_S)
     chaos.resume()
+
+
+def kill_the_holder(chaos):
+    chaos.machine.kill(chaos.machine.processes(HOLDER))
+
+
+def kill_the_tenants_watcher(chaos):
+    chaos.machine.kill(chaos.machine.processes("metered_lease") + chaos.machine.processes("tuned_lease"))
+    chaos.end_tenant()
+    chaos.start_tenant()
+
+
+def hold_lower_for_a_while(chaos):
+    """Half the time the holder dies under it."""
+    chaos.hold(300, duration_s=3)
+    chaos.harm.above_the_layers += chaos.limit_w() > 300
+    if chaos.random.random() < 0.5:
+        kill_the_holder(chaos)
+    until(lambda: len(chaos.call("holds")["holds"]) == 1)
+
+
+def lower_the_limit_from_outside(chaos):
+    """A site's agent does, under a lease that then dies, and later gives the card its own limit again."""
+    machine = chaos.machine
+    machine.set(1, limit_mw=255_000)
+    calls_before = len(machine.calls(1))
+    time.sleep(chaos.random.uniform(0, 3))
+    kill_the_holder(chaos)
+    time.sleep(2)
+    limits_mw = [int(call.split()[1]) for call in machine.calls(1)[calls_before:] if "Limit" in call]
+    chaos.harm.above_the_layers += sum(limit_mw > 255_000 for limit_mw in limits_mw)
+    machine.set(1, limit_mw=650_000)
+    time.sleep(HOLDERS_CHECK_S)
+    chaos.hold(HELD_W)
+    chaos.harm.above_the_layers += not holds_soon(lambda: chaos.limit_w() <= HELD_W)
 
 
 def take_the_database_away(chaos):
@@ -293,7 +379,7 @@ def take_the_database_away(chaos):
 
 
 def _tighten(chaos):
-    chaos.machine.configure(f"{CONFIG}[policy]\n{chaos.random.choice(TIGHTER)}\n")
+    chaos.machine.configure(f"{CONFIG}{chaos.random.choice(TIGHTER)}\n")
 
 
 def _try_to_get_round_the_policy(chaos, calls_before):
@@ -340,4 +426,8 @@ FAULTS = (
     take_the_database_away,
     tighten_policy_under_a_running_sweep,
     tighten_policy_while_the_daemon_is_down,
+    kill_the_holder,
+    kill_the_tenants_watcher,
+    hold_lower_for_a_while,
+    lower_the_limit_from_outside,
 )

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 
 import psutil
 
-from tests.support.chaos import holds_soon
+from tests.support.chaos import HOLDER, holds_soon
 from tests.support.standin import until
 
 JOB = "echo >>starts; until test -e go; do sleep 0.05; done; echo >>ends"
-HOLDER = "orchestrator.scheduler.holder"
 WITH_A_DAEMON = (
     *(["client"], ["daemon"], ["holder"]),
     *(["client", "daemon"], ["client", "holder"], ["daemon", "holder"]),

@@ -283,7 +283,7 @@ def test_a_knob_that_the_job_changed_is_put_back_and_its_lock_is_reported(machin
     assert machine.controls() == machine.found | {"lock_mhz": 1200}
     assert not any("Locked" in call for call in machine.calls())
     log = machine.cli("logs", "test").stdout
-    assert "changed the application clocks" in log and "seems to have locked the clock" in log
+    assert "changed the application clocks" in log and "seems to have set the graphics clock lock to 1200" in log
 
 
 def test_while_a_sweep_holds_a_cap_the_card_is_described_by_its_own_and_a_kill_loses_nothing(machine):
@@ -299,7 +299,7 @@ def test_while_a_sweep_holds_a_cap_the_card_is_described_by_its_own_and_a_kill_l
 
 
 def test_under_read_only_what_the_job_changed_is_only_reported(machine):
-    job = ["sh", "-c", "standin set 0 limit_mw 300000; sleep 0.15"]
+    job = ["sh", "-c", "standin set 0 limit_mw 680000; sleep 0.15"]
     machine.cli("run", machine.spec(job), env={"SWEEPCTL_READ_ONLY": "1"}, status=None)
     assert machine.calls() == [] and not machine.journals()
-    assert "from 650 W to 300 W. It is left so" in machine.cli("logs", "test").stdout
+    assert "from 650 W to 680 W. It is left so" in machine.cli("logs", "test").stdout

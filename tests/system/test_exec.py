@@ -145,7 +145,8 @@ def test_a_lease_is_regained_after_a_restart_and_keeps_one_record(machine):
     summary, _ = end_job(machine, process)
     [lease] = machine.client().call("leases")
     assert (machine.root / "daemon.log").read_text().count(" holds GPU") == 2
-    assert (lease["id"], lease["state"], lease["energy_j"]) == (summary["lease"], "done", summary["energy_j"])
+    assert (lease["id"], lease["state"], lease["time_s"]) == (summary["lease"], "done", summary["held_s"])
+    assert 0 < lease["energy_j"] < summary["energy_j"]
     assert summary["held_s"] < summary["time_s"] - 1 and "stopping" in summary["ended_early"]
     assert machine.restored()
 

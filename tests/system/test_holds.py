@@ -9,7 +9,7 @@ import pytest
 from orchestrator.errors import InputError
 from tests.conftest import needs_root
 from tests.support.borrower import borrower
-from tests.support.node import FIRST, GROUP, OPEN_TO_USERS, SECOND, WE_MAY_HOLD
+from tests.support.node import FIRST, GATED, GROUP, OPEN_TO_USERS, SECOND, WE_MAY_HOLD, go
 from tests.support.standin import NO_PERMISSION, until
 
 POLICY = f'hold_check_period = "1s"\n{WE_MAY_HOLD}'
@@ -82,16 +82,68 @@ def test_a_lease_stays_under_the_hold_and_returns_to_it(site):
     assert (json.loads(shown)["lock_mhz"], json.loads(shown)["limit_mw"]) == (1200, 300_000) and is_held(site)
 
 
-def test_a_busy_gpu_takes_no_new_hold_and_is_released_once_it_is_free(site):
+def test_a_sweep_gives_way_to_a_hold_and_is_admitted_again(site):
     site.daemon()
-    place(site)
-    site.submit(site.spec(["sleep", "600"], sweep={"graphics_mhz": [900]}))
-    site.wait_until_changed()
-    other = site.controls(1)
-    assert "is busy" in site.cli("hold", "--cap", "300", status=2).stderr and site.controls(1) == other
-    assert "over, and still set" in site.cli("release", status=1).stdout and site.controls()["lock_mhz"] == 900
-    site.client().call("sweeps", "test", "cancel", body={})
-    until(lambda: site.restored() and states(site) == [])
+    site.submit(site.spec(["sleep", "600"], sweep={"graphics_mhz": [900], "power_limit_w": [500]}))
+    until(lambda: site.workloads())
+    site.cli("hold", "--cap", "550", "--gpus", "0")
+    until(lambda: site.workloads())
+    site.cli("hold", "--cap", "300", "--gpus", "0")
+    site.reach("failed", reason="above the 300 W")
+    assert site.controls() == site.found | {"limit_mw": 300_000}
+    site.cli("release")
+    assert site.restored() and states(site) == []
+
+
+def test_a_timed_hold_lies_over_the_standing_one(site):
+    site.daemon()
+    site.cli("hold", "--cap", "550", "--gpus", "0")
+    site.cli("hold", "--cap", "400", "--gpus", "0", "--for", "2s")
+    until(lambda: states(site) == ["held"])
+    assert site.calls() == [f"SetPowerManagementLimit {limit_w}000 0" for limit_w in (550, 400, 550)]
+
+
+@pytest.mark.parametrize("command", [("exec", "--cap", 500, "--clock", 900), ("tune",)], ids=lambda words: words[0])
+def test_a_hold_clamps_a_lease_at_once_and_outlasts_it(site, command):
+    site.daemon()
+    job = site.start(*command, "--gpus", 0, "--", *GATED)
+    until(site.journals)
+    site.cli("hold", "--cap", "400", "--gpus", "0")
+    assert site.controls()["limit_mw"] == 400_000
+    go(site)
+    site.finish(job)
+    assert site.controls() == site.found | {"limit_mw": 400_000} and states(site) == ["held"]
+
+
+def test_after_a_boot_with_a_late_driver_no_work_gets_the_gpu_before_its_hold(site):
+    site.cli("hold", "--cap", "400", "--gpus", "0")
+    shutil.rmtree(site.root / "custody")
+    site.set(**site.found, absent=1)
+    site.configure(WE_MAY_HOLD)
+    site.daemon()
+    site.set(absent=0)
+    assert "above the 400 W" in site.cli("exec", "--gpus", 0, "--cap", 600, "--", "true", status=2).stderr
+    shown = site.cli("exec", "--gpus", 0, "--clock", 1500, "--", "standin", "show", "0").stdout
+    assert json.loads(shown)["limit_mw"] == 400_000
+
+
+def test_a_tighter_policy_lowers_a_hold_and_a_lease(site):
+    site.daemon()
+    site.cli("hold", "--cap", "450", "--gpus", "1")
+    job = site.start("exec", "--gpus", 0, "--cap", 450, "--", *GATED)
+    until(lambda: site.controls()["limit_mw"] == 450_000)
+    site.configure(POLICY + "max_power_limit_w = 400")
+    until(lambda: [site.controls(gpu)["limit_mw"] for gpu in (0, 1)] == [400_000, 400_000])
+    assert len(site.calls()) == len(site.calls(1)) == 2
+    go(site)
+    assert "lowered to 400 W" in site.finish(job).stderr
+
+
+def test_a_release_succeeds_after_an_update_has_shrunk_the_range(site):
+    site.cli("hold", "--cap", "400", "--clock", "1050", "--gpus", "0")
+    site.set(max_limit_mw=600_000)
+    site.cli("release")
+    assert site.controls() == site.found | {"limit_mw": 600_000}
 
 
 def test_a_hold_expires_and_follows_the_policy_in_force(site):

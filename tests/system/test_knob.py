@@ -32,7 +32,8 @@ add_knob(
 KILLED_AND_RESTORED = """
 import json
 from orchestrator.gpu.backend import backend_for
-from orchestrator.gpu.custody import Custody, recover
+from orchestrator.gpu.custody import Custody
+from orchestrator.gpu.undoing import recover
 from orchestrator.gpu.journal import Journal
 from orchestrator.records import Setting
 

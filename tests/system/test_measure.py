@@ -1,5 +1,6 @@
 """`sweepctl measure`, `measure()` and the C header, on the stand-in: 600 W busy and 100 W idle."""
 
+import os
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 
 from orchestrator.errors import InputError
 from orchestrator.gpu.device import GpuInfo, select
+from tests.conftest import needs_root
 from tests.support.standin import STALL
 
 C_PROGRAM = """
@@ -54,10 +56,7 @@ def test_it_says_when_it_may_be_measuring_the_wrong_gpu(machine):
 
     machine.set(busy=0)
     assert notes("true") == "" and "did no work" in notes("sleep", "1.1")
-    assert "only GPU 1" in notes("true", CUDA_VISIBLE_DEVICES="1,0")
     machine.set(gpu=1, architecture=7)
-    assert "may not be GPU 0" in notes("true")
-    assert notes("true", CUDA_DEVICE_ORDER="PCI_BUS_ID") == notes("--gpu", "0", "true") == ""
     in_python = """
 import json, warnings
 from orchestrator import measure
@@ -65,6 +64,30 @@ with warnings.catch_warnings(record=True) as caught, measure():
     print(json.dumps([str(warning.message) for warning in caught]))
 """
     assert "may not be GPU 0" in machine.python(in_python)[0]
+
+
+def test_it_counts_the_gpus_that_the_command_uses_and_no_other(machine):
+    def counted(script):
+        return [gpu["uuid"][-1] for gpu in machine.json("measure", "--", "sh", "-c", script)["gpus"]]
+
+    for gpu in (0, 1):
+        machine.set(gpu, busy=0)
+    assert counted("standin work 1 0.6") == ["1"]
+    assert counted("standin work 0 0.6 & standin work 1 0.6; wait") == ["0", "1"]
+    machine.add_client(os.getpid(), "working", gpu=0)
+    assert counted("standin work 1 0.6") == ["1"]
+
+
+def test_a_counter_that_covers_a_cpu_too_is_not_used(machine):
+    machine.set(module_mw=250_000)
+    found = machine.json("measure", "--gpu", 0, "sleep", 1)
+    assert found["energy_source"] == "buffer" and found["power_w"] == pytest.approx(600, rel=0.02)
+
+
+@needs_root
+def test_under_sudo_the_command_runs_as_the_caller(machine):
+    script, sudo = 'id -u; test -w "$SWEEPCTL_MARKS"', {"SUDO_UID": "61001", "SUDO_GID": "61001"}
+    assert machine.cli("measure", "--gpu", 0, "--", "sh", "-c", script, env=sudo).stdout.startswith("61001\n")
 
 
 def test_a_gpu_named_twice_is_measured_once_and_a_uuid_may_be_shortened(machine):

@@ -45,12 +45,12 @@ def test_a_dead_runner_s_damaged_journal_means_quarantine_until_it_is_deleted(ma
 
 def test_modes_that_a_job_changes_are_reported_and_a_sweep_that_it_spoils_says_how(machine):
     machine.daemon()
-    job = "standin set 0 persistence 0 compute_mode 3 limit_mw 300000; sleep 0.15"
+    job = "standin set 0 persistence 0 compute_mode 3 limit_mw 680000; sleep 0.15"
     machine.submit(machine.spec(["sh", "-c", job]))
     failed = machine.reach("failed", reason="settings_changed")
     warnings = " ".join(failed["warnings"])
     assert "persistence mode from on to off" in warnings and "mode from default to exclusive process" in warnings
-    assert "from 650 W to 300 W. It was put back" in warnings and machine.restored()
+    assert "from 650 W to 680 W. It was put back" in warnings and machine.restored()
 
 
 def test_ctrl_z_puts_the_gpu_back_and_fg_goes_on(machine):

@@ -203,7 +203,7 @@ def test_with_no_signal_it_saves_what_the_bound_allows(machine, card):
     lost_s = sum(time_s * (1 - clock_mhz / 1980) for time_s, clock_mhz in stretched_s)
     assert 0 < lost_s <= 0.055 * (sum(time_s for time_s, _ in stretched_s) - lost_s)
     assert (figures["signal"], figures["tuned"], figures["limit_kept"]) == (None, True, True)
-    assert figures["slowdown_ci_pct"][0] == 0 and "the worst that the clock's ratio allows" in done.stderr
+    assert figures["slowdown_ci_pct"][0] == 0 and "the most that the clock can cost" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -244,12 +244,9 @@ def test_a_busy_gpu_is_tuned_once_it_is_free_and_again_after_a_visit(machine, wi
         if visitor:
             until(lambda: trace(machine)[-1]["state"] == "watching", what="the lease's end")
     assert "is in use by" in let_finish(machine, tuner).stderr
-    totals = until(
-        lambda: (
-            (totals := machine.json("savings"))["energy_kwh"] * 3.6e6 > 0.99 * summary(machine)["energy_j"] and totals
-        )
-    )
-    assert (totals["leases"], totals["energy_kwh"]) == (1, pytest.approx(summary(machine)["energy_j"] / 3.6e6))
+    until(lambda: machine.json("status", "--leases")[0]["final"])
+    totals = machine.json("savings")
+    assert totals["leases"] == 1 and 0 < totals["energy_kwh"] * 3.6e6 < summary(machine)["energy_j"]
     assert machine.restored()
 
 
@@ -366,3 +363,14 @@ def test_a_tuning_that_no_daemon_lent_can_be_deleted_as_soon_as_it_ends(machine)
     assert machine.json("delete", "job", "--yes") == {"deleted": [summary(machine)["id"]]}
     assert not list(machine.home.glob("leases/*.json"))
     assert "There is no" in machine.cli("show", "job", status=2).stderr
+
+
+def test_a_tuning_whose_driver_hangs_claims_nothing_of_the_time_that_it_did_not_see(machine):
+    machine.become("h100")
+    machine.set(voltage_pct=100)
+    job = machine.start("tune", "--summary", "s.json", "--", "standin", "job", 0, 1, 14_000)
+    until(lambda: machine.controls()["lock_mhz"])
+    machine.fault("GetSamples", HANG)
+    assert "stopped answering" in machine.finish(job).stderr
+    figures = json.loads((machine.root / "s.json").read_text())
+    assert figures["limit_kept"] is None and figures["tuned"] and figures["time_s"] > 14

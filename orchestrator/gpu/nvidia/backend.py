@@ -1,10 +1,13 @@
 """The back end for real NVIDIA GPUs. It loads NVML only to open one."""
 
+import contextlib
+import os
+import subprocess
 from collections.abc import Collection, Mapping, Sequence
 
 from orchestrator import boot
 from orchestrator.gpu import probe
-from orchestrator.gpu.device import ActivityCounters, Gpu, GpuInfo, Value, counters_of, matching
+from orchestrator.gpu.device import ActivityCounters, Gpu, GpuInfo, UnknownOrderError, Value, counters_of, matching
 from orchestrator.gpu.nvidia import rights, spelling
 from orchestrator.knobs import APPLICATION_CLOCKS
 
@@ -28,14 +31,25 @@ def _cuda_id(gpu: GpuInfo, form: str, inherited: Sequence[str]) -> str:
     return str(gpu.index) if form == "index" else gpu.uuid
 
 
+def _seen_by_cuda(env: Mapping[str, str]) -> list[str]:
+    """The UUIDs of the devices that CUDA gives a program with this environment, or none if it cannot be asked."""
+    command = boot.command("orchestrator.gpu.nvidia.load", "uuids")
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        done = subprocess.run(
+            command, env={**os.environ, **env}, stdin=subprocess.DEVNULL, capture_output=True, timeout=probe.TIMEOUT_S
+        )
+        return done.stdout.decode().split()
+    return []
+
+
 class NvidiaBackend:
     def survey(self, timeout_s: float = probe.TIMEOUT_S, wanted: Sequence[int | str] | None = None) -> list[GpuInfo]:
         return probe.survey(timeout_s, wanted)
 
-    def open(self, wanted: Sequence[int | str] | None = None) -> Sequence[Gpu]:
+    def open(self, wanted: Sequence[int | str] | None = None, with_clocks: bool = True) -> Sequence[Gpu]:
         from orchestrator.gpu.nvidia import nvml
 
-        return nvml.discover() if wanted is None else nvml.open_gpus(wanted)
+        return nvml.discover(with_clocks) if wanted is None else nvml.open_gpus(wanted, with_clocks)
 
     def counters(self, gpu: Gpu) -> ActivityCounters | None:
         from orchestrator.gpu.nvidia.dcgm import open_dcgm
@@ -51,7 +65,15 @@ class NvidiaBackend:
             if len(found) != 1:
                 break  # as CUDA does: it sees the devices before the first id that it does not know
             named[found[0].uuid] = found[0]
-        return list(named.values())
+        if not (0 < len(named) < len(present) and self.doubt_about_visible(present, env)):
+            return list(named.values())
+        by_uuid = {gpu.uuid: gpu for gpu in present}
+        if not (uuids := _seen_by_cuda(env)) or not by_uuid.keys() >= {*uuids}:
+            raise UnknownOrderError(
+                f"The GPUs here differ, so {VISIBLE}={env[VISIBLE]} need not mean the driver's GPU of that number. "
+                f"Give UUIDs from `sweepctl gpus`, or set {ORDER}={BUS_ORDER}."
+            )
+        return [by_uuid[uuid] for uuid in uuids]
 
     def doubt_about_visible(self, present: Sequence[GpuInfo], env: Mapping[str, str]) -> str | None:
         # NVML counts along the bus and CUDA puts the fastest card first, so they agree only among cards of one kind.

@@ -83,7 +83,7 @@ def open_dcgm(uuid: str) -> DcgmCounters | None:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=DISCOVERY_TIMEOUT_S,
-            check=True,
+            check=False,  # it can print a whole table and still fail
         )
         dcgm_id = listed_ids(listing.stdout.decode(errors="replace")).get(uuid)
         return None if dcgm_id is None else DcgmCounters(program, dcgm_id)

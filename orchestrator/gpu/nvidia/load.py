@@ -1,12 +1,13 @@
-"""A steady load that needs only the driver, which compiles its few lines of PTX: no CuPy, and no toolkit.
+"""What we ask of CUDA's driver library, with no CuPy and no toolkit: the order of its devices, and a steady load.
 
-It keeps every multiprocessor occupied with one chain of multiply-adds a thread, which draws little power. That is
-enough for the clock to show what holds it.
+The load keeps every multiprocessor occupied with one chain of multiply-adds a thread, which draws little power.
+That is enough for the clock to show what holds it.
 """
 
 import ctypes
 import sys
 import time
+import uuid
 
 from orchestrator.gpu.device import GpuError
 
@@ -78,8 +79,24 @@ def run_load(duration_s: float) -> int:
     return launches
 
 
+def visible_uuids() -> list[str]:
+    """In CUDA's order. No context is made."""
+    driver, count, device, raw = _Driver(), ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+    driver.call("cuInit", 0)
+    driver.call("cuDeviceGetCount", ctypes.byref(count))
+    uuids = []
+    for ordinal in range(count.value):
+        driver.call("cuDeviceGet", ctypes.byref(device), ordinal)
+        driver.call("cuDeviceGetUuid", raw, device)
+        uuids.append(f"GPU-{uuid.UUID(bytes=raw.raw)}")
+    return uuids
+
+
 def main() -> None:
     try:
+        if sys.argv[1] == "uuids":
+            print(*visible_uuids())
+            return
         print(f"{run_load(float(sys.argv[1]))} launches")
     except GpuError as error:
         sys.exit(str(error))

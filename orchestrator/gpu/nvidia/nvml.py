@@ -1,6 +1,7 @@
 """Real GPUs. Only this module and `gpm` reach NVML, and `NvmlGpu.write` is the only way to a setter."""
 
 import contextlib
+import ctypes
 import re
 import time
 from collections.abc import Callable, Iterable
@@ -51,6 +52,9 @@ _COMPUTE_MODES = {0: "default", 1: "exclusive thread", 2: "prohibited", 3: "excl
 _VALUE_FIELDS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 
 _WHOLE_UUID = re.compile(r"GPU-[0-9a-f]+(-[0-9a-f]+){3}-[0-9a-f]{12}")
+_WITH_CPU = re.compile(r"\bG[HB]\d00\b")
+"""The counter of such a module covers its CPU too."""
+_LEAST_CONTEXT_BYTES = 100 << 20
 _STAMP_SLACK_S = 0.05
 """A sample from further in the future than this was stamped before the wall clock was set back."""
 _POWER_THROTTLES = Throttle.POWER_CAP | Throttle.POWER_SUPPLY
@@ -66,7 +70,7 @@ def _watts(milliwatts: float | None) -> float | None:
 
 
 class NvmlGpu:
-    def __init__(self, handle: Any, index: int) -> None:
+    def __init__(self, handle: Any, index: int, with_clocks: bool = True) -> None:
         self._handle = handle
         self._index = index
         self._uuid: str = nv.nvmlDeviceGetUUID(handle)
@@ -74,7 +78,7 @@ class NvmlGpu:
         self._has_instant = any(self._instant_mw() for _ in range(3))
         # A holder journals before it writes and strikes out after it undoes, so one of the two looks sees a change.
         own = journal.own_values(GpuInfo(index, self._uuid, "", ""))
-        described = self._describe()
+        described = self._describe(with_clocks)
         self.info = journal.without_temporary_changes(described, own | journal.own_values(described))
         limits_w = [w for w in (described.max_limit_w, described.default_limit_w, described.power_limit_w) if w]
         self._most_w = STRAY_LIMITS * max(limits_w) if limits_w else STRAY_WITHOUT_LIMIT_W
@@ -127,14 +131,14 @@ class NvmlGpu:
                 uuids.append(nv.nvmlDeviceGetUUID(nv.nvmlDeviceGetMigDeviceHandleByIndex(self._handle, number)))
         return uuids
 
-    def _describe(self) -> GpuInfo:
+    def _describe(self, with_clocks: bool) -> GpuInfo:
         get = self._get
         name = self._name()
         architecture = get(nv.nvmlDeviceGetArchitecture)
         known = architecture not in (None, _UNKNOWN_ARCHITECTURE)
         clocks = {
             memory: sorted(set(graphics))
-            for memory in get(nv.nvmlDeviceGetSupportedMemoryClocks) or ()
+            for memory in (with_clocks and get(nv.nvmlDeviceGetSupportedMemoryClocks)) or ()
             if (graphics := get(nv.nvmlDeviceGetSupportedGraphicsClocks, memory))
         }
         low_mw, high_mw = get(nv.nvmlDeviceGetPowerManagementLimitConstraints) or (None, None)
@@ -165,7 +169,17 @@ class NvmlGpu:
             refusal=refusal_for(self._uuid),
             max_graphics_mhz=get(nv.nvmlDeviceGetMaxClockInfo, nv.NVML_CLOCK_GRAPHICS) or None,
             mig_uuids=self._mig_uuids() if mig else [],
+            minor=get(nv.nvmlDeviceGetMinorNumber),
+            power_profiles=self._power_profiles(),
         )
+
+    def _power_profiles(self) -> list[int]:
+        if not hasattr(nv, "c_nvmlWorkloadPowerProfileCurrentProfiles_v1_t"):
+            return []
+        current = nv.c_nvmlWorkloadPowerProfileCurrentProfiles_v1_t()
+        self._get(nv.nvmlDeviceWorkloadPowerProfileGetCurrentProfiles, ctypes.byref(current))
+        words = current.enforcedProfilesMask.mask
+        return [number for number in range(32 * len(words)) if words[number // 32] >> number % 32 & 1]
 
     def controls(self) -> Controls:
         values: Writes = {}
@@ -235,11 +249,17 @@ class NvmlGpu:
         return fresh
 
     def energy_j(self) -> float | None:
+        if _WITH_CPU.search(self.info.name):
+            return None
         millijoules = self._get(nv.nvmlDeviceGetTotalEnergyConsumption)
         return millijoules / 1000 if millijoules else None
 
     def open_counters(self) -> ActivityCounters | None:
         return open_gpm(self._handle)
+
+    def has_contexts(self) -> bool:
+        memory = self._get(nv.nvmlDeviceGetMemoryInfo, nv.nvmlMemory_v2) or self._get(nv.nvmlDeviceGetMemoryInfo)
+        return bool(memory and memory.used > _LEAST_CONTEXT_BYTES)
 
     def clients(self) -> list[Client] | None:
         computing = self._get(nv.nvmlDeviceGetComputeRunningProcesses)
@@ -265,6 +285,18 @@ def start() -> int:
         ) from None
 
 
+def _handle_of(uuid: str) -> Any:
+    """The driver's own look-up fails for every card once any is lost, and one by index only for that one."""
+    try:
+        return nv.nvmlDeviceGetHandleByUUID(uuid)
+    except nv.NVMLError as error:
+        for index in range(nv.nvmlDeviceGetCount() if error.value == _LOST else 0):
+            with contextlib.suppress(nv.NVMLError):
+                if nv.nvmlDeviceGetUUID(handle := nv.nvmlDeviceGetHandleByIndex(index)) == uuid:
+                    return handle
+        raise
+
+
 def can_address(wanted: int | str, count: int) -> bool:
     """Whether the driver can go straight to this GPU. Part of a UUID takes a look at every one."""
     if str(wanted) in map(str, range(count)):
@@ -272,29 +304,29 @@ def can_address(wanted: int | str, count: int) -> bool:
     if not _WHOLE_UUID.fullmatch(str(wanted)):
         return False
     try:
-        nv.nvmlDeviceGetHandleByUUID(wanted)
+        _handle_of(str(wanted))
     except nv.NVMLError as error:
         return bool(error.value == _LOST)
     return True
 
 
-def open_gpu(address: int | str) -> NvmlGpu:
-    """One GPU, by its index or its whole UUID."""
+def open_gpu(address: int | str, with_clocks: bool = True) -> NvmlGpu:
+    """One GPU, by its index or its whole UUID. Listing its clocks is slow, and has hung a host."""
     try:
         if str(address).isdigit():
-            return NvmlGpu(nv.nvmlDeviceGetHandleByIndex(int(address)), int(address))
-        handle = nv.nvmlDeviceGetHandleByUUID(address)
-        return NvmlGpu(handle, nv.nvmlDeviceGetIndex(handle))
+            return NvmlGpu(nv.nvmlDeviceGetHandleByIndex(int(address)), int(address), with_clocks)
+        handle = _handle_of(str(address))
+        return NvmlGpu(handle, nv.nvmlDeviceGetIndex(handle), with_clocks)
     except nv.NVMLError as error:
         raise GpuLostError(f"GPU {address} cannot be reached ({error}). Check the kernel log.") from None
 
 
-def discover() -> list[NvmlGpu]:
+def discover(with_clocks: bool = True) -> list[NvmlGpu]:
     """Every GPU that answers. One that has fallen off the bus does not hide the others."""
     gpus = []
     for index in range(start()):
         with contextlib.suppress(GpuLostError):
-            gpus.append(open_gpu(index))
+            gpus.append(open_gpu(index, with_clocks))
     return gpus
 
 
@@ -304,8 +336,8 @@ def _pick(present: list[NvmlGpu], wanted: Iterable[int | str]) -> list[NvmlGpu]:
     return [by_uuid[info.uuid] for info in select_each([gpu.info for gpu in present], wanted)]
 
 
-def open_gpus(wanted: Iterable[int | str]) -> list[NvmlGpu]:
+def open_gpus(wanted: Iterable[int | str], with_clocks: bool = True) -> list[NvmlGpu]:
     wanted, count = list(wanted), start()
     if all(can_address(one, count) for one in wanted):
-        return _pick([open_gpu(one) for one in wanted], wanted)
-    return _pick(discover(), wanted)
+        return _pick([open_gpu(one, with_clocks) for one in wanted], wanted)
+    return _pick(discover(with_clocks), wanted)

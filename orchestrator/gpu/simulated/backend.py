@@ -22,7 +22,7 @@ class SimulatedBackend:
         present = cards.survey(self._model)
         return present if wanted is None else select_each(present, wanted)
 
-    def open(self, wanted: Sequence[int | str] | None = None) -> list[SimulatedGpu]:
+    def open(self, wanted: Sequence[int | str] | None = None, with_clocks: bool = True) -> list[SimulatedGpu]:
         return [SimulatedGpu(self._model, gpu.index, self._clock, self._seed) for gpu in self.survey(wanted=wanted)]
 
     def counters(self, gpu: Gpu) -> ActivityCounters | None:

@@ -159,5 +159,8 @@ class SimulatedGpu:
         self._advance()
         return self._shown_j if self.card.has_counter else None
 
+    def has_contexts(self) -> bool:
+        return False
+
     def clients(self) -> list[Client] | None:
         return []

@@ -8,7 +8,9 @@ int cuInit(unsigned flags) {
     const char *wanted = getenv("CUDA_VISIBLE_DEVICES");
     int index;
     if (!open_state() || !wanted) return NO_DEVICE;
-    if (sscanf(wanted, UUID_FORMAT, &index) != 1 && sscanf(wanted, "MIG-57a2d100-0000-0000-0000-%d", &index) != 1)
+    /* Like CUDA, it counts from the fastest card, which here is the newest. Only 0 and 1 are understood. */
+    if (strlen(wanted) == 1) index = atoi(wanted) ^ (state->gpus[1].architecture > state->gpus[0].architecture);
+    else if (sscanf(wanted, UUID_FORMAT, &index) != 1 && sscanf(wanted, "MIG-57a2d100-0000-0000-0000-%d", &index) != 1)
         return NO_DEVICE;
     visible = &state->gpus[index % MOST_GPUS];
     return OK;
@@ -25,6 +27,8 @@ int cuLaunchKernel(void) {
 int cuCtxSynchronize(void) { return usleep(10000), OK; }
 int cuGetErrorName(int code, const char **out) { return *out = "CUDA_ERROR_NO_DEVICE", OK; }
 int cuDeviceGetAttribute(int *out) { return *out = 132, OK; }
+int cuDeviceGetCount(int *out) { return *out = 1, OK; }
+int cuDeviceGetUuid(char *out) { return memcpy(out, "\x57\xa2\xd1", 4), out[15] = visible - state->gpus, OK; }
 int cuDeviceGet(void) { return OK; }
 int cuDevicePrimaryCtxRetain(void) { return OK; }
 int cuCtxSetCurrent(void) { return OK; }

@@ -32,7 +32,7 @@ static void monitor(int id, int delay_ms) {
 
 int main(int argc, char **argv) {
     if (open_state() && state->gpus[0].dcgm) {
-        if (argc == 3 && !strcmp(argv[1], "discovery")) return list_gpus(), 0;
+        if (argc == 3 && !strcmp(argv[1], "discovery")) return list_gpus(), 223; /* as the real one can, after a whole table */
         if (argc != 8 || strcmp(argv[1], "dmon") || strcmp(argv[5], "1001,1002,1004,1005")) return 2;
         monitor(atoi(argv[3]), atoi(argv[7]));
     }

@@ -60,7 +60,7 @@ static int has_memory_lock(const Gpu *g) { return g->architecture >= 7 && g->arc
 
 int nvmlInitWithFlags(U flags) {
     static int started;
-    if (!open_state() || !state->count) return NO_DRIVER;
+    if (!open_state() || !state->count || state->gpus[0].absent) return NO_DRIVER;
     if (!started) wait_ms(state->gpus[0].start_ms);
     started = 1;
     return OK;
@@ -78,6 +78,8 @@ int nvmlDeviceGetHandleByIndex_v2(U index, Gpu **out) {
 int nvmlDeviceGetHandleByUUID(const char *uuid, Gpu **out) {
     int index;
     if (sscanf(uuid, UUID_FORMAT, &index) != 1 || index >= state->count) return NOT_FOUND;
+    for (int other = 0; other < state->count; other++)
+        if (state->gpus[other].lost) return LOST; /* whichever card was asked for */
     return nvmlDeviceGetHandleByIndex_v2(index, out);
 }
 
@@ -94,7 +96,7 @@ static const char *name_of(const Gpu *g) {
 
 static ULL event_bits(const Gpu *g) {
     const int held = g->lock_mhz || (is_busy(g) && g->app_graphics_mhz != g->top_mhz);
-    return g->reasons | (held ? 2 : 0) | (clock_mhz(g) < aimed_mhz(g) ? 4 : 0);
+    return g->reasons | (held && g->driver < 580 ? 2 : 0) | (clock_mhz(g) < aimed_mhz(g) ? 4 : 0);
 }
 
 /* On an H100 it reads about 1.3 times the share of the bandwidth that is in use. */
@@ -107,6 +109,7 @@ int nvmlDeviceGetName(Gpu *g, char *out, U size) CALL(snprintf(out, size, "%s", 
 int nvmlDeviceGetMigDeviceHandleByIndex(Gpu *g, U index, void **out) CALL(NEEDS(g->mig && !index, NOT_FOUND) *out = &g->mig_instance)
 int nvmlDeviceGetMaxClockInfo(Gpu *g, U kind, U *out) CALL(*out = kind == 2 ? g->top_memory_mhz : g->top_mhz)
 GETTER(GetMaxMigDeviceCount, U, 7)
+GETTER(GetMinorNumber, U, g->minor < 0 ? index_of(g) : g->minor)
 GETTER(GetIndex, U, index_of(g))
 GETTER(GetArchitecture, U, g->architecture)
 GETTER(GetPowerManagementLimit, U, g->limit_mw)
@@ -117,7 +120,9 @@ GETTER(GetPersistenceMode, U, g->persistence)
 GETTER(GetComputeMode, U, g->compute_mode)
 GETTER(GetTotalEnergyConsumption, ULL, g->shown_uj / 1000)
 GETTER(GetCurrentClocksEventReasons, ULL, event_bits(g))
-GETTER(GetMemoryInfo, ULL, 80ULL << 30)
+int nvmlDeviceGetMemoryInfo(Gpu *g, ULL *out) CALL(out[0] = 80ULL << 30; out[2] = g->used_mb << 20)
+int nvmlDeviceWorkloadPowerProfileGetCurrentProfiles(Gpu *g, U *out)
+    CALL(NEEDS(g->power_profile >= 0, NOT_SUPPORTED) out[1 + 2 * 8] = 1 << g->power_profile)
 int nvmlDeviceGetMigMode(Gpu *g, U *now, U *next) CALL(*now = *next = g->mig)
 int nvmlDeviceGetUtilizationRates(Gpu *g, U *out) CALL(out[0] = 100 * is_busy(g); out[1] = memory_utilization_pct(g))
 int nvmlDeviceGetTemperature(Gpu *g, U sensor, U *out) CALL(*out = g->temperature_c)
@@ -176,14 +181,14 @@ int nvmlDeviceSetPowerManagementLimit(Gpu *g, U mw)
     SETTER(mw, 0, NEEDS(mw >= g->min_limit_mw && mw <= g->max_limit_mw, INVALID) g->limit_mw = mw)
 
 int nvmlDeviceResetApplicationsClocks(Gpu *g) SETTER(0, 0, g->app_memory_mhz = g->top_memory_mhz; g->app_graphics_mhz = g->top_mhz)
-int nvmlDeviceResetGpuLockedClocks(Gpu *g) SETTER(0, 0, NEEDS(has_lock(g), NOT_SUPPORTED) g->lock_mhz = 0)
+int nvmlDeviceResetGpuLockedClocks(Gpu *g) SETTER(0, 0, NEEDS(has_lock(g), NOT_SUPPORTED) g->lock_mhz = g->lock_floor_mhz = 0)
 int nvmlDeviceResetMemoryLockedClocks(Gpu *g) SETTER(0, 0, NEEDS(has_memory_lock(g), NOT_SUPPORTED) g->memory_lock_mhz = 0)
 
 int nvmlDeviceSetApplicationsClocks(Gpu *g, U memory, U graphics)
     SETTER(memory, graphics, NEEDS(is_memory_clock(g, memory) && is_clock(g, graphics), INVALID) { g->app_memory_mhz = memory; g->app_graphics_mhz = graphics; })
 
 int nvmlDeviceSetGpuLockedClocks(Gpu *g, U low, U high)
-    SETTER(low, high, NEEDS(has_lock(g), NOT_SUPPORTED) NEEDS(is_clock(g, high), INVALID) g->lock_mhz = high)
+    SETTER(low, high, NEEDS(has_lock(g), NOT_SUPPORTED) NEEDS(is_clock(g, high), INVALID) { g->lock_mhz = high; g->lock_floor_mhz = low < high ? low : 0; })
 
 int nvmlDeviceSetMemoryLockedClocks(Gpu *g, U low, U high)
     SETTER(low, high, NEEDS(has_memory_lock(g), NOT_SUPPORTED) NEEDS(is_memory_clock(g, high), INVALID) g->memory_lock_mhz = high)

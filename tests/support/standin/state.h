@@ -24,11 +24,18 @@
     X(min_limit_mw, 200000) X(max_limit_mw, 700000)                                                 \
     /* Its settings. 0 is no lock, and no other limiter. */                                         \
     X(limit_mw, 700000) X(enforced_mw, 0) X(lock_mhz, 0) X(memory_lock_mhz, 0)                      \
+    X(lock_floor_mhz, 0) /* 0: the lock is fixed */                                                 \
     X(app_memory_mhz, 2619) X(app_graphics_mhz, 1980)                                               \
     /* Its habits. */                                                                               \
     X(ceiling_mhz, 0)          /* the clock never passes this, and no event bit says so */          \
     X(shortfall_mhz, 0)        /* it runs this far under a lock */                                  \
     X(memory_shortfall_mhz, 0) /* under load, memory runs this far under its top clock */           \
+    X(ignores_limit, 0)        /* the limit reads back, and is never enforced */                    \
+    X(module_mw, 0)            /* the energy counter also covers this much of a CPU */              \
+    X(minor, -1)               /* the number of its device file, where that is not its index */     \
+    X(absent, 0)               /* no driver is loaded yet; read from GPU 0 */                       \
+    X(used_mb, 0)              /* memory that some context has taken */                             \
+    X(power_profile, -1)                                                                            \
     X(garbled_name, 0) X(start_ms, 0) /* how long nvmlInit takes; read from GPU 0 */                \
     X(stray_mw, 0) X(stray_every, 7)  /* every so many power samples read this */                   \
     /* Its load and sensors. */                                                                     \
@@ -115,10 +122,10 @@ static long long listed_at_most_mhz(const Gpu *g, long long mhz) {
 
 static long long enforced_mw(const Gpu *g) { return g->enforced_mw ? g->enforced_mw : g->limit_mw; }
 
-/* The clock that the card aims for. A lock holds at idle too, and application clocks do not. */
+/* The clock that the card aims for. A lock holds its floor at idle too, and application clocks do not. */
 static long long aimed_mhz(const Gpu *g) {
     long long mhz = is_busy(g) ? g->app_graphics_mhz : g->idle_mhz;
-    if (g->lock_mhz) mhz = g->lock_mhz - g->shortfall_mhz;
+    if (g->lock_mhz) mhz = (g->lock_floor_mhz && !is_busy(g) ? g->lock_floor_mhz : g->lock_mhz - g->shortfall_mhz);
     return g->ceiling_mhz && mhz > g->ceiling_mhz ? g->ceiling_mhz : mhz;
 }
 
@@ -136,7 +143,7 @@ static long long busy_mw(const Gpu *g, long long mhz) {
 /* The cap lowers the clock until power fits. */
 static long long clock_mhz(const Gpu *g) {
     long long mhz = aimed_mhz(g);
-    if (!is_busy(g)) return mhz;
+    if (!is_busy(g) || g->ignores_limit) return mhz;
     for (int step = g->clock_steps; step >= 0 && busy_mw(g, mhz) > enforced_mw(g); step--)
         if (listed_mhz(g, step) < mhz) mhz = listed_mhz(g, step);
     return mhz;
@@ -178,7 +185,7 @@ static void hold_steady(Gpu *g, long long until_us) {
         if (end_us % TICK_US) break;
         const int stray = g->stray_mw && tick % g->stray_every == 0;
         g->samples_mw[tick % BUFFER] = stray ? g->stray_mw : g->tick_uj * 1000 / TICK_US;
-        g->counter_uj += g->tick_uj * g->counter_pct / 100;
+        g->counter_uj += g->tick_uj * g->counter_pct / 100 + g->module_mw * TICK_US / 1000;
         g->tick_uj = 0;
         if (tick % TICKS_PER_REFRESH == 0) g->shown_uj = g->counter_uj, g->shown_mw = g->samples_mw[tick % BUFFER];
     }

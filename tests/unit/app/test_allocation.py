@@ -1,8 +1,10 @@
 """Which GPUs a caller gets, inside a Slurm job and under CUDA_VISIBLE_DEVICES."""
 
+from dataclasses import replace
+
 import pytest
 
-from orchestrator.app.allocation import with_usable_gpus
+from orchestrator.app.allocation import allocated, with_usable_gpus
 from orchestrator.errors import DeniedError, InputError
 from orchestrator.hardware import GpuInfo
 from orchestrator.spec.model import Spec
@@ -46,3 +48,24 @@ def test_a_card_outside_the_allocation_is_refused(env, keys):
 def test_with_every_card_hidden_none_is_guessed(visible):
     with pytest.raises(InputError, match="names no GPU"):
         chosen({"CUDA_VISIBLE_DEVICES": visible})
+
+
+@pytest.mark.parametrize(
+    ("cards", "env"),
+    [
+        ({0: {"mig": True}}, {}),
+        ({}, {"SLURM_SHARDS_ON_NODE": "1"}),
+        ({1: {"minor": 2}, 2: {"minor": 1}}, {}),
+        ({}, {"CUDA_VISIBLE_DEVICES": "GPU-333"}),
+    ],
+    ids=["mig", "shards", "device files", "another uuid"],
+)
+def test_slurms_number_is_refused_where_it_may_mean_another_card(cards, env):
+    node = [replace(gpu, **cards.get(gpu.index, {})) for gpu in NODE]
+    with pytest.raises(InputError, match="do not say which GPU"):
+        allocated(node, {"SLURM_JOB_GPUS": "1"} | env)
+
+
+def test_under_mig_the_instances_uuid_names_the_card():
+    node = [replace(NODE[0], mig=True, mig_uuids=["MIG-aaa", "MIG-bbb"]), NODE[1]]
+    assert allocated(node, {"SLURM_JOB_GPUS": "0,1", "CUDA_VISIBLE_DEVICES": "MIG-aaa,MIG-bbb"}) == node[:1]

@@ -32,7 +32,8 @@ PRESENT = [
     ],
 )
 def test_visible_gpus_are_those_that_cuda_would_see(value, indices):
-    assert [gpu.index for gpu in NVIDIA.visible(PRESENT, {"CUDA_VISIBLE_DEVICES": value})] == indices
+    env = {"CUDA_VISIBLE_DEVICES": value, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    assert [gpu.index for gpu in NVIDIA.visible(PRESENT, env)] == indices
     assert NVIDIA.visible(PRESENT, {}) is None
 
 
@@ -64,7 +65,7 @@ def test_the_printed_lines_are_the_calls_that_custody_makes(setting, mechanism, 
     gpu.meddle("power_limit", (650_000,))
     gpu.info = replace(gpu.info, application_clocks_mhz=found_clocks, power_limit_w=650, origin="measured")
     gpu.info.clocks_mhz[1593] = [345, 900]
-    custody = Custody(gpu, None, None, mechanism, return_lock_mhz)
+    custody = Custody(gpu, None, None, mechanism, return_lock_mhz, ranged=True)
     written = custody.apply(setting)
     custody.restore()
     lines = instructions_for(sweep_on(gpu.info, return_lock_mhz=return_lock_mhz), setting, "+".join(written))

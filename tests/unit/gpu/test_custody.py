@@ -8,13 +8,14 @@ from dataclasses import replace
 import pytest
 
 from orchestrator.clock import VirtualClock
-from orchestrator.gpu import custody as custody_module
 from orchestrator.gpu import journal as journals
-from orchestrator.gpu.custody import Custody, RestoreError, recover
+from orchestrator.gpu import undoing
+from orchestrator.gpu.custody import Custody
 from orchestrator.gpu.device import GpuError, RefusedError
 from orchestrator.gpu.journal import BusyError, DamagedJournalError, Entry, Journal, boot_id
 from orchestrator.gpu.recovery import RestoreState, exclusive, restore_here
 from orchestrator.gpu.simulated.simulator import SimulatedGpu
+from orchestrator.gpu.undoing import RestoreError, recover
 from orchestrator.records import Setting
 
 TOKEN = "0123456789abcdef"
@@ -39,7 +40,9 @@ class RecordingGpu(SimulatedGpu):
 
 @pytest.fixture
 def gpu():
-    return RecordingGpu()
+    gpu = RecordingGpu()
+    gpu.meddle("power_limit", (650_000,))
+    return gpu
 
 
 @pytest.fixture
@@ -53,7 +56,7 @@ def journal(gpu):
 def ended(monkeypatch):
     """The tokens whose processes would have been killed."""
     tokens = []
-    monkeypatch.setattr(custody_module, "end_marked", tokens.append)
+    monkeypatch.setattr(undoing, "end_marked", tokens.append)
     return tokens
 
 
@@ -73,7 +76,7 @@ def test_what_the_job_changed_is_put_back_between_runs_and_after_its_teardown(gp
     told = []
     custody = Custody(gpu, journal, TOKEN, report=told.append)
     custody.apply(CLOCK)
-    gpu.meddle("power_limit", (300_000,))
+    gpu.meddle("power_limit", (680_000,))
     custody.apply(CLOCK)
     assert gpu.controls() == custody.found
     custody.restore()
@@ -82,7 +85,7 @@ def test_what_the_job_changed_is_put_back_between_runs_and_after_its_teardown(gp
     assert gpu.controls() == custody.found and not journal.path.exists()
     assert gpu.calls[-1] == ("application_clocks", None)
     assert [text.partition("changed the ")[2] for text in told] == [
-        "power limit from 700 W to 300 W. It was put back.",
+        "power limit from 650 W to 680 W. It was put back.",
         "application clocks from 2619, 1980 MHz to 1593, 600 MHz. It was put back.",
     ]
 
@@ -101,7 +104,7 @@ def test_without_the_right_a_change_is_reported_and_left(gpu, journal, known_bef
         gpu.info.refusal = "SWEEPCTL_READ_ONLY is set"
     gpu.error, told = RefusedError("needs root"), []
     custody = Custody(gpu, journal, TOKEN, report=told.append)
-    gpu.meddle("power_limit", (300_000,))
+    gpu.meddle("power_limit", (680_000,))
     custody.apply(Setting())
     custody.restore()
     custody.release()
@@ -111,18 +114,18 @@ def test_without_the_right_a_change_is_reported_and_left(gpu, journal, known_bef
 
 def test_a_put_back_that_fails_keeps_the_journal(gpu, journal):
     custody = Custody(gpu, journal, TOKEN)
-    gpu.meddle("power_limit", (300_000,))
+    gpu.meddle("power_limit", (680_000,))
     gpu.error = GpuError("unknown error")
     with pytest.raises(RestoreError, match="NOT restored"):
         custody.restore(patience_s=0)
     custody.release()
-    assert journal.read().undo == {"power_limit": (700_000,)}
+    assert journal.read().undo == {"power_limit": (650_000,)}
 
 
-@pytest.mark.parametrize(("setting", "limit_mw"), [(CLOCK, 700_000), (Setting(), 300_000)])
+@pytest.mark.parametrize(("setting", "limit_mw"), [(CLOCK, 650_000), (Setting(), 680_000)])
 def test_after_a_kill_only_a_holder_that_changed_something_has_other_knobs_put_back(gpu, journal, setting, limit_mw):
     Custody(gpu, journal, TOKEN).apply(setting)
-    gpu.meddle("power_limit", (300_000,))
+    gpu.meddle("power_limit", (680_000,))
     assert recover(gpu, journal, patience_s=0) == (not setting.untouched)
     assert gpu.controls().values["power_limit"] == (limit_mw,) and not journal.path.exists()
 
@@ -168,7 +171,7 @@ def test_a_card_under_a_temporary_setting_is_described_by_its_own_values(gpu, jo
     Custody(gpu, journal, TOKEN, "application").apply(Setting(900, 1593, 250))
     now = replace(gpu.info, power_limit_w=250, application_clocks_mhz=[1593, 900], memory_mhz=1593)
     described = journals.without_temporary_changes(now, journals.own_values(now))
-    assert described == replace(gpu.info, temporarily_changed=True)
+    assert described == replace(gpu.info, power_limit_w=650, temporarily_changed=True)
 
 
 @pytest.mark.parametrize(

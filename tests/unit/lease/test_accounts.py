@@ -1,14 +1,15 @@
 """What one lease is said to have saved, and what many add up to."""
 
+import random
 from dataclasses import replace
 
 import pytest
 
 from orchestrator.hardware import GpuInfo
-from orchestrator.lease.records import Account, LeaseKind, LeaseRecord
+from orchestrator.lease.records import SAVED_ON, Account, LeaseKind, LeaseRecord, Lent
 from orchestrator.lease.saving import Baseline, Expectation, estimate
 from orchestrator.lease.totals import total_up
-from orchestrator.records import Origin, State
+from orchestrator.records import Origin, State, Sum
 
 KWH = 3.6e6
 SWEEP = Expectation("s1", "train", power_w=400, saving_pct=20, saving_ci_pct=(10, 50))
@@ -22,13 +23,13 @@ def lease(owner="a", gpus="G0", origin=Origin.MEASURED, granted_at=0.0, **accoun
 
 
 def test_a_saving_is_of_what_the_baseline_would_have_used():
-    saving = estimate(SWEEP, GPUS[:1], [3600], time_s=9)
+    saving = estimate(SWEEP, GPUS[:1], [Sum(3600, 9)])
     assert saving.saved_j == pytest.approx(900) and saving.saved_ci_j == pytest.approx((400, 3600))
 
 
 @pytest.mark.parametrize("power_w", [290, 510])
 def test_no_saving_is_claimed_for_a_job_that_draws_unlike_the_sweep(power_w):
-    saving = estimate(SWEEP, GPUS[:1], [10 * power_w], time_s=10)
+    saving = estimate(SWEEP, GPUS[:1], [Sum(10 * power_w, 10)])
     assert saving.saved_j is None and f"{power_w} W" in saving.warning
 
 
@@ -42,7 +43,7 @@ def test_no_saving_is_claimed_for_a_job_that_draws_unlike_the_sweep(power_w):
     ],
 )
 def test_a_job_that_uses_only_some_of_its_gpus_saves_on_those(draws_w, saved_j, warning):
-    saving = estimate(replace(SWEEP, power_w=800), GPUS, draws_w, time_s=1)
+    saving = estimate(replace(SWEEP, power_w=800), GPUS, [Sum(draw_w, 1) for draw_w in draws_w])
     assert saving.saved_j == saved_j and (saving.warning is None if warning is None else warning in saving.warning)
 
 
@@ -58,10 +59,14 @@ LOCKED = {"graphics_lock": [1200, 1200]}
         (Baseline({}, 500), {"power_limit_w": 450}, False),
         (Baseline({}, 500), {"power_limit_w": 600, "held": {"power_limit": [600_000]}}, True),
         (Baseline(), {"power_limit_w": 600, "held": {"power_limit": [600_000]}}, False),
+        (Baseline({"power_limit": [400_000]}, 400, 400), {}, False),
+        (Baseline({}, 500), {"found_lock_mhz": [345, 1200]}, False),
+        (Baseline({}, 500), {"power_profiles": [3]}, False),
+        (Baseline({}, 500, moved=True), {}, False),
     ],
 )
 def test_what_a_hold_or_a_lower_limit_has_already_saved_is_not_claimed_again(baseline, found, claimed):
-    saving = estimate(replace(SWEEP, baseline=baseline), [replace(GPUS[0], **found)], [400], time_s=1)
+    saving = estimate(replace(SWEEP, baseline=baseline), [replace(GPUS[0], **found)], [Sum(400, 1)])
     assert saving.saved_j == (100 if claimed else None)
 
 
@@ -86,3 +91,28 @@ def test_a_lease_is_divided_among_its_gpus_and_cut_at_the_start_of_the_period():
     totals = total_up([both], since=1800)
     assert [totals.by_gpu[uuid].energy_kwh for uuid in ("G0", "G1")] == pytest.approx([1.5, 0.5])
     assert totals.overall.saved_kwh == pytest.approx(0.5) and totals.overall.saved_ci_kwh is None
+
+
+def test_a_saving_stays_on_the_gpus_that_worked():
+    both = lease(gpus="G0,G1", energy_j=KWH, saved_j=KWH, summary={SAVED_ON: ["G1"]})
+    assert [total.saved_kwh for total in total_up([both]).by_gpu.values()] == pytest.approx([0, 1])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_mix_of_leases_stays_within_the_boards_counter_and_its_interval_holds_the_saving(seed):
+    """Each job idles for a part of its lease, some outlive it, and some report what cannot be."""
+    rng, leases, board_j, saved_j = random.Random(seed), [], 0.0, 0.0
+    narrow = replace(SWEEP, saving_ci_pct=(19, 21))
+    for _ in range(10):
+        work_s, idle_s, outlived_j = rng.uniform(5, 100), rng.choice([0, 5, 500]), rng.choice([0, 0, 1e5])
+        used = Sum(400 * work_s + 80 * idle_s, work_s + idle_s, idle_j=80 * idle_s, idle_s=idle_s)
+        saving, record = estimate(narrow, GPUS[:1], [used]), lease()
+        account = Account(used.metered_s, used.energy_j + outlived_j, {}, None, saving.saved_j, saving.saved_ci_j)
+        if is_false := rng.random() < 0.2:
+            account = replace(account, energy_j=1e15, saved_j=1e15)
+        record.account = Lent(used.metered_s, {"G0": used.energy_j}, 1400 * used.metered_s).entered_in(account)
+        leases.append(record)
+        board_j, saved_j = board_j + used.energy_j, saved_j + (0 if is_false else 100 * work_s)
+    total = total_up(leases).overall
+    assert total.energy_kwh * KWH == pytest.approx(board_j)
+    assert total.saved_ci_kwh[0] <= saved_j / KWH <= total.saved_ci_kwh[1]

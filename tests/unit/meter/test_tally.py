@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.meter.tally import Accumulator
+from orchestrator.meter.tally import Accumulator, used_since
 
 
 class Card:
@@ -18,7 +18,10 @@ class Card:
         return self.counter_j
 
     def state(self):
-        return SimpleNamespace(power_w=self.power_w)
+        return SimpleNamespace(power_w=self.power_w, utilization_pct=100)
+
+    def drain(self):
+        return [(0, self.power_w)] * 50 if self.counter_j is not None else []
 
 
 def test_a_counter_that_is_reset_costs_only_that_step():
@@ -42,4 +45,18 @@ def test_a_job_that_ends_before_the_counter_moves_has_not_used_nothing():
     accumulator.read(0)
     first = replace(accumulator.sum)
     accumulator.read(0.02)
-    assert accumulator.sum.since(first).energy_j == pytest.approx(2)
+    assert used_since(accumulator.sum, first).energy_j == pytest.approx(2)
+
+
+@pytest.mark.parametrize(
+    "counter_j", [lambda t: 50 + 100 * t if t < 6 else 100 * (t - 6), lambda t: 160 * t], ids=["restarts", "module"]
+)
+def test_a_counter_that_is_not_the_gpus_energy_gives_way_to_the_samples(counter_j):
+    card = Card(0)
+    accumulator = Accumulator(card)
+    for now_s in range(21):
+        card.counter_j = counter_j(now_s)
+        accumulator.look(now_s)
+    card.counter_j = counter_j(21)
+    accumulator.read(21)
+    assert (accumulator.sum.energy_j, accumulator.sum.metered_s) == pytest.approx((2100, 21))

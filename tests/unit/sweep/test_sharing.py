@@ -26,7 +26,7 @@ class Scene:
         self.cautions = []
         channel = Channel(None, None)
         channel.caution = self.cautions.append
-        gpu = SimpleNamespace(clients=lambda: self.clients)
+        gpu = SimpleNamespace(clients=lambda: self.clients, state=lambda: SimpleNamespace(utilization_pct=0))
         self.sharing = Sharing(Neighbours([gpu], Claims(**claims)), rules, channel, is_first_run=is_first_run)
 
     def run(self, arriving=None):

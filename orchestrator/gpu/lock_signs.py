@@ -1,0 +1,54 @@
+"""Inferring a graphics clock lock, which no driver reports, from the clock at which a card sits."""
+
+import time
+from collections.abc import Collection
+
+from orchestrator.gpu.device import Gpu, Throttle, Value
+from orchestrator.knobs import APPLICATION_CLOCKS
+
+TOLERANCE = 0.04
+"""Some cards run up to 30 MHz under a graphics lock, or 2.5% under a memory lock."""
+SLOWING = Throttle.POWER_CAP | Throttle.POWER_SUPPLY | Throttle.THERMAL | Throttle.HARDWARE
+HIGHEST_IDLE_MHZ = 420
+LOWEST_REACH = 0.7
+"""A card with no application clocks, as a GeForce is, may level off this far down its list by itself."""
+FULL_LOAD_PCT = 90
+STEADY_READINGS = 10
+STEADY_PERIOD_S = 0.1
+"""Together, twice as long as the slowest change of clock."""
+
+
+def _sign(gpu: Gpu) -> Value | None:
+    info, state = gpu.info, gpu.state()
+    listed_mhz, clock_mhz = info.graphics_clocks(), state.graphics_mhz
+    if not listed_mhz or clock_mhz is None or state.utilization_pct is None or state.throttle & SLOWING:
+        return None
+    reach_mhz = info.reachable_mhz or listed_mhz[-1] * (1 if info.application_clocks_mhz else LOWEST_REACH)
+    if clock_mhz >= (1 - TOLERANCE) * reach_mhz:
+        return None
+    lock_mhz = next(one for one in listed_mhz if one >= clock_mhz)
+    if state.utilization_pct >= FULL_LOAD_PCT:
+        return listed_mhz[0], lock_mhz
+    # Without persistence mode, it is our own visit that has woken the card.
+    awake = clock_mhz > max(HIGHEST_IDLE_MHZ, listed_mhz[0]) and info.persistence
+    return (lock_mhz, lock_mhz) if awake and state.utilization_pct == 0 and gpu.clients() == [] else None
+
+
+def lock_seen(gpu: Gpu, explained_mhz: Collection[int] = ()) -> Value | None:
+    """The lock that an empty card above its idle clock, or a busy one below its reach with no reason, must have.
+
+    Clocks that we have set ourselves are no sign, nor are the application clocks. A sign must last for a second.
+    """
+    if not gpu.info.has_graphics_lock or (lock := _sign(gpu)) is None:
+        return None
+    application_mhz = gpu.controls().values.get(APPLICATION_CLOCKS.name, ())[1:]
+    if any(abs(lock[1] - clock_mhz) <= TOLERANCE * clock_mhz for clock_mhz in (*explained_mhz, *application_mhz)):
+        return None
+    first_mhz = gpu.state().graphics_mhz
+    if first_mhz is None or not (1 - TOLERANCE) * lock[1] <= first_mhz <= lock[1]:
+        return None
+    for _ in range(STEADY_READINGS):
+        time.sleep(STEADY_PERIOD_S)
+        if (state := gpu.state()).graphics_mhz != first_mhz or state.throttle & SLOWING:
+            return None
+    return lock
