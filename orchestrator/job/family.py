@@ -87,6 +87,7 @@ class Family:
         self._pid, self._token = pid, token
         self._members: dict[int, psutil.Process] = {}
         self._adopted: set[int] = set()
+        self._workers: set[int] = set()
         self._scanned_s = -RESCAN_S
         self._environments: dict[int, Mapping[str, str]] = {}
         self._cpu_s: dict[int, float] = {}
@@ -106,9 +107,11 @@ class Family:
         """Find the members anew if that is due, and say whether it was."""
         is_early = time.monotonic() < self._scanned_s + RESCAN_S
         # A data loader's workers are forked later, and without them its job would seem to sleep.
-        has_forked = any(_children(pid) - self._members.keys() for pid in adopted)
-        if is_early and set(adopted) <= self._adopted and not has_forked:
+        self._workers = {child for pid in adopted for child in _children(pid)}
+        if is_early and set(adopted) <= self._adopted and self._workers <= self._members.keys():
             return False
+        if self._cpu_s and set(adopted) <= self._adopted:  # all the time of a new one has passed since the last look
+            self._cpu_s |= dict.fromkeys(self._workers - self._members.keys(), 0.0)
         self._adopted, self._scanned_s, self._members = set(adopted), time.monotonic(), {}
         for pid in (self._pid, *adopted):
             if pid not in self._members:
@@ -159,7 +162,7 @@ class Family:
         now_s, before_s = time.monotonic(), self._cpu_s
         elapsed_s, self._read_s = now_s - self._read_s, now_s
         self._cpu_s = {pid: cpu_s for pid in self._members if (cpu_s := _cpu_s(pid)) is not None}
-        for pid in (self._adopted or {self._pid}) & self._cpu_s.keys():
+        for pid in (self._adopted | self._workers or {self._pid}) & self._cpu_s.keys():
             self._cpu_s[pid] += _queued_s(pid)
         if not self._cpu_s or elapsed_s <= 0:  # the job has just ended
             return 0.0

@@ -374,3 +374,9 @@ def test_a_tuning_whose_driver_hangs_claims_nothing_of_the_time_that_it_did_not_
     assert "stopped answering" in machine.finish(job).stderr
     figures = json.loads((machine.root / "s.json").read_text())
     assert figures["limit_kept"] is None and figures["tuned"] and figures["time_s"] > 14
+
+
+def test_a_job_that_waits_for_a_worker_of_its_own_is_a_batch_job(machine):
+    machine.become("h100")
+    told = machine.cli("tune", "--dry-run", "--summary", "0.json", "--", *job_command("loaded", 8)).stderr
+    assert summary(machine, 0)["job_kind"] == "batch", told

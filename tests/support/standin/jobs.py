@@ -40,6 +40,24 @@ def train(seconds, host=""):
                 continue
 
 
+def loaded(seconds):
+    """It sleeps while a worker computes each batch. The worker is forked once the GPU has been opened."""
+    for _ in range(5):
+        work(200)
+    reading, writing = os.pipe()
+    steps = round(float(seconds) * 5)
+    if os.fork() == 0:
+        for _ in range(steps):
+            end_s = time.monotonic() + 0.2
+            while time.monotonic() < end_s:
+                continue
+            os.write(writing, b".")
+        os._exit(0)
+    for _ in range(steps):
+        os.read(reading, 1)
+        work(80)
+
+
 def bursts(seconds, path=os.devnull):
     """Bursts of requests of 25 ms that come about as fast as they are served. It writes their latencies to `path`."""
     rng, at_s, arrivals_s = random.Random(0), 0.0, []
@@ -78,4 +96,4 @@ def rank(steps, step_ms, path=os.devnull):
 
 
 if __name__ == "__main__":
-    {"items": items, "train": train, "bursts": bursts, "rank": rank}[sys.argv[1]](*sys.argv[2:])
+    {"items": items, "train": train, "loaded": loaded, "bursts": bursts, "rank": rank}[sys.argv[1]](*sys.argv[2:])

@@ -2,18 +2,22 @@
 
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from orchestrator.app.tunings import Stored
 from orchestrator.gpu.simulated.cards import CARDS, Load
 from orchestrator.records import Setting
 from orchestrator.report.tuning_text import limit_sentence
 from orchestrator.spec.model import Goal
+from orchestrator.tuning.commentary import Commentary
 from orchestrator.tuning.controller import Tuner
 from orchestrator.tuning.guards import Settling
 from orchestrator.tuning.host import Ranks as Found
 from orchestrator.tuning.host import may_serve, ranks_in
 from orchestrator.tuning.records import Counters, Host, JobKind, Observation, Options, Peers, Signal
+from orchestrator.tuning.signals import Trust, Verdict
 from orchestrator.tuning.stored import Tuning
 from tests.support.paced import (
     AS_FOUND,
@@ -284,3 +288,31 @@ def test_a_limit_that_was_passed_while_the_tuner_was_held_up_is_admitted():
     job.period_s = 400
     tuner.observe(job.advance(Setting(1500)))
     assert job.slowdown_pct > 10 and tuner.outcome().limit_kept is not True
+
+
+def test_a_response_that_lower_clocks_do_not_repeat_was_chance():
+    trust = Trust(Signal.DRAM)
+    for slowed in (0.0, 0.06):
+        trust.add_response(0.25, slowed, 1e-4, probing=False)
+    assert trust.verdict is Verdict.TRUSTED
+    trust.add_response(0.4, 0.0, 1e-4, probing=False)
+    assert trust.verdict is Verdict.UNPROVEN
+
+
+def test_what_the_job_never_gave_is_told_within_a_minute_of_work():
+    tuner, told = tuner_for(goal=Goal(require=["acuracy > 0.9"])), []
+    source = SimpleNamespace(notes=lambda: ["--progress matched nothing"])
+    commentary = Commentary(SimpleNamespace(tuner=tuner, observer=SimpleNamespace(source=source)), told.append, False)
+    job = Job([Stage(COMPUTE, 60)])
+    while not job.finished:
+        seen = job.advance(AS_FOUND)
+        commentary(seen, tuner.observe(seen))
+    assert told[0] == "--progress matched nothing" and "acuracy" in told[1] and len(told) == 2
+
+
+def test_the_answer_of_a_tuning_that_an_earlier_release_stored_keeps_its_limit():
+    tuner = tuner_for()
+    Job([Stage(COMPUTE, 300)]).tuned_by(tuner)
+    outcome = replace(tuner.outcome(), tuned=None, setting=Setting(1500))
+    stored = Stored(None, Tuning(outcome, "", 5.0, None, (), tuple(tuner.timeline())))
+    assert 1980 / 1.05 <= stored.recommended().graphics_mhz < 1980 / 1.04
