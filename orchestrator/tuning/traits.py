@@ -12,6 +12,7 @@ REFERENCE_MEMORY_S = 6.0
 """The baseline's clock and power are followed more closely: a card's own limit moves them with the data."""
 FEWEST_CLOCKS = 4
 CLOCKS_KEPT = 12
+MIXED_CLOCKS = 1.04
 STALL_BELOW = 0.8
 RARE_STALLS = 0.25
 """An observation less busy than STALL_BELOW of the usual is a stall, if no more than RARE_STALLS of them are."""
@@ -109,7 +110,10 @@ class Traits:
     def working_mhz(self) -> float | None:
         """The clock under load. A card that is often idle may drop its clock then, so its highest of late is taken."""
         if (self.mean("busy_pct") or 100.0) >= 100 * ALWAYS:
-            return self.mean("achieved_mhz")
+            mean_mhz, highest_mhz = self.mean("achieved_mhz"), max(self._clocks_mhz, default=0.0)
+            # With no signal, two kinds of work that a cap holds at different clocks look like one phase.
+            is_mixed = mean_mhz and highest_mhz > MIXED_CLOCKS * mean_mhz and self.signals()[0] is None
+            return highest_mhz if is_mixed else mean_mhz
         return max(self._clocks_mhz) if len(self._clocks_mhz) >= FEWEST_CLOCKS else None
 
     def add_baseline(self, seen: Observation) -> None:

@@ -19,6 +19,7 @@ from orchestrator.tuning.host import may_serve, ranks_in
 from orchestrator.tuning.records import Counters, Host, JobKind, Observation, Options, Peers, Signal
 from orchestrator.tuning.signals import Trust, Verdict
 from orchestrator.tuning.stored import Tuning
+from orchestrator.tuning.traits import Traits
 from tests.support.paced import (
     AS_FOUND,
     COMPUTE,
@@ -316,3 +317,13 @@ def test_the_answer_of_a_tuning_that_an_earlier_release_stored_keeps_its_limit()
     outcome = replace(tuner.outcome(), tuned=None, setting=Setting(1500))
     stored = Stored(None, Tuning(outcome, "", 5.0, None, (), tuple(tuner.timeline())))
     assert 1980 / 1.05 <= stored.recommended().graphics_mhz < 1980 / 1.04
+
+
+def test_with_no_signal_work_that_a_cap_holds_at_two_clocks_is_charged_from_the_higher():
+    def at(clock_mhz):
+        return Observation(0, 1, 700, achieved_mhz=clock_mhz, gpu_util_pct=100)
+
+    traits = Traits(server=False)
+    for clock_mhz in [1935] * 6 + [1485] * 6:
+        traits.add_baseline(at(clock_mhz))
+    assert traits.working_mhz == 1935
