@@ -133,6 +133,10 @@ class _Loan:
         except InputError as refusal:
             raise RefusedError(str(refusal)) from None
 
+    @property
+    def has_moved(self) -> bool:
+        return bool(self._lease and self._lease.moves)
+
     def apply(self, setting: Setting) -> None:
         self._pass_on()
         self._ask(setting)
@@ -179,6 +183,9 @@ class _LentCustody(Custody):
         if self._position == 0:  # the lease sets all its GPUs at once
             self._loan.apply(setting)
         return self._loan.writes[self._position]
+
+    def baseline_has_moved(self) -> bool:
+        return self._loan.has_moved
 
     def restore(self, patience_s: float = RESTORE_PATIENCE_S) -> None:
         self._loan.restore()

@@ -1,6 +1,7 @@
 """Some work under one setting, and the account of it. It is the watcher of `exec` and `orchestrator.hold`."""
 
 import os
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -39,11 +40,13 @@ class MeteredLease:
         self.outcome = Outcome(Setting(), gpus, best=None if choice.expected is None else choice.expected.source)
         for warning in choice.warnings:
             self._warn(warning)
+        self._looking = threading.Lock()
+        self._is_metering = False
         self._tally = Tally([gpu.uuid for gpu in gpus])
         self._lease: KeptLease | None = None
         self._grant: Grant | None = None
         if choice.setting:
-            self._lease = leasing.kept_lease(replace(terms, setting=choice.setting), gpus, tell)
+            self._lease = leasing.kept_lease(replace(terms, setting=choice.setting), gpus, self._hear)
             granted = self._lease.take()
             self._grant = granted.grant
             self._lease.keep()
@@ -54,6 +57,16 @@ class MeteredLease:
         self._held, self._credited = self._sums, self._sums
         """What was metered while the lease was in force, and the part before anything else overruled its setting."""
         self._was_in_force, self._told_unenforced = self._lease is not None, False
+        self._is_metering = True
+
+    def _hear(self, text: str) -> None:
+        """News of the lease comes on its own thread. Reading at once keeps what follows out of the time in force."""
+        if self._is_metering:
+            self.look()
+        if self._lease and self._lease.latest and text in self._lease.latest.moves:
+            self._warn(text)
+        else:
+            self._tell(text)
 
     def _warn(self, text: str) -> None:
         self.outcome.warnings.append(text)
@@ -84,7 +97,7 @@ class MeteredLease:
         if lease is None or self._grant is None:
             return False
         is_as_granted = [*map(Baseline.exactly, lease.grant.gpus)] == [*map(Baseline.exactly, self._grant.gpus)]
-        return lease.moved or not is_as_granted or lease.setting != self.outcome.setting
+        return bool(lease.moves) or not is_as_granted or lease.setting != self.outcome.setting
 
     def _unenforced(self) -> str | None:
         cap_w = self.outcome.setting.power_limit_w
@@ -121,22 +134,27 @@ class MeteredLease:
             final=final,
         )
 
-    def look(self) -> bool:
-        """True if the figures have changed."""
+    def look(self) -> None:
+        with self._looking:
+            if self._is_metering:
+                self._look()
+
+    def _look(self) -> None:
         changed = self._lease is not None and self._was_in_force != (self._lease.in_force is not None)
         if not changed and time.monotonic() - self._accounted_s < ACCOUNT_PERIOD_S:
-            return False
+            return
         self._accounted_s = time.monotonic()
         self._read(READ_PATIENCE_S)
         if self._lease:
             self._lease.report(self._account())
         self._warn_if_unenforced()
-        return True
 
     def finish(self, exit_status: int | None = None, saw_the_end: bool = True) -> Outcome:
         """Without `saw_the_end` the job runs on unwatched, so what was metered is no account of it."""
         outcome = self.outcome
-        self._read(LAST_READ_PATIENCE_S)
+        with self._looking:
+            self._is_metering = False
+            self._read(LAST_READ_PATIENCE_S)
         if self._lease and self._lease.latest:
             self._lease.close(self._account(exit_status, final=True) if saw_the_end else None)
             ended = self._lease.latest.ended
@@ -170,8 +188,11 @@ def _watch(wrapper: Wrapper) -> None:
         wrapper.send(Environment(backend_for().job_environment(gpus, "index", os.environ)))
     wrapper.send(Figures(metered.outcome))
     wrapper.send(Ready())
+    offered_s = 0.0
     while not wrapper.wait(LOOK_S):
-        if metered.look():
+        metered.look()
+        if metered.outcome.time_s != offered_s:
+            offered_s = metered.outcome.time_s
             wrapper.offer(Figures(metered.outcome))
     assert wrapper.ended
     wrapper.send(Figures(metered.finish(wrapper.ended.exit_status, saw_the_end=not wrapper.has_died), final=True))

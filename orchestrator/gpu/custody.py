@@ -68,7 +68,7 @@ class Custody:
             recover(gpu, self._journal, RESTORE_PATIENCE_S, self._tick)
             stands = standing.read(gpu.info.uuid)
         self.found: Controls = gpu.controls()
-        self._entry = Entry(boot_id(), self._token, pid=os.getpid(), outside=dict(stands.outside))
+        self._entry = Entry(boot_id(), self._token, pid=os.getpid(), outside=dict(stands.outside), ranged=self._ranged)
         self._changes = Changes(gpu, self._entry, self._journal, stands)
         self._beneath = self.found.values | readable_values(gpu.info, stands.undo)
         if limit := (self.found.values | stands.in_force(gpu.info)).get(LIMIT.name):
@@ -80,6 +80,7 @@ class Custody:
         self.renewed = self._renew_hold()
         """What the card had lost of its hold, and has been given again."""
         self.found = gpu.controls()
+        self._outside_at_first = dict(self._entry.outside)
         self._changes.save()
 
     @property
@@ -105,6 +106,11 @@ class Custody:
     def beneath_setting(self) -> Writes:
         """What the card is kept at, by holds and by others, apart from the setting."""
         return self._entry.outside | self._changes.stands.in_force(self.gpu.info)
+
+    def baseline_has_moved(self) -> bool:
+        """Whether someone else has set a limit or a lock since custody began."""
+        self._look_at_others()
+        return self._entry.outside != self._outside_at_first
 
     def is_disturbed(self) -> bool:
         """Whether the setting must be applied again, because the card has lost it or someone has set another."""

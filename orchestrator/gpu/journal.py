@@ -52,6 +52,8 @@ class Entry:
     """What someone else has set, as in `layers.Found`."""
     limits_mw: list[int] = field(default_factory=list)
     """The limits at which the holder may have left the card. Any other is someone else's."""
+    ranged: bool = False
+    """Whether the holder's locks are all ceilings, so that a fixed one is someone else's."""
 
     @property
     def current(self) -> bool:
@@ -282,7 +284,8 @@ def entry_in(data: Json) -> Entry:
     # A bad token ends no process, and is no reason to leave the settings as they are.
     token = data["token"] if is_token(data.get("token")) else None
     pid = data["pid"] if type(data.get("pid")) is int and data["pid"] > 0 else None
-    return Entry(data["boot_id"], token, undo, found, pid, outside, [int(one) for one in data.get("limits_mw", ())])
+    limits_mw = [int(limit_mw) for limit_mw in data.get("limits_mw", ())]
+    return Entry(data["boot_id"], token, undo, found, pid, outside, limits_mw, data.get("ranged") is True)
 
 
 def _read(path: Path) -> Entry | None:

@@ -52,3 +52,9 @@ def lock_seen(gpu: Gpu, explained_mhz: Collection[int] = ()) -> Value | None:
         if (state := gpu.state()).graphics_mhz != first_mhz or state.throttle & SLOWING:
             return None
     return lock
+
+
+def fixed_lock_seen(gpu: Gpu) -> Value | None:
+    """The same where the card may be under a ceiling of ours, which only an empty card can tell apart."""
+    lock = lock_seen(gpu) if gpu.state().utilization_pct == 0 else None
+    return lock if lock and lock[0] == lock[1] else None

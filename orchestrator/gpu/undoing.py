@@ -9,9 +9,10 @@ from orchestrator.gpu import standing
 from orchestrator.gpu.device import Gpu, GpuError, UnsupportedError, Value, Writes
 from orchestrator.gpu.journal import Entry, Journal
 from orchestrator.gpu.layers import Found, effective
+from orchestrator.gpu.lock_signs import fixed_lock_seen
 from orchestrator.gpu.standing import Standing
 from orchestrator.gpu.writes import Undo, differ, undo_for
-from orchestrator.knobs import LIMIT, control_named
+from orchestrator.knobs import GRAPHICS_LOCK, LIMIT, control_named
 from orchestrator.processes import end_marked
 
 RESTORE_PATIENCE_S = 10.0
@@ -158,6 +159,8 @@ def recover(gpu: Gpu, journal: Journal, patience_s: float, tick: Callable[[], No
     def undo_all() -> None:
         with contextlib.suppress(GpuError):  # undoing meets the same error, and reports it
             changes.look_at_limit(entry.found)
+            if entry.ranged and GRAPHICS_LOCK.name in entry.undo and (lock := fixed_lock_seen(gpu)):
+                entry.outside[GRAPHICS_LOCK.name] = lock
         changes.keep_outside()
         changes.undo_all(patience_s, tick)
 

@@ -51,8 +51,8 @@ class Lease:
             raise
         self.setting = self.grant.applied.setting
         self.releasing = False
-        self.moved = False
-        """Whether the setting, or what lies beneath it, has been changed by others since the grant."""
+        self.moves: list[str] = []
+        """How others have changed the setting, or what lies beneath it, since the grant."""
         self._reporter = ThreadPoolExecutor(1, thread_name_prefix="sweepctl-account")
         self._unsent: deque[Account] = deque(maxlen=1)
         self._sending: Future[None] | None = None
@@ -74,7 +74,7 @@ class Lease:
     def _listen(self) -> None:
         for event in self._events:
             if isinstance(event, Notice):
-                self.moved |= event.moved
+                self.moves += [event.text] * event.moved
                 self._tell(event.text)
             elif isinstance(event, Ended):
                 is_news, self.ended = self.ended is None, event

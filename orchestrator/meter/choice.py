@@ -29,7 +29,7 @@ def default_gpu(backend: Backend, present: Sequence[GpuInfo]) -> tuple[GpuInfo, 
             )
         gpu = select(present, 0)
         return gpu, f"CUDA_VISIBLE_DEVICES hides every GPU from the program, and {gpu} is measured"
-    gpu = visible[0] if visible else select(present, 0)
+    gpu = visible[0] if visible else present[0] if present else select(present, 0)
     if visible is None and (doubt := backend.doubt_about_visible(present, os.environ)):
         return gpu, f"{doubt}, which is measured"
     if visible and len(visible) > 1:

@@ -10,13 +10,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
 from orchestrator.clock import Clock
 from orchestrator.errors import InputError
-from orchestrator.gpu.device import GpuInfo
+from orchestrator.gpu.device import Client, Gpu, GpuInfo, GpuLostError, State
 from orchestrator.job.family import Family
 from orchestrator.meter import marks
 from orchestrator.meter.choice import Choice
@@ -25,6 +25,7 @@ from orchestrator.meter.sampler import Sampler
 from orchestrator.processes import Identity
 from orchestrator.records import Json, Sample
 
+T = TypeVar("T")
 NOTABLE_IDLE_SHARE = 0.1
 _TRACE_LEAD_S = 0.2
 _LOOK_S = 0.25
@@ -75,6 +76,36 @@ def _leaving_signals_to(child: subprocess.Popen[bytes]) -> Iterator[None]:
     finally:
         signal.signal(signal.SIGINT, on_interrupt)
         signal.signal(signal.SIGTERM, on_terminate)
+
+
+class _MayBeLost:
+    """A card that the command may never use. Its loss must not cost the figures of the others."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self.loss: GpuLostError | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._gpu, name)
+
+    def _read(self, call: Callable[[], T], once_lost: T) -> T:
+        try:
+            return call()
+        except GpuLostError as error:
+            self.loss = error
+            return once_lost
+
+    def state(self) -> State:
+        return self._read(self._gpu.state, State(time.monotonic(), None, None, None, None, None, None))
+
+    def drain(self) -> list[tuple[float, float]]:
+        return self._read(self._gpu.drain, [])
+
+    def energy_j(self) -> float | None:
+        return self._read(self._gpu.energy_j, None)
+
+    def clients(self) -> list[Client] | None:
+        return self._read(self._gpu.clients, None)
 
 
 class _Use:
@@ -172,7 +203,8 @@ def _result(meter: Meter, reader: marks.MarkReader, exit_status: int, window: Wi
 
 def measure_command(argv: Sequence[str], choice: Choice, period_s: float | None, stdout: int | None) -> CommandResult:
     """Run a command to its end, under sudo as the caller. Call it from the main thread, which alone gets signals."""
-    meter, caller = Meter(choice.gpus, Clock(), period_s), Identity.of_caller(cwd=".")
+    cards = {gpu.info.uuid: _MayBeLost(gpu) for gpu in choice.gpus}
+    meter, caller = Meter(list(cards.values()), Clock(), period_s), Identity.of_caller(cwd=".")
     use = _Use(meter)
     if choice.only_if_used:
         meter.tick = use.look
@@ -190,4 +222,7 @@ def measure_command(argv: Sequence[str], choice: Choice, period_s: float | None,
         meter.drain()
     if choice.only_if_used:
         meter.samplers = use.used(window[0])
+    for sampler in meter.samplers:
+        if loss := cards[sampler.gpu.info.uuid].loss:
+            raise loss
     return _result(meter, reader, exit_status, window)

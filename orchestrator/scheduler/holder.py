@@ -21,6 +21,7 @@ from orchestrator.gpu.custody import Custody
 from orchestrator.gpu.device import Gpu, GpuError, RefusedError, Writes
 from orchestrator.gpu.journal import BusyError, Journal
 from orchestrator.gpu.reach import with_reach
+from orchestrator.knobs import control_named
 from orchestrator.lease.events import Cause
 from orchestrator.meter.tally import Accumulator
 from orchestrator.paths import Home
@@ -34,7 +35,6 @@ CHECK_S = 2.0
 """How often the setting is read back. That costs up to 2 ms of CPU."""
 LONGEST_CHECK_S = 60.0
 """A card that does not follow a setting is given it again less and less often, down to this."""
-MOVED = "A hold, or a limit or lock of someone else's, has changed on the GPU."
 STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -123,6 +123,8 @@ class _Holder:
             meter.read(time.monotonic())
         self._granted_s, self._beneath = time.monotonic(), [custody.beneath_setting for custody in self.custodies]
         self._lender.say(Word.APPLIED, self._writes)
+        if any(custody.is_overruled for custody in self.custodies):
+            self._lender.say(Word.MOVED, self._what_has_moved())
 
     def _change(self, setting: Setting) -> None:
         self._end_if_shared()
@@ -151,11 +153,17 @@ class _Holder:
         beneath = [custody.beneath_setting for custody in self.custodies]
         if beneath == self._beneath:
             return
-        self._beneath, self._check_after_s = beneath, CHECK_S
+        self._beneath, self._check_after_s, self._next_check_s = beneath, CHECK_S, time.monotonic() + CHECK_S
         if self._order.attended:  # its borrower regains it, and starts from the card as it is then
-            raise _OverError(Cause.BUSY, MOVED)
-        overruled = any(custody.is_overruled for custody in self.custodies)
-        self._lender.say(Word.MOVED, f"{MOVED} It is lower than the setting, and counts." if overruled else MOVED)
+            raise _OverError(Cause.BUSY, self._what_has_moved())
+        self._lender.say(Word.MOVED, self._what_has_moved())
+
+    def _what_has_moved(self) -> str:
+        cards = []
+        for custody in self.custodies:
+            values = [control_named(name).text(value) for name, value in custody.in_force.items()]
+            cards.append(f"{custody.gpu.info} is now at {', '.join(values) or 'its own setting'}")
+        return f"Because of a hold, or of what someone else has set, {' and '.join(cards)}."
 
     def _look_around(self) -> None:
         if self._borrower is not None and not processes.alive(self._borrower):

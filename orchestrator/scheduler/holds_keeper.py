@@ -12,6 +12,7 @@ from orchestrator.gpu.device import GpuInfo
 from orchestrator.gpu.holding import Keeping, KeepReport
 from orchestrator.gpu.journal import Journal
 from orchestrator.gpu.layers import stacked
+from orchestrator.knobs import GRAPHICS_LOCK
 from orchestrator.paths import Home
 from orchestrator.records import Json, Setting
 from orchestrator.scheduler import gate
@@ -46,6 +47,17 @@ class Wish:
     setting: Json
     """As `one_setting` takes it."""
     sweep: str | None = None
+
+
+def _surprises(hold: Hold, replaced: Hold | None, card: GpuInfo) -> Iterator[str]:
+    """Where the card is not simply at the hold that was just made."""
+    cap_w, clock_mhz = hold.setting.power_limit_w, hold.setting.graphics_mhz
+    if cap_w and card.ceiling_w and card.ceiling_w < cap_w:
+        yield f"{card} stays at {card.ceiling_w:g} W while a lower limit is in force."
+    if clock_mhz and (now_mhz := card.held.get(GRAPHICS_LOCK.name, [clock_mhz])[-1]) != clock_mhz:
+        yield f"{card} stays at {now_mhz} MHz while a timed hold, or someone else's lock, is in force."
+    if cap_w is None and replaced and replaced.setting.power_limit_w:
+        yield f"The hold that this replaces had a cap of {replaced.setting.power_limit_w:g} W. Add --cap to keep it."
 
 
 class HoldKeeper:
@@ -275,8 +287,7 @@ class HoldKeeper:
                 holds[card.uuid], self._cards[card.uuid] = self._draft(wish, card, caller, duration_s, told), card
             self._make_stand(list(holds.values()), earlier)
         for uuid, hold in holds.items():
-            if (cap_w := standing.with_hold(self._cards[uuid]).ceiling_w) and cap_w < (hold.setting.power_limit_w or 0):
-                told.append(f"{hold.gpu} stays at {cap_w:g} W while a lower limit is in force.")
+            told += _surprises(hold, earlier.holds.get(hold.file_name), standing.with_hold(self._cards[uuid]))
         return Holdings([self._status(hold.file_name, hold) for hold in holds.values()], told)
 
     def _named(self, gpus: Sequence[int | str] | None, on_file: set[str]) -> list[str]:

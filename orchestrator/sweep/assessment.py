@@ -137,7 +137,10 @@ class Assessor:
                 idle_power_w=energy.idle_power_w,
                 info=gpu.info,
             )
-            run.flags += verdict.gpu_flags(seen)
+            flags = verdict.gpu_flags(seen)
+            if custody.baseline_has_moved():  # which is also why a clock may not have followed
+                flags = flags - {Flag.CLOCK_NOT_APPLIED} | {Flag.SETTINGS_CHANGED}
+            run.flags += flags
             achieved.append(Achieved.of(seen))
             usage = Usage.of(energy, measured.executions)
             details.append({"uuid": gpu.info.uuid, **usage.to_json(), **asdict(achieved[-1])})

@@ -190,3 +190,32 @@ def test_a_lease_that_began_with_no_daemon_is_regained_from_one(machine):
     until(machine.restored)
     until(lambda: not machine.restored())
     assert ended(machine, job)[0]["restored"] and machine.restored()
+
+
+def test_a_lock_that_someone_sets_after_a_crash_outlasts_the_restore(machine):
+    machine.set(busy=0)
+    leased(machine, "--clock", 1395)
+    machine.kill(machine.processes())
+    machine.set(lock_mhz=900, lock_floor_mhz=0)
+    machine.cli("restore")
+    assert machine.controls()["lock_mhz"] == 900 and not machine.journals()
+
+
+def test_the_loss_of_a_card_that_a_command_does_not_use_costs_it_nothing(machine):
+    for gpu in (0, 1):
+        machine.set(gpu, busy=0)
+    for script in ("standin set 0 lost 1; standin work 1 0.5", "standin work 1 0.5"):
+        assert machine.json("measure", "--", "sh", "-c", script)["energy_j"] > 250
+
+
+def test_runs_after_someone_has_locked_the_clock_are_not_pooled_with_those_before(machine):
+    job = "echo >>runs; test $(wc -l <runs) = 2 && standin set 0 lock_mhz 900; sleep 0.15"
+    machine.cli("run", machine.spec(["sh", "-c", job], repeats=4), status=None)
+    verdicts = [row["verdict"] for row in machine.rows("test", "--all")]
+    assert verdicts[0] != "invalid" and set(verdicts[1:]) == {"invalid"}
+
+
+def test_time_without_the_lease_is_not_counted_as_time_under_it(machine):
+    machine.cli("exec", "--gpus", 0, "--cap", 300, "--for", "1.1s", "--summary", "s.json", "--", "sleep", 3)
+    [lease] = machine.json("status", "--leases")
+    assert lease["energy_j"] / lease["time_s"] < 350
