@@ -1,12 +1,13 @@
 """Reading one GPU for the tuner, cheaply enough to go on for days."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
-from orchestrator.gpu.device import SHORTEST_ACTIVITY_S, ActivityCounters, Gpu, State
+from orchestrator.gpu.device import SHORTEST_ACTIVITY_S, Activity, ActivityCounters, Gpu, State
 from orchestrator.tuning.records import Counters, Observation
 
+MOSTLY_BUSY_PCT = 50.0
 LEAST_BUFFERED = 3
 """With fewer samples from the driver's buffer than this, polling says more. Some cards keep one a second."""
 LONGEST_COVERED_S = 2.4
@@ -18,6 +19,15 @@ COUNTER_PERIOD_S = 60.0
 def mean_of_known(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
+
+
+def working_clocks_mhz(states: Sequence[State], activity: Activity | None) -> list[int]:
+    """The readings, less those that caught a card which is at work in a gap, in which its clock had dropped."""
+    busy_mhz = [state.graphics_mhz for state in states if state.graphics_mhz and state.utilization_pct != 0]
+    if not busy_mhz and activity and (activity.graphics_pct or 0.0) >= MOSTLY_BUSY_PCT:
+        return []
+    lowest_mhz = min(busy_mhz, default=0)
+    return [state.graphics_mhz for state in states if state.graphics_mhz and state.graphics_mhz >= lowest_mhz]
 
 
 class CardReader:
@@ -78,15 +88,16 @@ class CardReader:
             self.energy_j = (self.energy_j or 0.0) + energy_j
         if end_s > self._counter_read_s + COUNTER_PERIOD_S:
             self._align_counter(end_s)
+        clocks_mhz = working_clocks_mhz(states, activity)
         return Observation(
             start_s,
             end_s,
             energy_j,
-            achieved_mhz=mean_of_known(state.graphics_mhz for state in states),
+            achieved_mhz=mean_of_known(clocks_mhz),
             counters=Counters(**activity._asdict()) if activity else Counters(),
             memory_util_pct=mean_of_known(state.memory_utilization_pct for state in states),
             gpu_util_pct=mean_of_known(state.utilization_pct for state in states),
-            last_mhz=states[-1].graphics_mhz,
+            last_mhz=clocks_mhz[-1] if clocks_mhz else None,
         )
 
     def close(self) -> None:

@@ -7,10 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.app.tunings import Stored
+from orchestrator.gpu.device import Activity, State
 from orchestrator.gpu.simulated.cards import CARDS, Load
 from orchestrator.records import Setting
 from orchestrator.report.tuning_text import limit_sentence
 from orchestrator.spec.model import Goal
+from orchestrator.tuning.card import working_clocks_mhz
 from orchestrator.tuning.commentary import Commentary
 from orchestrator.tuning.controller import Tuner
 from orchestrator.tuning.guards import Settling
@@ -327,3 +329,9 @@ def test_with_no_signal_work_that_a_cap_holds_at_two_clocks_is_charged_from_the_
     for clock_mhz in [1935] * 6 + [1485] * 6:
         traits.add_baseline(at(clock_mhz))
     assert traits.working_mhz == 1935
+
+
+def test_a_clock_that_is_read_in_a_gap_between_two_steps_is_not_the_clock_of_the_work():
+    busy, gap, waiting = (State(0, 100, mhz, 2619, 50, pct, 0) for mhz, pct in ((1500, 100), (345, 0), (1980, 0)))
+    assert working_clocks_mhz([busy, gap, waiting], None) == [1500, 1980]
+    assert working_clocks_mhz([gap], Activity(graphics_pct=97)) == [] and working_clocks_mhz([gap], None) == [345]
