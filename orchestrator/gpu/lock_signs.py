@@ -1,5 +1,6 @@
 """Inferring a graphics clock lock, which no driver reports, from the clock at which a card sits."""
 
+import re
 import time
 from collections.abc import Collection
 
@@ -11,7 +12,8 @@ TOLERANCE = 0.04
 SLOWING = Throttle.POWER_CAP | Throttle.POWER_SUPPLY | Throttle.THERMAL | Throttle.HARDWARE
 HIGHEST_IDLE_MHZ = 420
 LOWEST_REACH = 0.7
-"""A card with no application clocks, as a GeForce is, may level off this far down its list by itself."""
+"""A desktop or workstation card may level off this far down its list by itself."""
+_BOOSTS_FREELY = re.compile("GeForce|RTX|GTX|Quadro|TITAN", re.IGNORECASE)
 FULL_LOAD_PCT = 90
 STEADY_READINGS = 10
 STEADY_PERIOD_S = 0.1
@@ -23,7 +25,8 @@ def _sign(gpu: Gpu) -> Value | None:
     listed_mhz, clock_mhz = info.graphics_clocks(), state.graphics_mhz
     if not listed_mhz or clock_mhz is None or state.utilization_pct is None or state.throttle & SLOWING:
         return None
-    reach_mhz = info.reachable_mhz or listed_mhz[-1] * (1 if info.application_clocks_mhz else LOWEST_REACH)
+    reaches_top = info.application_clocks_mhz and not _BOOSTS_FREELY.search(info.name)
+    reach_mhz = info.reachable_mhz or listed_mhz[-1] * (1 if reaches_top else LOWEST_REACH)
     if clock_mhz >= (1 - TOLERANCE) * reach_mhz:
         return None
     lock_mhz = next(one for one in listed_mhz if one >= clock_mhz)

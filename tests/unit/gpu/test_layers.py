@@ -228,8 +228,9 @@ def test_a_lock_shows_on_an_empty_card_and_on_a_busy_one(busy, lock, seen):
     assert lock_signs.lock_seen(card) == seen
 
 
-def test_a_geforce_that_cannot_reach_its_top_is_not_locked():
-    card = Card(application_clocks_mhz=None)
+@pytest.mark.parametrize("described", [{"application_clocks_mhz": None}, {"name": "NVIDIA RTX A6000"}])
+def test_a_card_that_cannot_reach_its_top_is_not_locked(described):
+    card = Card(**described)
     card.reach_mhz = 1740
     assert lock_signs.lock_seen(card) is None
 
