@@ -121,7 +121,7 @@ def _recaller(request: Request, name: str, tell: Tell) -> Callable[[GpuInfo], Js
         looked = True
         try:
             earlier = earlier_tuning(name, gpu)
-        except (SweepctlError, OSError) as error:
+        except (SweepctlError, OSError, ImportError) as error:  # the last during an upgrade
             tell(f"Earlier tunings cannot be read, so this one starts afresh. {error}")
             return None
         return earlier.tuning.memory if earlier else None
