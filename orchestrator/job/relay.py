@@ -24,6 +24,7 @@ PIPE_BYTES = 1 << 20
 START_PATIENCE_S = 10.0
 LAST_WORDS_S = 2.0
 """How long the job's last output may take to pass. A child that it left behind can keep the stream open for ever."""
+LINE_END_S = 0.02
 TERMINAL_LOOK_S = 0.05
 """A change of the terminal's modes comes with no event."""
 _STDOUT, _STDERR = 1, 2
@@ -153,6 +154,14 @@ class _Terminal:
                 self._modes = modes
                 termios.tcsetattr(1, termios.TCSADRAIN, modes)
 
+    @staticmethod
+    def rest_of_line_end(data: bytes) -> bytes:
+        """A read can end between a carriage return and its line feed."""
+        with contextlib.suppress(OSError):
+            if data.endswith(b"\r") and select.select([0], [], [], LINE_END_S)[0]:
+                return os.read(0, 1)
+        return b""
+
     def as_written(self, data: bytes) -> bytes:
         """Without the carriage returns that the job's terminal added, since the user's adds them again."""
         adding = termios.OPOST | termios.ONLCR
@@ -184,6 +193,8 @@ def main() -> None:
                 continue
             if not (data := os.read(0, CHUNK_BYTES)):
                 break
+            if terminal:
+                data += terminal.rest_of_line_end(data)
             with contextlib.suppress(OSError):
                 os.write(2, data)
             _pass_on(terminal.as_written(data) if terminal else data)

@@ -149,8 +149,6 @@ def experience(machine, case, prefix):
         return report.exists() and text in report.read_text()
 
     until(lambda: has_noted("ready\n"), what="the job's start")
-    if case.streams == "terminal":  # or the echo of what is typed falls among lines that are still being relayed
-        until(lambda: output.extend(read_available(ours)) or output.count(b"\n") >= case.printed_bytes // 5)
     os.write(typing_fd, b"typed\n")
     for number, target in case.signals:
         send(machine, process, number, target)
