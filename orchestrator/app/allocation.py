@@ -35,8 +35,8 @@ def allocated(present: list[GpuInfo], env: Mapping[str, str] = os.environ) -> li
         [gpu for gpu in present if str(gpu.index) in noted],
         [gpu for gpu in present if str(by_device_file.index(gpu)) in noted],
     ]
-    if by_uuid and any(all(gpu in one for gpu in by_uuid) for one in candidates if one):
-        return next(one for one in candidates if all(gpu in one for gpu in by_uuid))
+    if confirmed := [one for one in candidates if by_uuid and all(gpu in one for gpu in by_uuid)]:
+        return confirmed[0]
     if not any(candidates):
         return by_uuid
     if by_uuid or candidates[0] != candidates[1]:

@@ -61,8 +61,7 @@ class MeteredLease:
 
     def _hear(self, text: str) -> None:
         """News of the lease comes on its own thread. Reading at once keeps what follows out of the time in force."""
-        if self._is_metering:
-            self.look()
+        self.look()
         if self._lease and self._lease.latest and text in self._lease.latest.moves:
             self._warn(text)
         else:
