@@ -81,7 +81,7 @@ from orchestrator.sweep.channel import Channel
 from orchestrator.sweep.jobs.printing import PrintingJob
 from orchestrator.sweep.jobs.job import Request
 from orchestrator.sweep.jobs.run_dirs import RunDirs
-script = "printf loading; sleep 1.5; echo; echo iteration 1; standin burn 0 1.5; echo step 1; echo step 2; sleep 60"
+script = "printf loading; sleep 1.5; echo; echo iteration 1; standin burn 0 1.5; echo step 1; sleep 0.6; echo step 2; sleep 60"
 workload = Workload.model_validate({{"command": ["sh", "-c", script], "progress": {{"regex": "step ([0-9]+)"}}}})
 os.system("standin set 0 busy 0")
 events, channel = [], Channel(None, None)

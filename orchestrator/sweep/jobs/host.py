@@ -233,17 +233,22 @@ class Child:
         host, clock = self._host, self._host.meter.clock
         reported_s = clock.now()
         worked_s = 0.0
+        last_reason: str | None = None
 
         def report_until_done() -> object:
-            nonlocal reported_s, worked_s
+            nonlocal reported_s, worked_s, last_reason
             if (passed_s := clock.now() - reported_s) >= REPORT_PERIOD_S:
                 reported_s += passed_s
                 last_line = next(iter(self._lines.last_lines(1)), None) if self._logged else None
                 host.channel.waiting(f"{self.label} to {what}", last_line)
                 if host.meter.gpu_is_working:
                     worked_s += passed_s
-                if worked_s >= UNMATCHED_AFTER_S and (reason := doubt()):
-                    self._caution(reason)
+                if reason := doubt():
+                    if last_reason not in (None, reason):
+                        worked_s = 0.0  # the job has moved on, as when its pattern has just matched for the first time
+                    last_reason = reason
+                    if worked_s >= UNMATCHED_AFTER_S:
+                        self._caution(reason)
             return done()
 
         try:
