@@ -15,8 +15,8 @@ from collections import defaultdict
 from benchmarks.common import DATA, show
 from orchestrator.analysis.effects import effect
 from orchestrator.analysis.intervals import ratio_interval
+from orchestrator.analysis.points import points_of
 from orchestrator.analysis.quantities import ENERGY
-from orchestrator.analysis.summary import summarise
 from orchestrator.records import Run
 from tests.support.simulated import answer_of, known_plan, regret_pct, timed_runs_of, true_energy_j
 
@@ -61,7 +61,7 @@ def summaries_of(energies_j):
         for mhz, repeats in energies_j.items()
         for energy_j in repeats
     ]
-    return {summary.point.setting.graphics_mhz: summary for summary in summarise(runs)}
+    return {summary.point.setting.graphics_mhz: summary for summary in points_of(runs)}
 
 
 def coverage_row(noise, repeats, pairs):

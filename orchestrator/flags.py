@@ -68,6 +68,9 @@ INVALID = frozenset(
     }
 )
 
+BROKEN_JOB = frozenset({Flag.METRIC_MISSING, Flag.METRIC_UNREADABLE, Flag.RULE_FAILED, Flag.WRONG_RESULT})
+"""The job came to its end, and its output shows that it went wrong."""
+
 
 def verdict_of(flags: Iterable[str]) -> Verdict:
     raised = set(flags)

@@ -74,7 +74,7 @@ def shipped(name: str) -> Path:
     return package / name if (package / name).is_dir() else package.parent / name
 
 
-def _sync(path: Path) -> None:
+def sync_to_disk(path: Path) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)
@@ -89,14 +89,14 @@ def drafted(path: Path, durable: bool = True) -> Iterator[Path]:
     try:
         yield draft
         if durable:
-            _sync(draft)
+            sync_to_disk(draft)
         os.replace(draft, path)
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
     if durable:
         with contextlib.suppress(PermissionError):  # a drop box can be written and not read
-            _sync(draft.parent)
+            sync_to_disk(draft.parent)
 
 
 def write_durably(path: Path, value: Any, mode: int = 0o600, durable: bool = True) -> None:

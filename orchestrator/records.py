@@ -7,7 +7,7 @@ from enum import StrEnum, auto
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from orchestrator.flags import Verdict
+from orchestrator.flags import BROKEN_JOB, Flag, Verdict
 from orchestrator.knobs import Knob, every_knob
 
 Scalar = bool | int | float | str
@@ -52,6 +52,10 @@ KNOBS = ("graphics_mhz", "memory_mhz", "power_limit_w")
 ACTIVE = (State.QUEUED, State.WAITING, State.RUNNING)
 ENDED = (State.DONE, State.FAILED, State.CANCELLED)
 LAST_LINES = ". Its last lines:\n"
+COUNTED = "counted"
+"""The key, in a sweep's provenance, of the `work` or `rate` that its runner recognised in the job's output."""
+SITTING = "sitting"
+"""The key of `Run.sitting` among a run's details."""
 RUN_COLUMNS = (
     *("repeat", "baseline", "simulated", "time_s", "energy_j", "power_w", "achieved_mhz", "energy_source", "verdict"),
     *("flags", "uncertainty_j", "above_idle_j", "idle_power_w", "cpu_energy_j", "executions", "window_s"),
@@ -123,6 +127,9 @@ class Setting(_Columns):
 
     def __str__(self) -> str:
         return ", ".join(knob.text(value) for knob, value in self.items()) or "baseline"
+
+
+UNTOUCHED = Setting()
 
 
 def params_key(params: Params) -> str:
@@ -229,6 +236,18 @@ class Run:
     def usable(self) -> bool:
         return self.status == RunStatus.FINISHED and self.verdict != Verdict.INVALID
 
+    @property
+    def job_failed(self) -> bool:
+        """Whether the job crashed, hung or gave a wrong result. A fault of the measurement does not count."""
+        if self.status == RunStatus.FAILED:
+            return Flag.UNSUPPORTED not in self.flags
+        return not BROKEN_JOB.isdisjoint(self.flags)
+
+    @property
+    def sitting(self) -> int:
+        """0, or the number of the extension that measured it."""
+        return int(self.details.get(SITTING, 0))
+
 
 def without_output(message: str | None) -> str | None:
     """A message without the job's output that it quotes. Output can hold secrets, so only its owner sees it."""
@@ -278,6 +297,18 @@ class Sweep:
         """What `status` reports: everything but the bulky parts."""
         brief = {name: value for name, value in vars(self).items() if name not in ("spec", "provenance")}
         return brief | {"simulated": self.simulated}
+
+
+class Labelled(NamedTuple):
+    """What `rename` and `tag` change. The database has the last word on these, since any node may change them."""
+
+    name: str
+    provenance: Json
+    """Its `tags`, and `labelled_at`, as far as it has them."""
+
+    @classmethod
+    def of(cls, name: str, provenance: Json) -> Self:
+        return cls(name, {key: provenance[key] for key in ("tags", "labelled_at") if provenance.get(key) is not None})
 
 
 @dataclass

@@ -40,12 +40,14 @@ class Status:
     tags: list[str] = field(default_factory=list)
     gpu_indices: list[int] = field(default_factory=list)
     """Its GPUs' numbers on their node. An imported sweep has none."""
+    recurs_at: float | None = None
 
     # The rest is known only on the sweep's own node.
     point: str | None = None
     power_w: list[float] = field(default_factory=list)
     time_left_s: float | None = None
-    recurs_at: float | None = None
+    turn: int | None = None
+    """Its place among the sweeps that wait, in the order of starting, from 1."""
     waiting_for: str | None = None
     """What a running sweep waits for from its job."""
     waiting_s: float | None = None
@@ -64,7 +66,12 @@ class Status:
     def of(cls, sweep: Sweep) -> Self:
         provenance = sweep.provenance
         indices = provenance.get("gpu_indices") or [gpu["index"] for gpu in provenance.get("gpus", ())]
-        return cls.from_json(sweep.status() | {"tags": provenance.get("tags") or [], "gpu_indices": indices})
+        listed = {
+            "tags": provenance.get("tags") or [],
+            "gpu_indices": indices,
+            "recurs_at": provenance.get("recurs_at"),
+        }
+        return cls.from_json(sweep.status() | listed)
 
     @classmethod
     def from_json(cls, data: Json) -> Self:
@@ -101,10 +108,15 @@ class Status:
         """Whether it belongs to another node that shares the database."""
         return self.host not in (None, socket.gethostname())
 
+    def take_recorded(self, sweep: Sweep) -> None:
+        """The database counts the runs, and has the name and tags that any node may have given."""
+        self.runs_done, self.name, self.tags = sweep.runs_done, sweep.name, sweep.provenance.get("tags") or []
+
     def check_deletable(self) -> None:
         if self.state not in ENDED or self.recurs_at:
             doing = "is due to recur" if self.state in ENDED else f"is {self.state}"
-            raise InputError(f"{self.label} {doing}. End it first: `sweepctl cancel {self.id}`.")
+            where = f", on {self.host}" if self.elsewhere else ""
+            raise InputError(f"{self.label} {doing}. End it first{where}: `sweepctl cancel {self.id}`.")
         if self.quarantined:
             raise InputError(f"{self.label} left a GPU changed. It stays until that is back: `sweepctl restore`.")
 

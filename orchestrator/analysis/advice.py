@@ -1,25 +1,27 @@
 """One default setting for a weighted mix of applications, and its exceptions."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from orchestrator.analysis import effects, usage
-from orchestrator.analysis.answer import Effect
-from orchestrator.analysis.caveats import ORIGINS
+from orchestrator.analysis.answer import Answer, Effect, doubts_among
+from orchestrator.analysis.best import Question, answer_among
+from orchestrator.analysis.caveats import ORIGINS, on_unequal_work
+from orchestrator.analysis.contest import Contest, Slowdown
 from orchestrator.analysis.curve import Estimated, filled_in
 from orchestrator.analysis.finite import finite_or_none
-from orchestrator.analysis.goal import ROUNDING
+from orchestrator.analysis.goal import goal_of, with_limit
 from orchestrator.analysis.intervals import Ratio, weighted_ratio
 from orchestrator.analysis.luck import lucky_points
+from orchestrator.analysis.points import evidence_of
 from orchestrator.analysis.quantities import ENERGY, POWER, TIME
 from orchestrator.analysis.study import is_adaptive
 from orchestrator.analysis.summary import Place, Summary
 from orchestrator.errors import InputError, SweepctlError
-from orchestrator.records import Json, Origin, Point, Setting, Sweep
+from orchestrator.records import UNTOUCHED, Json, Origin, Point, Setting, Sweep
 from orchestrator.units import some_of
-
-UNTOUCHED = Setting()
 
 
 class Application(NamedTuple):
@@ -28,6 +30,10 @@ class Application(NamedTuple):
     sweep: Sweep
     summaries: list[Summary]
     """Its points, all with the same parameters."""
+    failed_at: Collection[str] = ()
+    """The keys of the points at which the job ever failed."""
+    warnings: Sequence[str] = ()
+    """What weakens every answer from its sweep."""
 
 
 class Cost(NamedTuple):
@@ -42,19 +48,42 @@ class Curve:
     """One application's cost at each setting. Leaving the GPU alone is always among them."""
 
     def __init__(self, application: Application, wanted: Sequence[Setting]) -> None:
-        self.name, self.weight, self.sweep, summaries = application
+        self.name, self.weight, self.sweep, self._measured, failed_at, self.warnings = application
+        if why := on_unequal_work(self.sweep, self._measured):
+            raise SweepctlError(f"{self.name}: {why} Or leave it out.")
+        summaries = evidence_of(self._measured)
         if is_adaptive(self.sweep):
-            params = summaries[0].point.params
-            summaries = filled_in(summaries, [Place(Point(setting, params)) for setting in wanted])
+            points = (Point(setting, summaries[0].point.params) for setting in wanted)
+            summaries = filled_in(summaries, [Place(point) for point in points if point.key not in failed_at])
         known = [s for s in summaries if s.mean_of(ENERGY) and s.mean_of(TIME)]
         baseline = next((summary for summary in known if summary.baseline), None)
         if baseline is None:
             raise SweepctlError(f"{self.name} has no valid baseline, so its savings are unknown. Leave it out.")
         self.baseline = baseline
+        goal = goal_of(self.sweep)
+        if goal.objective != "energy" or goal.maximize:
+            goal = goal.model_copy(update={"minimize": None, "maximize": None})
+        self._contest = Contest(known, goal)
         self.costs = {UNTOUCHED: Cost(baseline, 1.0, 1.0)}
         for summary in known:
             energy, time = ((summary.mean_of(name) or 0) / (baseline.mean_of(name) or 1) for name in (ENERGY, TIME))
             self.costs[summary.point.setting] = Cost(summary, energy, time)
+
+    def allows(self, setting: Setting) -> bool:
+        """Whether it works there, and keeps its sweep's `require` and `max_power`."""
+        return self.costs[setting].summary in self._contest.allowed
+
+    def slowdown(self, setting: Setting) -> Slowdown:
+        """In whichever window it is worse."""
+        return max(self._contest.slowdowns(self.costs[setting].summary), key=sum)
+
+    def keeps(self, setting: Setting, limit_pct: float | None) -> bool:
+        return all(one.keeps(limit_pct) for one in self._contest.slowdowns(self.costs[setting].summary))
+
+    def answer(self, limit_pct: float | None) -> Answer:
+        """What `best` says of it alone."""
+        question = Question(with_limit(self._contest.goal, limit_pct), with_trade_off=False)
+        return answer_among(self.sweep, self._measured, question)
 
     def ratio(self, setting: Setting, name: str) -> Ratio | None:
         """None where this is its baseline."""
@@ -66,10 +95,6 @@ class Curve:
 
     def effect(self, setting: Setting) -> Effect:
         return effects.effect(self.costs[setting].summary, self.baseline)
-
-    def best_within(self, most_time: float) -> Setting:
-        allowed = [setting for setting, cost in self.costs.items() if cost.time <= most_time]
-        return min(allowed, key=lambda setting: (self.costs[setting].energy, self.costs[setting].time))
 
     def is_lucky(self, setting: Setting) -> bool:
         summaries = [cost.summary for cost in self.costs.values()]
@@ -84,8 +109,10 @@ class Mix:
         self.measured = list(dict.fromkeys(s.point.setting for one in applications for s in one.summaries))
         self.curves = [Curve(application, self.measured) for application in applications]
         self._total = sum(curve.weight for curve in self.curves)
-        self.settings = [s for s in self.curves[0].costs if all(s in curve.costs for curve in self.curves)]
-        """Those that every application has."""
+        self.shared = [s for s in self.curves[0].costs if all(s in curve.costs for curve in self.curves)]
+        """The settings that every application has."""
+        self.settings = [s for s in self.shared if s.untouched or all(curve.allows(s) for curve in self.curves)]
+        """Those at which none fails or breaks a limit of its own."""
 
     def share(self, curve: Curve) -> float:
         return curve.weight / self._total
@@ -95,6 +122,12 @@ class Mix:
 
     def time(self, setting: Setting) -> float:
         return sum(self.share(curve) * curve.costs[setting].time for curve in self.curves)
+
+    def slowdown(self, setting: Setting) -> Slowdown:
+        """The weighted mean. The applications were measured apart, so their errors partly cancel."""
+        each = [(self.share(curve), curve.slowdown(setting)) for curve in self.curves]
+        margin = math.hypot(*(share * one.margin for share, one in each))
+        return Slowdown(sum(share * one.ratio for share, one in each), margin)
 
     def effect(self, settings: Sequence[Setting]) -> Effect:
         """With one setting for each application."""
@@ -150,6 +183,8 @@ class Advice:
     with_exceptions: Effect
     members: list[Member]
     notes: list[str]
+    warnings: list[str]
+    """The applications' own, which are among the notes."""
 
     @property
     def exceptions(self) -> list[Member]:
@@ -172,13 +207,14 @@ class Advice:
                 "with_exceptions": self.with_exceptions.to_json(),
                 "applications": [member.to_json() for member in self.members],
                 "notes": self.notes,
+                "warnings": self.warnings,
             }
         )
 
 
 def _notes(mix: Mix, default: Setting, used: Sequence[Setting], effect: Effect, limit_pct: float | None) -> list[str]:
     notes = []
-    shared, measured = (len(set(settings) - {UNTOUCHED}) for settings in (mix.settings, mix.measured))
+    shared, measured = (len(set(settings) - {UNTOUCHED}) for settings in (mix.shared, mix.measured))
     if shared < measured:
         fewest = min(mix.curves, key=lambda curve: len(curve.costs))
         remedy = "" if fewest.sweep.origin == Origin.IMPORTED else "; `sweepctl extend` adds more"
@@ -186,6 +222,11 @@ def _notes(mix: Mix, default: Setting, used: Sequence[Setting], effect: Effect, 
             f"The default is chosen among the {shared} of {measured} settings that every application has. "
             f"{fewest.name} has fewest{remedy}."
         )
+    for curve in mix.curves:
+        if barred := [str(setting) for setting in mix.shared if not (setting.untouched or curve.allows(setting))]:
+            notes.append(f"{curve.name} fails, or breaks a limit of its sweep's goal, at {some_of(barred)}.")
+        if not curve.allows(default):
+            notes.append(f"{curve.name} breaks a limit of its sweep's goal even on an untouched GPU.")
     saving_pct, slowdown_pct = effect.saving.interval_pct, effect.slowdown.interval_pct
     if default.untouched:
         notes.append("No setting that they share saves energy within the limit: leave the GPUs as they are.")
@@ -204,25 +245,39 @@ def _notes(mix: Mix, default: Setting, used: Sequence[Setting], effect: Effect, 
     return notes + [ORIGINS[origin] for origin in origins if origin in ORIGINS]
 
 
+def _default(mix: Mix, limit_pct: float | None) -> Setting:
+    if len(mix.curves) == 1:
+        winner = mix.curves[0].answer(limit_pct).winner
+        return winner.measured.setting if winner and winner.beats_baseline else UNTOUCHED
+    quick = [setting for setting in mix.settings if mix.slowdown(setting).keeps(limit_pct)]
+    allowed = [setting for setting in quick if all(curve.allows(setting) for curve in mix.curves)]
+    return min(allowed, key=lambda setting: (mix.energy(setting), mix.time(setting)), default=UNTOUCHED)
+
+
 def advise(mix: Mix, max_slowdown_pct: float | None) -> Advice:
     """The setting with the greatest mean saving whose mean slowdown keeps the limit."""
-    most_time = float("inf") if max_slowdown_pct is None else 1 + max_slowdown_pct / 100 + ROUNDING
-    allowed = [setting for setting in mix.settings if mix.time(setting) <= most_time]
-    default = min(allowed, key=lambda setting: (mix.energy(setting), mix.time(setting)))
-    members = []
+    default = _default(mix, max_slowdown_pct)
+    members, used, warnings = [], [], []
     for curve in mix.curves:
-        own = curve.best_within(most_time) if curve.costs[default].time > most_time else None
-        at_own = None if own is None else curve.effect(own)
+        is_exception = not curve.keeps(default, max_slowdown_pct)
+        answer = curve.answer(max_slowdown_pct) if is_exception or len(mix.curves) == 1 else Answer(None)
+        winner = answer.winner if answer.winner and answer.winner.beats_baseline else None
+        own = (winner.point.setting if winner else UNTOUCHED) if is_exception else None
+        used.append((winner.measured.setting if winner else UNTOUCHED) if is_exception else default)
+        at_own = curve.effect(used[-1]) if is_exception else None
         members.append(Member(curve.name, mix.share(curve), curve.sweep, curve.effect(default), own, at_own))
-    used = [default if member.own is None else member.own for member in members]
+        warnings += [f"{curve.name}: {doubt}" for doubt in (*doubts_among(answer.notes), *curve.warnings)]
     effect = mix.effect([default] * len(members))
-    notes = _notes(mix, default, used, effect, max_slowdown_pct)
+    notes = warnings + _notes(mix, default, used, effect, max_slowdown_pct)
+    total_saving_pct = mix.total_saving_pct(default)
+    if len(mix.curves) == 1 and winner:
+        default = winner.point.setting  # without a cap that never bound
     if held_back := [member.name for member in members if _needs_more(member.own, default)]:
         notes.append(
             f"A held setting is where jobs start, and a held cap is their ceiling, so {some_of(held_back)} must run "
             "on GPUs without the hold."
         )
-    return Advice(default, max_slowdown_pct, effect, mix.total_saving_pct(default), mix.effect(used), members, notes)
+    return Advice(default, max_slowdown_pct, effect, total_saving_pct, mix.effect(used), members, notes, warnings)
 
 
 def _needs_more(own: Setting | None, default: Setting) -> bool:

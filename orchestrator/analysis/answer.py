@@ -1,6 +1,6 @@
 """The recommendation as typed records, and its JSON."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 
@@ -12,6 +12,14 @@ from orchestrator.meter.pace.bound import Bottleneck
 from orchestrator.records import Json, Params, Point, Setting, Sweep
 from orchestrator.spec.model import Goal
 from orchestrator.units import cell_text, percent_text, some_of
+
+
+class Doubt(str):
+    """A note that weakens an answer. Whatever shows or applies the answer passes these on, as its warnings."""
+
+
+def doubts_among(notes: Iterable[str]) -> list[str]:
+    return [note for note in notes if isinstance(note, Doubt)]
 
 
 @dataclass(frozen=True)
@@ -171,7 +179,7 @@ class TradeOff:
 @dataclass(frozen=True)
 class Answer:
     winner: Winner | None
-    """None if no point meets the goal's limits, or if the points cannot compete."""
+    """None if no point meets the goal's limits, or if the points cannot compete. The first note then says why."""
     notes: list[str] = field(default_factory=list)
     trade_off: TradeOff | None = None
     bottleneck: Bottleneck | None = None
@@ -185,6 +193,7 @@ class Answer:
             "knee": self.trade_off.knee.to_json() if self.trade_off else None,
             "bound": self.bottleneck.bound if self.bottleneck else None,
             "notes": self.notes,
+            "warnings": doubts_among(self.notes),
         }
 
 
@@ -258,6 +267,10 @@ class Recommendation:
         if not self.one_workload:
             return any(group.answer.winner for group in self.groups)
         return self.overall.winner is not None
+
+    @property
+    def warnings(self) -> list[str]:
+        return doubts_among(self.overall.notes)
 
     @property
     def sweeps(self) -> list[Sweep]:

@@ -1,18 +1,19 @@
 """From a sweep's runs to its recommendation."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from orchestrator.analysis import caveats, effects, usage, work
-from orchestrator.analysis.answer import Answer, Group, Recommendation, Winner
+from orchestrator.analysis.answer import Answer, Doubt, Group, Recommendation, Winner, doubts_among
 from orchestrator.analysis.contest import Contest
-from orchestrator.analysis.curve import along_curves
 from orchestrator.analysis.drift import drift
 from orchestrator.analysis.goal import goal_of, limits_of, objective_key
+from orchestrator.analysis.points import evidence_of, is_confirmed, points_of
 from orchestrator.analysis.pooled import Pooled
-from orchestrator.analysis.quantities import ENERGY, OURS, POWER, TIME
+from orchestrator.analysis.quantities import ENERGY, OURS, POWER, TIME, counted_by_rate
 from orchestrator.analysis.sittings import shifts
-from orchestrator.analysis.summary import Places, Summary, change_pct, gather, metric_names, summarise, without_outliers
+from orchestrator.analysis.summary import Summary, change_pct, metric_names
 from orchestrator.analysis.tally import Tally
 from orchestrator.analysis.tradeoff import trade_off
 from orchestrator.errors import InputError, SweepctlError, suggest
@@ -20,9 +21,12 @@ from orchestrator.gpu.instructions import instructions_for
 from orchestrator.knobs import every_knob
 from orchestrator.meter.pace.activity import activity_from_json
 from orchestrator.meter.pace.bound import Bottleneck, bottleneck
-from orchestrator.records import Point, Run, Setting, Stage, Sweep
+from orchestrator.records import Point, Run, Setting, Sweep, params_text
 from orchestrator.spec.model import OBJECTIVES, Goal
 from orchestrator.spec.rules import Rule
+from orchestrator.units import some_of
+
+MOST_GROUP_DOUBTS = 8
 
 
 @dataclass(frozen=True)
@@ -57,48 +61,48 @@ def _bottleneck(baseline: Summary | None) -> Bottleneck | None:
     return bottleneck(activity_from_json(stored[-1])) if stored else None
 
 
-def _confirming(sweep: Sweep, summaries: list[Summary], goal: Goal) -> list[Summary]:
-    """The points of the runs that were made after the search had chosen, if they are a fair test of this goal."""
-    if isinstance(summaries[0], Pooled):
-        return []
-    runs = [run for summary in summaries for run in summary.runs + summary.outliers if run.stage == Stage.CONFIRM]
-    fresh = summarise(runs, objective_key(goal)) if runs and goal == goal_of(sweep) else []
-    return fresh if {summary.baseline for summary in fresh} == {True, False} else []
+def _deciding(sweep: Sweep, everything: Contest) -> Contest:
+    """The contest of the points that a search confirmed, if it searched for this goal and one of them held up."""
+    fresh = list(filter(is_confirmed, everything.summaries))
+    held_up = any(is_confirmed(summary) and not summary.baseline for summary in everything.ranked)
+    if not held_up or everything.goal != goal_of(sweep):
+        return everything
+    return Contest(fresh, everything.goal, _found_setting(sweep))
 
 
-def _answer(sweep: Sweep, summaries: list[Summary], question: Question) -> Answer:
-    goal, found = question.goal, _found_setting(sweep)
-    on_curves = summaries if isinstance(summaries[0], Pooled) else along_curves(summaries)
-    everything = Contest(on_curves, goal, found)
-    fresh = _confirming(sweep, summaries, goal)
-    contest = Contest(fresh, goal, found) if fresh else everything
-    choice = contest.choose(confirmed=bool(fresh))
+def answer_among(sweep: Sweep, summaries: list[Summary], question: Question) -> Answer:
+    """The one judgement behind every command: the best of these points, and what qualifies it."""
+    if not question.same_work and (why := caveats.on_unequal_work(sweep, summaries)):
+        return Answer(None, [why])
+    goal = question.goal
+    everything = Contest(evidence_of(summaries), goal, _found_setting(sweep))
+    contest = _deciding(sweep, everything)
+    choice = contest.choose(confirmed=contest is not everything)
     chosen = choice.winner
     if chosen is None:
         return Answer(None, caveats.on_no_winner(contest) + caveats.on_choice(choice))
 
     baseline = contest.baseline_of(chosen)
-    all_runs = next(summary for summary in everything.summaries if summary.point.key == chosen.point.key)
-    point = Point(everything.needed_setting(all_runs), chosen.point.params)
+    point = Point(everything.needed_setting(chosen), chosen.point.params)
     instructions = instructions_for(sweep, point.setting, chosen.runs[0].mechanism)
     winner = Winner(
         point=point,
         measured=chosen.point,
         beats_baseline=not chosen.baseline,
-        confirmed=bool(fresh) and chosen.count > 1,
+        confirmed=contest is not everything and chosen.count > 1,
         runs=chosen.run_count,
         cards=chosen.count if isinstance(chosen, Pooled) else 1,
         basis=effects.basis_of(chosen),
-        objective_value=chosen.mean_of(contest.objective),
+        objective_value=chosen.own.mean_of(contest.objective),
         objective_change_pct=change_pct(chosen, baseline, contest.objective),
         effect=effects.effect(chosen, baseline),
         windows=effects.windows(sweep, chosen, baseline),
-        energy_j=chosen.mean_of(ENERGY),
-        time_s=chosen.mean_of(TIME),
-        power_w=chosen.mean_of(POWER),
-        baseline_power_w=baseline.mean_of(POWER) if baseline else None,
+        energy_j=chosen.own.mean_of(ENERGY),
+        time_s=chosen.own.mean_of(TIME),
+        power_w=chosen.own.mean_of(POWER),
+        baseline_power_w=baseline.own.mean_of(POWER) if baseline else None,
         achieved={knob.name: value for knob, value in chosen.achieved().items()},
-        limits=effects.check_limits(limits_of(goal), chosen, all_runs),
+        limits=effects.check_limits(limits_of(goal), chosen),
         ties=_ties(everything, chosen, point),
         apply=instructions.apply,
         undo=instructions.undo,
@@ -109,9 +113,10 @@ def _answer(sweep: Sweep, summaries: list[Summary], question: Question) -> Answe
         *caveats.on_ceilings(winner, chosen, summaries),
         *caveats.on_runs(chosen, baseline),
         *caveats.on_choice(choice),
+        *caveats.on_passed_over(contest, chosen),
         *instructions.caveats,
     ]
-    steps = trade_off(everything, all_runs) if question.with_trade_off else None
+    steps = trade_off(everything, chosen) if question.with_trade_off else None
     return Answer(winner, notes, steps, _bottleneck(baseline))
 
 
@@ -129,6 +134,18 @@ def check_names(question: Question, summaries: Sequence[Summary]) -> None:
         raise InputError(f"--per: this sweep has no parameter {min(unknown)!r}. {suggest(min(unknown), params)}")
 
 
+def _doubts_of(groups: Sequence[Group]) -> list[str]:
+    """Each one once, with the groups that it is about unless it is about all."""
+    about: dict[str, list[str]] = defaultdict(list)
+    for group in groups:
+        for doubt in doubts_among(group.answer.notes):
+            about[doubt].append(params_text(group.params))
+    texts = [text if len(some) == len(groups) else f"For {some_of(some)}: {text}" for text, some in about.items()]
+    if len(texts) > MOST_GROUP_DOUBTS:
+        texts[MOST_GROUP_DOUBTS:] = ["Other groups have warnings too, which `sweepctl best --json` gives."]
+    return list(map(Doubt, texts))
+
+
 def answer_points(sweep: Sweep, summaries: list[Summary], question: Question) -> Recommendation:
     """The best point overall if they all do the same work, and the best of each group. It says nothing of the runs."""
     known_to_change = work.changing_work(summaries, trusted=True)
@@ -142,13 +159,15 @@ def answer_points(sweep: Sweep, summaries: list[Summary], question: Question) ->
     parts = work.split(summaries, names)
     groups = []
     if len(parts) > 1 or question.per:
-        groups = [Group(params, _answer(sweep, some, question)) for params, some in parts]
+        groups = [Group(params, answer_among(sweep, some, question)) for params, some in parts]
     if changing:
         overall = Answer(None, [caveats.on_different_work(changing, certain=changing == known_to_change)])
     else:
-        overall = _answer(sweep, summaries, question)
+        overall = answer_among(sweep, summaries, question)
         if overall.winner and overall.winner.beats_baseline and work.varied_params(summaries):
             overall.notes.append("Each saving is against the baseline with the same parameters.")
+    if changing or question.per:
+        overall.notes.extend(note for note in _doubts_of(groups) if note not in overall.notes)
     return Recommendation(sweep, question.goal, overall, not changing, None, groups)
 
 
@@ -162,17 +181,17 @@ def concluded(recommendation: Recommendation, question: Question, reference: str
     return replace(recommendation, overall=replace(overall, notes=overall.notes + notes), exec_line=line)
 
 
-def points_of(runs: Sequence[Run], objective: str = ENERGY, places: Places | None = None) -> list[Summary]:
-    return without_outliers(gather((run for run in runs if run.stage != Stage.PROFILE), places), objective)
+def notes_on_runs(sweep: Sweep, runs: Sequence[Run], summaries: list[Summary], tally: Tally) -> list[str]:
+    """What qualifies every answer from this sweep, whatever the goal."""
+    notes = [*caveats.on_tally(tally, summaries), *caveats.on_origin(sweep), *caveats.on_sweep(sweep, drift(summaries))]
+    return notes + [Doubt(shift) for shift in shifts(runs) if shift.significant]
 
 
 def answer_sweep(
     sweep: Sweep, runs: Sequence[Run], summaries: list[Summary], tally: Tally, question: Question
 ) -> Recommendation:
-    moved = drift(summaries)
-    notes = [*caveats.on_tally(tally, summaries), *caveats.on_origin(sweep), *caveats.on_sweep(sweep, moved)]
-    notes += [str(shift) for shift in shifts(runs) if shift.significant]
-    return concluded(replace(answer_points(sweep, summaries, question), drift=moved), question, sweep.id, notes)
+    recommendation = replace(answer_points(sweep, summaries, question), drift=drift(summaries))
+    return concluded(recommendation, question, sweep.id, notes_on_runs(sweep, runs, summaries, tally))
 
 
 class NothingValidError(SweepctlError):
@@ -190,7 +209,7 @@ def recommend(
 ) -> Recommendation:
     """A caller that has the `points_of` these runs for this goal's objective passes them as `summaries`."""
     question = Question(goal or goal_of(sweep), per, same_work)
-    summaries = summaries or points_of(runs, objective_key(question.goal))
+    summaries = summaries or points_of(runs, objective_key(question.goal), by_rate=counted_by_rate(sweep))
     if not summaries:
         raise NothingValidError(sweep)
     check_names(question, summaries)

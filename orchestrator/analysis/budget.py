@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from orchestrator.analysis import usage
-from orchestrator.analysis.advice import UNTOUCHED, Mix
+from orchestrator.analysis.advice import Mix
 from orchestrator.analysis.finite import finite_or_none
 from orchestrator.analysis.quantities import POWER
 from orchestrator.errors import InputError
-from orchestrator.records import Json, Setting
+from orchestrator.records import UNTOUCHED, Json, Setting
 
 WORTH_MIXING = 1.01
 """Two different caps are more trouble than one, so they must get this much more work."""

@@ -1,12 +1,15 @@
 """Everything that qualifies an answer, in words."""
 
+from collections import Counter
 from collections.abc import Sequence
 
-from orchestrator.analysis.answer import Basis, Windows, Winner
+from orchestrator.analysis import effects, work
+from orchestrator.analysis.answer import Basis, Doubt, Windows, Winner
 from orchestrator.analysis.contest import Choice, Contest
 from orchestrator.analysis.drift import Drift
 from orchestrator.analysis.goal import limits_of
-from orchestrator.analysis.summary import Summary
+from orchestrator.analysis.quantities import ACTIVE_TIME, TIME
+from orchestrator.analysis.summary import Summary, baselines, change_pct
 from orchestrator.analysis.tally import Tally
 from orchestrator.flags import SUSPECT, Flag
 from orchestrator.knobs import Knob, every_knob
@@ -43,6 +46,45 @@ COUNTER_CAVEATS = {
 }
 
 
+def _how_to_count(sweep: Sweep, counted: bool) -> str:
+    if sweep.origin == Origin.IMPORTED:
+        return "Import it with the column of its work per second, as in --column rate=NAME, or give --same-work."
+    if counted:
+        return "Give each run the same input and seed, and check what workload.work or rate counts."
+    return (
+        "Count the work with workload.work or workload.rate, or give each run the same input and seed. The tokens that "
+        "`ollama run --verbose` and llama.cpp print are counted by themselves."
+    )
+
+
+def on_unequal_work(sweep: Sweep, summaries: Sequence[Summary]) -> str | None:
+    """Why no winner can be named, if the runs did not all do the same work. A built-in workload always does."""
+    if sweep.spec.get("workload", {}).get("builtin") or sweep.simulated:
+        return None
+    if faster := work.faster_when_slowed(summaries):
+        gain_pct = -(change_pct(faster, baselines(summaries)[faster.place.params_key], TIME) or 0)
+        sign = f"{faster.point} took {gain_pct:.0f}% less time than the baseline, which a lower setting cannot cause"
+    elif spread := work.uneven_repeats(sweep, summaries):
+        sign = f"Repeats of one setting vary by {100 * spread:.0f}% in time"
+    else:
+        return None
+    remedy = _how_to_count(sweep, work.is_counted(summaries[0]))
+    return Doubt(f"{sign}. So the work differs from run to run, and no winner is named. {remedy}")
+
+
+def on_passed_over(contest: Contest, winner: Summary) -> list[str]:
+    if (better := contest.passed_over(winner)) is None or (baseline := contest.baseline_of(better)) is None:
+        return []
+    limit_pct = contest.goal.max_slowdown_pct
+    if contest.breaks_a_limit(better):
+        slowdown = effects.change(better, baseline, ACTIVE_TIME)
+        return [f"{better.point} keeps the limit over the whole run, but in the active window it slows by {slowdown}."]
+    return [
+        f"{better.point} measured better, but the noise leaves it open whether it keeps the {limit_pct:g}% limit. "
+        "More repeats would tell."
+    ]
+
+
 def on_no_winner(contest: Contest) -> list[str]:
     notes = ["No measured point meets the goal's limits, not even the baseline. Loosen them, or sweep wider."]
     for limit in limits_of(contest.goal):
@@ -75,7 +117,7 @@ def _spans_the_card(sweep: Sweep, knob: Knob) -> bool:
 
 
 def on_range(sweep: Sweep, winner: Winner, chosen: Summary, summaries: Sequence[Summary]) -> list[str]:
-    notes = []
+    notes: list[str] = []
     for knob, value in winner.point.setting.items():
         tried = {other for summary in summaries if (other := summary.point.setting.value(knob)) is not None}
         # Where a card offers only two values, either is an edge.
@@ -95,43 +137,53 @@ def _on_idle(winner: Winner, windows: Windows, goal: Goal) -> list[str]:
     )
     if windows.judged_on_active:
         return [f"{idle} The choice rests on the active window."]
-    notes = [f'{idle} The choice rests on the whole run; to choose on the work alone, set workload.window = "active".']
+    notes = [
+        f"{idle} A limit on slowdown holds on both, and the choice rests on the whole run; to choose on the work "
+        'alone, set workload.window = "active".'
+    ]
     slowdown = windows.active.slowdown
     limit_pct = goal.max_slowdown_pct
-    if winner.beats_baseline and slowdown.pct is not None and limit_pct is not None and slowdown.pct > limit_pct:
-        notes.append(f"In the active window the slowdown is {slowdown}, past the {limit_pct:g}% limit.")
+    if (
+        winner.beats_baseline
+        and slowdown.interval_pct
+        and limit_pct is not None
+        and slowdown.interval_pct[1] > limit_pct
+    ):
+        notes.append(Doubt(f"In the active window the slowdown's interval reaches past the {limit_pct:g}% limit."))
     return notes
 
 
 def on_result(winner: Winner, baseline: Summary | None, summaries: Sequence[Summary], goal: Goal) -> list[str]:
-    notes = []
+    notes: list[str] = []
     saving_pct = winner.effect.saving.interval_pct
     if all(summary.baseline for summary in summaries):
         notes.append("No clock or power limit has a valid run, so there is only the baseline.")
     elif not winner.beats_baseline:
         notes.append("Nothing beats the baseline under this goal: leave the GPU as it is.")
     elif baseline is None:
-        notes.append("There is no valid baseline run, so saving and slowdown are unknown.")
+        notes.append(Doubt("There is no valid baseline run, so saving and slowdown are unknown."))
     elif saving_pct is None and winner.basis == Basis.CARDS:
-        notes.append("There is no interval: it takes two or more cards whose results differ.")
+        notes.append(Doubt("There is no interval: it takes two or more cards whose results differ."))
     elif saving_pct is None:
-        notes.append("Too few repeats for an interval: it takes two or more distinct runs of winner and baseline.")
+        notes.append(
+            Doubt("Too few repeats for an interval: it takes two or more distinct runs of winner and baseline.")
+        )
     elif goal.objective == "energy" and saving_pct[0] < 0 < saving_pct[1]:
         more = "cards" if winner.basis == Basis.CARDS else "repeats"
-        notes.append(f"The saving's interval includes zero. More {more} would narrow it.")
+        notes.append(Doubt(f"The saving's interval includes zero. More {more} would narrow it."))
     if winner.beats_baseline and not winner.confirmed and winner.ties:
         notes.append("The winner was picked and judged on the same runs, which flatters its saving a little.")
     slowdown_pct = winner.effect.slowdown.interval_pct
     if slowdown_pct and goal.max_slowdown_pct is not None and slowdown_pct[1] > goal.max_slowdown_pct:
-        notes.append(f"The slowdown's interval reaches past the {goal.max_slowdown_pct:g}% limit.")
-    notes += [f"Limit {check.limit}: {check}." for check in winner.limits]
+        notes.append(Doubt(f"The slowdown's interval reaches past the {goal.max_slowdown_pct:g}% limit."))
+    notes += [(Doubt if check.breaches else str)(f"Limit {check.limit}: {check}.") for check in winner.limits]
     if winner.windows:
         notes += _on_idle(winner, winner.windows, goal)
     return notes
 
 
 def on_ceilings(winner: Winner, chosen: Summary, summaries: Sequence[Summary]) -> list[str]:
-    notes = []
+    notes: list[str] = []
     for knob in (knob for knob in every_knob() if knob.unbound_flag):
         capped = [summary for summary in summaries if summary.point.setting.value(knob) is not None]
         if capped and all(summary.never_bound(knob) for summary in capped):
@@ -160,37 +212,51 @@ def _shortfalls(summary: Summary) -> list[str]:
 
 
 def on_runs(chosen: Summary, baseline: Summary | None) -> list[str]:
-    notes = []
+    notes: list[str] = []
     compared = {chosen, baseline or chosen}
     if shortfalls := _shortfalls(chosen):
         notes.append(f"The winner's results are for the clock that it achieved: {'; '.join(shortfalls)}.")
     if doubts := {flag for summary in compared for flag in summary.flags() if flag in SUSPECT}:
-        notes.append(f"Some runs behind this answer are suspect: {', '.join(sorted(doubts))}.")
+        notes.append(Doubt(f"Some runs behind this answer are suspect: {', '.join(sorted(doubts))}."))
     if outliers := sum(summary.outlier_count for summary in compared):
         notes.append(f"Outliers left out of the winner's and the baseline's means, but not the intervals: {outliers}.")
     return notes
 
 
+def _on_failures(tally: Tally, summaries: Sequence[Summary]) -> list[str]:
+    if not tally.failures:
+        return []
+    finished: Counter[str] = Counter()
+    for summary in summaries:
+        finished[summary.point.key] += summary.run_count + summary.outlier_count
+    counts = [
+        f"{failed} of {failed + finished[key]} attempts at {tally.spoilt[key]}"
+        for key, failed in sorted(tally.failures.items(), key=lambda item: (-item[1], item[0]))
+    ]
+    return [Doubt(f"The job failed in {some_of(counts)}. Where it fails more than at the baseline, nothing can win.")]
+
+
 def on_tally(tally: Tally, summaries: Sequence[Summary]) -> list[str]:
-    notes = [
-        caveat.format(runs=f"{tally.flags[flag]} of {tally.usable} runs ({flag})")
+    notes = _on_failures(tally, summaries)
+    notes += [
+        Doubt(caveat.format(runs=f"{tally.flags[flag]} of {tally.usable} runs ({flag})"))
         for flag, caveat in FLAG_CAVEATS.items()
         if tally.flags[flag]
     ]
     if tally.sharers:
-        notes.append(f"The GPU was shared with {some_of(list(tally.sharers))}.")
+        notes.append(Doubt(f"The GPU was shared with {some_of(list(tally.sharers))}."))
     if tally.flags[Flag.CLOCK_BELOW_REQUEST]:
         shortfalls = list(dict.fromkeys(text for summary in reversed(summaries) for text in _shortfalls(summary)))
         if shortfalls:
             notes.append(f"The card ran below the clock asked for ({Flag.CLOCK_BELOW_REQUEST}): {some_of(shortfalls)}.")
     notes += [
-        f"The job reports no progress, so time and energy per unit are estimated from the card's {text}."
+        Doubt(f"The job reports no progress, so time and energy per unit are estimated from the card's {text}.")
         for signal, text in COUNTER_CAVEATS.items()
         if signal in tally.signals
     ]
     if tally.invalid:
         reasons = ", ".join(sorted(tally.invalid_flags))
-        notes.append(f"Invalid runs left out: {tally.invalid}" + (f" ({reasons})." if reasons else "."))
+        notes.append(Doubt(f"Invalid runs left out: {tally.invalid}" + (f" ({reasons})." if reasons else ".")))
     return notes
 
 
@@ -199,11 +265,15 @@ def on_origin(sweep: Sweep) -> list[str]:
 
 
 def on_sweep(sweep: Sweep, drift: Drift | None) -> list[str]:
-    notes = []
+    notes: list[str] = []
     if sweep.state != State.DONE:
-        notes.append(f"The sweep is {sweep.state}, so this rests on part of it.")
+        notes.append(Doubt(f"The sweep is {sweep.state}, so this rests on part of it."))
+    if sweep.provenance.get("baseline_moved"):
+        notes.append(
+            Doubt("The card was found at another setting part of the way through, so its runs may not compare.")
+        )
     if drift and drift.significant:
-        notes.append(f"The baseline's energy drifted by {drift.energy_pct:+.1f}% during the sweep.")
+        notes.append(Doubt(f"The baseline's energy drifted by {drift.energy_pct:+.1f}% during the sweep."))
     return notes
 
 

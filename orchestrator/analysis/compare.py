@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from orchestrator.analysis import effects
 from orchestrator.analysis.answer import Estimate, Recommendation
@@ -11,15 +12,24 @@ from orchestrator.analysis.intervals import Ratio, mean_ratio, weighted_ratio
 from orchestrator.analysis.pooled import Pooled
 from orchestrator.analysis.quantities import ENERGY, TIME
 from orchestrator.analysis.summary import Summary
-from orchestrator.analysis.work import workload_of
+from orchestrator.analysis.tally import Tally
+from orchestrator.analysis.work import UNNAMED_UNIT, is_counted, measure_of, workload_of
 from orchestrator.errors import InputError
 from orchestrator.records import Json, Point
+from orchestrator.units import some_of
 
 ANSWER_KEYS = (
     *("setting", "params", "energy_saving_pct", "energy_saving_ci_pct", "slowdown_pct", "slowdown_ci_pct"),
     *("energy_j", "time_s", "power_w", "goal", "found", "beats_baseline", "ties", "notes"),
-    *("idle_pct", "whole_run", "active_window", "limits", "one_workload", "groups"),
+    *("idle_pct", "whole_run", "active_window", "limits", "one_workload", "groups", "warnings"),
 )
+
+
+class Measured(NamedTuple):
+    """What one sweep or study measured, and what it could not."""
+
+    points: Sequence[Summary]
+    tally: Tally
 
 
 @dataclass(frozen=True)
@@ -64,10 +74,17 @@ class Difference:
     points: list[tuple[Point, Change]]
     overall: Change
     """The mean over those points."""
+    broken: list[Point]
+    """The points that the first measured, and at which this one fails more or has no valid run."""
+
+    @property
+    def breakage(self) -> list[str]:
+        at = some_of([str(point) for point in self.broken])
+        return [f"{self.label}: the job fails more than in the first, or no run is valid, at {at}"] if at else []
 
     def past(self, threshold_pct: float) -> list[str]:
         """What got worse by more than this. One point among many counts only if its whole interval did."""
-        found = []
+        found = self.breakage
         for name, overall in (("energy", self.overall.energy), ("time", self.overall.time)):
             if (overall.pct or 0) > threshold_pct and (overall.interval_pct is None or overall.interval_pct[0] > 0):
                 found.append(f"{self.label}: {name} rose by {overall} on average")
@@ -79,7 +96,8 @@ class Difference:
 
     def to_json(self) -> Json:
         points = [{"setting": at.setting.to_json(), "params": at.params, **one.to_json()} for at, one in self.points]
-        return {"label": self.label, **self.overall.to_json(), "points": points}
+        broken = [{"setting": at.setting.to_json(), "params": at.params} for at in self.broken]
+        return {"label": self.label, **self.overall.to_json(), "points": points, "broken": broken}
 
 
 @dataclass(frozen=True)
@@ -131,21 +149,30 @@ def _mean_change(pairs: Sequence[tuple[Summary, Summary]], name: str) -> Estimat
     return effects.estimate(mean)
 
 
-def _difference(label: str, after: Sequence[Summary], before: Sequence[Summary]) -> Difference | None:
-    earlier = {summary.point.key: summary for summary in before}
-    pairs = [(summary, earlier[summary.point.key]) for summary in after if summary.point.key in earlier]
-    if not pairs:
+def _difference(label: str, after: Measured, before: Measured) -> Difference | None:
+    earlier, later = ({summary.point.key: summary for summary in one.points} for one in (before, after))
+    pairs = [(summary, earlier[key]) for key, summary in later.items() if key in earlier]
+    spoilt = [(point, earlier[key], later.get(key)) for key, point in after.tally.spoilt.items() if key in earlier]
+    broken = [point for point, was, now in spoilt if now is None or now.fails_more_than(was)]
+    if not pairs and not broken:
         return None
     points = [(a.point, Change(effects.change(a, b, ENERGY), effects.change(a, b, TIME))) for a, b in pairs]
-    return Difference(label, points, Change(_mean_change(pairs, ENERGY), _mean_change(pairs, TIME)))
+    return Difference(label, points, Change(_mean_change(pairs, ENERGY), _mean_change(pairs, TIME)), broken)
+
+
+def _unlike_measures(entries: Sequence[Entry], measured: Sequence[Measured], place: int) -> str | None:
+    """Why the joules of the sweep at this place are not for what those of the first are, if so."""
+    first, other = (measure_of(entries[at].recommendation.sweep, measured[at].points[0]) for at in (0, place))
+    both_counted = all(is_counted(measured[at].points[0]) for at in (0, place))
+    if first == other or (both_counted and UNNAMED_UNIT in (first, other)):
+        return None
+    return f"{entries[place].label} is measured per {other}, and {entries[0].label} per {first}"
 
 
 def compare(
-    recommendations: Sequence[Recommendation],
-    points: Sequence[Sequence[Summary]] = (),
-    threshold_pct: float | None = None,
+    recommendations: Sequence[Recommendation], measured: Sequence[Measured] = (), threshold_pct: float | None = None
 ) -> Comparison:
-    """Given each one's `points`, the later ones are also set against the first. A threshold vouches for equal work."""
+    """Given what each `measured`, the later ones are set against the first. A threshold vouches for equal work."""
     sweeps = [recommendation.sweep for recommendation in recommendations]
     if threshold_pct is not None and sweeps[0].id in [sweep.id for sweep in sweeps[1:]]:
         raise InputError(
@@ -153,8 +180,9 @@ def compare(
             "reference one a name of its own with `sweepctl rename`."
         )
     labels = _labels(recommendations)
+    entries = list(map(Entry, labels, recommendations))
     workloads = [workload_of(sweep) for sweep in sweeps]
-    notes = []
+    notes = [f"{entry.label}: {warning}" for entry in entries for warning in entry.recommendation.warnings]
     if len(set(workloads) - {None}) > 1:
         notes.append("The workloads differ, so compare percentages and not joules.")
     elif None in workloads and len({sweep.name for sweep in sweeps}) > 1:
@@ -166,13 +194,18 @@ def compare(
     if len({sweep.simulated for sweep in sweeps}) > 1:
         notes.append("Simulated and measured sweeps are mixed here.")
     differences = []
-    for label, workload, after in list(zip(labels, workloads, points, strict=False))[1:]:
+    for place, (label, workload, after) in list(enumerate(zip(labels, workloads, measured, strict=False)))[1:]:
         if threshold_pct is None and workload and workloads[0] and workload != workloads[0]:
             continue
-        if difference := _difference(label, after, points[0]):
+        if why := _unlike_measures(entries, measured, place):
+            if threshold_pct is not None:
+                raise InputError(f"--threshold: {why}. Count and mark the work alike in both.")
+            notes.append(f"{why}, so compare percentages and not joules.")
+        elif difference := _difference(label, after, measured[0]):
             differences.append(difference)
+            notes += [f"{text}." for text in difference.breakage if threshold_pct is None]
         elif threshold_pct is not None:
             raise InputError(f"--threshold: {label} has no point in common with {labels[0]}. Sweep the same settings.")
     if differences and len({sweep.gpu_uuid for sweep in sweeps}) > 1 and not recommendations[0].cards:
         notes.append("The cards are not the same, so each change includes the difference between them.")
-    return Comparison(list(map(Entry, labels, recommendations)), notes, differences, threshold_pct)
+    return Comparison(entries, notes, differences, threshold_pct)

@@ -5,14 +5,16 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from orchestrator.analysis.goal import keeps_slowdown, limits_of, objective_key
+from orchestrator.analysis.curve import Fitted
+from orchestrator.analysis.goal import limits_of, objective_key, with_limit
 from orchestrator.analysis.intervals import IDENTICAL, TAIL, f_quantile, t_quantile
 from orchestrator.analysis.luck import lucky_points
-from orchestrator.analysis.quantities import TIME
+from orchestrator.analysis.quantities import ACTIVE_TIME, IDLE, NOTABLE_IDLE_PCT, TIME
 from orchestrator.analysis.summary import Summary, baselines, lines
 from orchestrator.knobs import every_knob
-from orchestrator.records import Setting
+from orchestrator.records import UNTOUCHED, Setting
 from orchestrator.spec.model import Goal
 
 WILD_SPREAD = 0.05
@@ -20,6 +22,24 @@ WILD_TIMES_USUAL = 5
 """Repeats that vary by more than WILD_SPREAD, and this many times the usual, do not count towards the noise."""
 FEWEST_TO_BE_STEADY = 3
 """Two runs agree by chance too often."""
+TOLERATED_EXCESS = 0.01
+RISK = 0.05
+"""A point keeps a limit on slowdown if its mean does, and the risk of an excess beyond that share is under this."""
+ROUNDING = 1e-12
+"""Keeps a slowdown of exactly the limit within it."""
+
+
+class Slowdown(NamedTuple):
+    ratio: float
+    """Of the time to the baseline's."""
+    margin: float = 0.0
+    """How much higher the true ratio may be."""
+
+    def mean_keeps(self, limit_pct: float | None) -> bool:
+        return limit_pct is None or self.ratio <= 1 + limit_pct / 100 + ROUNDING
+
+    def keeps(self, limit_pct: float | None) -> bool:
+        return Slowdown(self.ratio + max(0.0, self.margin - TOLERATED_EXCESS)).mean_keeps(limit_pct)
 
 
 class Noise:
@@ -28,13 +48,28 @@ class Noise:
     def __init__(self, summaries: Sequence[Summary], name: str) -> None:
         self._name = name
         spreads = [(variance, s.freedom) for s in summaries if (variance := s.scatter(name)) is not None]
+        self._wild = math.inf
         if spreads:
             # One point whose repeats are wildly apart must not blur every comparison.
             usual = statistics.median_low(variance for variance, _ in spreads)
-            wild = max(WILD_SPREAD**2, WILD_TIMES_USUAL**2 * usual)
-            spreads = [(variance, freedom) for variance, freedom in spreads if variance <= wild]
+            self._wild = max(WILD_SPREAD**2, WILD_TIMES_USUAL**2 * usual)
+            spreads = [(variance, freedom) for variance, freedom in spreads if variance <= self._wild]
         self._freedom = sum(freedom for _, freedom in spreads)
         self._squares = sum(variance * freedom for variance, freedom in spreads)
+
+    def _runs_worth(self, a: Summary, b: Summary) -> float:
+        """The variance of the two points' ratio is one run's over this."""
+        return 1 / sum(1 / one.weight(self._name) + one.own.levelling_variance for one in (a, b))
+
+    def margin(self, a: Summary, b: Summary) -> float:
+        """By what share the true ratio of two points exceeds the measured one at most, but for RISK."""
+        fitted = isinstance(a, Fitted) and self._name in a.fits
+        is_wild = any((one.scatter(self._name) or 0) > self._wild for one in (a, b))
+        if (fitted or is_wild) and (ratio := a.ratio_to(b, self._name)) and ratio.error:
+            return t_quantile(ratio.error.freedom, RISK) * math.sqrt(ratio.error.variance)
+        if not self._freedom:
+            return 0.0
+        return t_quantile(self._freedom, RISK) * math.sqrt(self._squares / self._freedom / self._runs_worth(a, b))
 
     def apart(self, a: Summary, b: Summary, comparisons: int = 1) -> bool:
         """Whether two points differ by more than their noise, allowing for having picked from many."""
@@ -64,7 +99,7 @@ class Noise:
         if not freedom:  # with no repeats, the meter's own uncertainty is all there is to go on
             errors = [(run.uncertainty_j or 0) / run.energy_j for run in (*a.runs, *b.runs) if run.energy_j]
             return gap > math.hypot(*errors)
-        error = math.sqrt(squares / freedom * (1 / a.weight(self._name) + 1 / b.weight(self._name)))
+        error = math.sqrt(squares / freedom / self._runs_worth(a, b))
         return gap > t_quantile(freedom, TAIL / comparisons) * error
 
 
@@ -80,7 +115,7 @@ class Choice:
 class Contest:
     """The points that compete under one goal."""
 
-    def __init__(self, summaries: list[Summary], goal: Goal, found: Setting) -> None:
+    def __init__(self, summaries: list[Summary], goal: Goal, found: Setting = UNTOUCHED) -> None:
         """`found` is what the GPU was set to before the sweep, as far as that is known."""
         self.summaries = summaries
         self.goal = goal
@@ -88,30 +123,64 @@ class Contest:
         self.noise = Noise(summaries, self.objective)
         self._sign = -1 if goal.maximize else 1
         self._baselines = baselines(summaries)
-        self._timing = Noise(summaries, TIME)
+        all_runs = [summary.own for summary in summaries]
+        self._timing = {name: Noise(all_runs, name) for name in (TIME, ACTIVE_TIME)}
+        self._slowdowns: dict[Summary, list[Slowdown]] = {}
         self._lucky = lucky_points(summaries, self.objective, self._sign)
         self._lucky_in_time = lucky_points(summaries, TIME)
         rules = [limit.rule for limit in limits_of(goal)]
         known = [summary for summary in summaries if summary.mean_of(self.objective) is not None]
-        self._keep_the_rules = sorted((s for s in known if all(rule.holds(s.mean) for rule in rules)), key=self._cost)
-        self._allowed = set(self._keep_the_rules)
-        self.ranked = list(filter(self._quick_enough, self._keep_the_rules))
-        """The points that keep the goal's limits, best first."""
+        sound = [summary for summary in known if not summary.fails_more_than(self.baseline_of(summary))]
+        self._by_cost = sorted((s for s in sound if all(rule.holds(s.mean) for rule in rules)), key=self._cost)
+        self.allowed = set(self._by_cost)
+        """The points at which the job fails no more than at the baseline, and that keep all limits but slowdown."""
+        self.ranked = list(filter(self._quick_enough, self._by_cost))
+        """Those that keep that one too, best first."""
         self._needed = self._without_idle_knobs(found)
 
     def baseline_of(self, summary: Summary) -> Summary | None:
         return self._baselines.get(summary.place.params_key)
 
+    def _slowdown(self, summary: Summary, baseline: Summary | None, name: str) -> Slowdown:
+        ours, theirs = summary.mean_of(name), baseline.mean_of(name) if baseline else None
+        if summary is baseline:
+            return Slowdown(1.0)
+        if not (ours and theirs and baseline):
+            return Slowdown(math.inf)
+        return Slowdown(ours / theirs, ours / theirs * self._timing[name].margin(summary, baseline))
+
+    def slowdowns(self, summary: Summary) -> list[Slowdown]:
+        """Of the whole run, and of the active window too where loading would hide a slowdown of the work."""
+        if summary not in self._slowdowns:
+            baseline = self.baseline_of(summary)
+            is_idle = baseline is not None and (baseline.mean_of(IDLE) or 0) > NOTABLE_IDLE_PCT
+            names = (TIME, ACTIVE_TIME) if is_idle else (TIME,)
+            self._slowdowns[summary] = [self._slowdown(summary, baseline, name) for name in names]
+        return self._slowdowns[summary]
+
     def _quick_enough(self, summary: Summary) -> bool:
-        baseline = self.baseline_of(summary)
-        baseline_s = baseline.mean_of(TIME) if baseline else None
-        return summary is baseline or keeps_slowdown(self.goal, summary.mean_of(TIME), baseline_s)
+        limit_pct = self.goal.max_slowdown_pct
+        return limit_pct is None or all(one.keeps(limit_pct) for one in self.slowdowns(summary))
+
+    def breaks_a_limit(self, summary: Summary) -> bool:
+        """By its means. A point that only may break one is not ranked either."""
+        limit_pct = self.goal.max_slowdown_pct
+        too_slow = limit_pct is not None and not all(one.mean_keeps(limit_pct) for one in self.slowdowns(summary))
+        return too_slow or summary not in self.allowed
+
+    def passed_over(self, winner: Summary) -> Summary | None:
+        """The best point that beats the winner and keeps the limit over the whole run by its mean, but no further."""
+        limit_pct = self.goal.max_slowdown_pct
+        for summary in self._by_cost[: self._by_cost.index(winner)] if limit_pct is not None else ():
+            if self.slowdowns(summary)[0].mean_keeps(limit_pct) and not self._quick_enough(summary):
+                return summary
+        return None
 
     def within(self, max_slowdown_pct: float) -> "Contest":
         """The same contest under this limit."""
         limited = copy.copy(self)
-        limited.goal = self.goal.model_copy(update={"max_slowdown_pct": max_slowdown_pct})
-        limited.ranked = list(filter(limited._quick_enough, self._keep_the_rules))
+        limited.goal = with_limit(self.goal, max_slowdown_pct)
+        limited.ranked = list(filter(limited._quick_enough, self._by_cost))
         return limited
 
     def credible(self) -> list[Summary]:
@@ -148,13 +217,13 @@ class Contest:
     def _fastest_and_simplest(self, ties: list[Summary]) -> Summary:
         """Of the points as fast as the fastest, the one with fewest knobs to set, and then the best."""
         fastest = min(ties, key=lambda summary: summary.mean_of(TIME) or math.inf)
-        quick = [summary for summary in ties if not self._timing.apart(summary, fastest)]
+        quick = [summary for summary in ties if not self._timing[TIME].apart(summary, fastest)]
         return min(quick, key=lambda summary: (len(self.needed_setting(summary).items()), self._cost(summary)))
 
     def worth_setting(self, summary: Summary, confirmed: bool = False) -> bool:
         """Whether it beats its baseline by more than the noise, allowing for the number of points tried."""
         baseline = self.baseline_of(summary)
-        if baseline is None or baseline is summary or baseline not in self._allowed:
+        if baseline is None or baseline is summary or baseline not in self.allowed:
             return True
         comparisons = 1 if confirmed else max(1, len(self.ranked) - 1)
         return self._cost(summary) < self._cost(baseline) and self.noise.apart(summary, baseline, comparisons)

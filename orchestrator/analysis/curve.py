@@ -51,7 +51,8 @@ class Fitted(Summary):
         super().__init__(own.place, own.baseline, own.runs, own.each)
         self.outliers, self.outlying = own.outliers, own.outlying
         self._values, self._scatters = own._values, own._scatters
-        self.own = own
+        self.source = own.own
+        self._unfitted = own
         self.fits = fits
 
     def weight(self, name: str) -> float:
@@ -63,7 +64,7 @@ class Fitted(Summary):
         if name in (EDP, ED2P) and (energy_j := self.mean_of(ENERGY)) and (time_s := self.mean_of(TIME)):
             product = energy_j * time_s if name == EDP else energy_j * time_s * time_s
             return product if math.isfinite(product) else None
-        return self.own.mean_of(name)
+        return self._unfitted.mean_of(name)
 
     def _error(self, name: str) -> Error | None:
         return self.fits[name].error if name in self.fits else Error.of_mean(self.every_value(name))
@@ -74,7 +75,8 @@ class Fitted(Summary):
         ours, theirs = self.mean_of(name), other.mean_of(name)
         if ours is None or not theirs:
             return None
-        return Ratio(ours / theirs, combined([self._error(name), other._error(name)]))
+        ratio = Ratio(ours / theirs, combined([self._error(name), other._error(name)]))
+        return self._with_levelling(ratio, other, name)
 
 
 class _Parabolas(NamedTuple):
@@ -223,6 +225,7 @@ def filled_in(summaries: list[Summary], wanted: Sequence[Place]) -> list[Summary
                 low, high = positions[i - 1 : i + 1]
                 means = _between(line[low].mean, line[high].mean, (value - low) / (high - low))
                 found[place.point.key] = Estimated(place, False, line[low].runs[:1], [means])
+                found[place.point.key].failures = line[low].own.failures + line[high].own.failures
     return list(found.values())
 
 

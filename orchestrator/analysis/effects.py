@@ -1,7 +1,7 @@
 """What a point saves and costs against its baseline, and how it stands against the goal's limits."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from orchestrator.analysis import finite
 from orchestrator.analysis.answer import Basis, Breach, Effect, Estimate, LimitCheck, Windows
@@ -9,21 +9,18 @@ from orchestrator.analysis.curve import Fitted
 from orchestrator.analysis.goal import Limit
 from orchestrator.analysis.intervals import Ratio
 from orchestrator.analysis.pooled import Pooled
-from orchestrator.analysis.quantities import ENERGY, TIME, Quantities, counted_by_rate
+from orchestrator.analysis.quantities import (
+    ACTIVE,
+    ENERGY,
+    IDLE,
+    NOTABLE_IDLE_PCT,
+    TIME,
+    WHOLE,
+    Quantities,
+    counted_by_rate,
+)
 from orchestrator.analysis.summary import Summary
-from orchestrator.records import Run, Sweep
-
-NOTABLE_IDLE_PCT = 10.0
-IDLE = "@idle"
-WHOLE = ("@whole_energy", "@whole_time")
-ACTIVE = ("@active_energy", "@active_time")
-
-Reading = Callable[[Run], float | None]
-
-
-def mean_reading(summary: Summary, read: Reading) -> float | None:
-    values = [value for run in summary.runs if (value := read(run)) is not None and math.isfinite(value)]
-    return finite.mean(values) if values else None
+from orchestrator.records import Sweep
 
 
 def estimate(ratio: Ratio | None, sign: int = 1) -> Estimate:
@@ -60,81 +57,19 @@ def basis_of(summary: Summary) -> Basis:
     return Basis.CURVE if isinstance(summary, Fitted) and summary.fits and not summary.baseline else Basis.REPEATS
 
 
-class PerUnit:
-    """A run's energy and time over each of its windows, per unit of work where that is counted."""
-
-    def __init__(self, sweep: Sweep) -> None:
-        self._by_rate = counted_by_rate(sweep)
-
-    def _divided(self, run: Run, amount: float | None) -> float | None:
-        if amount is None or "units_per_s" not in run.metrics:
-            return amount
-        rate = run.metrics["units_per_s"]
-        # A job times its own rate while it works, so that rate holds for the active window and not for the rest.
-        time_s = run.active_time_s if self._by_rate else run.time_s
-        return amount / rate / time_s if rate and time_s else None
-
-    def active_energy_j(self, run: Run) -> float | None:
-        return self._divided(run, run.active_energy_j)
-
-    def active_time_s(self, run: Run) -> float | None:
-        return self._divided(run, run.active_time_s)
-
-    def whole_energy_j(self, run: Run) -> float | None:
-        return self._divided(run, run.details.get("whole_energy_j", run.energy_j))
-
-    def whole_time_s(self, run: Run) -> float | None:
-        return self._divided(run, _whole_time_s(run))
-
-
-def _whole_time_s(run: Run) -> float | None:
-    """A run that was measured over its active window keeps the whole command's time among its details."""
-    return run.details.get("whole_time_s", run.time_s)
-
-
-def _idle_pct(run: Run) -> float | None:
-    whole_s = _whole_time_s(run)
-    return 100 * (1 - run.active_time_s / whole_s) if run.active_time_s and whole_s else None
-
-
-def is_often_idle(summary: Summary) -> bool:
-    return (mean_reading(summary, _idle_pct) or 0) > NOTABLE_IDLE_PCT
-
-
-def by_window(sweep: Sweep, summary: Summary) -> Summary:
-    """The same point, with IDLE, WHOLE and ACTIVE as its quantities. A study's points were given theirs."""
-    if isinstance(summary, Pooled):
-        return summary
-    per_unit = PerUnit(sweep)
-    readings: dict[str, Reading] = {IDLE: _idle_pct}
-    readings |= zip(WHOLE, (per_unit.whole_energy_j, per_unit.whole_time_s), strict=True)
-    readings |= zip(ACTIVE, (per_unit.active_energy_j, per_unit.active_time_s), strict=True)
-
-    def quantities(run: Run) -> Quantities:
-        return {name: finite.finite_or_none(read(run)) for name, read in readings.items()}
-
-    windowed = Summary(summary.place, summary.baseline, summary.runs, list(map(quantities, summary.runs)))
-    windowed.outlying = list(map(quantities, summary.outliers))
-    return windowed
-
-
 def windows(sweep: Sweep, summary: Summary, baseline: Summary | None) -> Windows | None:
     """None unless enough of the point's runs, or of the baseline's, is idle to make a difference."""
-    ours = by_window(sweep, summary)
-    theirs = ours if baseline is summary else baseline and by_window(sweep, baseline)
-    idle_pct = max(one.mean_of(IDLE) or 0 for one in (ours, theirs) if one)
+    idle_pct = max(one.mean_of(IDLE) or 0 for one in (summary, baseline) if one)
     if idle_pct <= NOTABLE_IDLE_PCT:
         return None
-    on_active = counted_by_rate(sweep) or sweep.spec.get("workload", {}).get("window") == "active"
-    whole, active = effect(ours, theirs, *WHOLE), effect(ours, theirs, *ACTIVE)
-    if basis_of(summary) == Basis.CURVE:
-        whole, active = (whole, effect(summary, baseline)) if on_active else (effect(summary, baseline), active)
-    return Windows(idle_pct, whole, active, on_active)
+    if counted_by_rate(sweep) or sweep.spec.get("workload", {}).get("window") == "active":
+        return Windows(idle_pct, effect(summary, baseline, *WHOLE), effect(summary, baseline), True)
+    return Windows(idle_pct, effect(summary, baseline), effect(summary, baseline, *ACTIVE), False)
 
 
-def check_limits(limits: Sequence[Limit], summary: Summary, all_runs: Summary) -> list[LimitCheck]:
-    """`all_runs` has every run of the point, since one that breaks a limit is often one that the means leave out."""
-    checks = []
+def check_limits(limits: Sequence[Limit], summary: Summary) -> list[LimitCheck]:
+    """Every run of the point is checked, since one that breaks a limit is often one that the means leave out."""
+    checks, all_runs = [], summary.own
     for limit in limits:
         names = sorted(limit.rule.names)
         if isinstance(all_runs, Pooled):

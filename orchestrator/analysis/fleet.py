@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from typing import NamedTuple
 
-from orchestrator.analysis.caveats import on_origin
+from orchestrator.analysis.answer import doubts_among
+from orchestrator.analysis.caveats import on_origin, on_tally
 from orchestrator.analysis.finite import finite_or_none
 from orchestrator.analysis.intervals import relative_variance
 from orchestrator.analysis.quantities import ENERGY, POWER, TIME
 from orchestrator.analysis.study import card_names, card_of
 from orchestrator.analysis.summary import DEVIATIONS_PER_MEDIAN_GAP, Places, Summary, gather
-from orchestrator.analysis.work import workload_of
+from orchestrator.analysis.tally import Tally
+from orchestrator.analysis.work import measure_of, workload_of
 from orchestrator.errors import InputError
 from orchestrator.flags import Flag
 from orchestrator.records import Json, Run, Sweep
@@ -67,6 +69,11 @@ class Card:
     evidence: str
     outlying: bool = False
 
+    @property
+    def excess(self) -> float:
+        """In time or in energy, as a multiple of the least that makes an outlier."""
+        return max(self.time_pct / SMALLEST_TIME_OUTLIER, (self.energy_pct or 0) / SMALLEST_ENERGY_OUTLIER) / 100
+
     def __str__(self) -> str:
         energy = "" if self.energy_pct is None else f" and {percent_text(self.energy_pct, '+')}% energy"
         return f"{self.name}, at {percent_text(self.time_pct, '+')}% time{energy} against the median card"
@@ -98,6 +105,10 @@ class Fleet:
     notes: list[str]
 
     @property
+    def worst(self) -> Card:
+        return max(self.cards, key=lambda card: (card.outlying and card.excess > 1, card.excess))
+
+    @property
     def outliers(self) -> list[Card]:
         return [card for card in self.cards if card.outlying]
 
@@ -113,7 +124,7 @@ class Fleet:
                 "spread_pct": self.spread_pct,
                 "energy_spread_pct": self.energy_spread_pct,
                 "repeat_spread_pct": self.repeat_spread_pct,
-                "worst": self.cards[0].to_json(),
+                "worst": self.worst.to_json(),
                 "outliers": [card.to_json() for card in self.outliers],
                 "each": [card.to_json() for card in self.cards],
                 "notes": self.notes,
@@ -208,7 +219,7 @@ def _spread_pct(offsets_pct: Sequence[float]) -> float | None:
 
 
 Peers = dict[tuple[str | None, str, str], dict[str, Reading]]
-"""The readings that can be compared: by model, workload and point, and then by card."""
+"""The readings that can be compared: by model, workload, and point with what its joules are for, and then by card."""
 
 
 def _joined(peers: Peers, imported: set[str]) -> Peers:
@@ -231,13 +242,18 @@ def fleet_of(cards: Iterable[tuple[Sweep, Sequence[Run]]]) -> Fleet:
     separate: Peers = defaultdict(dict)
     imported = set()
     places: Places = {}
+    tally, finished = Tally(), []
     for sweep, runs in cards:
         sweeps[card_of(sweep)] = sweep
         if (workload := workload_of(sweep)) is None:
             imported.add(workload := sweep.name)
-        for summary in gather((run for run in runs if run.baseline), places):
+        as_found = [run for run in runs if run.baseline]
+        tally.add(Tally.of(as_found, ()))
+        for summary in gather(as_found, places):
+            finished.append(summary)
             if reading := _reading(sweep, summary):
-                separate[sweep.gpu_name, workload, summary.point.key][card_of(sweep)] = reading
+                point = f"{summary.point.key} per {measure_of(sweep, summary)}"
+                separate[sweep.gpu_name, workload, point][card_of(sweep)] = reading
     peers = _joined(separate, imported)
     pairs = defaultdict(list)
     for readings in (readings for readings in peers.values() if len(readings) > 1):
@@ -246,11 +262,12 @@ def fleet_of(cards: Iterable[tuple[Sweep, Sequence[Run]]]) -> Fleet:
             pairs[card].append((reading, usual))
     if not pairs:
         raise InputError(
-            'It takes two or more cards of one model that ran the same workload. Sweep with `gpus = "all"`, name '
-            "several sweeps, or import a table with a gpu_uuid column."
+            "It takes two or more cards of one model that ran the same workload, counted alike. Sweep with "
+            '`gpus = "all"`, name several sweeps, or import a table with a gpu_uuid column.'
         )
     names = dict(zip(sweeps, card_names(list(sweeps.values())), strict=True))
     notes = list(dict.fromkeys(note for sweep in sweeps.values() if sweep.simulated for note in on_origin(sweep)))
+    notes += doubts_among(on_tally(tally, finished))
     if peers is not separate:
         notes.append("These tables have different names and no card in common, so they are taken for one workload.")
     if len({(model, workload) for (model, workload, _), readings in peers.items() if len(readings) > 1}) > 1:

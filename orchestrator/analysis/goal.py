@@ -2,13 +2,10 @@
 
 from dataclasses import dataclass
 
-from orchestrator.analysis.quantities import OURS, POWER, TIME, Quantities, number
+from orchestrator.analysis.quantities import OURS, Quantities
 from orchestrator.records import Sweep
 from orchestrator.spec.model import OBJECTIVES, Goal
 from orchestrator.spec.rules import Rule
-
-ROUNDING = 1e-12
-"""Keeps a slowdown of exactly the limit within it."""
 
 
 @dataclass(frozen=True)
@@ -45,16 +42,5 @@ def rules_hold(goal: Goal, values: Quantities) -> bool:
     return all(Rule(rule).holds(values) for rule in goal.require)
 
 
-def keeps_slowdown(goal: Goal, time_s: float | None, baseline_s: float | None) -> bool:
-    """False too when the limit cannot be shown to hold."""
-    if goal.max_slowdown_pct is None:
-        return True
-    return bool(time_s and baseline_s and time_s <= baseline_s * (1 + goal.max_slowdown_pct / 100 + ROUNDING))
-
-
-def keeps_limits(goal: Goal, values: Quantities, baseline: Quantities) -> bool:
-    power_w = number(values, POWER)
-    if goal.max_power_w is not None and not (power_w and power_w <= goal.max_power_w):
-        return False
-    quick_enough = values is baseline or keeps_slowdown(goal, number(values, TIME), number(baseline, TIME))
-    return quick_enough and rules_hold(goal, values)
+def with_limit(goal: Goal, max_slowdown_pct: float | None) -> Goal:
+    return goal.model_copy(update={"max_slowdown_pct": max_slowdown_pct})

@@ -2,11 +2,11 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from orchestrator.analysis import finite
 from orchestrator.knobs import every_knob
-from orchestrator.records import Run, Sweep
+from orchestrator.records import COUNTED, Json, Run, Sweep
 from orchestrator.spec.workload import RUN_READINGS
 
 Quantities = dict[str, float | str | None]
@@ -21,6 +21,12 @@ EDP = "@edp"
 ED2P = "@ed2p"
 COSTS = (ENERGY, TIME, EDP, ED2P)
 """What the work costs, as against how the card ran."""
+IDLE = "@idle"
+WHOLE = ("@whole_energy", "@whole_time")
+ACTIVE_TIME = "@active_time"
+ACTIVE = ("@active_energy", ACTIVE_TIME)
+"""Only a job that leaves the GPU idle for over NOTABLE_IDLE_PCT of a run has these."""
+NOTABLE_IDLE_PCT = 10.0
 
 
 def number(quantities: Quantities, name: str) -> float | None:
@@ -70,6 +76,31 @@ def quantities_of(run: Run, readings: Sequence[str] = ()) -> Quantities:
     return found
 
 
+def idle_pct(run: Run) -> float | None:
+    """The part of the whole command that lies outside its active window."""
+    whole_s = run.details.get("whole_time_s", run.time_s)
+    return 100 * (1 - run.active_time_s / whole_s) if run.active_time_s and whole_s else None
+
+
+def is_often_idle(runs: Iterable[Run]) -> bool:
+    shares_pct = [pct for run in runs if (pct := idle_pct(run)) is not None]
+    return bool(shares_pct) and finite.mean(shares_pct) > NOTABLE_IDLE_PCT
+
+
+def window_quantities(run: Run, by_rate: bool) -> Quantities:
+    """IDLE, WHOLE and ACTIVE, per unit of work where that is counted."""
+    units: float | None = 1.0
+    if "units_per_s" in run.metrics:
+        # A job times its own rate while it works, so that rate holds for the active window and not for the rest.
+        rate, time_s = run.metrics["units_per_s"], run.active_time_s if by_rate else run.time_s
+        units = rate * time_s if rate and time_s else None
+    # A run that was measured over its active window keeps the whole command's figures among its details.
+    whole = run.details.get("whole_energy_j", run.energy_j), run.details.get("whole_time_s", run.time_s)
+    amounts = zip((*WHOLE, *ACTIVE), (*whole, run.active_energy_j, run.active_time_s), strict=True)
+    found = {name: amount / units if amount is not None and units else None for name, amount in amounts}
+    return finite.finite_or_none({IDLE: idle_pct(run), **found})
+
+
 def mean_of(runs: Sequence[Quantities], name: str) -> float | None:
     numbers = values_of(runs, name)
     return finite.mean(numbers) if numbers else None
@@ -89,9 +120,13 @@ def mean_quantities(runs: Sequence[Quantities]) -> Quantities:
     return means
 
 
+def _workload(sweep: Sweep) -> Json:
+    return {**sweep.spec.get("workload", {}), **sweep.provenance.get(COUNTED, {})}
+
+
 def counted_by_rate(sweep: Sweep) -> bool:
     """Whether the job reports its own work per second, in place of a count."""
-    return bool(sweep.spec.get("workload", {}).get("rate"))
+    return bool(_workload(sweep).get("rate"))
 
 
 def unit_of_work(sweep: Sweep) -> str:
@@ -105,7 +140,7 @@ def unit_of_work(sweep: Sweep) -> str:
 
 
 def _name_of_work(sweep: Sweep) -> str:
-    workload = sweep.spec.get("workload", {})
+    workload = _workload(sweep)
     imported = (column["column"] for column in sweep.provenance.get("imported_columns", ()) if column["role"] == "rate")
     if rate := workload.get("rate") or next(imported, None):
         unit = re.sub(r"(?<=\w)(?:[_ ]per[_ ]|/)s(?:ec|econd)?$", "", rate)

@@ -1,23 +1,29 @@
-"""How the baseline moved between the sittings of a sweep that was extended."""
+"""How the baseline moved between the sittings of a sweep that was extended, and taking that out of its points."""
 
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from orchestrator.analysis.answer import Estimate
 from orchestrator.analysis.intervals import IDENTICAL, WIDEST_LOG, t_quantile
-from orchestrator.analysis.quantities import ENERGY, TIME, number, quantities_of
+from orchestrator.analysis.quantities import (
+    ACTIVE,
+    ACTIVE_TIME,
+    COSTS,
+    ENERGY,
+    TIME,
+    WHOLE,
+    Quantities,
+    number,
+    quantities_of,
+)
+from orchestrator.analysis.summary import Summary, baselines
 from orchestrator.records import Json, Run, params_key
 
-SITTING = "sitting"
-"""The key of its number among a run's details. The runs of the first, number 0, lack it."""
 NEGLIGIBLE_PCT = 1.0
-
-
-def sitting_of(run: Run) -> int:
-    return int(run.details.get(SITTING, 0))
+LEVELLED = (*COSTS, *WHOLE, *ACTIVE)
 
 
 def _is_clear(change: Estimate) -> bool:
@@ -48,7 +54,7 @@ class Shift:
             f"Extension {self.sitting} found the baseline's energy changed by {self.energy} and its time by {self.time}"
         )
         if self.significant:
-            return f"{change}. The sittings differ, so a saving that rests on both may be off by as much."
+            return f"{change}. The sittings differ, so each run is set against the baseline of its own sitting."
         if self.energy.interval_pct is None and self.time.interval_pct is None:
             return f"{change}. The repeats do not show how much of that is noise."
         return f"{change}, which is no clear shift."
@@ -64,14 +70,17 @@ class Shift:
         }
 
 
-def _change(baselines: list[Run], sitting: int, name: str) -> Estimate:
+Baselines = Sequence[tuple[Run, Quantities]]
+
+
+def _change(measured: Baselines, sitting: int, name: str) -> Estimate:
     """A two-sample comparison on the log scale, pooled over the parameter values that both sides have."""
     sides: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
-    for run in baselines:
-        value = number(quantities_of(run), name)
-        if value is not None and 0 < value < math.inf and sitting_of(run) <= sitting:
+    for run, quantities in measured:
+        value = number(quantities, name)
+        if value is not None and 0 < value < math.inf and run.sitting <= sitting:
             before, after = sides[params_key(run.params)]
-            (after if sitting_of(run) == sitting else before).append(math.log(value))
+            (after if run.sitting == sitting else before).append(math.log(value))
     pairs = [(before, after) for before, after in sides.values() if before and after]
     if not pairs:
         return Estimate()
@@ -91,7 +100,35 @@ def _change(baselines: list[Run], sitting: int, name: str) -> Estimate:
 
 def shifts(runs: Iterable[Run]) -> list[Shift]:
     """One for each extension of one sweep, oldest first, as far as it has baselines to compare."""
-    baselines = [run for run in runs if run.baseline and run.usable]
-    sittings = sorted({sitting_of(run) for run in baselines} - {0})
-    found = [Shift(n, _change(baselines, n, ENERGY), _change(baselines, n, TIME)) for n in sittings]
+    usable = [run for run in runs if run.baseline and run.usable]
+    sittings = sorted({run.sitting for run in usable} - {0})
+    measured = [(run, quantities_of(run)) for run in usable] if sittings else []
+    found = [Shift(n, _change(measured, n, ENERGY), _change(measured, n, TIME)) for n in sittings]
     return [shift for shift in found if shift.energy.pct is not None or shift.time.pct is not None]
+
+
+def _levelling_variance(summary: Summary, baseline: Summary) -> float:
+    """A run is in effect set against the few baselines of its sitting, and not against them all."""
+    ours, theirs = (Counter(run.sitting for run in one.runs) for one in (summary, baseline))
+    within = sum((count / summary.count) ** 2 / max(1, theirs[sitting]) for sitting, count in ours.items())
+    return max(0.0, within - 1 / baseline.count)
+
+
+def level_sittings(summaries: Sequence[Summary]) -> None:
+    """Scale the costs of each extension's runs by as much as its baseline differs from that of the first sitting."""
+    references = baselines(summaries)
+    measured = [pair for one in references.values() for pair in zip(one.runs, one.each, strict=True)]
+    any_moved = False
+    for sitting in sorted({run.sitting for run, _ in measured} - {0}):
+        changes_pct = {name: _change(measured, sitting, name).pct or 0.0 for name in LEVELLED}
+        if all(abs(changes_pct[name]) <= NEGLIGIBLE_PCT for name in (ENERGY, TIME, ACTIVE_TIME)):
+            continue
+        any_moved = True
+        its_own = (seen for s in summaries for run, seen in zip(s.runs, s.each, strict=True) if run.sitting == sitting)
+        for seen in its_own:
+            for name, pct in changes_pct.items():
+                if pct > -100 and (value := number(seen, name)) is not None:
+                    seen[name] = value / (1 + pct / 100)
+    for summary in summaries if any_moved else ():
+        if not summary.baseline and (baseline := references.get(summary.place.params_key)):
+            summary.levelling_variance = _levelling_variance(summary, baseline)

@@ -4,13 +4,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from orchestrator.analysis import best, caveats, effects
-from orchestrator.analysis.answer import Answer, CardAnswer, Effect, Recommendation, Winner
+from orchestrator.analysis.answer import Answer, CardAnswer, Doubt, Effect, Recommendation, Winner
 from orchestrator.analysis.best import Question
 from orchestrator.analysis.curve import Estimated, filled_in
+from orchestrator.analysis.drift import drift
 from orchestrator.analysis.goal import limits_of, objective_key
 from orchestrator.analysis.intervals import Ratio
+from orchestrator.analysis.points import points_of
 from orchestrator.analysis.pooled import Pool, Pooled, on_most_cards
-from orchestrator.analysis.quantities import ENERGY, TIME, mean_quantities
+from orchestrator.analysis.quantities import ENERGY, TIME, counted_by_rate, mean_quantities
 from orchestrator.analysis.sittings import shifts
 from orchestrator.analysis.summary import Places, Summary
 from orchestrator.analysis.tally import Tally
@@ -60,7 +62,7 @@ class Digest:
         places: Places = {}
         with_own_settings = []
         for sweep, runs in cards:
-            summaries = best.points_of(runs, objective, places)
+            summaries = points_of(runs, objective, places, counted_by_rate(sweep))
             self._take(sweep, runs, summaries)
             if is_adaptive(sweep) or _has_shares(sweep):
                 with_own_settings.append((sweep, summaries))
@@ -69,11 +71,16 @@ class Digest:
         for sweep, summaries in with_own_settings:
             self._add_to_pool(sweep, filled_in(summaries, list(places.values())))
         self.points = self._pool.every_point()
+        for point in self.points:  # a card on which it never finished has no part in its means
+            point.failures = self.tally.failures[point.point.key]
 
     def _take(self, sweep: Sweep, runs: Sequence[Run], summaries: list[Summary]) -> None:
         self.sweeps.append(sweep)
         tally = Tally.of(runs, summaries)
         self.tally.add(tally)
+        moved = drift(summaries)
+        if (moved and moved.significant) or any(shift.significant for shift in shifts(runs)):
+            self._shifted.append(sweep)
         if self._question is None:
             return
         if not summaries:
@@ -81,23 +88,17 @@ class Digest:
             self._answers.append(Recommendation(sweep, self._question.goal, nothing, True, None, []))
             return
         question = replace(self._question, with_trade_off=False)
-        answer = best.answer_sweep(sweep, runs, summaries, tally, question)
-        self._answers.append(answer)
-        if (answer.drift and answer.drift.significant) or any(shift.significant for shift in shifts(runs)):
-            self._shifted.append(sweep)
+        self._answers.append(best.answer_sweep(sweep, runs, summaries, tally, question))
 
     def _add_to_pool(self, sweep: Sweep, summaries: list[Summary]) -> None:
         card = card_of(sweep)
-        idle = any(effects.is_often_idle(summary) for summary in summaries if summary.baseline)
         for summary in summaries:
             means = summary.each[0] if summary.count == 1 else mean_quantities(summary.each)
             if isinstance(summary, Estimated):
                 self._estimated.add(summary.point.key)
                 self._pool.point(summary).add(card, summary, means)
                 continue
-            if idle:
-                means = means | mean_quantities(effects.by_window(sweep, summary).each)
-            self._pool.point(summary).add(card, summary, means, effects.check_limits(self._limits, summary, summary))
+            self._pool.point(summary).add(card, summary, means, effects.check_limits(self._limits, summary))
 
     def _named(self, sweeps: Sequence[Sweep]) -> str:
         names = dict(zip((sweep.id for sweep in self.sweeps), card_names(self.sweeps), strict=True))
@@ -124,20 +125,22 @@ class Digest:
         saving, slowdown = (f"{percent_text(min(pcts))} to {percent_text(max(pcts))}%" for pcts in (savings, slowdowns))
         notes = [f"From card to card, this setting saves {saving} and slows by {slowdown}."]
         if limit_pct is not None and (slow := [sweep for sweep, _, pct in known if pct > limit_pct]):
-            notes.append(f"The {limit_pct:g}% limit holds for the mean, but not on {self._named(slow)}.")
+            notes.append(Doubt(f"The {limit_pct:g}% limit holds for the mean, but not on {self._named(slow)}."))
         if missing := [sweep for sweep, effect in zip(self.sweeps, each, strict=True) if effect is None]:
-            notes.append(f"This setting or the study's baseline has no result on {self._named(missing)}.")
+            notes.append(Doubt(f"This setting or the study's baseline has no result on {self._named(missing)}."))
         if winner.measured.key in self._estimated:
             notes.append("A card that did not measure this setting has it read from between its two nearest.")
         return notes
 
-    def _on_the_cards(self) -> list[str]:
+    def notes_on_runs(self) -> list[str]:
         notes = caveats.on_tally(self.tally, self.points) + caveats.on_origin(self.sweeps[-1])
         if unfinished := [sweep for sweep in self.sweeps if sweep.state != State.DONE]:
             states = ", ".join(sorted({sweep.state for sweep in unfinished}))
-            notes.append(f"The sweep is {states} on {self._named(unfinished)}, so this rests on part of the study.")
+            notes.append(
+                Doubt(f"The sweep is {states} on {self._named(unfinished)}, so this rests on part of the study.")
+            )
         if self._shifted:
-            notes.append(f"The baseline moved while it was measured on {self._named(self._shifted)}.")
+            notes.append(Doubt(f"The baseline moved while it was measured on {self._named(self._shifted)}."))
         return notes
 
     def _for_every_card(self, winner: Winner, mechanism: str | None) -> tuple[Winner, list[str]]:
@@ -188,4 +191,4 @@ class Digest:
             each = self._effects(chosen)
             notes = self._on_the_winner(winner, each, question.goal.max_slowdown_pct) + on_lines + notes
         whole = replace(whole, cards=list(map(CardAnswer, self._answers, each)))
-        return best.concluded(whole, question, last.name, notes + self._on_the_cards())
+        return best.concluded(whole, question, last.name, notes + self.notes_on_runs())

@@ -2,11 +2,11 @@
 
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 
 from orchestrator.analysis import finite
-from orchestrator.analysis.intervals import Error, Ratio, ratio_of_means, relative_variance
+from orchestrator.analysis.intervals import Error, Ratio, combined, ratio_of_means, relative_variance
 from orchestrator.analysis.quantities import (
     COSTS,
     ENERGY,
@@ -26,6 +26,8 @@ OUTLIER_DEVIATIONS = 6
 DEVIATIONS_PER_MEDIAN_GAP = 1.48
 """For normal noise, the standard deviation over the median absolute deviation."""
 FEWEST_TO_OUTVOTE = 3
+NEGLIGIBLE_FAILURES = 0.02
+"""Among the thousands of runs of a large study, a few more failures than the baseline's are chance."""
 
 
 class Place:
@@ -60,9 +62,36 @@ class Summary:
         """The quantities of each repeat."""
         self.outliers: list[Run] = []
         self.outlying: list[Quantities] = []
+        self.failures = 0
+        """The attempts at this point in which the job failed."""
+        self.levelling_variance = 0.0
+        """What levelling its sittings adds to the variance of a ratio to the baseline, in variances of one run."""
+        self.source: Summary | None = None
+        """The point with all its runs and their plain means, if this is derived from one."""
         self._values: dict[str, list[float]] = {}
         self._means: dict[str, float | None] = {}
         self._scatters: dict[str, float | None] = {}
+
+    @property
+    def own(self) -> "Summary":
+        return self.source or self
+
+    def only(self, wanted: Callable[[Run], bool]) -> "Summary":
+        """The same point with some of its runs."""
+        kept = [i for i, run in enumerate(self.runs) if wanted(run)]
+        part = Summary(self.place, self.baseline, [self.runs[i] for i in kept], [self.each[i] for i in kept])
+        part.outliers = list(filter(wanted, self.outliers))
+        part.outlying = [seen for run, seen in zip(self.outliers, self.outlying, strict=True) if wanted(run)]
+        part.failures, part.levelling_variance = self.failures, self.levelling_variance
+        return part
+
+    @property
+    def failure_share(self) -> float:
+        own = self.own
+        return own.failures and own.failures / (own.failures + own.run_count + own.outlier_count)
+
+    def fails_more_than(self, other: "Summary | None") -> bool:
+        return self.failure_share > (other.failure_share if other else 0) + NEGLIGIBLE_FAILURES
 
     @property
     def count(self) -> int:
@@ -114,7 +143,13 @@ class Summary:
         return self._scatters[name]
 
     def ratio_to(self, other: "Summary", name: str) -> Ratio | None:
-        return ratio_of_means(self.every_value(name), other.every_value(name))
+        return self._with_levelling(ratio_of_means(self.every_value(name), other.every_value(name)), other, name)
+
+    def _with_levelling(self, ratio: Ratio | None, other: "Summary", name: str) -> Ratio | None:
+        share = self.own.levelling_variance
+        if not (ratio and ratio.error and share and (variance := other.scatter(name))):
+            return ratio
+        return Ratio(ratio.value, combined([ratio.error, Error(share * variance, max(1, other.freedom - 1))]))
 
     def half_width(self, name: str) -> float | None:
         """From the mean to the farther end of the interval of all runs."""
@@ -163,13 +198,11 @@ def _outlying_runs(summaries: Sequence[Summary], name: str) -> set[int]:
 
 
 def _set_aside(summary: Summary, outlying: set[int]) -> Summary:
-    ordinary = [i for i, run in enumerate(summary.runs) if id(run) not in outlying]
     unusual = [i for i, run in enumerate(summary.runs) if id(run) in outlying]
-    if not 0 < len(unusual) < len(ordinary):
+    if not 0 < len(unusual) < summary.count - len(unusual):
         return summary
-    runs, each = summary.runs, summary.each
-    kept = Summary(summary.place, summary.baseline, [runs[i] for i in ordinary], [each[i] for i in ordinary])
-    kept.outliers, kept.outlying = [runs[i] for i in unusual], [each[i] for i in unusual]
+    kept = summary.only(lambda run: id(run) not in outlying)
+    kept.outliers, kept.outlying = [summary.runs[i] for i in unusual], [summary.each[i] for i in unusual]
     return kept
 
 
@@ -188,8 +221,10 @@ def gather(runs: Iterable[Run], places: Places | None = None) -> list[Summary]:
     readings = reading_names()
     points: dict[str, Summary] = {}
     replayed: dict[tuple[str, object], int] = {}
+    failures: Counter[str] = Counter()
     for run in runs:
         if not run.usable:
+            failures[run.point.key] += run.job_failed
             continue
         params = repr(run.params) if run.params else None
         knobs = repr(run.details["knobs"]) if "knobs" in run.details else None
@@ -206,16 +241,14 @@ def gather(runs: Iterable[Run], places: Places | None = None) -> list[Summary]:
             replayed[key, row] = summary.count
         summary.runs.append(run)
         summary.each.append(quantities_of(run, readings))
+    for key in failures.keys() & points.keys():
+        points[key].failures = failures[key]
     return sorted(points.values(), key=in_order)
 
 
 def without_outliers(gathered: list[Summary], objective: str = ENERGY) -> list[Summary]:
     outlying = {run for name in {ENERGY, TIME, objective} for run in _outlying_runs(gathered, name)}
     return [_set_aside(summary, outlying) for summary in gathered] if outlying else gathered
-
-
-def summarise(runs: Iterable[Run], objective: str = ENERGY) -> list[Summary]:
-    return without_outliers(gather(runs), objective)
 
 
 def baselines(summaries: Iterable[Summary]) -> dict[str, Summary]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from orchestrator.analysis.summary import Summary
 from orchestrator.flags import INVALID
-from orchestrator.records import Run, RunStatus
+from orchestrator.records import Point, Run, RunStatus
 
 OUTLIER = "outlier: far from the point's other repeats"
 
@@ -24,6 +24,10 @@ class Tally:
     invalid_flags: set[str] = field(default_factory=set)
     left_out: Counter[tuple[str, str]] = field(default_factory=Counter)
     """By point and reason."""
+    failures: Counter[str] = field(default_factory=Counter)
+    """The attempts in which the job failed, by the key of their point."""
+    spoilt: dict[str, Point] = field(default_factory=dict)
+    """The points that have a run which is not usable, by their keys."""
 
     @classmethod
     def of(cls, runs: Iterable[Run], summaries: Iterable[Summary]) -> "Tally":
@@ -33,6 +37,9 @@ class Tally:
                 tally._count_usable(run)
                 continue
             tally.left_out[str(run.point), run.error or " ".join(run.flags)] += 1
+            tally.spoilt[run.point.key] = run.point
+            if run.job_failed:
+                tally.failures[run.point.key] += 1
             if run.status == RunStatus.FINISHED:
                 tally.invalid += 1
                 tally.invalid_flags |= INVALID.intersection(run.flags)
@@ -60,3 +67,5 @@ class Tally:
         self.invalid += other.invalid
         self.invalid_flags |= other.invalid_flags
         self.left_out.update(other.left_out)
+        self.failures.update(other.failures)
+        self.spoilt |= other.spoilt

@@ -1,18 +1,27 @@
-"""Which parameters change the amount of work. Points that do different work cannot compete."""
+"""Whether points did the same work. Those that did not cannot compete."""
 
 import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from orchestrator.analysis.summary import Summary
-from orchestrator.records import Params, Sweep, params_key
+from orchestrator.analysis.luck import lucky_points
+from orchestrator.analysis.quantities import TIME, unit_of_work
+from orchestrator.analysis.summary import Summary, baselines, change_pct, lines, typical_spread
+from orchestrator.flags import Flag
+from orchestrator.knobs import every_knob
+from orchestrator.records import Origin, Params, Sweep, params_key
 from orchestrator.spec.builtins import WHICH
 
 RATES = ("gflops", "gbytes_per_s")
 """Built-in workloads report one of these, which gives the work in one execution."""
 SAME_WITHIN = 0.01
 PER_UNIT = 1.0
+UNNAMED_UNIT = "unit of work"
+CLEARLY_FASTER_PCT = 10.0
+"""A lower setting can gain a few percent, by sparing the card its throttling."""
+UNEVEN_SPREAD = 0.15
+"""Repeats of a command whose times vary by this much do not do the same work."""
 
 
 def workload_of(sweep: Sweep) -> str | None:
@@ -23,10 +32,60 @@ def workload_of(sweep: Sweep) -> str | None:
     return json.dumps([workload.get(key) or None for key in ("command", "builtin", "params")], sort_keys=True)
 
 
+def is_counted(summary: Summary) -> bool:
+    return "units_per_s" in summary.runs[0].metrics
+
+
+def measure_of(sweep: Sweep, example: Summary) -> str:
+    """What its joules and seconds are for, in words that are equal where those can be compared."""
+    if not is_counted(example):
+        window = sweep.spec.get("workload", {}).get("window")
+        return "active window" if window == "active" else "marked window" if window else "execution"
+    return UNNAMED_UNIT if sweep.origin == Origin.IMPORTED else unit_of_work(sweep)
+
+
+def _is_clearly_faster(summary: Summary, other: Summary) -> bool:
+    return (change_pct(summary, other, TIME) or 0) < -CLEARLY_FASTER_PCT
+
+
+def _is_below(summary: Summary, baseline: Summary) -> bool:
+    """A card as found may run below its top clock, and a higher setting is then rightly faster."""
+    achieved = baseline.achieved()
+    tops = [(baseline.point.setting.value(knob) or achieved.get(knob), v) for knob, v in summary.point.setting.items()]
+    return all(top is not None and value <= top for top, value in tops)
+
+
+def faster_when_slowed(summaries: Sequence[Summary]) -> Summary | None:
+    """A point that is clearly faster than the baseline at a lower setting, and is no lone dip in a smooth curve."""
+    references = baselines(summaries)
+    faster = {
+        summary: baseline
+        for summary in summaries
+        if (baseline := references.get(summary.place.params_key))
+        and _is_clearly_faster(summary, baseline)
+        and Flag.THERMAL_THROTTLED not in baseline.flags()
+    }
+    if not faster:
+        return None
+    lower = {summary for summary, baseline in faster.items() if _is_below(summary, baseline)}
+    for line in (line for knob in every_knob() for line in lines(summaries, knob)):
+        lower |= {one for one in line.values() if one in faster and _is_clearly_faster(one, line[max(line)])}
+    lower -= lucky_points(summaries, TIME)
+    return min(lower, key=lambda summary: change_pct(summary, faster[summary], TIME) or 0, default=None)
+
+
+def uneven_repeats(sweep: Sweep, summaries: Sequence[Summary]) -> float | None:
+    """The usual variation in time between a command's repeats, if that is too much for equal work."""
+    if sweep.origin != Origin.MEASURED or is_counted(summaries[0]):
+        return None
+    spread = typical_spread(summaries, TIME)
+    return spread if spread and spread > UNEVEN_SPREAD else None
+
+
 def _amount(summary: Summary) -> float | None:
     """The work to which the point's energy and time refer, if it is known."""
     run = summary.runs[0]
-    if "units_per_s" in run.metrics:
+    if is_counted(summary):
         return PER_UNIT
     rate = next((run.metrics[name] for name in RATES if run.metrics.get(name)), None)
     return rate * run.time_s if rate and run.time_s else None

@@ -41,6 +41,7 @@ def _check_each(gpus: Sequence[GpuInfo], answers: Sequence[Recommended], warn: C
     warnings: list[str] = []
     for gpu, answer in zip(gpus, answers, strict=True):
         check_applies(answer.sweep, gpu, warnings.append)
+        warnings += [f"{answer.sweep.name}: {warning}" for warning in answer.warnings]
     for warning in dict.fromkeys(warnings):
         warn(warning)
 

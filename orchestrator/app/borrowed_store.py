@@ -25,9 +25,16 @@ SLOWEST_SAMPLES_PER_S = 10_000
 class BorrowedStore(Store):
     """It has only the methods that a runner uses. `waiting` is told how long each request may take."""
 
-    def __init__(self, client: Client, home: Home, waiting: Callable[[float], None] = lambda _: None) -> None:
+    def __init__(
+        self,
+        client: Client,
+        home: Home,
+        waiting: Callable[[float], None] = lambda _: None,
+        on_cancelled: Callable[[], None] = lambda: None,
+    ) -> None:
         super().__init__(f"sqlite:///{os.devnull}", may_create=False)
         self._client, self._home, self._waiting = client, home, waiting
+        self._on_cancelled = on_cancelled
 
     def _post(self, sweep_id: str, what: str, body: Json, timeout_s: float = TIMEOUT_S) -> Any:
         self._waiting(timeout_s)
@@ -52,6 +59,8 @@ class BorrowedStore(Store):
         except InputError as error:
             raise RejectedError(f"The daemon refused a run. {error}") from None
         run.id = answer["id"]
+        if answer["cancelled"]:
+            self._on_cancelled()
         with contextlib.suppress(SweepctlError, OSError):  # only `extract` needs it, and says so if it is missing
             self._hand_over_output(sweep_id, run_name(run))
         return bool(answer["added"])

@@ -11,7 +11,7 @@ from orchestrator.app.allocation import with_usable_gpus
 from orchestrator.app.borrowed_store import LETTERS_IN_A_PIECE, BorrowedStore
 from orchestrator.app.programs import check_programs
 from orchestrator.app.submitting import context
-from orchestrator.daemon.borrowed_reports import Doing, Standing
+from orchestrator.daemon.borrowed_reports import Card, Doing, Standing
 from orchestrator.daemon.client import Client
 from orchestrator.errors import InputError, NotFoundError, UnavailableError
 from orchestrator.gpu import probe
@@ -89,6 +89,7 @@ class _ReportingQueue(Queue):
     def adopt(self, ticket: Ticket) -> None:
         super().adopt(ticket)
         self._home.log(ticket.id).unlink(missing_ok=True)
+        self.spool.withdraw(ticket.id, State.CANCELLED)  # the daemon, which has lent it, has the last word
 
     def _unsent_log(self, sweep_id: str) -> tuple[bytes, int]:
         sent_bytes = self._log_sent_bytes.get(sweep_id, 0)
@@ -112,9 +113,11 @@ class _ReportingQueue(Queue):
 
     async def _report(self, ticket: Ticket) -> None:
         state, status = ticket.state, self.status(ticket).to_json()
-        standing = {name: getattr(ticket, name) for name in Standing.model_fields if name != "sensors"}
+        standing = {name: getattr(ticket, name) for name in Standing.model_fields if hasattr(ticket, name)}
+        learnt = {name: value for name, value in ticket.provenance.items() if name in Standing.model_fields}
+        learnt["gpus"] = [{name: gpu.get(name) for name in Card.model_fields} for gpu in learnt["gpus"]]
         body = {
-            "standing": standing | {"sensors": ticket.provenance.get("sensors", {})},
+            "standing": standing | learnt,
             "doing": {name: status[name] for name in Doing.model_fields},
         }
         try:
@@ -125,7 +128,7 @@ class _ReportingQueue(Queue):
                 self.report(str(refusal))
         self._told[ticket.id] = state
         if wanted is not None and ticket.state in ACTIVE:
-            self.spool.request_file(ticket.id).write_text(State.PAUSED if wanted == State.DONE else wanted)
+            self.spool.request(ticket.id, State.CANCELLED if wanted == State.CANCELLED else State.PAUSED)
 
     def _untold(self) -> list[Ticket]:
         return [t for t in self.tickets.values() if t.state in ACTIVE or self._told.get(t.id) != t.state]

@@ -199,7 +199,8 @@ class BorrowedMeans(Means):
 
     def open_store(self) -> Store:
         home = Home.at(Path(self.order.home))
-        return BorrowedStore(self._client, home, lambda wait_s: self.channel.emit(Beat(extra_s=wait_s)))
+        channel = self.channel
+        return BorrowedStore(self._client, home, lambda wait_s: channel.emit(Beat(extra_s=wait_s)), channel.ask_to_stop)
 
     def take(self, gpus: Sequence[Gpu], spec: Spec, stack: contextlib.ExitStack) -> list[Custody]:
         if not spec.changes_settings:

@@ -32,11 +32,13 @@ class Choice:
     setting: Asked
     expected: Expectation | None = None
     warnings: list[str] = field(default_factory=list)
+    attach: list[str] = field(default_factory=list)
+    """The names of the resident processes that did the job's work when it was measured."""
 
     @classmethod
     def from_json(cls, data: Json) -> "Choice":
         expected = None if data["expected"] is None else Expectation.from_json(data["expected"])
-        return cls(data["setting"], expected, data["warnings"])
+        return cls(data["setting"], expected, data["warnings"], data["attach"])
 
 
 def choose(wish: Wish, gpus: Sequence[GpuInfo]) -> Choice:
@@ -92,4 +94,8 @@ def _worked_out(study: Found, goal: GoalChanges, gpus: Sequence[GpuInfo]) -> Cho
     measured_gpus = len((sweep.gpu_uuid or "").split(","))
     power_w = None if answer.power_w is None else answer.power_w * len(gpus) / measured_gpus
     expected = Expectation(sweep.id, sweep.name, power_w, saving.pct, saving.interval_pct, answer.baseline)
-    return Choice(asked_for(answer.setting), expected, warnings)
+    # A process id means nothing on another day, and "*" would welcome anyone's work.
+    attach = [
+        name for name in sweep.spec.get("workload", {}).get("attach", ()) if isinstance(name, str) and name != "*"
+    ]
+    return Choice(asked_for(answer.setting), expected, warnings, attach)

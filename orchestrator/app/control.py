@@ -99,7 +99,7 @@ def stop(reference: str, state: State, on_delay: Callable[[list[Status]], None] 
     in_terminals = [status for status in found.statuses if spool.claimed(status.id)]
     if in_terminals:
         for status in in_terminals:
-            spool.request_file(status.id).write_text(state)
+            spool.request(status.id, state)
     elif isinstance(found.source, Remote):
         action = "pause" if state == State.PAUSED else "cancel"
         found.source.client.call("sweeps", reference, action, body={}, user=caller_name())

@@ -34,7 +34,7 @@ def _best_row(subject: Subject, params: Params, winner: Winner | None) -> Json:
 
 def _own_export(subject: Subject, what: str, failed_too: bool) -> Export:
     if what == "best":
-        rows = [_best_row(subject, *answer) for answer in subject.answers()]
+        rows = [_best_row(subject, *answer) | {"warnings": " ".join(subject.warnings)} for answer in subject.answers()]
         return Export(list(dict.fromkeys(["sweep", *(name for row in rows for name in row)])), rows)
     data, selection = export_of(subject.results, what, failed_too), subject.selection
     if selection.wanted and what == "samples":

@@ -63,5 +63,4 @@ def extend(
     if not reopened:
         return [ticket.status() for ticket in tickets]
     running.refuse_if_locked(gpu for ticket in reopened if not ticket.simulate for gpu in ticket.gpus)
-    extending.record_specs(store, reopened)
     return running.supervise(foreground, reopened, observer)

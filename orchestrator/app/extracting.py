@@ -5,12 +5,12 @@ import time
 
 from orchestrator.errors import InputError
 from orchestrator.flags import Flag
-from orchestrator.records import Origin, Run, RunStatus, State, Sweep, new_id
+from orchestrator.records import COUNTED, Json, Origin, Run, RunStatus, State, Sweep, new_id
 from orchestrator.results.derived import own_store
 from orchestrator.results.loaded import Results
 from orchestrator.spec.model import WORK_METRICS, Spec
 from orchestrator.spec.workload import Workload
-from orchestrator.sweep import verdict
+from orchestrator.sweep import tokens, verdict
 from orchestrator.sweep.extract import Output, extract
 from orchestrator.sweep.measurer import run_name
 from orchestrator.sweep.metric_rules import METRIC_FLAGS, judge_metrics
@@ -41,13 +41,16 @@ def extract_again(results: Results, spec: Spec) -> tuple[Sweep, list[str]]:
     if not (measured_a_command and workload and workload.command):
         raise InputError("Only a measured sweep of a command has output to read again, and the spec must have one too.")
     measured_as = old.provenance.get("extracted_from", old.id)
-    stale = {*old.spec["workload"].get("metrics", ()), *WORK_METRICS}
+    stale = {*old.spec["workload"].get("metrics", ()), *old.provenance.get(COUNTED, {}).values(), *WORK_METRICS}
     runs = [run for run in results.attempts if run.status == RunStatus.FINISHED]
     units = Units()
     warnings = []
+    counted: Json = {}
     for run in runs:
         run.metrics = {name: value for name, value in run.metrics.items() if name not in stale}
         outputs = [Output(**output) for output in results.source.output(measured_as, run_name(run))]
+        if run is runs[0] and outputs and (counting := tokens.recognised(workload, outputs[0].text)):
+            workload, counted = tokens.with_tokens(workload, counting), tokens.counted_as(counting)
         warnings += _judge_again(run, workload, outputs, units)
     record = spec.for_the_record()
     corrections = {key: record["workload"].get(key) for key in _CORRECTABLE_KEYS}
@@ -60,7 +63,7 @@ def extract_again(results: Results, spec: Spec) -> tuple[Sweep, list[str]]:
         ended_at=time.time(),
         runs_done=len(runs),
         spec=old.spec | {"workload": old.spec["workload"] | corrections, "goal": record["goal"]},
-        provenance=old.provenance | {"extracted_from": measured_as},
+        provenance=old.provenance | {"extracted_from": measured_as, COUNTED: counted},
     )
     own_store().add_whole(new, ((run, results.source.samples(run.id or 0)) for run in runs))
     return new, list(dict.fromkeys([*warnings, *units.conversions.values()]))

@@ -27,13 +27,14 @@ class Listing(NamedTuple):
 
 
 def listing(everything: bool, wanted: Filter = NO_FILTER, recent: int = RECENT) -> Listing:
-    """Running sweeps first, then the newest. Only a filter leaves an unfinished sweep out."""
+    """Running sweeps, then the queue in its order, then the newest. Only a filter leaves an unfinished sweep out."""
     found: dict[str, Status] = {}
     limit = recent + 1 if wanted == NO_FILTER and not everything else 0
     for source in reversed(sources(Home.find())):
         found |= {status.id: status for status in source.statuses(limit)}
     ordered = sorted(
-        filter(wanted.passes, found.values()), key=lambda one: (one.state != State.RUNNING, -one.created_at)
+        filter(wanted.passes, found.values()),
+        key=lambda one: (one.state != State.RUNNING, one.turn or math.inf, -one.created_at),
     )
     shown = [
         status

@@ -48,10 +48,10 @@ def label(reference: str, name: str | None = None, add: Sequence[str] = (), remo
     for status in statuses:
         labels.retag(status.tags)  # so that a refusal comes before any change
     for status, ticket in zip(statuses, tickets, strict=True):
-        status.tags = editing.relabel(local.store, status.id, labels.name, labels.retag)
-        status.name = labels.name or status.name
+        now = editing.relabel(local.store, status.id, labels.name, labels.retag)
+        status.name, status.tags = now.name, now.provenance["tags"]
         if ticket:
-            housekeeping.put_labels(ticket, labels.name, status.tags)
+            ticket.take_labels(now)
             local.spool.save(ticket)
     return statuses
 

@@ -10,7 +10,7 @@ from orchestrator.records import Json
 from orchestrator.results.sources import Found
 from orchestrator.store.packed import MOST_SWEEPS
 
-FILE = "answers.json"
+FILE = "kept-answers.json"
 MOST_KEPT = 50
 
 

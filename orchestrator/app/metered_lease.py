@@ -181,6 +181,7 @@ def _watch(wrapper: Wrapper) -> None:
             duration_s=request.duration_s,
             attach=request.attach,
             for_pid=wrapper.pid,
+            attach_if_allowed=choice.attach,
         )
         metered = MeteredLease(terms, choice, gpus, wrapper.tell)
     if request.gpus is not None:

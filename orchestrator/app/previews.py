@@ -170,7 +170,7 @@ def of_comparison(sweep_ids: Sequence[str]) -> Preview:
     if not 2 <= len(sweep_ids) <= MOST_COMPARED:
         raise InputError(f"Tick from 2 to {MOST_COMPARED} sweeps in the history to compare them.")
     opened = [load(sweep_id) for sweep_id in sweep_ids]
-    comparison = compare([results.recommend() for results in opened], [results.summaries for results in opened])
+    comparison = compare([results.recommend() for results in opened], [results.measured for results in opened])
     shown = [tables.compared(comparison), *map(tables.changes, comparison.differences)]
     charts, why = _drawn(draw)
     return Preview(notes=comparison.notes, tables=shown, charts=charts, why_no_charts=why)

@@ -31,6 +31,7 @@ class Recommended:
     effect: Effect
     measured_on_this_card: bool
     baseline: Baseline = Baseline()
+    warnings: Sequence[str] = ()
 
 
 def _baseline(recommendation: Recommendation, winner: Winner) -> Baseline:
@@ -59,11 +60,11 @@ def _recommended(recommendation: Recommendation, measured_on_this_card: bool) ->
         )
     winner = recommendation.overall.winner
     if winner is None:
-        raise InputError(
-            f"No setting of {sweep.name} meets the goal ({goal_text(recommendation.goal)}). Loosen its limits."
-        )
+        goal = goal_text(recommendation.goal)
+        raise InputError(f"No setting of {sweep.name} meets the goal ({goal}). {recommendation.overall.notes[0]}")
     baseline = _baseline(recommendation, winner)
-    return Recommended(sweep, winner.point.setting, winner.power_w, winner.effect, measured_on_this_card, baseline)
+    setting, warnings = winner.point.setting, recommendation.warnings
+    return Recommended(sweep, setting, winner.power_w, winner.effect, measured_on_this_card, baseline, warnings)
 
 
 def recommended_for(study: Found, changes: GoalChanges, gpu_uuids: Sequence[str]) -> list[Recommended]:

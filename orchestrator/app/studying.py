@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from orchestrator.analysis.advice import Application, Mix
+from orchestrator.analysis.answer import doubts_among
 from orchestrator.analysis.best import NothingValidError
 from orchestrator.analysis.fleet import Fleet, fleet_of
 from orchestrator.analysis.pooled import Pooled, on_most_cards
@@ -55,11 +56,11 @@ def _applications(results: Results) -> list[Application]:
             raise InputError(f"No setting of {sweep.name} is on over half of its cards. Name one sweep by its id.")
     parts = split(summaries, varied_params(summaries))
     workloads = Counter(params.get(WHICH) for params, _ in parts)
-    found = []
+    found, failed_at, warnings = [], results.tally.failures, doubts_among(results.notes_on_runs)
     for params, some in parts:
         others = params_text({name: value for name, value in params.items() if name != WHICH})
         name = f"{params.get(WHICH, sweep.name)} {others}".strip()
-        found.append(Application(name, 1 / workloads[params.get(WHICH)], sweep, some))
+        found.append(Application(name, 1 / workloads[params.get(WHICH)], sweep, some, failed_at, warnings))
     return found
 
 

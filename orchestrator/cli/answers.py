@@ -88,7 +88,7 @@ def print_recommendation(
     if winner := recommendation.overall.winner:
         _print_winner(recommendation, winner)
     elif not recommendation.found:
-        output.say("  no point meets the limits")
+        output.say("  no winner")
     for note in [*wording.notes(recommendation.overall), *more_notes]:
         output.say(f"- {note}")
     output.table(*tables.trade_off(recommendation.overall))
@@ -152,6 +152,8 @@ def best(
         output.emit(recommendation.to_json() | {key: value for key, value in asked_for.items() if value})
     elif text is not None:
         output.say(text, fold=False)
+        for warning in recommendation.warnings:
+            output.warn(warning)
     elif form:
         output.warn(" ".join(recommendation.overall.notes), "error")
     else:

@@ -136,7 +136,7 @@ def compare(
     threshold_pct = output.parsed("--threshold", units.percent, threshold)
     opened = list(map(load, sweeps))
     answers = [results.recommend(minimize=minimize, maximize=maximize, max_slowdown=max_slowdown) for results in opened]
-    comparison = side_by_side(answers, [results.summaries for results in opened], threshold_pct)
+    comparison = side_by_side(answers, [results.measured for results in opened], threshold_pct)
     for path, form in formats.items():
         _write_comparison(comparison, subjects_of(opened, answers), path, form)
     if as_json:

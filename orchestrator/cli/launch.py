@@ -10,6 +10,7 @@ import typer
 
 from orchestrator.app import submitting
 from orchestrator.cli import output
+from orchestrator.cli.goals import MaxSlowdown
 from orchestrator.cli.output import Json, Simulate, pairs
 from orchestrator.daemon.client import Client
 from orchestrator.errors import InputError
@@ -64,6 +65,7 @@ class SpecFlags:
     attach: list[str] | None
     settings: list[str] | None
     within: str | None = None
+    max_slowdown: str | None = None
 
     def _keys(self, command: list[str]) -> list[tuple[str, Any]]:
         from orchestrator.app.specs import toml_value
@@ -79,6 +81,7 @@ class SpecFlags:
             "name": self.name,
             "repeats": self.repeats,
             "search.within": self.within,
+            "goal.max_slowdown": self.max_slowdown,
             "gpus": [scalar(word.strip()) for word in self.gpus.split(",")] if self.gpus else None,
         }
         keys: list[tuple[str, Any]] = [(key, value) for key, value in given.items() if value is not None]
@@ -102,7 +105,8 @@ class SpecFlags:
 def plan(
     words: Words = None, clocks: Clocks = None, memory: Memory = None, caps: Caps = None, gpus: Gpus = None,
     params: Params = None, builtin: Builtin = None, name: Name = None, repeats: Repeats = None, attach: Attach = None,
-    settings: Settings = None, within: Within = None, simulate: Simulate = None, as_json: Json = False,
+    settings: Settings = None, within: Within = None, max_slowdown: MaxSlowdown = None,
+    simulate: Simulate = None, as_json: Json = False,
 ) -> None:  # fmt: skip
     """Show what a sweep would do, changing nothing.
 
@@ -110,7 +114,9 @@ def plan(
     sweepctl plan sweep.toml
     sweepctl plan --simulate v100 --clocks 600:max:200 --builtin gemm
     """
-    flags = SpecFlags(words, clocks, memory, caps, gpus, params, builtin, name, repeats, attach, settings, within)
+    flags = SpecFlags(
+        words, clocks, memory, caps, gpus, params, builtin, name, repeats, attach, settings, within, max_slowdown
+    )
     spec = flags.spec(simulate)
     from orchestrator.app.allocation import with_usable_gpus
     from orchestrator.cli import planning
@@ -122,7 +128,8 @@ def plan(
 def run(
     words: Words = None, clocks: Clocks = None, memory: Memory = None, caps: Caps = None, gpus: Gpus = None,
     params: Params = None, builtin: Builtin = None, name: Name = None, repeats: Repeats = None, attach: Attach = None,
-    settings: Settings = None, within: Within = None, simulate: Simulate = None, as_json: Json = False,
+    settings: Settings = None, within: Within = None, max_slowdown: MaxSlowdown = None,
+    simulate: Simulate = None, as_json: Json = False,
 ) -> None:  # fmt: skip
     """Run a sweep in this terminal. Ctrl-C pauses it.
 
@@ -133,7 +140,9 @@ def run(
     sweepctl run -p batch=32,64 -- python train.py --batch {batch}
     sweepctl run --caps 300,400 --attach 'vllm*' -- python client.py
     """
-    flags = SpecFlags(words, clocks, memory, caps, gpus, params, builtin, name, repeats, attach, settings, within)
+    flags = SpecFlags(
+        words, clocks, memory, caps, gpus, params, builtin, name, repeats, attach, settings, within, max_slowdown
+    )
     spec = flags.spec(simulate)
     from orchestrator.app.running import run_spec
     from orchestrator.cli import terminal
@@ -146,7 +155,7 @@ def run(
 def submit(
     words: Words = None, clocks: Clocks = None, memory: Memory = None, caps: Caps = None, gpus: Gpus = None,
     params: Params = None, builtin: Builtin = None, name: Name = None, repeats: Repeats = None, attach: Attach = None,
-    settings: Settings = None, within: Within = None,
+    settings: Settings = None, within: Within = None, max_slowdown: MaxSlowdown = None,
     slurm: Annotated[bool, typer.Option("--slurm", help="Make one exclusive Slurm job for each node.")] = False,
     nodes: Annotated[str | None, typer.Option(metavar="LIST", help="With --slurm: the nodes, like gpu[01-04].")] = None,
     sbatch: Annotated[str, typer.Option(metavar="OPTIONS", help="With --slurm: more options for sbatch.")] = "",
@@ -158,7 +167,9 @@ def submit(
     sweepctl submit sweep.toml --set 'schedule.window=weekdays 22:00-07:00'
     sweepctl submit sweep.toml --slurm --nodes gpu[01-04] --sbatch '--time=8:00:00'
     """
-    flags = SpecFlags(words, clocks, memory, caps, gpus, params, builtin, name, repeats, attach, settings, within)
+    flags = SpecFlags(
+        words, clocks, memory, caps, gpus, params, builtin, name, repeats, attach, settings, within, max_slowdown
+    )
     spec = flags.spec()
     if slurm:
         from orchestrator.app import slurm as cluster

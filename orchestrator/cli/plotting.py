@@ -59,7 +59,7 @@ def plot(
     from orchestrator.app.subjects import subjects_of
     from orchestrator.report import rendering
     from orchestrator.report.layout import Style
-    from orchestrator.report.subject import View
+    from orchestrator.report.subject import View, warnings_of
     from orchestrator.results.loaded import load
 
     path = Path(target)
@@ -78,9 +78,8 @@ def plot(
     opened = list(map(load, sweeps))
     goal = {"minimize": minimize, "maximize": maximize, "max_slowdown": max_slowdown, "max_power": max_power}
     answers = [results.recommend(per, same_work, require=require, **goal) for results in opened]
-    catalogue = plotting.catalogue_of(
-        subjects_of(opened, answers, output.pairs("--where", where), labels or (), bool(per)), view
-    )
+    subjects = subjects_of(opened, answers, output.pairs("--where", where), labels or (), bool(per))
+    catalogue = plotting.catalogue_of(subjects, view)
     charts = plotting.chosen_charts(catalogue, chart or (), 1 if one_file else None)
     targets = {path: charts[0]} if one_file else plotting.files_in(path, charts, form)
     for file_path, drawn in targets.items():
@@ -89,4 +88,6 @@ def plot(
         if no_notes and not as_json:
             output.warn(f"For the caption of {file_path}: {'. '.join(drawn.notes)}", "")
     notes = {str(file_path): drawn.notes for file_path, drawn in targets.items()}
-    output.tell(as_json, {"files": list(notes), "notes": notes}, "\n".join(notes))
+    for warning in () if as_json else warnings_of(subjects):
+        output.warn(warning)
+    output.tell(as_json, {"files": list(notes), "notes": notes, "warnings": warnings_of(subjects)}, "\n".join(notes))

@@ -1,16 +1,17 @@
 """What the owner's process tells the daemon of a borrowed sweep."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, StrictBool, StrictInt
 
 from orchestrator.records import State
-from orchestrator.scheduler.supervisor import MOST_WARNINGS
+from orchestrator.scheduler.tickets import MOST_WARNINGS
 from orchestrator.spec.fields import Section
 from orchestrator.sweep.messages import LONGEST_TEXT
 
 Prose = Annotated[str, Field(max_length=2 * LONGEST_TEXT)]
 Word = Annotated[str, Field(max_length=200)]
+Clock = Annotated[StrictInt, Field(ge=0, le=100_000)]
 
 
 class Doing(Section):
@@ -26,8 +27,18 @@ class Doing(Section):
     unresponsive: StrictBool = False
 
 
+class Card(Section):
+    """A GPU as the runner found it."""
+
+    uuid: Word
+    name: Word
+    driver: Word
+    power_limit_w: Annotated[float, Field(ge=0, le=1e6)] | None = None
+    application_clocks_mhz: tuple[Clock, Clock] | None = None
+
+
 class Standing(Section):
-    """The parts that are."""
+    """The parts of a status that are stored, and what the runner has added to the provenance."""
 
     state: State
     reason: Prose | None = None
@@ -36,6 +47,9 @@ class Standing(Section):
     overdue: StrictBool = False
     warnings: list[Prose] = Field([], max_length=MOST_WARNINGS)
     sensors: dict[Word, dict[Word, bool | float | Word | None]] = Field({}, max_length=64)
+    gpus: list[Card] = Field([], max_length=64)
+    baseline_moved: StrictBool = False
+    counted: dict[Literal["work", "rate"], Word] = {}
 
 
 class Report(Section):

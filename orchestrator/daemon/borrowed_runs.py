@@ -107,7 +107,7 @@ class BorrowedRuns:
         rows = _staged(path, measured.samples)
         added = await self._queue.ask(store.add_run, ticket.id, measured.run, rows, patience_s=COMMIT_PATIENCE_S)
         path.unlink(missing_ok=True)
-        return {"added": added, "id": measured.run.id}
+        return {"added": added, "id": measured.run.id, "cancelled": ticket.state == State.CANCELLED}
 
     def _keep_output(self, sweep_id: str, piece: _Output) -> bool:
         self._home.private("logs")

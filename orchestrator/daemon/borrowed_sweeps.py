@@ -22,7 +22,7 @@ from orchestrator.daemon.surveys import Surveys
 from orchestrator.daemon.views import Views
 from orchestrator.errors import DeniedError, InputError, UnavailableError, no_such_sweep
 from orchestrator.paths import write_durably
-from orchestrator.records import ACTIVE, ENDED, Json
+from orchestrator.records import ACTIVE, COUNTED, ENDED, Json
 from orchestrator.scheduler import admission, gate
 from orchestrator.scheduler.supervisor import Supervisor
 from orchestrator.scheduler.tickets import BORROWED, Ticket, Tie
@@ -32,6 +32,8 @@ from orchestrator.sweep.channel import Channel
 LOOK_S = 0.25
 SILENCE_S = 30.0
 """A borrower reports twice a second. One that is silent this long counts as gone, until it reports again."""
+DEAF_S = 2.0
+"""After this long, the daemon carries out for it what it has been asked to do."""
 MOST_PER_USER = 64
 
 
@@ -111,7 +113,6 @@ class BorrowedSweeps:
             )
         if (claim := self._spool.claim(ticket.id)) is None:
             raise InputError(f"{ticket.label} is already running in another terminal.")
-        self._spool.request_file(ticket.id).unlink(missing_ok=True)
         attendance = self._attended[ticket.id] = _Attendance(
             ticket, claim, peer.pid, _process_of(peer), time.monotonic()
         )
@@ -123,7 +124,6 @@ class BorrowedSweeps:
         if attendance := self._attended.pop(sweep_id, None):
             with attendance.claim, contextlib.suppress(OSError):
                 self._spool.status_file(sweep_id).unlink(missing_ok=True)
-                self._spool.request_file(sweep_id).unlink(missing_ok=True)
 
     def _drop_lapsed(self) -> None:
         for sweep_id in [sweep_id for sweep_id, attendance in self._attended.items() if attendance.lapsed]:
@@ -133,6 +133,15 @@ class BorrowedSweeps:
         while self._attended:
             await asyncio.sleep(LOOK_S)
             self._drop_lapsed()
+            self._stop_the_deaf()
+
+    def _stop_the_deaf(self) -> None:
+        """A borrower that has been stopped hears of no pause or cancellation, while its runner measures on."""
+        for sweep_id, attendance in list(self._attended.items()):
+            if time.monotonic() - attendance.heard_s > DEAF_S and (state := self._spool.requested(sweep_id)):
+                self._drop(sweep_id)
+                with contextlib.suppress(InputError):
+                    self._supervisor.stop(attendance.ticket, state)
 
     async def _lend(self, tickets: list[Ticket], peer: Peer, warnings: list[str]) -> Json:
         """All of them, or with a refusal none."""
@@ -181,21 +190,16 @@ class BorrowedSweeps:
         ticket.runs_planned, ticket.runs_done = standing.runs_planned, standing.runs_done
         ticket.warnings = standing.warnings
         self._supervisor.note_baseline(ticket)
-        if standing.sensors:
-            ticket.provenance["sensors"] = standing.sensors
+        ticket.note_found({gpu.uuid: gpu.model_dump(mode="json") for gpu in standing.gpus}, has_runs=False)
+        learnt = standing.model_dump(include={"sensors", "baseline_moved", COUNTED})
+        ticket.provenance |= {name: value for name, value in learnt.items() if value}
         if ticket.state in FINAL:
             ticket.forget_secrets()
         ticket.mirrored = False
         self._spool.save(ticket)
-        await self._queue.write(self._queue.store.put_state, ticket.record())
+        await self._queue.record(ticket)
         ticket.mirrored = True
         self._spool.save(ticket)
-
-    def _wish(self, sweep_id: str) -> str | None:
-        try:
-            return self._spool.request_file(sweep_id).read_text() or None
-        except FileNotFoundError:
-            return None
 
     async def report(self, request: web.Request) -> Json:
         """The answer names the state that someone has asked the sweep to take, if anyone has."""
@@ -214,4 +218,4 @@ class BorrowedSweeps:
             return {"wanted": None}
         status = ticket.status().to_json() | report.doing.model_dump()
         write_durably(self._spool.status_file(ticket.id), status, durable=False)
-        return {"wanted": self._wish(ticket.id)}
+        return {"wanted": self._spool.requested(ticket.id)}

@@ -20,8 +20,7 @@ from orchestrator.gpu.device import GpuInfo
 from orchestrator.processes import Identity
 from orchestrator.records import Json, State
 from orchestrator.scheduler import admission, extending
-from orchestrator.scheduler.housekeeping import put_labels
-from orchestrator.scheduler.recurrence import series_of
+from orchestrator.scheduler.recurrence import newest_nights
 from orchestrator.scheduler.supervisor import Supervisor
 from orchestrator.scheduler.tickets import Ticket, Tie
 from orchestrator.scheduler.transitions import FINAL, check_resumable
@@ -44,6 +43,7 @@ class Controls:
         self._supervisor, self._queue = supervisor, supervisor.queue
         self._views, self._surveys, self._simulate = views, surveys, simulate
         self._planner = Planner()
+        supervisor.admit_night = self._admit_night
         self._surveying_all = ThreadPoolExecutor(2, thread_name_prefix="survey-all")
         self._bodies: defaultdict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(BODIES_AT_ONCE))
         self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -79,8 +79,13 @@ class Controls:
         async with self.reading(request) as submission:
             return await self._submit(peer_of(request), submission)
 
-    async def _present(self, wanted: Spec) -> tuple[list[GpuInfo], list[str]]:
+    async def _admit_night(self, spec: Json, simulate: str | None) -> admission.Study:
+        present, _ = ([], []) if simulate else await self._present(spec)
+        return await self._planner.plan(spec, simulate, present, self._supervisor.site.config)
+
+    async def _present(self, spec: Json) -> tuple[list[GpuInfo], list[str]]:
         """The GPUs that a spec names, and warnings of any that "all" misses."""
+        wanted = validate(Spec, {"gpus": spec.get("gpus", [0])})
         if self._simulate:
             return [], []
         if not wanted.all_gpus:
@@ -93,8 +98,7 @@ class Controls:
     async def drafting(self, peer: Peer, submission: Submission) -> AsyncIterator[tuple[list[Ticket], list[str]]]:
         """The tickets of a submission that has passed its checks, and its warnings. It keeps the user's turn."""
         identity, config = submission.identity(peer), self._supervisor.site.config
-        wanted = validate(Spec, {"gpus": submission.spec.get("gpus", [0])})
-        present, left_out = await self._present(wanted)
+        present, left_out = await self._present(submission.spec)
         async with self._turns[identity.uid]:
             study = await self._planner.plan(submission.spec, self._simulate, present, config)
             drafted = admission.make_tickets(
@@ -148,13 +152,11 @@ class Controls:
 
     async def _reopen(self, tickets: list[Ticket], uid: int, tie: Tie | None) -> None:
         self._check_quota(uid, tickets)
-        await self._queue.write(extending.record_specs, self._queue.store, tickets)
         await self._queue.flush()  # or a late write of how it ended could replace the new ticket
         for ticket in tickets:
             finished = self._queue.find(ticket.id)
             if finished is None or finished.id in self._queue.tickets or self._queue.spool.claimed(ticket.id):
                 raise UnavailableError(f"{ticket.label} changed while its extension was planned. Try again.")
-            put_labels(ticket, finished.name, finished.provenance.get("tags", []))  # root may have changed them
         for ticket in tickets:
             ticket.foreground, ticket.tied_to = False, tie
             self._supervisor.resume(ticket)
@@ -172,6 +174,7 @@ class Controls:
             if (fresh_env or ticket.foreground) and identity.uid == ticket.identity.uid:
                 ticket.renew_env(identity.env)
             ticket.foreground, ticket.tied_to = False, context.tie(peer)
+            self._queue.spool.withdraw(ticket.id, State.PAUSED)
             self._supervisor.resume(ticket)
 
     def _not_in_care(self, tickets: list[Ticket]) -> list[Ticket]:
@@ -179,9 +182,8 @@ class Controls:
 
     def _rest_of_series(self, tickets: list[Ticket]) -> list[Ticket]:
         """A card that skipped a recurrence is still in an earlier study, and must end with the others."""
-        series = {(ticket.identity.uid, series_of(ticket)) for ticket in tickets}
-        recurring = [ticket for ticket in self._queue.tickets.values() if ticket.recurs_at and ticket not in tickets]
-        return [ticket for ticket in recurring if (ticket.identity.uid, series_of(ticket)) in series]
+        recurring = {newest: None for ticket in tickets for newest in newest_nights(ticket, self._queue)}
+        return [ticket for ticket in recurring if ticket not in tickets]
 
     async def control(self, request: web.Request) -> Json:
         """A name acts on every sweep of its study that is on this node and has not ended for good."""
@@ -201,8 +203,8 @@ class Controls:
             state = State.PAUSED if action == "pause" else State.CANCELLED
             for ticket in open_ones:
                 if ticket in in_terminals:
-                    self._queue.spool.request_file(ticket.id).write_text(state)
+                    self._queue.spool.request(ticket.id, state)
                 else:
-                    self._supervisor.stop(ticket, state)
+                    self._supervisor.stop_for_good(ticket, state)
         statuses = [(await self._views.current(ticket, peer)).to_json() for ticket in tickets]
         return statuses[-1] | {"sweeps": statuses}

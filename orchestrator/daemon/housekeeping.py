@@ -41,10 +41,10 @@ class Housekeeping:
             for status in statuses:
                 labels.retag(status.tags)  # so that a refusal comes before any change
             for status in statuses:
-                tags = await queue.write(editing.relabel, queue.store, status.id, labels.name, labels.retag)
-                status.name, status.tags = labels.name or status.name, tags
+                now = await queue.write(editing.relabel, queue.store, status.id, labels.name, labels.retag)
+                status.name, status.tags = now.name, now.provenance["tags"]
                 if ticket := self._ticket(status.id):
-                    housekeeping.put_labels(ticket, labels.name, tags)
+                    ticket.take_labels(now)
                     if ticket.id in queue.tickets:
                         queue.touch(ticket)
                     else:

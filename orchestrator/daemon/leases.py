@@ -84,6 +84,7 @@ class TermsBody(SettingBody):
     for_uid: Id | None = None
     for_pid: Annotated[StrictInt, Field(gt=0, le=LARGEST_LIMIT)] | None = None
     resumes: Uuid | None = None
+    attach_if_allowed: list[Word] = Field([], max_length=64)
 
     def terms(self) -> Terms:
         return Terms(
@@ -97,6 +98,7 @@ class TermsBody(SettingBody):
             self.mechanism,
             for_pid=self.for_pid,
             resumes=self.resumes,
+            attach_if_allowed=self.attach_if_allowed,
         )
 
     def borrower(self, peer: Peer) -> Borrower:

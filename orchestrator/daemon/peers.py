@@ -38,7 +38,9 @@ class Peer:
 
     def view_of(self, sweep: Sweep) -> Json:
         is_own = self.uid in (0, os.geteuid()) or sweep.owner == user_name(self.uid)
-        return vars(sweep) if is_own else vars(sweep) | {"spec": for_others(sweep.spec)}
+        if is_own:
+            return vars(sweep)
+        return vars(sweep) | {"spec": for_others(sweep.spec), "provenance": for_others(sweep.provenance)}
 
     def must_own(self, ticket: Ticket) -> None:
         if not self.owns(ticket):

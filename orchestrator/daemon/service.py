@@ -139,12 +139,13 @@ async def serve(home: Home, site: Site, simulate: str | None) -> int:
         await _open_database(queue)
         await queue.adopt_spool(lambda ticket: bool(ticket.simulate) or not simulate)
         supervisor.leases.book.adopt_orphans()
+        app = application(supervisor, holds, simulate)
         serving = asyncio.create_task(supervisor.serve())
         if config.metrics.enabled:
             from orchestrator.daemon.metrics import serve_metrics
 
             await serve_metrics(supervisor)
-        api = web.AppRunner(application(supervisor, holds, simulate), access_log=None, shutdown_timeout=1)
+        api = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await api.setup()
         assert api.server
         connections = Connections(api.server, _uid_of)

@@ -1,6 +1,7 @@
 """The requests that only read. The spool answers for the database while that is away."""
 
 import contextlib
+from dataclasses import replace
 from typing import Any
 
 from aiohttp import web
@@ -19,6 +20,9 @@ from orchestrator.store import lookup
 from orchestrator.users import user_name
 
 QUICK_S = 1.0
+PATIENCE_S = 2.0
+LONG_PATIENCE_S = 6.0
+"""For listing the recent sweeps, and all."""
 LARGEST_ID = 2**31 - 1
 LARGEST_GPU = 2**15 - 1
 
@@ -35,8 +39,8 @@ class Views:
         """The count is read after the state, so that a sweep is never done with runs still to come."""
         status = self.of_ticket(ticket, peer)
         with contextlib.suppress(UnavailableError):
-            counted = await self._queue.ask(self._store.runs_done, ticket.id, patience_s=QUICK_S)
-            status.runs_done = counted or 0
+            recorded = await self._queue.ask(self._store.brief, ticket.id, patience_s=QUICK_S)
+            status.take_recorded(recorded or replace(ticket.record(), runs_done=0))
         return status
 
     def _of_record(self, sweep: Sweep, peer: Peer) -> Status:
@@ -47,7 +51,7 @@ class Views:
         if ticket is None:
             return Status.of(sweep)
         status = self.of_ticket(ticket, peer)
-        status.runs_done = sweep.runs_done
+        status.take_recorded(sweep)
         return status
 
     async def _resolve(self, request: web.Request) -> list[Sweep]:
@@ -90,14 +94,16 @@ class Views:
         return [(await self._status_of(sweep, peer)).to_json() for sweep in await self._resolve(request)]
 
     async def sweeps(self, request: web.Request) -> list[Json]:
+        """While the database is away this lists only the daemon's own queue, unless it is asked for the `whole`."""
         queue, peer, limit = self._queue, peer_of(request), number_in(request, "limit", 0)
         found = {ticket.id: self.of_ticket(ticket, peer) for ticket in queue.tickets.values()}
-        with contextlib.suppress(UnavailableError):
-            for sweep in await queue.ask(
-                self._store.sweeps, min(limit, LARGEST_ID) if limit > 0 else None, patience_s=QUICK_S
-            ):
+        whole = "whole" in request.query
+        patience_s = (PATIENCE_S if limit > 0 else LONG_PATIENCE_S) if whole else QUICK_S
+        with contextlib.nullcontext() if whole else contextlib.suppress(UnavailableError):
+            most = min(limit, LARGEST_ID) if limit > 0 else None
+            for sweep in await queue.ask(self._store.sweeps, most, patience_s=patience_s):
                 if sweep.id in found:
-                    found[sweep.id].runs_done = sweep.runs_done
+                    found[sweep.id].take_recorded(sweep)
                 else:
                     found[sweep.id] = Status.of(sweep) if sweep.state in ENDED else self._of_record(sweep, peer)
         return [status.to_json() for status in sorted(found.values(), key=lambda status: -status.created_at)]

@@ -60,6 +60,8 @@ class Terms:
     """The borrower's own process that starts the job, if that is not the one that asks."""
     resumes: str | None = None
     """The id of the borrower's lease that has ended and is to go on, with its record."""
+    attach_if_allowed: Sequence[str] = ()
+    """Those that the sweep whose answer is applied took for the job's. Where policy forbids it, they are left out."""
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ def _provenance(results: Results) -> Table:
     facts = {name: getattr(sweep, name) for name in ("id", "origin", "owner", "host", "gpu_uuid", "driver", "seed")}
     facts["energy sources"] = ", ".join(sorted(results.tally.energy_sources))
     facts["typical run-to-run variation"] = None if spread is None else f"{100 * spread:.2f}%"
-    for name, value in sweep.provenance.items():
+    for name, value in without_secrets(sweep.provenance).items():
         if value and name not in facts:
             facts[name] = json.dumps(value, ensure_ascii=False)
     facts["spec"] = json.dumps(without_secrets(sweep.spec), ensure_ascii=False)

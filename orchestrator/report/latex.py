@@ -55,6 +55,8 @@ class Column(NamedTuple):
     cells: Sequence[Cell]
     decimals: int | None = None
     """By default, enough for its smallest number."""
+    exact: bool = False
+    """Its numbers are the job's own, such as accuracies, and two that differ must not be printed alike."""
 
 
 def _character(character: str) -> str:
@@ -89,6 +91,13 @@ def _decimals(numbers: Sequence[Number]) -> int:
     return max(0, decimals)
 
 
+def _decimals_to_tell_apart(numbers: Sequence[Number], fewest: int) -> int:
+    values = {number.value for number in numbers}
+    most = max(fewest, MOST_DECIMALS)
+    distinct = len({round(value, most) for value in values})
+    return next(n for n in range(fewest, most + 1) if len({round(value, n) for value in values}) >= distinct)
+
+
 def _number(number: Number, decimals: int) -> str:
     value, width = number.value, number.half_width
     power = ""
@@ -107,6 +116,8 @@ def _number(number: Number, decimals: int) -> str:
 def _cells(column: Column) -> list[str]:
     numbers = [cell for cell in column.cells if isinstance(cell, Number)]
     decimals = _decimals(numbers) if column.decimals is None else column.decimals
+    if column.exact:
+        decimals = _decimals_to_tell_apart(numbers, decimals)
     return [
         _number(cell, decimals) if isinstance(cell, Number) else "--" if cell is None else escaped(cell)
         for cell in column.cells

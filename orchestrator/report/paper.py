@@ -15,7 +15,7 @@ from orchestrator.records import Json, Origin
 from orchestrator.report import latex
 from orchestrator.report.latex import Cell, Column, Number
 from orchestrator.report.selection import place_text, value_text
-from orchestrator.report.subject import Subject
+from orchestrator.report.subject import Subject, warnings_of
 
 NOTE_CHARACTERS = 90
 MARKS: dict[str, str] = {Origin.SIMULATED: "Simulated", Origin.REPLAYED: "Replayed", Origin.IMPORTED: "Imported"}
@@ -88,7 +88,7 @@ def _point_row(subject: Subject, summary: Summary) -> Row:
     if summary in subject.breaking:
         marks.append("breaks a limit")
     energy_j, time_s = (_number(summary.mean_of(name), summary.half_width(name)) for name in (ENERGY, TIME))
-    effect = Effect() if summary.baseline else effects.effect(summary, subject.baseline_of(summary))
+    effect = Effect() if summary.baseline else effects.effect(*subject.compared[summary])
     text = f"{setting} ({', '.join(marks)})" if marks else str(setting)
     return Row(subject, summary.point.params, text, energy_j, time_s, _number(summary.mean_of(POWER)), effect)
 
@@ -103,7 +103,7 @@ def _goal_note(subjects: Sequence[Subject]) -> str:
 def points(subjects: Sequence[Subject]) -> str:
     rows = [_point_row(subject, summary) for subject in subjects for summary in subject.places]
     marked = any(s.wins(summary) or summary in s.breaking for s in subjects for summary in s.places)
-    return _tabular(subjects, rows, "Setting", [_goal_note(subjects)] if marked else [])
+    return _tabular(subjects, rows, "Setting", [_goal_note(subjects), *warnings_of(subjects)] if marked else [])
 
 
 def best(subjects: Sequence[Subject]) -> str:
@@ -117,8 +117,8 @@ def best(subjects: Sequence[Subject]) -> str:
             setting = str(winner.point.setting)
             rows.append(Row(subject, params | winner.point.params, setting, energy_j, time_s, power_w, winner.effect))
     if any(winner and winner.basis == Basis.CURVE for subject in subjects for _, winner in subject.answers()):
-        notes.append("Figures also rest on a fit through neighbouring settings.")
-    return _tabular(subjects, rows, "Best", notes)
+        notes.append("Saving and slowdown also rest on a fit through neighbouring settings.")
+    return _tabular(subjects, rows, "Best", notes + warnings_of(subjects))
 
 
 def _cell(value: object) -> Cell:
@@ -145,7 +145,7 @@ def columns_of(subjects: Sequence[Subject], names: Sequence[str], rows: Sequence
         whole = name in knobs and all(value is None or value % 1 == 0 for value in values)
         decimals = 0 if whole else 1 if name.endswith("_pct") and name in headings else None
         title, own_unit = headings.get(name, (name, ""))
-        columns.append(Column(title, own_unit, list(map(_cell, values)), decimals))
+        columns.append(Column(title, own_unit, list(map(_cell, values)), decimals, exact=name not in headings))
     sweeps = [row.get("sweep") for row in rows]
     starts = [at for at, (above, own) in enumerate(itertools.pairwise(sweeps), 1) if above != own]
     return latex.tabular(columns, _origin_notes(subjects), starts if len(starts) + 1 < len(rows) else ())

@@ -63,10 +63,10 @@ def fleet_lines(fleet: Fleet) -> list[str]:
         spread += f" and {fleet.energy_spread_pct:.2f}% in energy"
     if fleet.repeat_spread_pct is not None:
         spread += f", and one card's repeats by {fleet.repeat_spread_pct:.2f}% in time"
-    lines = [f"{spread} (coefficients of variation).", f"The worst card is {fleet.cards[0]}."]
-    outliers = fleet.outliers
+    lines = [f"{spread} (coefficients of variation).", f"The worst card is {fleet.worst}."]
+    outliers = sorted(fleet.outliers, key=lambda card: card is not fleet.worst)
     for card in outliers[:OUTLIERS_NAMED]:
-        which = "It is an outlier" if card is fleet.cards[0] else f"Outlier: {card}"
+        which = "It is an outlier" if card is fleet.worst else f"Outlier: {card}"
         lines.append(f"{which}. Likely cause: {card.cause} ({card.evidence}).")
     if len(outliers) > OUTLIERS_NAMED:
         lines.append(f"The table has {len(outliers) - OUTLIERS_NAMED} more outliers.")
@@ -87,7 +87,7 @@ def exceptions(advice: Advice) -> Table:
         for one in advice.exceptions
         if one.at_own
     ]
-    title = f"Exceptions: at the default, each of these would be over {advice.max_slowdown_pct or 0:g}% slower"
+    title = f"Exceptions: at the default, each of these may be over {advice.max_slowdown_pct or 0:g}% slower"
     return Table(title, ["application", "its own setting", "energy saving", "slowdown"], rows)
 
 

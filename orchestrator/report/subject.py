@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from orchestrator.analysis import effects, finite
 from orchestrator.analysis.answer import Recommendation, Winner, title_of
-from orchestrator.analysis.goal import goal_of, keeps_limits, limits_of
+from orchestrator.analysis.contest import Contest
+from orchestrator.analysis.goal import goal_of, limits_of
 from orchestrator.analysis.intervals import relative_variance
+from orchestrator.analysis.points import comparisons
 from orchestrator.analysis.quantities import ENERGY, OURS, POWER, TIME, number, unit_of_work
 from orchestrator.analysis.study import card_names
 from orchestrator.analysis.summary import Summary, baselines, metric_names
@@ -158,15 +160,20 @@ class Subject:
 
     @cached_property
     def breaking(self) -> set[Summary]:
-        """The points whose means break a limit of the goal."""
-        if self.goal.max_slowdown_pct is None and not limits_of(self.goal):
+        """The points whose means break a limit of the goal, or at which the job fails more than at the baseline."""
+        has_failures = any(summary.failures for summary in self.places)
+        if self.goal.max_slowdown_pct is None and not limits_of(self.goal) and not has_failures:
             return set()
-        means = {summary: summary.mean for summary in [*self.places, *self._baselines.values()]}
-        return {
-            summary
-            for summary in self.places
-            if not keeps_limits(self.goal, means[summary], means[base] if (base := self.baseline_of(summary)) else {})
-        }
+        contest = Contest([evidence for evidence, _ in self.compared.values()], self.goal)
+        return {summary for summary in self.places if contest.breaks_a_limit(self.compared[summary][0])}
+
+    @cached_property
+    def compared(self) -> dict[Summary, tuple[Summary, Summary | None]]:
+        return comparisons(self.results.summaries)
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.recommendation.warnings if self.recommendation else []
 
     @cached_property
     def measures(self) -> dict[str, Measure]:
@@ -252,6 +259,11 @@ class Subject:
         if normalised:
             bounds = [(round(100 * value / level, 9), label) for value, label in bounds] if level else []
         return [Level(value, label, is_limit=True) for value, label in bounds if drawable(value) is not None]
+
+
+def warnings_of(subjects: Sequence[Subject]) -> list[str]:
+    """Each after its sweep's label, if there are several sweeps."""
+    return [f"{one.label}: {text}" if len(subjects) > 1 else text for one in subjects for text in one.warnings]
 
 
 def plural(unit: str) -> str:

@@ -7,9 +7,10 @@ from orchestrator.analysis import finite
 from orchestrator.analysis.answer import Answer, Recommendation, Windows
 from orchestrator.analysis.compare import Comparison, Difference
 from orchestrator.analysis.goal import goal_of, limits_of
+from orchestrator.analysis.points import comparisons
 from orchestrator.analysis.pooled import Pooled
 from orchestrator.analysis.quantities import ENERGY, POWER, TIME, unit_of_work
-from orchestrator.analysis.summary import Summary, baselines, change_pct, metric_names, saving_pct
+from orchestrator.analysis.summary import Summary, change_pct, metric_names, saving_pct
 from orchestrator.analysis.tally import Tally
 from orchestrator.records import Json, Params, Point, Run, Sweep, params_text
 from orchestrator.spec.model import ENERGY_PER_TOKEN
@@ -75,14 +76,13 @@ def _point_label(summary: Summary, varied: set[str]) -> str:
     return f"{label} {params_text({name: value for name, value in summary.point.params.items() if name in varied})}"
 
 
-def points(sweep: Sweep, summaries: Sequence[Summary]) -> Table:
+def points(sweep: Sweep, summaries: list[Summary]) -> Table:
     shown = _shown_metrics(sweep, summaries)
-    references = baselines(summaries)
+    compared = comparisons(summaries)
     first = summaries[0].point.params if summaries else {}
     varied = {name for summary in summaries for name, value in summary.point.params.items() if first.get(name) != value}
     rows: list[list[Cell]] = []
     for summary in summaries:
-        baseline = references.get(summary.place.params_key)
         rows.append(
             [
                 _point_label(summary, varied),
@@ -90,8 +90,8 @@ def points(sweep: Sweep, summaries: Sequence[Summary]) -> Table:
                 summary.mean_of(TIME),
                 _with_spread(summary.mean_of(ENERGY), summary.half_width(ENERGY)),
                 summary.mean_of(POWER),
-                _change_text(summary, saving_pct(summary, baseline)),
-                _change_text(summary, change_pct(summary, baseline, TIME)),
+                _change_text(summary, saving_pct(*compared[summary])),
+                _change_text(summary, change_pct(*compared[summary], TIME)),
                 *map(summary.mean_of, shown),
                 " ".join(summary.flags()),
             ]
@@ -105,7 +105,7 @@ def points(sweep: Sweep, summaries: Sequence[Summary]) -> Table:
     return Table(title, columns, rows)
 
 
-def least_energy_points(sweep: Sweep, summaries: Sequence[Summary], count: int) -> Table:
+def least_energy_points(sweep: Sweep, summaries: list[Summary], count: int) -> Table:
     """The rows of `points` for the baselines and the points with least energy."""
     table = points(sweep, summaries)
     lowest = set(sorted(summaries, key=lambda summary: (not summary.baseline, summary.mean_of(ENERGY) or 0))[:count])

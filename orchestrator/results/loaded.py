@@ -6,10 +6,12 @@ from functools import cached_property
 from typing import Any
 
 from orchestrator.analysis.answer import Recommendation, title_of
-from orchestrator.analysis.best import Question, points_of, recommend
+from orchestrator.analysis.best import Question, notes_on_runs, recommend
+from orchestrator.analysis.compare import Measured
 from orchestrator.analysis.finite import finite_run
 from orchestrator.analysis.goal import goal_of, objective_key
-from orchestrator.analysis.quantities import ENERGY
+from orchestrator.analysis.points import points_of
+from orchestrator.analysis.quantities import ENERGY, counted_by_rate
 from orchestrator.analysis.study import Digest
 from orchestrator.analysis.summary import Summary
 from orchestrator.analysis.tally import Tally
@@ -46,11 +48,19 @@ class Results:
 
     @cached_property
     def summaries(self) -> list[Summary]:
-        return points_of(self.attempts)
+        return points_of(self.attempts, by_rate=counted_by_rate(self.sweep))
 
     @property
     def tally(self) -> Tally:
         return Tally.of(self.attempts, self.summaries)
+
+    @property
+    def notes_on_runs(self) -> list[str]:
+        return notes_on_runs(self.sweep, self.attempts, self.summaries, self.tally)
+
+    @property
+    def measured(self) -> Measured:
+        return Measured(self.summaries, self.tally)
 
     def baseline_runs(self) -> list[Run]:
         """The last run of each baseline."""
@@ -155,12 +165,16 @@ class Study(Results):
         return self._digested().tally
 
     @property
+    def notes_on_runs(self) -> list[str]:
+        return self._digested().notes_on_runs()
+
+    @property
     def points(self) -> list[Json]:
         """One row for each point of each card."""
         return [
             row | {"gpu_uuid": sweep.gpu_uuid}
             for sweep, runs in self.cards()
-            for row in rows.point_rows(sweep, points_of(runs))
+            for row in rows.point_rows(sweep, points_of(runs, by_rate=counted_by_rate(sweep)))
         ]
 
     def _answer(self, question: Question) -> Recommendation:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from orchestrator.analysis.effects import PerUnit, mean_reading
+from orchestrator.analysis.points import comparisons
 from orchestrator.analysis.pooled import Pooled
-from orchestrator.analysis.quantities import ENERGY, POWER, TIME
-from orchestrator.analysis.summary import Summary, baselines, change_pct, metric_names, saving_pct
+from orchestrator.analysis.quantities import ACTIVE, ENERGY, POWER, TIME, counted_by_rate, mean_of, window_quantities
+from orchestrator.analysis.summary import Summary, change_pct, metric_names, saving_pct
 from orchestrator.knobs import every_knob
 from orchestrator.records import RUN_COLUMNS, Json, Run, Sweep
 
@@ -57,15 +57,13 @@ def run_rows(sweep: Sweep, runs: Sequence[Run], columns: Sequence[str]) -> list[
     return rows
 
 
-def point_rows(sweep: Sweep, summaries: Sequence[Summary]) -> list[Json]:
+def point_rows(sweep: Sweep, summaries: list[Summary]) -> list[Json]:
     """One row for each point. Energy and time are per unit of work where work is counted."""
-    references = baselines(summaries)
-    per_unit = PerUnit(sweep)
-    active_readings = {"active_time_s": per_unit.active_time_s, "active_energy_j": per_unit.active_energy_j}
+    compared, by_rate = comparisons(summaries), counted_by_rate(sweep)
+    active_names = dict(zip(("active_energy_j", "active_time_s"), ACTIVE, strict=True))
     active_columns = our_active_columns(sweep, [run for summary in summaries for run in summary.runs])
     rows = []
     for summary in summaries:
-        baseline = references.get(summary.place.params_key)
         row = {
             "sweep": sweep.id,
             "simulated": sweep.simulated,
@@ -80,8 +78,8 @@ def point_rows(sweep: Sweep, summaries: Sequence[Summary]) -> list[Json]:
             "energy_ci_j": summary.half_width(ENERGY),
             "power_w": summary.mean_of(POWER),
             "power_ci_w": summary.half_width(POWER),
-            "energy_saving_pct": saving_pct(summary, baseline),
-            "slowdown_pct": change_pct(summary, baseline, TIME),
+            "energy_saving_pct": saving_pct(*compared[summary]),
+            "slowdown_pct": change_pct(*compared[summary], TIME),
             "achieved_mhz": summary.mean_of("achieved_mhz"),
             "flags": ";".join(summary.flags()),
         }
@@ -89,6 +87,7 @@ def point_rows(sweep: Sweep, summaries: Sequence[Summary]) -> list[Json]:
         if isinstance(summary, Pooled):
             row["cards"] = summary.count
         else:
-            row |= {name: mean_reading(summary, active_readings[name]) for name in active_columns}
+            windows = [window_quantities(run, by_rate) for run in summary.runs]
+            row |= {name: mean_of(windows, active_names[name]) for name in active_columns}
         rows.append(row)
     return rows

@@ -61,7 +61,13 @@ class Remote:
         self.client = client
 
     def statuses(self, limit: int) -> list[Status]:
-        return [Status.from_json(status) for status in self.client.call("sweeps", limit=limit)]
+        try:
+            found = self.client.call("sweeps", limit=limit, whole=1)
+        except UnavailableError as error:
+            if not (found := self.client.call("sweeps", limit=limit)):
+                raise
+            warnings.warn(f"Only the daemon's queue is listed. {error}", SweepctlWarning, stacklevel=2)
+        return [Status.from_json(status) for status in found]
 
     def study(self, reference: str) -> list[Status]:
         try:
@@ -148,7 +154,7 @@ class Local:
         if ticket is None:
             return Status.of(sweep)
         status = self.spool.status_from_outside(ticket)
-        status.runs_done = sweep.runs_done
+        status.take_recorded(sweep)
         return status
 
     def statuses(self, limit: int) -> list[Status]:

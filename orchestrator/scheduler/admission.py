@@ -19,7 +19,7 @@ from orchestrator.processes import Identity
 from orchestrator.records import Json, Origin, new_id
 from orchestrator.scheduler import gate
 from orchestrator.scheduler.spool import Spool
-from orchestrator.scheduler.tickets import Ticket, derived_id
+from orchestrator.scheduler.tickets import Series, Ticket, derived_id
 from orchestrator.scheduler.timetable import set_times
 from orchestrator.spec import builtins
 from orchestrator.spec.limits import check_size
@@ -116,6 +116,7 @@ class Draft:
 class Study:
     """A submission that has passed its checks."""
 
+    spec: Json
     simulate: str | None
     drafts: list[Draft]
     warnings: list[str]
@@ -135,7 +136,7 @@ def preflight(
         for plan in plans
     ]
     warnings = list(dict.fromkeys(warning for plan in plans for warning in plan.warnings))
-    return Study(simulate, drafts, warnings)
+    return Study(shared, simulate, drafts, warnings)
 
 
 @functools.cache
@@ -162,28 +163,37 @@ def _id_for(key: str, spool: Spool) -> str:
     return without_node if spool.load(without_node) else derived_id(f"{spool.place}/{key}")
 
 
+def make_ticket(
+    sweep_id: str, draft: Draft, simulate: str | None, identity: Identity, study_id: str, foreground: bool
+) -> Ticket:
+    return Ticket(
+        id=sweep_id,
+        name=draft.spec["name"],
+        spec=draft.spec,
+        gpus=draft.gpus,
+        seed=draft.spec.get("seed", secrets.randbelow(2**31)),
+        identity=replace(identity),
+        owner=identity.name,
+        created_at=time.time(),
+        runs_planned=draft.runs,
+        foreground=foreground,
+        simulate=simulate,
+        provenance=_provenance(draft, simulate, study_id),
+    )
+
+
 def make_tickets(
     study: Study, identity: Identity, spool: Spool, foreground: bool, key: str | None, study_id: str | None
 ) -> list[Ticket]:
     """With a `key`, asking again gives the same ids. A `study_id` joins sweeps that are submitted node by node."""
     study_id = study_id or new_id()
+    series = Series(study_id, study.spec, [gpu.uuid for draft in study.drafts for gpu in draft.gpus])
     tickets = []
     for number, draft in enumerate(study.drafts):
-        ticket = Ticket(
-            id=_id_for(f"{identity.uid}/{key}/{number}", spool) if key else new_id(),
-            name=draft.spec["name"],
-            spec=draft.spec,
-            gpus=draft.gpus,
-            seed=draft.spec.get("seed", secrets.randbelow(2**31)),
-            identity=replace(identity),
-            owner=identity.name,
-            created_at=time.time(),
-            runs_planned=draft.runs,
-            foreground=foreground,
-            simulate=study.simulate,
-            provenance=_provenance(draft, study.simulate, study_id),
-        )
+        sweep_id = _id_for(f"{identity.uid}/{key}/{number}", spool) if key else new_id()
+        ticket = make_ticket(sweep_id, draft, study.simulate, identity, study_id, foreground)
         set_times(ticket, ticket.created_at)
+        ticket.series = series if ticket.recurs_at else None
         tickets.append(ticket)
     return tickets
 

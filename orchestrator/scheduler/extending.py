@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from orchestrator.errors import DeniedError, InputError
 from orchestrator.gpu.device import GpuInfo, select
 from orchestrator.processes import Identity
-from orchestrator.records import ACTIVE, Json, State
+from orchestrator.records import ACTIVE, Json, Labelled, State
 from orchestrator.scheduler import admission
 from orchestrator.scheduler.tickets import Ticket
 from orchestrator.search.history import Sitting
@@ -14,7 +14,7 @@ from orchestrator.spec.extension import Additions, plan_extension
 from orchestrator.spec.load import validate
 from orchestrator.spec.model import Spec
 from orchestrator.spec.policy import Config, knob_values
-from orchestrator.store.store import Store
+from orchestrator.units import cell_text
 
 FIRST_SITTING_ONLY = ("start_at", "stop_by", "cron")
 """The other keys of [schedule] hold for an extension too."""
@@ -31,6 +31,8 @@ class Wish:
     simulate: str | None
     last_sitting: Sitting
     additions: Json
+    present: list[GpuInfo]
+    """The same cards as they are set now."""
 
 
 @dataclass
@@ -79,8 +81,13 @@ def _cards_now(ticket: Ticket, present: list[GpuInfo], accept_changes: bool) -> 
     if ticket.simulate:
         return ticket.gpus
     gpus = []
-    for gpu in ticket.gpus:
+    for gpu, found in zip(ticket.gpus, ticket.provenance["gpus"], strict=True):
         now = select(present, gpu.uuid)
+        if now.power_limit_w != found.get("power_limit_w") and not accept_changes:
+            raise InputError(
+                f"{now} now has a limit of {cell_text(now.power_limit_w)} W, and {ticket.label} was measured against "
+                f"one of {cell_text(found.get('power_limit_w'))} W. Run it anew, or mix them with --accept-changes."
+            )
         if (gpu.driver, gpu.name) != (now.driver, now.name) and not accept_changes:
             raise InputError(
                 f"{now} now has driver {now.driver}, and {ticket.label} was measured with {gpu.driver}. "
@@ -94,7 +101,9 @@ def wish_for(
     ticket: Ticket, recorded_spec: Json, additions: Json, env: dict[str, str], present: list[GpuInfo], accept: bool
 ) -> Wish:
     spec, gpus = _with_env(ticket, recorded_spec, env), _cards_now(ticket, present, accept)
-    return Wish(spec, gpus, ticket.simulate, Sitting.from_json(ticket.provenance.get("extension", {})), additions)
+    sitting = Sitting.from_json(ticket.provenance.get("extension", {}))
+    now = gpus if ticket.simulate else [select(present, uuid) for uuid in ticket.uuids]
+    return Wish(spec, gpus, ticket.simulate, sitting, additions, now)
 
 
 def preflight(wish: Wish, config: Config, for_daemon: bool) -> Reopening:
@@ -106,7 +115,7 @@ def preflight(wish: Wish, config: Config, for_daemon: bool) -> Reopening:
     plan, runs = extension.after, extension.runs
     named = tuple(dict.fromkeys([*wish.last_sitting.settings, *extension.named]))
     plan = replace(plan, settings=list(dict.fromkeys([*plan.settings, *named])))  # all that may be set
-    admission.check(plan, config, for_daemon)
+    admission.check(replace(plan, gpus=wish.present), config, for_daemon)
     draft = admission.Draft(plan.spec.to_json(), plan.gpus, runs, knob_values(plan.settings))
     sitting = Sitting(wish.last_sitting.number + 1, named, extension.more_repeats)
     warnings = plan.warnings if runs else [f"{spec.name} has all of that already, so nothing is measured."]
@@ -138,9 +147,16 @@ def reopened(ticket: Ticket, reopening: Reopening, recorded_spec: Json, caller: 
         stop_by=None,
         warnings=[],
         provenance=ticket.provenance | changes,
+        before_extension={name: getattr(ticket, name) for name in ("spec", "runs_done", "provenance")},
     )
 
 
-def record_specs(store: Store, tickets: list[Ticket]) -> None:
-    for ticket in tickets:
-        store.update_sweep(ticket.id, spec=ticket.record().spec)
+def drop_extension(ticket: Ticket) -> bool:
+    """Make a sweep what it was before its extension, if that has measured nothing. Says whether it did."""
+    before = ticket.before_extension
+    if before is None or ticket.runs_done != before["runs_done"]:
+        return False
+    labels = Labelled.of(ticket.name, ticket.provenance)
+    ticket.spec, ticket.provenance, ticket.runs_planned = before["spec"], before["provenance"], ticket.runs_done
+    ticket.take_labels(labels)
+    return True

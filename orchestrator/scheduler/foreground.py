@@ -51,7 +51,7 @@ class Foreground:
 
     def stop(self, tickets: list[Ticket], state: State) -> None:
         """Pause or cancel sweeps that nothing supervises."""
-        self._supervise_claimed(tickets, lambda ticket: self.supervisor.stop(ticket, state), lambda _: None)
+        self._supervise_claimed(tickets, lambda ticket: self.supervisor.stop_for_good(ticket, state), lambda _: None)
 
     def _claim(self, ticket: Ticket, claims: contextlib.ExitStack) -> None:
         try:
@@ -61,9 +61,9 @@ class Foreground:
         if claim is None:
             raise InputError(f"{ticket.label} is already running in another terminal.")
         claims.enter_context(claim)
-        for path in (self.spool.request_file(ticket.id), self.spool.status_file(ticket.id)):
-            path.unlink(missing_ok=True)
-            claims.callback(path.unlink, missing_ok=True)
+        self.spool.withdraw(ticket.id, State.PAUSED)
+        self.spool.status_file(ticket.id).unlink(missing_ok=True)
+        claims.callback(self.spool.status_file(ticket.id).unlink, missing_ok=True)
         ticket.foreground, ticket.tied_to = True, None
 
     @contextlib.contextmanager
@@ -135,17 +135,14 @@ class Foreground:
         os.kill(os.getpid(), signal.SIGSTOP)
         suspended, self._suspending = self._suspending, []
         for ticket in suspended:
-            if ticket.state == State.PAUSED and not ticket.overdue:
+            if ticket.state == State.PAUSED and not ticket.overdue and not self.spool.requested(ticket.id):
                 self.supervisor.resume(ticket)
         self._take_requests(suspended)
 
     def _take_requests(self, tickets: list[Ticket]) -> None:
         for ticket in tickets:
-            with contextlib.suppress(OSError, InputError):
-                path = self.spool.request_file(ticket.id)
-                if (state := path.read_text()) in (State.PAUSED, State.CANCELLED):
-                    path.unlink()
-                    self.supervisor.stop(ticket, State(state))
+            if (state := self.spool.requested(ticket.id)) and not ticket.heeds(state):
+                self.supervisor.stop(ticket, state)
 
     def _publish(self, statuses: list[Status]) -> None:
         for status in statuses:

@@ -93,12 +93,6 @@ def check_unclaimed(status: Status, spool: Spool) -> None:
         raise InputError(f"{status.label} is running in the foreground of another terminal. Do this once it has ended.")
 
 
-def put_labels(ticket: Ticket, name: str | None, tags: list[str]) -> None:
-    ticket.provenance = ticket.provenance | {"tags": tags}
-    if name is not None:
-        ticket.name, ticket.spec = name, ticket.spec | {"name": name}
-
-
 def check_hook_ended(ticket: Ticket | None) -> None:
     if ticket is not None and ticket.hook_due:
         raise InputError(f"The on_end command of {ticket.label} has yet to end. Try again then.")

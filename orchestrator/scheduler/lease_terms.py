@@ -41,6 +41,11 @@ def check_borrower(terms: Terms, borrower: Borrower, policy: Policy) -> None:
         )
 
 
+def attached(terms: Terms, borrower: Borrower, policy: Policy) -> list[int | str]:
+    may_attach = borrower.privileged or policy.allow_attaching_others
+    return [*terms.attach, *(terms.attach_if_allowed if may_attach else ())]
+
+
 def job_pid(terms: Terms, borrower: Borrower) -> int | None:
     """Every descendant of that process is welcome on the GPUs, so it must be the borrower's own."""
     with contextlib.suppress(psutil.Error):

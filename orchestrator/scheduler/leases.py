@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from orchestrator.errors import DeniedError, InputError, LeaseEndedError, NotFoundError, UnavailableError
 from orchestrator.lease.events import Cause, Ended, Event
-from orchestrator.lease.records import Account, LeaseRecord, Lent, Terms
+from orchestrator.lease.records import Account, LeaseKind, LeaseRecord, Lent, Terms
 from orchestrator.records import State
 from orchestrator.scheduler import lease_terms
 from orchestrator.scheduler.backoff import Backoff
@@ -21,6 +21,7 @@ BRIEF_WAIT_S = 5.0
 """Even without `wait`, a lease waits this long for a GPU whose user is only trying it, or is giving it back."""
 CANCELLED = "It was cancelled."
 HINT = "Add --wait to queue for it."
+ATTACH_HINT = "If that is a server which does this job's work, add --attach NAME. Add --wait to queue for it."
 
 
 class Claim(NamedTuple):
@@ -114,7 +115,7 @@ class Leases:
             self._backoff.pause([tenancy.record.id], ended.reason, time.time())
             tenancy.wait(ended.reason)
         else:
-            self._finish(tenancy, replace(ended, reason=f"{ended.reason} {HINT}"))
+            self._finish(tenancy, replace(ended, reason=f"{ended.reason} {ATTACH_HINT}"))
         self._wake()
 
     def _finish(self, tenancy: Tenancy, ended: Ended) -> None:
@@ -129,6 +130,13 @@ class Leases:
         if tenancy.holder is None:
             self._finish(tenancy, Ended(cause, reason))
             self._wake()
+
+    def end_sweeps_of(self, uid: int, uuids: list[str], reason: str) -> None:
+        """End the lease through which a user's own process sweeps these GPUs."""
+        for tenancy in list(self.tenancies.values()):
+            terms = tenancy.terms
+            if tenancy.holder and (terms.kind, tenancy.borrower.uid, list(terms.gpus)) == (LeaseKind.SWEEP, uid, uuids):
+                self.end(tenancy, Cause.REVOKED, reason)
 
     def look_around(self) -> None:
         """Attend to what sends no event: the time, and the policy."""

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.errors import SweepctlError, UnavailableError
 from orchestrator.records import ENDED, State, without_output
@@ -45,11 +45,19 @@ class Live:
         self.unresponsive = True
 
 
+class Turn(NamedTuple):
+    number: int
+    reason: str | None
+    """What has its GPU, or is ahead of it."""
+
+
 class Queue:
     def __init__(self, spool: Spool, store: Store) -> None:
         self.spool, self.store = spool, store
         self.tickets: dict[str, Ticket] = {}
         self.live: dict[str, Live] = {}
+        self.turns: dict[str, Turn] = {}
+        """Of the sweeps that wait, as of the supervisor's last look. None of it is stored."""
         self.database_problem: str | None = None
         self.lease_problem: str | None = None
         self.incidents: deque[str] = deque(maxlen=20)
@@ -175,10 +183,18 @@ class Queue:
         else:
             self.lease_problem = None
 
+    async def record(self, ticket: Ticket) -> None:
+        """Write a ticket's state to the database, and take its name and tags from there."""
+        has_ended = ticket.state in ENDED
+        was_deleted_if_missing = has_ended and ticket.end_recorded
+        if labels := await self.write(self.store.put_state, ticket.record(), may_add=not was_deleted_if_missing):
+            ticket.take_labels(labels)
+        ticket.end_recorded = has_ended
+
     async def _mirror(self, ticket: Ticket) -> None:
         lasting = self._behind.pop(ticket.id)
         try:
-            await self.write(self.store.put_state, ticket.record())
+            await self.record(ticket)
             ticket.mirrored = ticket.id not in self._behind
             if lasting:
                 self.spool.save(ticket)
@@ -197,6 +213,8 @@ class Queue:
         if ticket.id not in self.tickets:
             return self.spool.status_from_outside(ticket)
         status, live = ticket.status(), self.live.get(ticket.id)
+        if ticket.state in NOT_STARTED and (turn := self.turns.get(ticket.id)):
+            status.turn, status.reason = turn.number, status.reason or turn.reason
         if live is None:
             return status
         status.point = live.point

@@ -3,21 +3,24 @@
 import contextlib
 import fcntl
 import json
+import os
 import re
 import socket
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 from orchestrator.errors import SweepctlError
 from orchestrator.gpu.journal import journalled_uuids
-from orchestrator.paths import Home, write_durably
+from orchestrator.paths import Home, sync_to_disk, write_durably
 from orchestrator.records import ACTIVE, State, Sweep
 from orchestrator.scheduler.tickets import Ticket
 from orchestrator.status import Status
 
 DAEMON = "daemon"
 """The name of the claim that a running daemon holds. A foreground sweep's claim is named by its id."""
+REQUESTS = (State.CANCELLED, State.PAUSED)
 DAEMON_AWAY = "the daemon is not running"
 
 
@@ -54,6 +57,8 @@ class Spool:
             data["identity"]["env"] = {}  # whoever resumes it brings their own
         self._home.private("spool")
         write_durably(self._path(ticket.id), data)
+        for request in filter(ticket.heeds, REQUESTS):
+            self.withdraw(ticket.id, request)
 
     def load(self, sweep_id: str) -> Ticket | None:
         """None if the sweep is not this home's, or its spool is closed to this user."""
@@ -61,7 +66,7 @@ class Spool:
             return None
         path = self._path(sweep_id)
         try:
-            return Ticket.from_json(json.loads(path.read_text()))
+            return self._with_request(Ticket.from_json(json.loads(path.read_text())))
         except OSError:
             return None
         except (ValueError, TypeError, LookupError, AttributeError):
@@ -69,6 +74,21 @@ class Spool:
                 f"The spool file {path} is damaged, so {sweep_id} cannot go on. Its finished runs are kept. "
                 "Put the file back from a backup and resume, or delete it and submit the sweep anew."
             ) from None
+
+    def _with_request(self, ticket: Ticket) -> Ticket:
+        """A pause or a cancellation holds although nobody could record it, as on a full disk, or lived to."""
+        request = self.requested(ticket.id)
+        if ticket.foreground and ticket.wanted and ticket.wanted.state == State.CANCELLED:
+            request = State.CANCELLED
+        if request is None or self.claimed(ticket.id):
+            return ticket
+        ticket.wanted, ticket.mirrored = None, False
+        if request == State.CANCELLED:
+            ticket.recurs_at = None
+        if not ticket.heeds(request):
+            ticket.state, ticket.reason = request, None
+            ticket.ended_at = time.time() if request == State.CANCELLED else None
+        return ticket
 
     def remove(self, sweep_id: str) -> None:
         self._path(sweep_id).unlink(missing_ok=True)
@@ -103,9 +123,19 @@ class Spool:
                 return True
         return False
 
-    def request_file(self, sweep_id: str) -> Path:
-        """Where another terminal asks a foreground sweep to pause or cancel."""
-        return self._home.private("live") / f"{sweep_id}.request"
+    def _request_file(self, sweep_id: str, state: State) -> Path:
+        return self._path(sweep_id).with_suffix(f".{state}")
+
+    def request(self, sweep_id: str, state: State) -> None:
+        """Ask whoever supervises a sweep, now or later, to pause or cancel it. An empty file fits on a full disk."""
+        self._request_file(sweep_id, state).touch(mode=0o600)
+        sync_to_disk(self._home.private("spool"))
+
+    def requested(self, sweep_id: str) -> State | None:
+        return next((state for state in REQUESTS if os.path.exists(self._request_file(sweep_id, state))), None)
+
+    def withdraw(self, sweep_id: str, state: State) -> None:
+        self._request_file(sweep_id, state).unlink(missing_ok=True)
 
     def status_file(self, sweep_id: str) -> Path:
         """Where a foreground sweep tells other terminals what it is doing."""

@@ -17,20 +17,21 @@ from orchestrator import processes
 from orchestrator.errors import InputError, SweepctlError, UnavailableError
 from orchestrator.gpu import standing
 from orchestrator.paths import Home
-from orchestrator.records import ACTIVE, ENDED, Json, Setting, State
+from orchestrator.records import ACTIVE, COUNTED, ENDED, Json, Setting, State
 from orchestrator.scheduler import gate, timetable, transitions
 from orchestrator.scheduler.backoff import Backoff
+from orchestrator.scheduler.extending import drop_extension
 from orchestrator.scheduler.hook import run_hook
 from orchestrator.scheduler.lease_book import Book
 from orchestrator.scheduler.leases import Claim, Leases
 from orchestrator.scheduler.quarantine import Quarantine
-from orchestrator.scheduler.queue import Live, Queue
-from orchestrator.scheduler.recurrence import recur
+from orchestrator.scheduler.queue import NOT_STARTED, Live, Queue, Turn
+from orchestrator.scheduler.recurrence import Admit, fire
 from orchestrator.scheduler.runner_process import RUNNER, Ending, RunnerProcess
 from orchestrator.scheduler.site import Site
 from orchestrator.scheduler.spool import DAEMON_AWAY, interrupted
 from orchestrator.scheduler.tenancy import Lending, Tenancy
-from orchestrator.scheduler.tickets import OVERDUE, Change, Ticket
+from orchestrator.scheduler.tickets import MOST_WARNINGS, OVERDUE, Change, Ticket
 from orchestrator.scheduler.timetable import Slot, Wait
 from orchestrator.scheduler.transitions import Rest, Situation
 from orchestrator.status import quarantine_text
@@ -40,7 +41,6 @@ from orchestrator.sweep.messages import Order, Outcome
 LOOK_AROUND_S = 0.5
 """How often we look at what sends no event: tied processes, the configuration file and the database."""
 RETRY_S = 2.0
-MOST_WARNINGS = 20
 HOLD_CHANGED = "a hold on its GPU has changed"
 log = logging.getLogger("sweepctl")
 log.addHandler(logging.NullHandler())  # only the daemon keeps a log
@@ -80,6 +80,8 @@ class Supervisor:
         self._runners: dict[str, RunnerProcess] = {}
         self._holds_at_start: dict[str, list[Setting]] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
+        self.admit_night: Admit | None = None
+        """How the daemon plans a series' next night. Nothing recurs without it."""
         self._policy = site.config.policy
         self._wake = asyncio.Event()
         self._closing = False
@@ -142,7 +144,23 @@ class Supervisor:
             self.queue.touch(ticket)
         elif ticket.state not in transitions.FINAL:
             self._settle(ticket, state, reason)
+            if ticket.borrowed:  # its owner's process may be stopped, while its runner measures on
+                self.leases.end_sweeps_of(ticket.identity.uid, ticket.uuids, f"{ticket.label} was {state}.")
         self.wake()
+
+    def stop_for_good(self, ticket: Ticket, state: State) -> None:
+        """Pause or cancel at a user's word, so that no restart forgets it."""
+        self.stop(ticket, state)
+        try:
+            self.queue.spool.save(ticket)
+        except OSError:
+            try:
+                self.queue.spool.request(ticket.id, state)
+            except OSError as error:
+                raise UnavailableError(
+                    f"{ticket.label} is being stopped, but that cannot be written to {self.home.root}: "
+                    f"{error.strerror}. A restart would forget it, so make room and give the command again."
+                ) from None
 
     def resume(self, ticket: Ticket) -> None:
         transitions.check_resumable(ticket.label, ticket.state)
@@ -150,6 +168,7 @@ class Supervisor:
             if ticket.wanted:
                 ticket.wanted = transitions.wish_after(ticket.wanted, Change(State.QUEUED))
             return
+        self.refused.discard(ticket.id)
         ticket.forgiven_before = time.time()
         ticket.wasted_windows = 0
         ticket.unrestored = {}
@@ -220,36 +239,41 @@ class Supervisor:
         for ticket in (self.queue.tickets[sweep_id] for sweep_id in self._runners):
             taken |= dict.fromkeys(ticket.uuids, self._claim_of(ticket))
         entries: list[Ticket | Tenancy] = [*self.queue.tickets.values(), *self.leases.waiting()]
+        waiting: list[tuple[float, Ticket, str | None]] = []
         for entry in sorted(entries, key=place):
             if isinstance(entry, Tenancy):
                 self.leases.consider(entry, now, taken)
                 continue
             with self._contained(entry):
                 if entry.state in ACTIVE and entry.id not in self._runners:
-                    self._consider(entry, now, taken)
-                self._arrange_follow_up(entry)
+                    ahead = next((taken[uuid].label for uuid in entry.uuids if uuid in taken), None)
+                    waiting.append((self._consider(entry, now, taken), entry, ahead and f"its GPU is taken by {ahead}"))
+                self._arrange_follow_up(entry, now)
+        in_order = (one for one in sorted(waiting, key=lambda one: one[0]) if one[1].state in NOT_STARTED)
+        self.queue.turns = {ticket.id: Turn(number, why) for number, (_, ticket, why) in enumerate(in_order, 1)}
 
-    def _arrange_follow_up(self, ticket: Ticket) -> None:
+    def _arrange_follow_up(self, ticket: Ticket, now: float) -> None:
         if ticket.hook_due:
             self._in_background(f"hook {ticket.id}", self._run_hook(ticket))
-        name = f"recur {ticket.id}"
-        if ticket.recurs_at is None or ticket.foreground:
-            self._alarms.cancel(name)
-        elif name not in self._tasks:
-            self._alarms.at(ticket.recurs_at, name, lambda: self._in_background(name, self._recur(ticket)))
+        if ticket.recurs_at is None or ticket.series is None or ticket.foreground:
+            return
+        if ticket.recurs_at > now:
+            self._wake_at(ticket.recurs_at)
+        else:
+            self._in_background(f"series {ticket.identity.uid} {ticket.series.id}", self._fire(ticket))
 
     def _wake_at(self, when: float) -> None:
         self._alarms.at(when, f"wake {when}", self.wake)
 
-    def _consider(self, ticket: Ticket, now: float, taken: dict[str, Claim]) -> None:
-        """Start a ticket, or say why it does not start yet."""
+    def _consider(self, ticket: Ticket, now: float, taken: dict[str, Claim]) -> float:
+        """Start a ticket, or say why it does not start yet. Returns the time before which its schedule forbids it."""
         if ticket.wanted:  # the supervisor that was asked has died since
             self._settle(ticket, *ticket.wanted)
             self.wake()
-            return
+            return now
         if timetable.is_overdue(ticket, now):
             self._settle(ticket, State.PAUSED, OVERDUE, overdue=True)
-            return
+            return now
         if ticket.stop_by:
             self._wake_at(ticket.stop_by - timetable.CLOSING_MARGIN_S)
         slot = timetable.slot_for(ticket, now)
@@ -270,6 +294,7 @@ class Supervisor:
         elif self._pass_gate(ticket):
             self._start(ticket, slot)
             taken |= dict.fromkeys(ticket.uuids, self._claim_of(ticket))
+        return slot.until if isinstance(slot, Wait) else now
 
     def note_baseline(self, ticket: Ticket) -> None:
         """Record what the sweep's GPUs are kept at now, which may not be what they were when it was submitted."""
@@ -322,8 +347,13 @@ class Supervisor:
                 self._warn(ticket, text)
             case messages.Stalled(reason=reason):
                 self.queue.change(ticket, State.WAITING if reason else State.RUNNING, reason)
-            case messages.Sensors(by_uuid=sensors):
-                ticket.provenance = ticket.provenance | {"sensors": sensors}
+            case messages.Found():
+                ticket.provenance = ticket.provenance | {"sensors": event.sensors}
+                ticket.note_found(event.cards, event.has_runs)
+                self.queue.touch(ticket)
+            case messages.Counted(workload=counted):
+                ticket.provenance = ticket.provenance | {COUNTED: counted}
+                self.queue.touch(ticket)
             case messages.Progress():
                 self._note_progress(ticket, live, event)
 
@@ -387,6 +417,9 @@ class Supervisor:
     def _settle(self, ticket: Ticket, state: State, reason: str | None, overdue: bool = False) -> None:
         if state not in ACTIVE:
             self._backoff.forget([ticket.id, *ticket.uuids])
+        was_refused = state == State.FAILED and ticket.id in self.refused
+        if (state == State.CANCELLED or was_refused) and drop_extension(ticket):
+            state, reason = State.DONE, f"its extension was {f'refused: {reason}' if was_refused else 'cancelled'}"
         ticket.wanted = None
         ticket.overdue = overdue
         ticket.hook_due = bool(ticket.timing.on_end) and (state in ENDED or overdue)
@@ -408,11 +441,11 @@ class Supervisor:
             self.queue.touch(ticket)
         self.wake()
 
-    async def _recur(self, ticket: Ticket) -> None:
+    async def _fire(self, ticket: Ticket) -> None:
         with self._contained(ticket):
             try:
-                if ticket.recurs_at:
-                    await recur(ticket, self.queue, time.time())
+                if self.admit_night and ticket.recurs_at:
+                    await fire(ticket, self.queue, self.admit_night, time.time())
             except UnavailableError:
                 await asyncio.sleep(RETRY_S)
         self._wake_at(time.time())

@@ -140,7 +140,7 @@ class Tenancy:
             uid=borrower.uid,
             pid=None if borrower.process is None else borrower.process.pid,
             privileged=borrower.privileged,
-            attach=list(self.terms.attach),
+            attach=lease_terms.attached(self.terms, borrower, config.policy),
             ignore=config.policy.ignore_processes,
             duration_s=lease_terms.duration_allowed_s(self.terms, config.policy),
             job_pid=lease_terms.job_pid(self.terms, borrower),

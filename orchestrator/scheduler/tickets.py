@@ -10,9 +10,10 @@ from typing import NamedTuple, Self
 
 from orchestrator.gpu.device import GpuInfo
 from orchestrator.processes import Identity
-from orchestrator.records import ACTIVE, Json, State, Sweep, without_output
+from orchestrator.records import ACTIVE, Json, Labelled, State, Sweep, without_output
 from orchestrator.status import Status, quarantine_text
 
+MOST_WARNINGS = 20
 OVERDUE = "its stop_by time has passed"
 BORROWED = "borrowed"
 """The key in the provenance of a sweep that was measured by its owner's own process, on the daemon's setters."""
@@ -50,6 +51,19 @@ class Timing:
     on_end: list[str] | None = None
 
 
+@dataclass(frozen=True)
+class Series:
+    """A submission with a cron line. It is kept with its newest night's tickets, and no change to them reaches it."""
+
+    id: str
+    spec: Json
+    """As it was submitted."""
+    cards: list[str]
+    """The GPUs of those tickets."""
+    left_out: list[str] = field(default_factory=list)
+    """The GPUs on which it has been cancelled."""
+
+
 def derived_id(key: str) -> str:
     """The same id every time, for a sweep that must not be made twice."""
     return "s" + hashlib.sha256(key.encode(errors="replace")).hexdigest()[:10]
@@ -83,6 +97,12 @@ class Ticket:
     stop_by: float | None = None
     overdue: bool = False
     recurs_at: float | None = None
+    """When its series fires next. Only the newest night has it."""
+    series: Series | None = None
+    before_extension: Json | None = None
+    """The fields that a finished sweep gets back if its extension ends before it has measured anything."""
+    end_recorded: bool = False
+    """Whether the database has had its end. If its row is missing after that, it was deleted."""
     wasted_windows: int = 0
     """Whole windows in a row that closed before a run had finished."""
     forgiven_before: float = 0.0
@@ -137,8 +157,33 @@ class Ticket:
 
     def forget_secrets(self) -> None:
         self.identity.env = {}
+        self.series = self.before_extension = None
         if self.spec.get("workload"):
             self.spec = self.spec | {"workload": self.spec["workload"] | {"env": {}}}
+
+    def heeds(self, request: State) -> bool:
+        """Whether it has been paused or cancelled as asked, or will be once its GPUs are back."""
+        coming = self.wanted.state if self.wanted else self.state
+        if request == State.CANCELLED:
+            return coming in (State.DONE, State.CANCELLED) and not self.recurs_at
+        return coming not in ACTIVE
+
+    def take_labels(self, labels: Labelled) -> None:
+        self.name, self.spec = labels.name, self.spec | {"name": labels.name}
+        self.provenance = self.provenance | labels.provenance
+
+    def note_found(self, cards: dict[str, Json], has_runs: bool) -> None:
+        """Record its cards as its runner found them. Once it has runs, it keeps the driver with which it began."""
+        recorded = []
+        for gpu, was in zip(self.gpus, self.provenance.get("gpus", ()), strict=False):
+            now = {name: value for name, value in cards.get(gpu.uuid, {}).items() if value is not None}
+            identity = {name: now.pop(name, getattr(gpu, name)) for name in ("name", "driver")}
+            if has_runs and any(was.get(name) not in (None, value) for name, value in now.items()):
+                self.provenance = self.provenance | {"baseline_moved": True}
+            if not has_runs:
+                gpu.name, gpu.driver = identity["name"], identity["driver"]
+            recorded.append(was | now | ({} if has_runs else identity))
+        self.provenance = self.provenance | {"gpus": recorded}
 
     def reason_with(self, unrestored: dict[str, str]) -> str:
         """The reason of a sweep that left GPUs changed, now that these still are."""
@@ -164,20 +209,19 @@ class Ticket:
             host=self.provenance.get("host"),
             gpu_uuid=",".join(self.uuids),
             gpu_name=" + ".join(gpu.name for gpu in self.gpus),
-            driver=self.gpus[0].driver,
+            driver=(self.provenance.get("gpus") or [{}])[0].get("driver", self.gpus[0].driver),
             seed=self.seed,
             runs_planned=self.runs_planned,
             runs_done=self.runs_done,
             created_at=self.created_at,
             ended_at=self.ended_at,
             spec=spec,
-            provenance=self.provenance,
+            provenance=self.provenance | ({"recurs_at": self.recurs_at} if self.recurs_at else {}),
         )
 
     def status(self) -> Status:
         status = Status.of(self.record())
         status.reason = self.reason
-        status.recurs_at = self.recurs_at
         status.warnings = list(self.warnings)
         status.overdue = self.overdue
         status.quarantined = list(self.unrestored)
@@ -187,6 +231,7 @@ class Ticket:
 
     def to_json(self) -> Json:
         data = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        data["series"] = self.series and vars(self.series)
         return data | {"gpus": [asdict(gpu) for gpu in self.gpus], "identity": asdict(self.identity)}
 
     @classmethod
@@ -199,6 +244,10 @@ class Ticket:
         ticket.state = State(ticket.state)
         ticket.wanted = Change(State(ticket.wanted[0]), ticket.wanted[1]) if ticket.wanted else None
         ticket.tied_to = Tie(*ticket.tied_to) if ticket.tied_to else None
+        ticket.series = Series(**data["series"]) if data.get("series") else None
+        if ticket.recurs_at and ticket.series is None:  # a spool of release 0.2 keeps a series only in its last night
+            series_id = ticket.provenance.get("series") or ticket.provenance.get("study") or ticket.id
+            ticket.series = Series(series_id, ticket.spec | {"gpus": ticket.uuids}, ticket.uuids)
         ticket.status()  # so that a ticket which lacks a part shows it now, and not in someone else's request
         if not isinstance(ticket.timing.priority, int):
             raise TypeError("its priority is not a number")

@@ -1,13 +1,11 @@
 """When a ticket may run, and the alarms that wake the supervisor then."""
 
-import contextlib
 import functools
 import logging
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from apscheduler.jobstores.base import JobLookupError
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
 from orchestrator.errors import InputError
@@ -35,11 +33,11 @@ class Slot(NamedTuple):
     """It is nearly all of this window, although another may be longer."""
 
 
-def set_times(ticket: Ticket, now: float, fired: bool = False) -> None:
-    """Fix a ticket's start, stop and recurrence. `fired` is for a sweep that a recurrence has just made."""
-    timing, start_at = ticket.timing, now
-    zone = nights.zone(timing.timezone)
-    if not fired:
+def set_times(ticket: Ticket, now: float, fired_at: float | None = None) -> None:
+    """Fix a ticket's start, stop and recurrence. A night of a series has those of its firing, however late it is."""
+    timing, zone = ticket.timing, nights.zone(ticket.timing.timezone)
+    start_at = now = now if fired_at is None else fired_at
+    if fired_at is None:
         if timing.start_at:
             start_at = nights.moment(timing.start_at, now, zone)
         if start_at >= nights.NEVER:
@@ -64,21 +62,21 @@ def _stretches(windows: tuple[str, ...], zone: str | None, minute: int) -> list[
     return nights.stretches(windows, 60 * minute, nights.zone(zone))
 
 
-def _clock_text(when: float, ticket: Ticket) -> str:
+def clock_text(when: float, ticket: Ticket) -> str:
     local = datetime.fromtimestamp(when, UTC).astimezone(nights.zone(ticket.timing.timezone))
     return f"{local:%a %Y-%m-%d %H:%M %Z}"
 
 
 def slot_for(ticket: Ticket, now: float) -> Wait | Slot:
     if ticket.start_at and ticket.start_at > now:
-        return Wait(ticket.start_at, f"starts at {_clock_text(ticket.start_at, ticket)}")
+        return Wait(ticket.start_at, f"starts at {clock_text(ticket.start_at, ticket)}")
     last_moment = ticket.stop_by - CLOSING_MARGIN_S if ticket.stop_by else None
     if not ticket.timing.window:
         return Slot(last_moment)
     stretches = _stretches(ticket.timing.window, ticket.timing.timezone, int(now // 60))
     opens, closes = next(stretch for stretch in stretches if stretch[1] > now)
     if opens > now:
-        return Wait(opens, f"its window opens at {_clock_text(opens, ticket)}")
+        return Wait(opens, f"its window opens at {clock_text(opens, ticket)}")
     if now >= closes - CLOSING_MARGIN_S:
         return Wait(closes, "its window is closing")
     if last_moment and last_moment < closes - CLOSING_MARGIN_S:
@@ -117,11 +115,6 @@ class Alarms:
             self._set[name] = when
             run_date = datetime.fromtimestamp(min(when, nights.NEVER), UTC)
             self._scheduler.add_job(ring, "date", run_date=run_date, id=name, replace_existing=True)
-
-    def cancel(self, name: str) -> None:
-        if self._set.pop(name, None) is not None:
-            with contextlib.suppress(JobLookupError):  # it is ringing now
-                self._scheduler.remove_job(name)
 
     def every(self, period_s: float, call: Callable[[], None]) -> None:
         async def ring() -> None:

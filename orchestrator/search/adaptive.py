@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from orchestrator.analysis.goal import keeps_limits
-from orchestrator.analysis.quantities import Quantities, mean_quantities
+from orchestrator.analysis.contest import Contest
+from orchestrator.analysis.points import evidence_of, points_of
+from orchestrator.analysis.quantities import Quantities, is_often_idle, window_quantities
 from orchestrator.records import Params, Point, Stage
 from orchestrator.search.decision import Decision
 from orchestrator.search.history import FIRST_SITTING, History, Sitting, Step
@@ -32,6 +33,7 @@ class Adaptive:
         self._finished = 0
         """How many combinations of parameters need no more runs."""
         self._decision: Decision | None = None
+        self._by_rate = bool(plan.spec.workload and plan.spec.workload.rate)
 
     def next(self, history: History) -> Step | None:
         combinations = self._plan.combinations
@@ -61,18 +63,27 @@ class Adaptive:
             return history.step(points[baseline], 0)
         if baseline not in runs:
             return None  # nothing to compare with
+        if is_often_idle(history.runs(points[baseline])[:1]):
+            runs = {i: seen | self._windows(history, points[i]) for i, seen in runs.items()}
         decision = self._decide(runs)
         if not self._is_confirming(history, points):
             choice = self._explore(decision, tried, *self._room(decision, history, points[baseline], left_s))
             if choice is not None:
                 return history.step(points[choice], 0)
         ranked = sorted(runs, key=lambda i: decision.cost_to_confirm[i])
-        return self._confirm([points[i] for i in ranked if i != baseline], points[baseline], history, left_s)
+        failures = {i: sum(run.job_failed for run in history.runs(points[i]) if run.repeat == 0) for i in runs}
+        sound = [points[i] for i in ranked if i != baseline and failures[i] <= failures[baseline]]
+        return self._confirm(sound, points[baseline], history, left_s)
+
+    def _windows(self, history: History, point: Point) -> Quantities:
+        """Of the run with which the search tried it."""
+        first = next(run for run in history.runs(point) if run.usable and run.repeat == 0)
+        return window_quantities(first, self._by_rate)
 
     @staticmethod
     def _is_confirming(history: History, points: list[Point]) -> bool:
         """Exploring never begins again, although time may turn out to be left, or an extension bring more settings."""
-        return any(attempt.stage == Stage.CONFIRM for point in points for attempt in history.attempts(point))
+        return any(run.stage == Stage.CONFIRM for point in points for run in history.runs(point))
 
     def _room(self, decision: Decision, history: History, baseline: Point, left_s: float) -> tuple[float, np.ndarray]:
         """How many more settings can be tried with time left to confirm the favourite, and which are quick enough."""
@@ -117,14 +128,16 @@ class Adaptive:
                     in_time = sum(run_time_s(history, step.point, self._plan) for step in steps) <= left_s
                     return steps[0 if repeat % 2 else -1] if in_time else None
                 judged = self._plan.confirmations <= repeat < last
-                if judged and not self._keeps_limits(history, winner, baseline, repeat):
+                if judged and not self._may_win(history, winner, baseline, repeat, for_sure=False):
                     break
             else:
-                if self._keeps_limits(history, winner, baseline, last):
+                if self._may_win(history, winner, baseline, last, for_sure=True):
                     break
         return None
 
-    def _keeps_limits(self, history: History, winner: Point, baseline: Point, last: int) -> bool:
-        """By the confirming runs up to this repeat."""
-        ours, theirs = (mean_quantities(history.quantities(point, range(1, last + 1))) for point in (winner, baseline))
-        return bool(ours) and keeps_limits(self._goal, ours, theirs)
+    def _may_win(self, history: History, winner: Point, baseline: Point, last: int, for_sure: bool) -> bool:
+        """Whether it keeps the goal's limits up to this repeat: by its means, or `for_sure` as the answer asks."""
+        runs = [run for point in (winner, baseline) for run in history.runs(point) if run.repeat <= last]
+        contest = Contest(evidence_of(points_of(runs, by_rate=self._by_rate)), self._goal)
+        confirmed = [one for one in contest.summaries if not one.baseline and one.runs[-1].stage == Stage.CONFIRM]
+        return any(one in contest.ranked if for_sure else not contest.breaks_a_limit(one) for one in confirmed)

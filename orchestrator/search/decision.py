@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from orchestrator.analysis.goal import rules_hold
-from orchestrator.analysis.quantities import ENERGY, TIME, Quantities, number
+from orchestrator.analysis.quantities import ACTIVE, ACTIVE_TIME, ENERGY, TIME, Quantities, number
 from orchestrator.search.space import Space
 from orchestrator.search.surrogate import Belief, Mix, Surrogate
 from orchestrator.spec.model import Goal
@@ -55,9 +55,12 @@ class Decision:
     def __init__(self, space: Space, surrogate: Surrogate, goal: Goal, runs: dict[int, Quantities]) -> None:
         self.runs = runs
         seen = sorted(runs)
-        logs = np.log([[max(number(runs[i], name) or TINY, math.ulp(0)) for i in seen] for name in (ENERGY, TIME)])
+
+        def logs_of(*names: str) -> np.ndarray:
+            return np.log([[max(number(runs[i], name) or TINY, math.ulp(0)) for i in seen] for name in names])
+
         mixes = [MIXES.get(goal.objective, MIXES["energy"]), MIXES["time"], MIXES["power"]]
-        objective, time, power = surrogate.believe(seen, logs, mixes)
+        objective, time, power = surrogate.believe(seen, logs_of(ENERGY, TIME), mixes)
         self.time_ratio = np.exp(time.mean - time.mean[space.baseline])
         """How many times as long as the baseline each candidate is expected to take."""
         if goal.objective not in MIXES:
@@ -68,6 +71,8 @@ class Decision:
         self._excesses: list[Belief] = []
         """For each limit, by how much a candidate exceeds it."""
         if goal.max_slowdown_pct is not None:
+            if all(number(runs[i], ACTIVE_TIME) for i in seen):  # the work slows more than a run with its loading
+                (time,) = surrogate.believe(seen, logs_of(*ACTIVE), [MIXES["time"]])
             slowdown = time.relative_to(space.baseline)
             excess = slowdown.mean - math.log1p(goal.max_slowdown_pct / 100) - SLOWDOWN_SLACK
             self._excesses.append(slowdown._replace(mean=excess))

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
 
 from orchestrator.analysis.quantities import Quantities, quantities_of
-from orchestrator.analysis.sittings import sitting_of
 from orchestrator.flags import Flag
 from orchestrator.records import Json, Point, Run, RunStatus, Setting, Stage
 from orchestrator.spec.model import Spec
@@ -29,9 +28,7 @@ class Attempt(NamedTuple):
     """A failure that uses up a retry."""
     quantities: Quantities | None
     """None unless the run is usable."""
-    sitting: int
-    stage: str
-    took_s: float | None
+    run: Run
 
 
 @dataclass(frozen=True)
@@ -74,9 +71,7 @@ class History:
         finished = run.status == RunStatus.FINISHED
         counts = not finished and (run.started_at or 0) >= self._forgiven_before
         seen = quantities_of(run) if run.usable else None
-        attempt = Attempt(
-            finished or Flag.UNSUPPORTED in run.flags, counts, seen, sitting_of(run), run.stage, run.wall_s
-        )
+        attempt = Attempt(finished or Flag.UNSUPPORTED in run.flags, counts, seen, run)
         self.spent_s = max(self.spent_s, run.details.get(SPENT, 0.0))
         self._attempts[run.point.key].setdefault(run.repeat, []).append(attempt)
         if finished:
@@ -100,10 +95,14 @@ class History:
     def attempts(self, point: Point) -> list[Attempt]:
         return [attempt for attempts in self._attempts.get(point.key, {}).values() for attempt in attempts]
 
+    def runs(self, point: Point) -> list[Run]:
+        """Every attempt."""
+        return [attempt.run for attempt in self.attempts(point)]
+
     def closed_earlier(self, point: Point, repeat: int) -> bool:
         """Whether an earlier sitting finished this repeat."""
         attempts = self._attempts.get(point.key, {}).get(repeat, [])
-        return any(attempt.closes and attempt.sitting < self.sitting.number for attempt in attempts)
+        return any(attempt.closes and attempt.run.sitting < self.sitting.number for attempt in attempts)
 
     def first_fresh_repeat(self, point: Point) -> int:
         """The repeat after the last one that earlier sittings finished."""

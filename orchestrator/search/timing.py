@@ -38,7 +38,7 @@ def run_time_s(history: History, point: Point, plan: Plan) -> float:
     """What to allow for another run of a point: its own last run's time, or failing that its baseline's."""
     if plan.spec.search.within_s is not None:
         for like in (point, Point(Setting(), point.params)):
-            if times_s := [attempt.took_s for attempt in history.attempts(like) if attempt.took_s]:
+            if times_s := [run.wall_s for run in history.runs(like) if run.wall_s]:
                 return MARGIN * times_s[-1]
     return SHORTEST_RUN_S
 

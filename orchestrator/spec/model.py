@@ -5,7 +5,15 @@ from datetime import date
 from datetime import time as time_of_day
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, StrictBool, StrictInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    StrictBool,
+    StrictInt,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from orchestrator.errors import suggest
 from orchestrator.records import Json
@@ -32,6 +40,7 @@ ENERGY_PER_TOKEN = "energy_per_token_j"
 """A metric of a built-in workload that reports `tokens_per_s`."""
 WORK_METRICS = ("energy_per_unit_j", "units_per_s")
 ALL_GPUS = "all"
+QUICK_MAX_SLOWDOWN = "5%"
 Count = Annotated[StrictInt, Field(ge=1, le=10_000)]
 
 
@@ -70,6 +79,11 @@ class Goal(Section):
     max_power_w: Watts | None = Field(None, alias="max_power")
     require: Rules = []
     """Limits on metrics, such as "p99_ms < 200"."""
+
+    @field_validator("max_slowdown_pct", "max_power_w", mode="wrap")
+    @classmethod
+    def _or_none(cls, value: Any, read: ValidatorFunctionWrapHandler) -> Any:
+        return None if value == "none" else read(value)
 
     @model_validator(mode="after")
     def _one_direction(self) -> Self:
@@ -146,6 +160,15 @@ class Spec(Section):
     search: Search = Field(default_factory=lambda: Search.model_validate({}))
     sensors: Annotated[dict[Name, ExtraSensor], Field(max_length=8)] = {}
     schedule: Schedule = Field(default_factory=Schedule)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _quick_search_has_a_limit(cls, value: Any) -> Any:
+        """Someone who gives only a time has not thought about slowdown, and the least energy may cost a quarter."""
+        search = value.get("search") if isinstance(value, dict) else None
+        if isinstance(search, dict) and search.get("within") is not None and value.get("goal") in (None, {}):
+            return value | {"goal": {"max_slowdown": QUICK_MAX_SLOWDOWN}}
+        return value
 
     @field_validator("repeats", mode="before", json_schema_input_type=Count | Repeats)
     @classmethod

@@ -21,6 +21,8 @@ _SECRET_VALUE = re.compile(
 
 
 def _with_commands(value: Any, change: Callable[[Sequence[str]], list[str]]) -> Any:
+    if isinstance(value, list):
+        return [_with_commands(inner, change) for inner in value]
     if not isinstance(value, dict):
         return value
     return {

@@ -74,6 +74,7 @@ class Database:
             options: dict[str, Any] = {"timeout": patience_s, "isolation_level": None}
         else:
             options = {"connect_timeout": max(2, round(patience_s)), "tcp_user_timeout": 15_000}
+            options["client_encoding"] = "utf8"  # or a SQL_ASCII cluster answers in bytes
         try:
             self._engine = sa.create_engine(
                 self.url, connect_args=options, pool_pre_ping=not self.file, max_overflow=-1

@@ -1,27 +1,35 @@
 """Changing a stored sweep's name and tags, and deleting it."""
 
+import time
 from collections.abc import Callable
 
 import sqlalchemy as sa
 
 from orchestrator.errors import no_such_sweep
+from orchestrator.records import Labelled
 from orchestrator.store.schema import runs, samples, sweeps
-from orchestrator.store.store import Store
+from orchestrator.store.store import Store, with_labels
 
 
-def relabel(store: Store, sweep_id: str, name: str | None, retag: Callable[[list[str]], list[str]]) -> list[str]:
-    """Give a sweep another name, unless that is None, and the tags that `retag` makes of its own. Returns those."""
+def relabel(store: Store, sweep_id: str, name: str | None, retag: Callable[[list[str]], list[str]]) -> Labelled:
+    """Give a sweep another name, unless that is None, and the tags that `retag` makes of its own."""
+
+    def changed(own: Labelled) -> Labelled:
+        tags = retag(own.provenance.get("tags", []))
+        return Labelled(name or own.name, {"tags": tags, "labelled_at": time.time()})
+
+    return change_labels(store, sweep_id, changed)
+
+
+def change_labels(store: Store, sweep_id: str, change: Callable[[Labelled], Labelled]) -> Labelled:
     this = sweeps.c.id == sweep_id
     with store.database.writing() as connection:
-        query = sa.select(sweeps.c.spec, sweeps.c.provenance).where(this).with_for_update()
+        query = sa.select(sweeps.c.name, sweeps.c.spec, sweeps.c.provenance).where(this).with_for_update()
         if (row := connection.execute(query).first()) is None:
             raise no_such_sweep(sweep_id)
-        tags = retag(row.provenance.get("tags", []))
-        update = sweeps.update().where(this).values(provenance=row.provenance | {"tags": tags})
-        if name is not None:
-            update = update.values(name=name, spec=row.spec | {"name": name} if "name" in row.spec else row.spec)
-        connection.execute(update)
-    return tags
+        labels = change(Labelled.of(row.name, row.provenance))
+        connection.execute(sweeps.update().where(this).values(with_labels(row.spec, row.provenance, labels)))
+    return labels
 
 
 def delete(store: Store, sweep_id: str) -> None:

@@ -1,20 +1,23 @@
 """Backing up, copying and pruning a database."""
 
+import contextlib
 import itertools
 import sqlite3
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
 
-from orchestrator.errors import InputError, UnavailableError
+from orchestrator.errors import InputError, NotFoundError, UnavailableError, no_such_sweep
 from orchestrator.lease.records import LeaseRecord
 from orchestrator.lease.selection import Selection
 from orchestrator.paths import drafted
-from orchestrator.records import ENDED, RunStatus, Sample, Sweep
+from orchestrator.records import ENDED, Labelled, Run, RunStatus, Sample, Sweep
 from orchestrator.store.database import Database
+from orchestrator.store.editing import change_labels
 from orchestrator.store.leases import put_lease, read_leases
 from orchestrator.store.schema import leases, runs, samples, sweeps
 from orchestrator.store.sqlite_file import OpenFile
@@ -37,10 +40,29 @@ def _is_behind(copy: Sweep, original: Sweep) -> bool:
     return original.state in ENDED and (copy.state not in ENDED or (copy.ended_at or 0) < (original.ended_at or 0))
 
 
+def _is_relabelled(copy: Sweep, original: Sweep) -> bool:
+    """Whether the original was renamed or tagged later than the copy. Release 0.2 did not note when."""
+    ours, theirs = (Labelled.of(sweep.name, sweep.provenance) for sweep in (copy, original))
+    is_later = theirs.provenance.get("labelled_at", 0) >= ours.provenance.get("labelled_at", 0)
+    return is_later and ours != theirs and "tags" in theirs.provenance
+
+
+def _whole(source: Store, sweep_id: str) -> Sweep:
+    """Raises NotFoundError if it has been deleted since it was listed."""
+    for sweep in source.records([sweep_id]):
+        return sweep
+    raise no_such_sweep(sweep_id)
+
+
 def _copy_whole(source: Store, target: Store, sweep: Sweep) -> None:
     measured = list(source.runs(sweep.id))
     sweep.runs_done = sum(run.status == RunStatus.FINISHED for run in measured)  # it may still be running
-    target.add_whole(sweep, ((run, source.samples(run.id or 0)) for run in measured))
+
+    def with_samples() -> Iterator[tuple[Run, Iterable[Sample]]]:
+        yield from ((run, source.samples(run.id or 0)) for run in measured)
+        _whole(source, sweep.id)  # a part of a sweep that was deleted meanwhile is not kept
+
+    target.add_whole(sweep, with_samples())
 
 
 def _catch_up(source: Store, target: Store, sweep: Sweep) -> None:
@@ -49,7 +71,22 @@ def _catch_up(source: Store, target: Store, sweep: Sweep) -> None:
         if (run.point.key, run.repeat, run.attempt) not in present:
             target.add_run(sweep.id, run, source.samples(run.id or 0))
     target.put_state(sweep)
-    target.update_sweep(sweep.id, spec=sweep.spec)  # `extend` may have widened it
+
+
+def _bring(
+    source: Store, target: Store, sweep: Sweep, present: Sweep | None
+) -> Literal["copied", "updated", "skipped"]:
+    if present is None:
+        try:
+            _copy_whole(source, target, _whole(source, sweep.id))
+        except sa.exc.IntegrityError:  # another copy was first
+            return "skipped"
+        return "copied"
+    if is_behind := _is_behind(present, sweep):
+        _catch_up(source, target, _whole(source, sweep.id))
+    if is_relabelled := _is_relabelled(present, sweep):
+        change_labels(target, sweep.id, lambda _: Labelled.of(sweep.name, sweep.provenance))
+    return "updated" if is_behind or is_relabelled else "skipped"
 
 
 def _progress(lease: LeaseRecord) -> tuple[bool, bool, bool, float]:
@@ -66,25 +103,22 @@ def _copy_leases(source: Database, target: Database) -> int:
     ]
     for lease_id in lacking:  # one by one, because their details are large
         with source.reading() as connection:
-            row = connection.execute(leases.select().where(leases.c.id == lease_id)).mappings().one()
-        put_lease(target, LeaseRecord.from_json(dict(row)))
+            row = connection.execute(leases.select().where(leases.c.id == lease_id)).mappings().first()
+        if row is not None:
+            with contextlib.suppress(sa.exc.IntegrityError):  # another copy was first
+                put_lease(target, LeaseRecord.from_json(dict(row)))
     return len(lacking)
 
 
 def copy(source: Store, target: Store) -> Copied:
     """Copy each sweep and lease that the target lacks, whole or not at all, and complete those copied unfinished."""
     present = {sweep.id: sweep for sweep in target.sweeps()}
-    copied = updated = skipped = 0
+    counts: Counter[str] = Counter()
     for sweep in reversed(source.sweeps()):
-        if sweep.id not in present:
-            _copy_whole(source, target, source.sweep(sweep.id))
-            copied += 1
-        elif _is_behind(present[sweep.id], sweep):
-            _catch_up(source, target, source.sweep(sweep.id))
-            updated += 1
-        else:
-            skipped += 1
-    return Copied(copied, updated, skipped, _copy_leases(source.database, target.database))
+        with contextlib.suppress(NotFoundError):
+            counts[_bring(source, target, sweep, present.get(sweep.id))] += 1
+    lease_count = _copy_leases(source.database, target.database)
+    return Copied(counts["copied"], counts["updated"], counts["skipped"], lease_count)
 
 
 class Guard:

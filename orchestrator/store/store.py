@@ -1,8 +1,8 @@
 """Reading and writing sweeps, runs and samples."""
 
-import dataclasses
 import hashlib
 import itertools
+import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from orchestrator.errors import UnavailableError, no_such_sweep
-from orchestrator.records import ENDED, Json, Run, RunStatus, Sample, State, Sweep, without_output
+from orchestrator.records import ENDED, Json, Labelled, Run, RunStatus, Sample, Sweep, without_output
 from orchestrator.store import packed
 from orchestrator.store.database import Database, RejectedError
 from orchestrator.store.packed import JSON_FIELDS, RUN_FIELDS, PackedRun, unpack
@@ -20,8 +20,9 @@ PAGE = 2000
 LONGEST_INDEXED_KEY = 2000
 """Postgres refuses an index entry of over 2,704 bytes."""
 BRIEF = [column for column in sweeps.c if column.name not in ("spec", "provenance")]
-LISTED = ("tags", "gpu_indices")
-"""The keys of a sweep's provenance that `status` shows."""
+LISTED = ("study", "tags", "gpu_indices", "labelled_at", "recurs_at")
+"""The keys of a sweep's provenance that a listing has. The rest is bulky."""
+ESCAPE, MASKED_ESCAPE = "\\u", "\\b~u"
 SampleFields = tuple[int | None, ...]
 """A Sample, or its first fields alone. Leaving out unknown ones halves the time that SQLite takes to store them."""
 
@@ -84,6 +85,36 @@ def _among(column: sa.Column[str], sweep_ids: Sequence[str]) -> sa.ColumnElement
     return column.in_([storable_text(sweep_id) for sweep_id in sweep_ids])
 
 
+def listed(connection: sa.Connection, key: str) -> sa.ColumnElement[str]:
+    """One key of a sweep's provenance, as JSON text in which ESCAPE is masked.
+
+    To find any key, Postgres decodes every escape of the document. It refuses a NUL, half a surrogate pair, and what
+    its own encoding lacks, so one user's odd file name would break every listing.
+    """
+    masked = sa.func.replace(sa.cast(sweeps.c.provenance, sa.Text), ESCAPE, MASKED_ESCAPE)
+    document = sa.type_coerce(masked, sa.JSON) if connection.dialect.name == "sqlite" else sa.cast(masked, sa.JSON)
+    return sa.cast(document[key], sa.Text)
+
+
+def briefs(connection: sa.Connection, *conditions: sa.ColumnElement[bool], limit: int | None = None) -> list[Sweep]:
+    """Newest first, with no spec and only the LISTED provenance."""
+    query = sa.select(*BRIEF, *(listed(connection, key) for key in LISTED)).where(*conditions)
+    names = [column.name for column in BRIEF]
+    found = []
+    for row in connection.execute(query.order_by(sweeps.c.created_at.desc()).limit(limit)):
+        values = json.loads(
+            f"[{','.join(text or 'null' for text in row[len(names) :])}]".replace(MASKED_ESCAPE, ESCAPE)
+        )
+        found.append(Sweep(**dict(zip(names, row, strict=False)), provenance=dict(zip(LISTED, values, strict=True))))
+    return found
+
+
+def with_labels(spec: Json, provenance: Json, labels: Labelled) -> Json:
+    """The columns of a sweep that hold its name and tags."""
+    named = spec | {"name": labels.name} if "name" in spec else spec
+    return {"name": labels.name, "spec": named, "provenance": provenance | labels.provenance}
+
+
 class Store:
     def __init__(self, url: str, patience_s: float = 10.0, may_create: bool = True) -> None:
         self.database = Database(url, patience_s, may_create)
@@ -109,13 +140,22 @@ class Store:
             update = sweeps.update().where(sweeps.c.id == sweep_id).values(storable(changes))
             return connection.execute(update).rowcount > 0
 
-    def put_state(self, sweep: Sweep) -> None:
-        """Bring a sweep's row up to date, or add it if it has gone. Its count of runs follows the runs alone."""
-        names = ["name", "state", "reason", "ended_at", "runs_planned", "provenance"]
-        if sweep.state not in (State.DONE, State.CANCELLED):  # by then its ticket has forgotten part of the spec
-            names.append("spec")
-        if not self.update_sweep(sweep.id, **{name: getattr(sweep, name) for name in names}):
-            self.add_sweeps([dataclasses.replace(sweep, runs_done=0)])
+    def put_state(self, sweep: Sweep, may_add: bool = True) -> Labelled | None:
+        """Bring a sweep's row up to date, but for its labels, which it returns, and its count of runs."""
+        this = sweeps.c.id == sweep.id
+        with self.database.writing() as connection:
+            query = sa.select(sweeps.c.name, sweeps.c.spec, sweeps.c.provenance).where(this).with_for_update()
+            if (row := connection.execute(query).first()) is None:
+                if may_add:
+                    connection.execute(sweeps.insert(), storable(vars(sweep) | {"runs_done": 0}))
+                return None
+            spec, labels = sweep.spec, Labelled.of(row.name, row.provenance)
+            if spec.get("workload") and (env := (row.spec.get("workload") or {}).get("env")):
+                spec = spec | {"workload": spec["workload"] | {"env": env}}  # a finished ticket forgets the names
+            state = {name: getattr(sweep, name) for name in ("state", "reason", "ended_at", "runs_planned", "driver")}
+            changes = state | with_labels(spec, sweep.provenance, labels)
+            connection.execute(sweeps.update().where(this).values(storable(changes)))
+        return labels
 
     def add_run(self, sweep_id: str, run: Run, rows: Iterable[Sample]) -> bool:
         """Commit a run with its verdict and samples. False if it was there already."""
@@ -161,19 +201,16 @@ class Store:
                     return Sweep(**row._mapping)
         raise no_such_sweep(reference)
 
-    def sweeps(self, limit: int | None = None) -> list[Sweep]:
-        """The last `limit` and every unfinished one, newest first, with no spec and only the LISTED provenance."""
-        query = sa.select(*BRIEF, *(sweeps.c.provenance[key] for key in LISTED)).order_by(sweeps.c.created_at.desc())
-        if limit is not None:
-            recent = sa.select(sweeps.c.id).order_by(sweeps.c.created_at.desc()).limit(limit)
-            query = query.where(sa.or_(sweeps.c.id.in_(recent), sweeps.c.state.not_in([str(state) for state in ENDED])))
+    def brief(self, sweep_id: str) -> Sweep | None:
         with self.database.reading() as connection:
-            rows = connection.execute(query).all()
-        names = [column.name for column in BRIEF]
-        return [
-            Sweep(**dict(zip(names, row, strict=False)), provenance=dict(zip(LISTED, row[len(names) :], strict=True)))
-            for row in rows
-        ]
+            return next(iter(briefs(connection, sweeps.c.id == sweep_id)), None)
+
+    def sweeps(self, limit: int | None = None) -> list[Sweep]:
+        """The `briefs` of the last `limit` and of every unfinished one."""
+        recent = sa.select(sweeps.c.id).order_by(sweeps.c.created_at.desc()).limit(limit)
+        shown = sa.or_(sweeps.c.id.in_(recent), sweeps.c.state.not_in([str(state) for state in ENDED]))
+        with self.database.reading() as connection:
+            return briefs(connection) if limit is None else briefs(connection, shown)
 
     def records(self, sweep_ids: Sequence[str]) -> list[Sweep]:
         """Those of these sweeps that exist, whole."""

@@ -12,14 +12,17 @@ from orchestrator.meter.meter import Measurement, Meter, Usage, Window
 from orchestrator.meter.pace.activity import activity_to_json
 from orchestrator.records import LAST_LINES, Run
 from orchestrator.spec.model import Spec
-from orchestrator.sweep import verdict
+from orchestrator.sweep import tokens, verdict
 from orchestrator.sweep.channel import Channel
 from orchestrator.sweep.extract import extract
 from orchestrator.sweep.jobs.job import Measured
+from orchestrator.sweep.messages import Counted
 from orchestrator.sweep.metric_rules import judge_metrics
 from orchestrator.sweep.numbers import Units
 from orchestrator.sweep.sensors import PolledSensor
 
+TOKENS = "tokens_from"
+"""The key, among a run's details, of how its tokens were recognised."""
 TIME_ROUNDING_S = 1e-6
 QUOTED_LINES = 5
 QUOTED_CHARACTERS = 1000
@@ -90,9 +93,17 @@ class Assessor:
         self._sensors = sensors
         self._units = Units()
         self._warned_of_metrics = False
+        self._counting: tokens.Counting | None = None
+        self._may_recognise = not any(run.usable for run in earlier)  # or its runs would not all be counted alike
         for run in earlier:
+            if TOKENS in run.details and self._counting is None:
+                self._count_tokens(tuple(run.details[TOKENS]))
             for name, units in run.details.get("units", {}).items():
                 self._units.by_metric[name] = list(units)
+
+    def _count_tokens(self, counting: tokens.Counting) -> None:
+        self._counting, self._workload = counting, tokens.with_tokens(self._workload, counting)
+        self._channel.emit(Counted(tokens.counted_as(counting)))
 
     def fill_in(self, run: Run, measured: Measured, applied: Sequence[Applied]) -> None:
         measurement = self._meter.measure(measured.windows)
@@ -173,6 +184,11 @@ class Assessor:
             if self._workload.builtin:  # a modelled stand-in for a command has no metrics to judge
                 judge_metrics(run, self._workload, {})
             return []
+        if self._may_recognise and (counting := tokens.recognised(self._workload, measured.outputs[0].text)):
+            self._count_tokens(counting)
+        self._may_recognise &= run.repeat < 0
+        if self._counting:
+            run.details[TOKENS] = self._counting
         extracted = extract(self._workload.metrics, measured.outputs, self._units, self._channel.beat)
         run.metrics |= extracted.values
         judge_metrics(run, self._workload, extracted.unreadable)

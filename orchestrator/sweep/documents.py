@@ -20,6 +20,7 @@ _DOCUMENT = regex.compile(
     regex.VERBOSE,
 )
 _UNPARSABLE = (ValueError, SyntaxError, RecursionError, MemoryError)
+_ABSENT = object()
 
 
 def _python_value(node: ast.expr) -> object:
@@ -79,17 +80,17 @@ def _at(document: object, key: str) -> object:
         return document[key]
     for part in key.split("."):
         if isinstance(document, dict):
-            document = document.get(part)
+            document = document.get(part, _ABSENT)
         elif isinstance(document, list) and regex.fullmatch(r"-?[0-9]{1,9}", part):
-            document = document[int(part)] if -len(document) <= int(part) < len(document) else None
+            document = document[int(part)] if -len(document) <= int(part) < len(document) else _ABSENT
         else:
-            return None
+            return _ABSENT
     return document
 
 
 def values_at(document: object, key: str) -> list[object]:
-    """What a dotted key leads to. In a list of records, such as llama-bench prints, it is looked up in each."""
-    value = _at(document, key)
-    if value is None and isinstance(document, list):
-        return [_at(record, key) for record in document]
-    return [value]
+    """What a dotted key leads to, null too. In a list of records, as llama-bench prints, it is looked up in each."""
+    found = [_at(document, key)]
+    if found == [_ABSENT] and isinstance(document, list):
+        found = [_at(record, key) for record in document]
+    return [value for value in found if value is not _ABSENT and not isinstance(value, dict | list)]

@@ -1,9 +1,11 @@
 """Metrics from a job's output. A pure function of the kept output, so that it can be run again later."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import regex
 
@@ -15,6 +17,11 @@ from orchestrator.textfile import without_colours
 REGEX_TIMEOUT_S = 1.0
 LONGEST_LEAD = 200
 _NOT_A_NUMBER = regex.compile(r"(?<!\w)[-+]?(?:nan|inf|infinity)(?!\w)", regex.IGNORECASE)
+_NO_VALUE = regex.compile(
+    r"""(?<![\w/-]) (?: \#?n/a | n\.a\. | na | none | null | nil | ---? | \?{1,3}
+                     | (?<=[:=][ \t]*) (?: undefined | unknown | unavailable | error | failed ) ) (?![\w/-])""",
+    regex.IGNORECASE | regex.VERBOSE,
+)
 _MINUS = regex.compile(r"(?<![\w.-])-(?=\.?\d)")
 _NUMBER_GROUP = regex.compile(f"({NUMBER})")
 _TITLE_OR_HYPERLINK = regex.compile(r"\x1b\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)")
@@ -55,23 +62,21 @@ def _search(pattern: str, text: str) -> Iterator[regex.Match[str]]:
     return regex.finditer(pattern, text, regex.MULTILINE, timeout=REGEX_TIMEOUT_S)
 
 
-def _as_digits(text: str, ending: str) -> str:
-    """The text with each "nan" and "inf" overwritten by digits, so that nothing moves."""
-    return _NOT_A_NUMBER.sub(lambda word: ending.rjust(len(word[0]), "0"), text)
-
-
-def _missed_nans(pattern: str, text: str) -> dict[int, Quantity]:
-    """Where the pattern would have matched, had the job printed digits in place of "nan" or "inf"."""
-    words = {word.end(): word for word in _NOT_A_NUMBER.finditer(text)}
-    if not words:
+def _missed_words(pattern: str, text: str, words: regex.Pattern[str]) -> dict[int, str]:
+    """Where the pattern would have matched, had the job printed digits in place of one of these words."""
+    by_end = {word.end(): word[0] for word in words.finditer(text)}
+    if not by_end:
         return {}
-    missed = {}
+    missed: dict[int, str] = {}
     for ending in ("000", "0.0"):  # one for patterns that want a whole number, and one for those that want a point
-        with_digits = _as_digits(text, ending)
-        for match in _search(pattern, with_digits):
-            if word := words.get(match.end(1)):
-                missed[word.end()] = Quantity(float(word[0]))
+        with_digits = words.sub(partial(_as_digits, ending), text)
+        missed |= {end: by_end[end] for match in _search(pattern, with_digits) if (end := match.end(1)) in by_end}
     return missed
+
+
+def _as_digits(ending: str, word: regex.Match[str]) -> str:
+    """As many as the word has letters, so that nothing moves."""
+    return ending.rjust(len(word[0]), "0")[-len(word[0]) :]
 
 
 def _missed_negatives(pattern: str, text: str) -> dict[int, Quantity]:
@@ -113,14 +118,20 @@ def _matched(pattern: str, text: str) -> list[Quantity]:
             last = match
     if last:
         by_end = _missed_prefixes(text, last, by_end[last.end(1)].unit or "") | by_end
-    by_end = _missed_negatives(pattern, text) | by_end | _missed_nans(pattern, text)
+    by_end = _missed_negatives(pattern, text) | by_end
+    # Before its first number a job may say that it has none yet. After it, that is its latest word.
+    if last and any(map(str.isalpha, last[0].replace(last[1], "", 1))):  # a bare number's pattern fits any word
+        first = min(by_end)
+        by_end |= {end: Quantity(math.nan) for end in _missed_words(pattern, text, _NO_VALUE) if end > first}
+    by_end |= {end: Quantity(float(word)) for end, word in _missed_words(pattern, text, _NOT_A_NUMBER).items()}
     return [by_end[end] for end in sorted(by_end)]
 
 
 def _quantities(metric: Metric, text: str) -> list[Quantity]:
     if metric.regex is None:
         printed = [value for document in documents(text) for value in values_at(document, metric.key or "")]
-        return [Quantity(value) for value in map(number, printed) if value is not None]
+        values = itertools.dropwhile(lambda value: value is None, map(number, printed))
+        return [Quantity(math.nan if value is None else value) for value in values]
     if metric.take == "count":
         return [Quantity(1.0) for _ in _search(metric.regex, text)]
     return _matched(metric.regex, text)

@@ -1,6 +1,6 @@
 """Halting a sweep that is only wasting the night."""
 
-from orchestrator.flags import INVALID, Flag
+from orchestrator.flags import BROKEN_JOB, INVALID, Flag
 from orchestrator.knobs import GRAPHICS_CLOCK, POWER_LIMIT, Control
 from orchestrator.records import LAST_LINES, Run, RunStatus
 from orchestrator.spec.plan import Plan
@@ -10,7 +10,7 @@ from orchestrator.sweep.messages import Outcome
 from orchestrator.sweep.result import Result
 from orchestrator.sweep.verdict import GRAPHICS_SHORTFALL_MHZ
 
-BROKEN_JOB = {Flag.METRIC_MISSING, Flag.METRIC_UNREADABLE, Flag.RULE_FAILED, Flag.WRONG_RESULT, Flag.ENERGY_MISSING}
+WASTED = BROKEN_JOB | {Flag.ENERGY_MISSING}
 MOST_IGNORED_CLOCKS = 3
 QUOTED_LINES = 10
 QUOTED_CHARACTERS = 2000
@@ -41,7 +41,7 @@ class FailureLimit:
 
     def _note_failure(self, result: Result) -> None:
         run = result.run
-        if run.status == RunStatus.FINISHED and BROKEN_JOB.isdisjoint(run.flags):
+        if run.status == RunStatus.FINISHED and WASTED.isdisjoint(run.flags):
             self._streak = 0
             if not run.usable and run.error:
                 self.last_problem = run.error

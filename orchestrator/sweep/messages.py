@@ -117,8 +117,20 @@ class Stalled:
 
 
 @dataclass
-class Sensors:
-    by_uuid: dict[str, Json]
+class Found:
+    """The cards as the runner found them, which may not be as they were at submission. Both are by UUID."""
+
+    sensors: dict[str, Json]
+    cards: dict[str, Json]
+    """The fields of `GpuInfo` that can change while a sweep waits."""
+    has_runs: bool
+
+
+@dataclass
+class Counted:
+    """The runner has recognised a count of work in the job's output."""
+
+    workload: Json
 
 
 @dataclass
@@ -130,7 +142,7 @@ class Ended:
         self.outcome = Outcome(self.outcome)
 
 
-Event = Beat | Progress | Activity | Caution | Stalled | Sensors | Ended
+Event = Beat | Progress | Activity | Caution | Stalled | Found | Counted | Ended
 _EVENTS = {kind.__name__: kind for kind in Event.__args__}
 
 

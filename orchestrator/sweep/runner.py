@@ -11,15 +11,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from orchestrator import boot, processes
-from orchestrator.analysis.sittings import SITTING, shifts
+from orchestrator.analysis.sittings import shifts
 from orchestrator.errors import DeniedError, SweepctlError, UnavailableError
 from orchestrator.gpu import probe
-from orchestrator.gpu.device import GpuLostError, RefusedError
+from orchestrator.gpu.device import Gpu, GpuLostError, RefusedError
 from orchestrator.gpu.journal import BusyError
 from orchestrator.gpu.simulated.cards import CARDS
 from orchestrator.gpu.undoing import RestoreError
+from orchestrator.knobs import APPLICATION_CLOCKS, LIMIT
 from orchestrator.paths import Home
-from orchestrator.records import Run, RunStatus
+from orchestrator.records import SITTING, Json, Run, RunStatus
 from orchestrator.search.history import History, Sitting, Step
 from orchestrator.search.strategies import strategy_for
 from orchestrator.spec.load import validate
@@ -34,10 +35,10 @@ from orchestrator.sweep.measurer import Measurer
 from orchestrator.sweep.messages import (
     Beat,
     Ended,
+    Found,
     Order,
     Outcome,
     Progress,
-    Sensors,
     Stalled,
     decode_order,
     encode_event,
@@ -140,6 +141,18 @@ def _check_against_card(order: Order, plan: Plan, measurer: Measurer) -> None:
         raise Interrupted(Outcome.REFUSED, str(refusal)) from None
 
 
+def _as_found(gpu: Gpu) -> Json:
+    """It is read once the card is the sweep's own, so that no other's setting is taken for the card's."""
+    controls = gpu.controls().values
+    limit_mw, clocks_mhz = controls.get(LIMIT.name), controls.get(APPLICATION_CLOCKS.name)
+    return {
+        "name": gpu.info.name,
+        "driver": gpu.info.driver,
+        "power_limit_w": None if limit_mw is None else limit_mw[0] / 1000,
+        "application_clocks_mhz": None if clocks_mhz is None else list(clocks_mhz),
+    }
+
+
 @contextlib.contextmanager
 def _measurer(means: Means, plan: Plan, earlier: list[Run]) -> Iterator[Measurer]:
     order, channel = means.order, means.channel
@@ -151,7 +164,9 @@ def _measurer(means: Means, plan: Plan, earlier: list[Run]) -> Iterator[Measurer
             measurer = stack.enter_context(real_measurer(plan, means, earlier))
             if order.through_daemon:
                 _check_against_card(order, plan, measurer)
-        channel.emit(Sensors({sampler.gpu.info.uuid: vars(sampler.sensor) for sampler in measurer.meter.samplers}))
+        sensors = {sampler.gpu.info.uuid: vars(sampler.sensor) for sampler in measurer.meter.samplers}
+        cards = {} if order.simulate else {one.gpu.info.uuid: _as_found(one.gpu) for one in measurer.custodies}
+        channel.emit(Found(sensors, cards, has_runs=any(run.usable for run in earlier)))
         yield measurer
 
 

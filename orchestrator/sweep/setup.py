@@ -60,13 +60,13 @@ def simulated_measurer(plan: Plan, model: str, seed: int, channel: Channel, sess
     )
 
 
-def _open_as_planned(backend: Backend, plan: Plan, sweep_id: str) -> Sequence[Gpu]:
+def _open_as_planned(backend: Backend, plan: Plan, sweep_id: str, has_runs: bool) -> Sequence[Gpu]:
     try:
         gpus = backend.open([info.uuid for info in plan.gpus])
     except InputError as error:
         raise GpuLostError(f"The sweep's GPU is gone, and a sweep stays on its GPU. {error}") from None
     for planned, now in zip(plan.gpus, (gpu.info for gpu in gpus), strict=True):
-        if (planned.driver, planned.name) != (now.driver, now.name):
+        if has_runs and (planned.driver, planned.name) != (now.driver, now.name):
             raise Interrupted(
                 Outcome.FAILED,
                 f"{now} now has driver {now.driver}; the sweep began on {planned.name} with {planned.driver}. Results "
@@ -156,7 +156,8 @@ def real_measurer(plan: Plan, means: Means, earlier: Sequence[Run] = ()) -> Iter
     spec, workload, policy = plan.spec, plan.spec.workload, config.policy
     assert workload
     backend = backend_for()
-    gpus = _open_as_planned(backend, plan, order.sweep_id)
+    is_first_run = not any(run.usable for run in earlier)
+    gpus = _open_as_planned(backend, plan, order.sweep_id, has_runs=not is_first_run)
 
     with contextlib.ExitStack() as stack:  # unwinds as: restore, end processes, give up the locks
         custodies = means.take(gpus, spec, stack)
@@ -164,7 +165,6 @@ def real_measurer(plan: Plan, means: Means, earlier: Sequence[Run] = ()) -> Iter
 
         neighbours = Neighbours(gpus, _claims(workload, order, policy))
         other_gpus = OtherGpus(backend.open, {gpu.info.uuid for gpu in gpus}) if workload.command else None
-        is_first_run = not any(run.usable for run in earlier)
         sharing = Sharing(neighbours, _sharing_rules(plan, order), channel, other_gpus, is_first_run)
         sharing.begin_run()  # on a busy GPU, before the meter spends time learning its sensor
 

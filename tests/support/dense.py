@@ -10,8 +10,8 @@ from scipy.interpolate import make_lsq_spline
 
 from orchestrator.analysis.curve import along_curves
 from orchestrator.analysis.effects import change
+from orchestrator.analysis.points import points_of
 from orchestrator.analysis.quantities import ENERGY, TIME
-from orchestrator.analysis.summary import summarise
 from orchestrator.records import Run
 
 COLUMNS = {ENERGY: "energy_j", TIME: "time_s"}
@@ -90,7 +90,7 @@ def rows_of(test, sweeps):
     """Each sweep is its runs, and the truth by quantity and clock."""
     found = defaultdict(lambda: defaultdict(list))
     for runs, truths in sweeps:
-        own = summarise(runs)
+        own = points_of(runs)
         for method, summaries in (("curve", along_curves(own)), ("repeats", own)):
             for name, truth in truths.items():
                 found[name][method] += outcomes(summaries, name, truth)

@@ -42,9 +42,10 @@ class Postgres:
     def stop(self, check=True):
         self._run("pg_ctl", "-D", "data", "-m", "immediate", "-w", "stop", check=check)
 
-    def new_database(self):
+    def new_database(self, encoding=None):
         name = next(self._names)
-        self._run("createdb", "-h", str(self.folder), "-U", "sweepctl", name)
+        options = ["-E", encoding, "--locale=C", "-T", "template0"] if encoding else []
+        self._run("createdb", "-h", str(self.folder), "-U", "sweepctl", *options, name)
         return f"postgresql://sweepctl@/{name}?host={self.folder}"
 
     def close(self):

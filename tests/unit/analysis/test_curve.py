@@ -7,8 +7,8 @@ import pytest
 
 from orchestrator.analysis.answer import Basis
 from orchestrator.analysis.curve import along_curves
+from orchestrator.analysis.points import points_of
 from orchestrator.analysis.quantities import ENERGY
-from orchestrator.analysis.summary import summarise
 from orchestrator.records import Run
 from tests.support import dense
 from tests.support.runs import answer_to
@@ -56,7 +56,7 @@ def test_a_real_step_is_not_smoothed_away():
     for run in runs:
         if run.graphics_mhz > 1000:
             run.energy_j *= 1.1
-    means = {s.point.setting.graphics_mhz: s.mean_of(ENERGY) for s in along_curves(summarise(runs))}
+    means = {s.point.setting.graphics_mhz: s.mean_of(ENERGY) for s in along_curves(points_of(runs))}
     assert (means[990], means[1005]) == pytest.approx((true_j(990), 1.1 * true_j(1005)), rel=0.005)
 
 

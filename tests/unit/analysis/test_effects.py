@@ -7,7 +7,7 @@ import pytest
 from orchestrator.analysis.answer import Estimate
 from orchestrator.analysis.effects import effect
 from orchestrator.analysis.intervals import ratio_interval
-from orchestrator.analysis.summary import summarise
+from orchestrator.analysis.points import points_of
 from tests.support.runs import BASELINE, CURVE, answer_to, notes_of, repeats, results_of, sweep_of
 
 
@@ -24,7 +24,7 @@ def test_the_interval_covers_the_truth_at_8_percent_noise():
     for _ in range(60):
         truths_j = {None: 100} | {900 + 15 * i: 80 for i in range(8)}
         runs = [run for mhz, j in truths_j.items() for run in repeats(mhz, [rng.gauss(j, 0.08 * j) for _ in range(3)])]
-        baseline, *others = summarise(runs)
+        baseline, *others = points_of(runs)
         intervals = [effect(other, baseline).saving.interval_pct for other in others]
         covered += [low <= 20 <= high for low, high in intervals]
     assert sum(covered) >= 0.95 * len(covered)
@@ -38,14 +38,20 @@ def loading_job(mhz, active_s, active_j, idle_s=8.0, **metrics):
 
 def test_a_job_that_mostly_loads_gets_both_results():
     runs = [*loading_job(None, 2.0, 1000), *loading_job(900, 2.4, 720)]
-    answer = results_of(runs).best(max_slowdown="5%")
+    answer = results_of(runs).best(max_slowdown="25%")
     assert (answer["energy_saving_pct"], answer["slowdown_pct"]) == pytest.approx((20, 4), abs=0.01)
     active = answer["active_window"]
     assert (answer["idle_pct"], active["energy_saving_pct"], active["slowdown_pct"]) == pytest.approx(
         (80, 28, 20), abs=0.02
     )
-    notes = " ".join(answer["notes"])
-    assert "idle for 80% of a run" in notes and "slowdown is 20.0%, past the 5% limit" in notes
+    assert "idle for 80% of a run" in " ".join(answer["notes"])
+
+
+def test_a_limit_holds_on_the_active_window_too():
+    runs = [*loading_job(None, 1, 500, 5), *loading_job(1500, 1.08, 450, 5), *loading_job(900, 1.39, 350, 5)]
+    answer = results_of(runs).best(max_slowdown="10%")
+    assert answer["setting"]["graphics_mhz"] == 1500
+    assert "900 MHz keeps the limit over the whole run, but in the active window it slows by 39" in str(answer["notes"])
 
 
 @pytest.mark.parametrize(("idle_s", "both"), [(0.2, False), (0.25, True)])
@@ -54,12 +60,15 @@ def test_both_results_are_given_above_a_tenth_idle(idle_s, both):
     assert (answer.winner.windows is not None) == both
 
 
-@pytest.mark.parametrize(("workload", "rates"), [({"rate": "r"}, (120, 100)), ({"work": "w"}, (24, 240 / 10.4))])
-def test_both_windows_are_per_unit_of_work(workload, rates):
+@pytest.mark.parametrize(
+    ("workload", "rates", "energies_j"),
+    [({"rate": "r"}, (120, 100), (1000, 720)), ({"work": "w"}, (24, 240 / 10.4), (1400, 1120))],
+)
+def test_both_windows_are_per_unit_of_work(workload, rates, energies_j):
     """The job does 240 units in both settings, and gives either their count or its own rate."""
     runs = [
-        *loading_job(None, 2.0, 1000, units_per_s=rates[0], energy_per_unit_j=6),
-        *loading_job(900, 2.4, 720, units_per_s=rates[1], energy_per_unit_j=5),
+        *loading_job(None, 2.0, 1000, units_per_s=rates[0], energy_per_unit_j=energies_j[0] / 240),
+        *loading_job(900, 2.4, 720, units_per_s=rates[1], energy_per_unit_j=energies_j[1] / 240),
     ]
     windows = answer_to(runs, sweep_of(spec={"workload": workload})).winner.windows
     assert (windows.active.saving.pct, windows.active.slowdown.pct) == pytest.approx((28, 20), abs=0.1)

@@ -1,13 +1,15 @@
 """The supervisor and its queue, with sweeps that wait and so need no runner."""
 
 import asyncio
-import time
+import errno
 
 import pytest
 
+from orchestrator.errors import UnavailableError
 from orchestrator.paths import Home
 from orchestrator.records import State
 from orchestrator.scheduler import timetable
+from orchestrator.scheduler.leases import Claim
 from orchestrator.scheduler.site import Site
 from orchestrator.scheduler.supervisor import Supervisor
 
@@ -57,20 +59,43 @@ def test_a_sweep_that_the_database_lost_is_back_in_it_as_soon_as_the_spool_is_ad
     assert "had lost 1 unfinished" in queue.incidents[0]
 
 
-def test_a_cron_successor_meets_the_policy_of_its_own_night(new_ticket, queue, tmp_path):
-    first = new_ticket(sweep={"graphics_mhz": [600]}, schedule={"cron": "@yearly"})
-    first.state, first.recurs_at = State.DONE, time.time()
-    (tmp_path / "config.toml").write_text("[policy]\nmin_graphics_mhz = 900")
+def test_the_queue_is_listed_in_the_order_of_starting_and_says_what_it_waits_for(new_ticket, queue, tmp_path):
+    tickets = [new_ticket(schedule=LATER), new_ticket(), new_ticket(), new_ticket(schedule={"priority": -1})]
+    tickets.insert(1, tickets.pop())
+    supervisor = Supervisor(Home.at(tmp_path), Site(tmp_path / "config.toml"), queue, "unused")
+    supervisor.leases.claims = lambda: {tickets[0].uuids[0]: Claim("ann's lease train")}
 
-    async def successor():
-        supervisor = Supervisor(Home.at(tmp_path), Site(tmp_path / "config.toml"), queue, "unused")
-        await queue.add([first])
+    async def listed():
+        await queue.add(tickets)
         serving = asyncio.create_task(supervisor.serve())
-        while not (failed := [ticket for ticket in queue.tickets.values() if ticket.state == State.FAILED]):
+        while not queue.turns:
             await asyncio.sleep(0.001)
+        statuses = list(map(queue.status, tickets))
         supervisor.shut_down()
         await serving
-        return failed[0]
+        return statuses
 
-    refused = asyncio.run(asyncio.wait_for(successor(), 20))
-    assert "site policy allows at least 900" in refused.reason and refused.recurs_at > time.time()
+    later, low, first, second = asyncio.run(listed())
+    assert [one.turn for one in (first, second, low, later)] == [1, 2, 3, 4]
+    assert (first.state, first.reason) == ("queued", "its GPU is taken by ann's lease train")
+
+
+@pytest.mark.parametrize("state", [State.CANCELLED, State.PAUSED])
+def test_a_stop_on_a_full_disk_outlasts_a_restart(new_ticket, queue, tmp_path, monkeypatch, state):
+    ticket = new_ticket(schedule=LATER | {"cron": "@daily"})
+    asyncio.run(queue.add([ticket]))
+    supervisor = Supervisor(Home.at(tmp_path), Site(tmp_path / "config.toml"), queue, "unused")
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as disk:
+        disk.setattr("orchestrator.scheduler.spool.write_durably", full)
+        supervisor.stop_for_good(ticket, state)
+        loaded = queue.spool.load(ticket.id)
+        assert loaded.state == state and (loaded.recurs_at is None) == (state == State.CANCELLED)
+        disk.setattr(queue.spool, "request", full)
+        with pytest.raises(UnavailableError, match="A restart would forget it"):
+            supervisor.stop_for_good(ticket, state)
+    queue.spool.save(loaded)
+    assert queue.spool.requested(ticket.id) is None and queue.spool.load(ticket.id).state == state

@@ -85,7 +85,7 @@ def test_a_second_extension_and_a_resumed_one_follow_from_the_history(grid):
 
 def test_an_adaptive_search_confirms_an_added_setting_that_wins():
     sweep = {"graphics_mhz": [300, 405, 1380], "power_limit_w": [250]}
-    plan = plan_of(workload=WORKLOAD, sweep=sweep, search={"within": "5m"})
+    plan = plan_of(workload=WORKLOAD, sweep=sweep, search={"within": "5m"}, goal={"max_slowdown": "none"})
     runs = runs_of(plan)
     extension, _, new = extend(plan, runs, sweep={"graphics_mhz": 1050})
     assert {run.setting for run in new} == {Setting(1050, None, 250), Setting()}

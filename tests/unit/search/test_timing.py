@@ -22,12 +22,19 @@ def timed(within_s, **keys):
 
 @pytest.mark.parametrize("within_s", [65, 90, 600])
 def test_it_ends_on_time_with_a_confirmed_setting_near_the_optimum(within_s):
-    plan = timed(within_s, sweep=FEW_CLOCKS)
+    plan = timed(within_s, sweep=FEW_CLOCKS, goal={"max_slowdown": "none"})
     runs, took_s = timed_runs_of(plan)
     answer = answer_of(runs, plan.spec)
     assert took_s <= within_s
     assert answer["confirmed"] and answer["energy_saving_ci_pct"][0] > 0
     assert regret_pct(answer["setting"]["graphics_mhz"]) < 2
+
+
+def test_with_no_goal_it_allows_five_percent():
+    plan = timed(600, sweep=FEW_CLOCKS)
+    answer = answer_of(timed_runs_of(plan)[0], plan.spec)
+    assert answer["goal"] == "least energy, at most 5% slower" and 0 < answer["slowdown_pct"] <= 5
+    assert timed(600, sweep=FEW_CLOCKS, goal={"minimize": "edp"}).spec.goal.max_slowdown_pct is None
 
 
 def test_the_next_run_depends_only_on_spec_and_history():

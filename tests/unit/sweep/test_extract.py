@@ -73,7 +73,7 @@ def read(text, units=None, name="x", **metric):
         ("job 3\njob-7", r"job ?(\d+)", 3),
         ("3epochs", r"(\d+)", 3),
         ("id 12e45f", r"id (\d+)", 12),
-        ("speed fast\nspeed 3\nspeed n/a", r"speed (\S+)", 3),
+        ("speed fast\nspeed n/a\nspeed 3", r"speed (\S+)", 3),
         ("loss nan\nloss 0.4", r"loss ([\d.]+)", 0.4),
         ("loss 0.4\ngrad nan, info inference", r"loss ([\d.]+)", 0.4),
     ],
@@ -208,3 +208,22 @@ def test_a_rate_is_charged_the_power_of_the_work_and_not_of_the_loading():
     run = Run(time_s=15.0, energy_j=2700.0, power_w=180.0, details={"active_time_s": 2.5, "active_energy_j": 1500.0})
     metrics = judged("400 t/s", {"regex": r"(\d+) t/s"}, run=run, rate="x").metrics
     assert metrics == {"x": 400, "units_per_s": 400, "energy_per_unit_j": 1.5}
+
+
+@pytest.mark.parametrize("word", ["N/A", "n/a", "NA", "None", "null", "--", "?", "#N/A", "error"])
+@pytest.mark.parametrize("pattern", [r"accuracy: ([\d.]+)", r"accuracy: (\S+)", r"accuracy:\s*(\d\.?\d*)"])
+def test_a_metric_that_ends_in_no_value_does_not_keep_its_earlier_one(word, pattern):
+    run = judged(f"accuracy: 0.95\nfinal accuracy: {word}\n", {"regex": pattern}, valid_if=["x > 0.9"])
+    assert run.metrics["x"] is None and "metric_unreadable" in run.flags
+    assert read(f"accuracy: {word}\naccuracy: 0.95\n", regex=pattern, take="mean") == 0.95
+
+
+@pytest.mark.parametrize("last", ["null", '"N/A"'])
+def test_a_json_metric_that_ends_in_no_value_does_not_keep_its_earlier_one(last):
+    assert judged(f'{{"acc": 0.95}}\n{{"acc": {last}}}\n', {"json": "acc"}).metrics["x"] is None
+    assert read(f'{{"acc": {last}}}\n{{"acc": 0.95}}\n{{"done": true}}\n', json="acc") == 0.95
+
+
+def test_words_elsewhere_are_no_missing_value():
+    assert read("12\n---\nwarnings: none\n", regex=r"(\d+)") == 12
+    assert read("rate 5\nrate --verbose\nrate unknown to us\n", regex=r"rate (\d+)") == 5
