@@ -48,9 +48,10 @@ class Curve:
     """One application's cost at each setting. Leaving the GPU alone is always among them."""
 
     def __init__(self, application: Application, wanted: Sequence[Setting]) -> None:
-        self.name, self.weight, self.sweep, self._measured, failed_at, self.warnings = application
-        if why := on_unequal_work(self.sweep, self._measured):
-            raise SweepctlError(f"{self.name}: {why} Or leave it out.")
+        self.name, self.weight, self.sweep, self._measured, failed_at, warnings = application
+        self.why_unequal = on_unequal_work(self.sweep, self._measured)
+        """Why its slowdown at any setting is unknown, if its runs did unequal work."""
+        self.warnings = [*filter(None, [self.why_unequal]), *warnings]
         summaries = evidence_of(self._measured)
         if is_adaptive(self.sweep):
             points = (Point(setting, summaries[0].point.params) for setting in wanted)
@@ -78,6 +79,8 @@ class Curve:
         return max(self._contest.slowdowns(self.costs[setting].summary), key=sum)
 
     def keeps(self, setting: Setting, limit_pct: float | None) -> bool:
+        if self.why_unequal and limit_pct is not None:
+            return setting.untouched
         return all(one.keeps(limit_pct) for one in self._contest.slowdowns(self.costs[setting].summary))
 
     def answer(self, limit_pct: float | None) -> Answer:
@@ -266,7 +269,9 @@ def advise(mix: Mix, max_slowdown_pct: float | None) -> Advice:
         used.append((winner.measured.setting if winner else UNTOUCHED) if is_exception else default)
         at_own = curve.effect(used[-1]) if is_exception else None
         members.append(Member(curve.name, mix.share(curve), curve.sweep, curve.effect(default), own, at_own))
-        warnings += [f"{curve.name}: {doubt}" for doubt in (*doubts_among(answer.notes), *curve.warnings)]
+        warnings += [
+            f"{curve.name}: {doubt}" for doubt in dict.fromkeys([*doubts_among(answer.notes), *curve.warnings])
+        ]
     effect = mix.effect([default] * len(members))
     notes = warnings + _notes(mix, default, used, effect, max_slowdown_pct)
     total_saving_pct = mix.total_saving_pct(default)

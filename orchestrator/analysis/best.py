@@ -129,6 +129,11 @@ def check_names(question: Question, summaries: Sequence[Summary]) -> None:
         known = {name for summary in summaries for run in summary.each for name in run if not name.startswith(OURS)}
         if unknown := {name for rule in goal.require for name in Rule(rule).names} - known:
             raise InputError(f"This sweep has no metric {min(unknown)!r}. {suggest(min(unknown), known)}")
+    if goal.max_slowdown_pct is not None and not any(summary.mean_of(TIME) for summary in summaries):
+        raise InputError(
+            "This sweep has no times, so no limit on slowdown can be judged. Import it with --column time_s=NAME or "
+            "rate=NAME, or leave the limit out."
+        )
     params = {name for summary in summaries for name in summary.point.params}
     if unknown := set(question.per) - params:
         raise InputError(f"--per: this sweep has no parameter {min(unknown)!r}. {suggest(min(unknown), params)}")

@@ -48,7 +48,7 @@ COUNTER_CAVEATS = {
 
 def _how_to_count(sweep: Sweep, counted: bool) -> str:
     if sweep.origin == Origin.IMPORTED:
-        return "Import it with the column of its work per second, as in --column rate=NAME, or give --same-work."
+        return "Import it with --column rate=NAME or work=NAME. If the work was the same, give --same-work."
     if counted:
         return "Give each run the same input and seed, and check what workload.work or rate counts."
     return (
@@ -66,10 +66,12 @@ def on_unequal_work(sweep: Sweep, summaries: Sequence[Summary]) -> str | None:
         sign = f"{faster.point} took {gain_pct:.0f}% less time than the baseline, which a lower setting cannot cause"
     elif spread := work.uneven_repeats(sweep, summaries):
         sign = f"Repeats of one setting vary by {100 * spread:.0f}% in time"
+    elif work.has_fixed_length(sweep, summaries):
+        sign = "The runs last as long at every setting, as when each is stopped after a fixed time"
     else:
         return None
     remedy = _how_to_count(sweep, work.is_counted(summaries[0]))
-    return Doubt(f"{sign}. So the work differs from run to run, and no winner is named. {remedy}")
+    return Doubt(f"{sign}. So the work may differ from run to run, and no winner is named. {remedy}")
 
 
 def on_passed_over(contest: Contest, winner: Summary) -> list[str]:

@@ -142,7 +142,8 @@ def unit_of_work(sweep: Sweep) -> str:
 def _name_of_work(sweep: Sweep) -> str:
     workload = _workload(sweep)
     imported = (column["column"] for column in sweep.provenance.get("imported_columns", ()) if column["role"] == "rate")
+    counts = (column["column"] for column in sweep.provenance.get("imported_columns", ()) if column["role"] == "work")
     if rate := workload.get("rate") or next(imported, None):
         unit = re.sub(r"(?<=\w)(?:[_ ]per[_ ]|/)s(?:ec|econd)?$", "", rate)
         return unit if unit != rate else "unit of work"
-    return workload.get("work") or workload.get("progress", {}).get("unit") or "execution"
+    return workload.get("work") or next(counts, None) or workload.get("progress", {}).get("unit") or "execution"

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from orchestrator.analysis.luck import lucky_points
-from orchestrator.analysis.quantities import TIME, unit_of_work
+from orchestrator.analysis.quantities import ENERGY, TIME, unit_of_work
 from orchestrator.analysis.summary import Summary, baselines, change_pct, lines, typical_spread
 from orchestrator.flags import Flag
 from orchestrator.knobs import every_knob
@@ -20,6 +20,7 @@ PER_UNIT = 1.0
 UNNAMED_UNIT = "unit of work"
 CLEARLY_FASTER_PCT = 10.0
 """A lower setting can gain a few percent, by sparing the card its throttling."""
+FIXED_LENGTH_PCT = 0.3
 UNEVEN_SPREAD = 0.15
 """Repeats of a command whose times vary by this much do not do the same work."""
 
@@ -80,6 +81,17 @@ def uneven_repeats(sweep: Sweep, summaries: Sequence[Summary]) -> float | None:
         return None
     spread = typical_spread(summaries, TIME)
     return spread if spread and spread > UNEVEN_SPREAD else None
+
+
+def has_fixed_length(sweep: Sweep, summaries: Sequence[Summary]) -> bool:
+    """Whether imported runs last as long at every setting, although their energy differs, as fixed windows do."""
+    if sweep.origin != Origin.IMPORTED or is_counted(summaries[0]):
+        return False
+    references = baselines(summaries)
+    pairs = [(one, references.get(one.place.params_key)) for one in summaries if not one.baseline]
+    times_pct, energies_pct = ([change_pct(*pair, name) for pair in pairs] for name in (TIME, ENERGY))
+    is_flat = all(pct is not None and abs(pct) < FIXED_LENGTH_PCT for pct in times_pct)
+    return is_flat and any(abs(pct or 0) > CLEARLY_FASTER_PCT for pct in energies_pct)
 
 
 def _amount(summary: Summary) -> float | None:

@@ -28,6 +28,7 @@ class Hints:
     period_s: float | None = None
     power_column: str | None = None
     power_unit: str | None = None
+    sheet: str | None = None
 
     def for_logs(self) -> LogOptions:
         if self.period_s is not None and self.period_s <= 0:
@@ -35,7 +36,7 @@ class Hints:
         mapping = parse_mapping(self.columns, layout.ROLES)
         if self.power_column:
             mapping.setdefault("power_w", []).append(Choice(self.power_column))
-        return LogOptions(self.period_s, unit_named(self.power_unit or "") or None, mapping)
+        return LogOptions(self.period_s, unit_named(self.power_unit or "") or None, mapping, self.sheet)
 
 
 @dataclass
@@ -97,7 +98,7 @@ def import_table(
     mapping = parse_mapping(hints.columns, roles.all_roles())
     if hints.power_column:
         mapping.setdefault("power_w", []).append(Choice(hints.power_column, unit_named(hints.power_unit or "")))
-    imported = table.import_table(path, table.TableOptions(mapping, by, gemm_size), progress)
+    imported = table.import_table(path, table.TableOptions(mapping, by, gemm_size, hints.sheet), progress)
     if hints.period_s or (hints.power_unit and not hints.power_column):
         imported.warnings.append("--period and --unit are for logs. For a table, write `--column power_w=NAME:mW`.")
     return _stored(_open_store(), imported, name, path, progress)

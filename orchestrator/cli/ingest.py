@@ -25,6 +25,7 @@ Period = Annotated[
     str | None, typer.Option(metavar="TIME", help="The time between samples, for a log without timestamps.")
 ]
 PowerColumn = Annotated[str | None, typer.Option(metavar="NAME|N", help="The column that holds the power.")]
+Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="The sheet to read, if a workbook has several.")]
 Unit = Annotated[str | None, typer.Option(metavar="W|mW", help="The unit of the power, if the log does not say.")]
 Columns = Annotated[
     list[str] | None,
@@ -62,11 +63,13 @@ def _progress() -> Iterator["Progress"]:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-def _hints(columns: list[str] | None, period: str | None, power_column: str | None, unit: str | None) -> "Hints":
+def _hints(
+    columns: list[str] | None, period: str | None, power_column: str | None, unit: str | None, sheet: str | None
+) -> "Hints":
     from orchestrator.app.importing import Hints
 
     power_unit = None if unit is None else output.one_of("--unit", unit, ("w", "mw", "kw"))
-    return Hints(columns or (), output.parsed("--period", units.seconds, period), power_column, power_unit)
+    return Hints(columns or (), output.parsed("--period", units.seconds, period), power_column, power_unit, sheet)
 
 
 def _warn(warnings: list[str]) -> None:
@@ -103,6 +106,7 @@ def analyze(
     columns: Columns = None,
     power_column: PowerColumn = None,
     unit: Unit = None,
+    sheet: Sheet = None,
     as_json: Json = False,
 ) -> None:
     """Energy and phases from another tool's power log.
@@ -116,7 +120,7 @@ def analyze(
 
     threshold_w = output.parsed("--threshold", units.watts, threshold)
     with _progress() as progress:
-        analysis = importing.analyze(log, _hints(columns, period, power_column, unit), threshold_w, progress)
+        analysis = importing.analyze(log, _hints(columns, period, power_column, unit, sheet), threshold_w, progress)
     _warn(analysis.reading.warnings)
     if as_json:
         output.emit(analysis.to_json())
@@ -142,6 +146,7 @@ def import_(
     period: Period = None,
     power_column: PowerColumn = None,
     unit: Unit = None,
+    sheet: Sheet = None,
     as_json: Json = False,
 ) -> None:
     """Store a sweep table, or a folder of logs, as sweeps.
@@ -153,7 +158,7 @@ def import_(
     """
     from orchestrator.app import importing
 
-    hints = _hints(columns, period, power_column, unit)
+    hints = _hints(columns, period, power_column, unit, sheet)
     if path.is_dir() and not pattern:
         raise InputError(f"{path} is a folder. Say how its files are named, like --pattern '{{app}}-{{freq}}-{{run}}'.")
     if path.is_dir() and by:

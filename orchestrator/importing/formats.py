@@ -61,7 +61,7 @@ _REFUSED = {
     "an nvprof report": (r"==\d+== nvprof is profiling", SMI_ADVICE),
     "Prometheus's text format": (r"# type dcgm_fi", "It holds one moment. Export the power over time from Grafana."),
     "a Kernel Tuner cache": (r'"tune_params(_keys)?":', "Its entries are runs, not samples: use `sweepctl import`."),
-    "JSON": (r'\A\s*(\[\s*)?\{\s*"', "Write it as CSV, for example with `jq` and `@csv`."),
+    "one JSON object": (r'\A\s*\{\s*"', "Write its records as an array or one to a line, as with `jq -c`."),
 }
 
 

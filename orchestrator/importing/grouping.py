@@ -1,6 +1,7 @@
 """Which rows of a table are repeats of one another, and which are different workloads."""
 
 import re
+import statistics
 import unicodedata
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -19,6 +20,7 @@ _REPEAT = re.compile(
 _OBSERVED = re.compile(
     r"(^|_)(temp|temperature|util|utilization|fan|avg|mean|std|peak|used|mi?b|samples|throttl\w*|pstate)(_|$)"
 )
+OTHER_COST = 1.1
 FULL_GRID = 0.7
 """A parameter's values come at most settings. Readings that happen to recur fill far less of that grid."""
 
@@ -28,7 +30,23 @@ def label_key(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".")
 
 
-def _tells_apart(name: str, cells: Sequence[str], groups: Sequence[Hashable], points: Sequence[Hashable]) -> bool:
+def _costs_differ(cells: Sequence[str], places: Sequence[Hashable], costs: Sequence[float | None]) -> bool:
+    """Whether rows of one point mostly differ by more than repeats do, where they differ in this column."""
+    found: dict[Hashable, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for cell, place, cost in zip(cells, places, costs, strict=True):
+        found[place][cell] += [cost] if cost else []
+    means = ([statistics.fmean(some) for some in by_value.values() if some] for by_value in found.values())
+    ratios = [max(some) / min(some) for some in means if len(some) > 1]
+    return bool(ratios) and statistics.median(ratios) > OTHER_COST
+
+
+def _tells_apart(
+    name: str,
+    cells: Sequence[str],
+    groups: Sequence[Hashable],
+    points: Sequence[Hashable],
+    costs: Sequence[float | None],
+) -> bool:
     """A column that names the work does so if it varies. Another must form curves that share their settings."""
     seen: dict[Hashable, dict[str, set[Hashable]]] = defaultdict(lambda: defaultdict(set))
     for cell, group, point in zip(cells, groups, points, strict=True):
@@ -43,7 +61,10 @@ def _tells_apart(name: str, cells: Sequence[str], groups: Sequence[Hashable], po
             possible += all_points * len(by_value)
             curves = max(curves, sum(len(at) > 1 for at in by_value.values()))
     is_text = any(cell and quantity(cell)[0] is None for cell in set(cells))
-    return curves > 1 and (is_text or filled >= FULL_GRID * possible)
+    if curves > 1 and (is_text or filled >= FULL_GRID * possible):
+        return True
+    recurs = curves > 0 and 2 * len(set(zip(groups, cells, strict=True))) <= len(cells)
+    return recurs and _costs_differ(cells, list(zip(groups, points, strict=True)), costs)
 
 
 def pooled_labels(candidates: dict[int, tuple[str, list[str]]], groups: Sequence[Hashable]) -> list[int]:
@@ -62,7 +83,10 @@ def _may_divide(name: str) -> bool:
 
 
 def dividing_columns(
-    candidates: dict[int, tuple[str, list[str]]], groups: Sequence[Hashable], points: Sequence[Hashable]
+    candidates: dict[int, tuple[str, list[str]]],
+    groups: Sequence[Hashable],
+    points: Sequence[Hashable],
+    costs: Sequence[float | None],
 ) -> list[int]:
     """The fewest of these named columns that leave only true repeats at each point of each group."""
     names = {i: column_name(name)[0] for i, (name, _) in candidates.items()}
@@ -76,7 +100,7 @@ def dividing_columns(
             break
         keys = {cell: label_key(cell) for cell in set(candidates[index][1])}
         cells = [keys[cell] for cell in candidates[index][1]]
-        if _tells_apart(names[index], cells, groups, points):
+        if _tells_apart(names[index], cells, groups, points, costs):
             found.append(index)
             groups = list(zip(groups, cells, strict=True))
     return sorted(found)

@@ -112,6 +112,12 @@ def _by_name(table: Delimited, known: Format, warnings: list[str]) -> Places:
             return not unit
         return all(n in range(16) for n in table.numbers_in(row[i] for row in table.sample(64) if i < len(row)))
 
+    def takes_turns(i: int) -> bool:
+        """Of two columns that may name the GPU, the one that does varies."""
+        cells = [row[i] for row in table.sample(64) if i < len(row)]
+        count = len(set(cells))
+        return 1 < count <= len(cells) / 2 and cells[count:] == cells[:-count]
+
     times = table.named((*_TIME, "runtime") if known.name == "wandb" else _TIME)
     times = times or table.named([""], lambda i: i < 3 and table.stated_unit(i) in SECONDS)
     if not times or not (table.has_stamps(times[0]) or table.has_numbers(times[0])):
@@ -120,7 +126,7 @@ def _by_name(table: Delimited, known: Format, warnings: list[str]) -> Places:
         times = [0]  # A script put the time before every line, the header too.
     # Two models that take turns are two cards.
     models = table.named(["name"], lambda i: known is SMI_QUERY and len(set(table.examples(i)[1:])) > 1)
-    gpus = table.named(_GPU, names_gpus) or models
+    gpus = table.named(_GPU, lambda i: names_gpus(i) and takes_turns(i)) or table.named(_GPU, names_gpus) or models
     if not gpus and known is OTHER:
         numbers = [list(table.numbers_in(cells)) for cells in zip(*table.sample(64), strict=True)]
         gpus = [i for i, values in enumerate(numbers) if _counts_in_turn(values) and i not in times]

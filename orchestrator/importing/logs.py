@@ -20,6 +20,7 @@ from orchestrator.importing.source import Progress, no_progress, text_blocks
 
 PLAUSIBLE_W = (1, 2500)
 """From an idle laptop GPU to a module with its CPU."""
+SMALLEST_SENTINEL = 65535
 COUNTER_TOLERANCE = 0.15
 NO_TIMES = "The log has no usable timestamps. Give the sampling period with --period, or add `--column time_s=NAME`."
 
@@ -30,6 +31,7 @@ class LogOptions:
     """The time between samples. It overrides timestamps."""
     power_unit: str | None = None
     mapping: Mapping = field(default_factory=dict)
+    sheet: str | None = None
 
 
 @dataclass
@@ -42,7 +44,7 @@ class Log:
 
 def read_log(path: Path, options: LogOptions | None = None, progress: Progress = no_progress) -> Log:
     options = options or LogOptions()
-    blocks = text_blocks(path, progress)
+    blocks = text_blocks(path, progress, options.sheet)
     first = top = next(blocks, "")
     formats.refuse_unread(path, top)
     if formats.REPORT_MARK in top:
@@ -101,6 +103,11 @@ def _settle_power_unit(path: Path, found: list[Readings], columns: list[Column],
     ceiling_w = max(highest_w, 4 * usual_w)
     for one in found:
         if (absurd := one.power_w > ceiling_w).any():
+            if columns[0].assumed and np.count_nonzero(one.power_w[absurd] < SMALLEST_SENTINEL) > 1:
+                raise InputError(
+                    f"{path}: {columns[0].name!r} has no unit and reaches {np.min(one.power_w[absurd]):g}, which is "
+                    "too much for watts. If it is in milliwatts, add --unit mW. With --unit W such rows are left out."
+                )
             warnings.append(f"GPU {one.gpu}: rows left out as their power is over {ceiling_w:g} W: {absurd.sum()}.")
             one.power_w[absurd] = np.nan
 
@@ -176,6 +183,12 @@ def _series(readings: Readings, layout: Layout, options: LogOptions, warnings: l
         return None
     if not usable.all():
         readings = readings.take(usable)
+    if readings.t_s is not None and (once := timeline.each_period_once(readings.t_s, readings.power_w)):
+        warnings.append(
+            f"GPU {readings.gpu}: rows left out because their period is in the log already: {once.left_out}."
+            + ("" if once.were_copies else " Their readings differ. If they are another GPU's, split the file.")
+        )
+        readings = readings.take(once.kept)
     if readings.t_s is not None and (order := timeline.sorting_order(readings.t_s)) is not None:
         readings = readings.take(order)
     series = Series(readings.gpu, readings.power_w)

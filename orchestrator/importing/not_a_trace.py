@@ -6,9 +6,11 @@ from orchestrator.importing.columns import Column
 from orchestrator.importing.delimited import Delimited
 from orchestrator.importing.timeline import SINCE_1970_S, evenly_spaced
 
-_SETTING = "clock|freq|cap$|limit|^graphics$"
+_SETTING = "clock|freq|cap$|limit|^graphics$|^core_?f$"
 _DURATION = "duration|^(run|exec|execution|total|train|training)_?time|time_per_"
 _OF_A_RUN = "score|^trial|^workload|^benchmark|^app|^kernel"
+SHORTEST_TRACE = 20
+"""A trace's observed clock may change with every row too."""
 _WORK = "(model|workload|benchmark|app|application)(_name)?"
 
 
@@ -28,7 +30,8 @@ def rows_are_runs(table: Delimited, time: Column | None, gpu: list[Column]) -> b
         return len(values(index)) > 1 and bool(np.mean(np.diff(values(index)) != 0) > 0.7)
 
     if time is None:
-        return bool(named(_DURATION) or named(_OF_A_RUN))
+        is_short = len(sample) < SHORTEST_TRACE
+        return bool(named(_DURATION) or named(_OF_A_RUN) or (is_short and any(map(mostly_changes, named(_SETTING)))))
     times = values(time.index) if time.unit else np.empty(0)
     if len(times) < 2 or times[0] > SINCE_1970_S[0]:
         # Runs have a date too. But their durations rise and fall, where a trace's could only be the time elapsed.

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from orchestrator.errors import InputError
-from orchestrator.importing.columns import Column, UnitSource, column_flag
+from orchestrator.importing.columns import Column, UnitSource, ask_for, column_flag
+from orchestrator.importing.delimited import Delimited
 from orchestrator.importing.recorded import Recorded
-from orchestrator.importing.roles import ASKED_FOR, Roles
+from orchestrator.importing.roles import ASKED_FOR, Roles, are_levels, levels_text, likely
 from orchestrator.importing.timeline import evenly_spaced, typical
 from orchestrator.knobs import GRAPHICS_CLOCK, MEMORY_CLOCK, POWER_LIMIT
 
@@ -25,6 +26,8 @@ LONGEST_RUN_S = 1e8
 """Three years. Seconds since 1970 are ten times as many."""
 # Ratios of the longest time to the shortest.
 SAME_DURATION = 1.03
+OTHER_RATE = 1.02
+OTHER_COUNT = 1.05
 OTHER_WORK = 1.5
 
 
@@ -35,11 +38,17 @@ def _usual(values: np.ndarray) -> float | None:
 
 def _out_of_range(column: Column, values: np.ndarray, limits: tuple[float, float]) -> str | None:
     outside = values[(values < limits[0]) | (values > limits[1])]
+    as_written = (np.nan_to_num(values) / column.scales[column.unit]).tolist()
+    if len(outside) and column.role in RANGES and are_levels(as_written):
+        return levels_text(column.name, as_written)
     if not len(outside) or column.unit_from == UnitSource.GIVEN:
         return None
     written = float(outside[0]) / column.scales[column.unit]
     problem = f"{column.name!r} holds {written:g}, which in {column.unit} is no plausible {column.role}."
-    fitting = [unit for unit, size in column.scales.items() if limits[0] <= written * size <= limits[1]]
+    ends = [float(end(outside)) / column.scales[column.unit] for end in (np.min, np.max)]
+    fitting = [
+        unit for unit, size in column.scales.items() if limits[0] <= ends[0] * size <= ends[1] * size <= limits[1]
+    ]
     if fitting and len(outside) == np.isfinite(values).sum():
         return f"{problem} If it is in {fitting[0]}, add {column.flag(fitting[0])}."
     return f"{problem} Mend it, or confirm the unit with {column.flag(column.unit)}."
@@ -132,9 +141,17 @@ def observed_clocks(roles: Roles, values: Values) -> list[Column]:
     return found
 
 
-def check_runs(path: Path, roles: Roles, sweeps: list[Recorded], rates: list[str], warnings: list[str]) -> None:
-    """`rates` names the columns that look like work per second."""
-    across_settings, among_repeats, varying = [], [1.0], []
+def _unequal_work(sweep: Recorded, column: str, role: str) -> bool:
+    """Whether a rate or a count shows that the runs did different amounts of work, which their times would hide."""
+    pairs = [(value, run.time_s) for run in sweep.runs if (value := run.metrics.get(column)) and run.time_s]
+    spread, time_spread = _spread(value for value, _ in pairs), _spread(time_s for _, time_s in pairs)
+    if spread > OTHER_RATE and time_spread**2 < spread:
+        return True
+    return role == "work" and "tok" in column.lower() and spread > OTHER_COUNT
+
+
+def check_runs(path: Path, roles: Roles, sweeps: list[Recorded], table: Delimited, warnings: list[str]) -> None:
+    across_settings, among_repeats = [], [1.0]
     for sweep in sweeps:
         by_point: dict[str, list[float]] = defaultdict(list)
         for run in sweep.runs:
@@ -143,18 +160,24 @@ def check_runs(path: Path, roles: Roles, sweeps: list[Recorded], rates: list[str
         among_repeats += map(_spread, by_point.values())
         if len(by_point) > 1:
             across_settings.append(_spread(sum(times_s) / len(times_s) for times_s in by_point.values()))
-            varying += [name for name in rates if _spread(run.metrics.get(name) for run in sweep.runs) > 1.1]
-    time = roles.columns.get("time_s")
-    if time and across_settings and typical(np.array(across_settings)) < SAME_DURATION:
-        if varying and not time.mapped:
-            raise InputError(
-                f"{path}: every run lasts as long, while {varying[0]!r} varies, so the runs did different amounts "
-                f"of work. Add {column_flag('rate', varying[0])}, or {time.flag()} if the work was the same."
-            )
+    time, is_counted = roles.columns.get("time_s"), not {"rate", "work"}.isdisjoint(roles.columns)
+    signs = [(role, name) for role in ("rate", "work") for name in likely(table, role, roles.others) if not is_counted]
+    for role, name in signs:
+        if 2 * sum(_unequal_work(sweep, name, role) for sweep in sweeps) < len(sweeps):
+            continue
+        problem = f"{name!r} varies as the time does not, so the runs did different amounts of work."
+        if not (time and time.mapped):
+            vouch = f", or {time.flag()} if the work was the same" if time else ""
+            raise InputError(f"{path}: {problem} Add {column_flag(role, name)}{vouch}.")
+        warnings.append(problem)
+    if not is_counted and across_settings and typical(np.array(across_settings)) < SAME_DURATION:
         warnings.append(
-            f"{time.name!r} hardly changes with the setting. If runs were stopped after a fixed time, their energies "
-            "cannot be compared: map a rate, or a time for one piece of work."
+            f"{repr(time.name) if time else 'The time'} hardly changes with the setting. If runs were stopped after a "
+            "fixed time, their energies cannot be compared: map a rate, or a time for one piece of work."
         )
+    if not any(run.time_s for sweep in sweeps for run in sweep.runs):
+        named = [ask_for(role, names) for role in ("time_s", "rate") if (names := likely(table, role, roles.others))]
+        warnings.append(" ".join(["No time is known, so no slowdown can be given or limited.", *named]))
     if max(among_repeats) > OTHER_WORK:
         warnings.append(
             f"Rows at the same setting are taken as repeats, but their times differ up to {max(among_repeats):.2g}"

@@ -63,8 +63,6 @@ def complete(recorded: Recorded, gemm_size: int | None = None) -> None:
             run.energy_j = run.time_s * run.power_w
         if run.power_w is None and run.time_s and run.energy_j:
             run.power_w = run.energy_j / run.time_s
-        if run.time_s is None and run.power_w and run.energy_j:
-            run.time_s = run.energy_j / run.power_w
         if run.energy_j is None:
             run.verdict, run.flags = Verdict.INVALID, sorted({*run.flags, Flag.ENERGY_MISSING})
         size = gemm_size or finite(run.params.get("gemm_size"))

@@ -1,12 +1,14 @@
 """A file's text in blocks of whole lines, so that a large log is never held whole."""
 
 import gzip
+import itertools
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import InputError
+from orchestrator.importing import converted
 from orchestrator.textfile import as_text, without_colours
 
 LARGEST_BYTES = 2 << 30
@@ -14,7 +16,7 @@ BLOCK_CHARACTERS = 1 << 20
 HEAD_BYTES = 1 << 14
 MOST_LINES_IN_A_CELL = 10
 _STRAYS = {"\x00": "", "\x1a": "", "\ufeff": "", "\xa0": " "}
-_BINARY = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"SQLite format")
+_BINARY = (b"PAR1", b"SQLite format")
 
 Progress = Callable[[str, float], None]
 """Is told what is being done, and the share of it that is finished."""
@@ -24,7 +26,16 @@ def no_progress(task: str, share: float) -> None:
     """Show nothing."""
 
 
-def text_blocks(path: Path, progress: Progress = no_progress) -> Iterator[str]:
+def text_blocks(path: Path, progress: Progress = no_progress, sheet: str | None = None) -> Iterator[str]:
+    """A workbook and JSON records come as CSV."""
+    blocks = _blocks(path, progress, sheet)
+    first = next(blocks, "")
+    if converted.holds_records(first) and '"tune_params' not in first:  # Kernel Tuner's cache has its own reader
+        return converted.records_as_csv(path, first, blocks)
+    return itertools.chain([first], blocks)
+
+
+def _blocks(path: Path, progress: Progress, sheet: str | None) -> Iterator[str]:
     """The file may be gzipped. What terminals, crashes and joined files leave behind is removed."""
     try:
         size, characters = path.stat().st_size, 0
@@ -33,8 +44,11 @@ def text_blocks(path: Path, progress: Progress = no_progress) -> Iterator[str]:
             if stream.peek(2).startswith(b"\x1f\x8b"):
                 stream = gzip.GzipFile(fileobj=file)
             head = stream.peek(HEAD_BYTES)
+            if head.startswith(converted.WORKBOOK_STARTS):
+                yield converted.workbook_as_csv(path, sheet)
+                return
             if head.startswith(_BINARY):
-                raise InputError(f"{path} is a spreadsheet, an archive or a database. Save it as CSV.")
+                raise InputError(f"{path} is a database or a Parquet file. Save it as CSV.")
             text = as_text(stream, head)
             while block := text.read(BLOCK_CHARACTERS):
                 block += text.readline(BLOCK_CHARACTERS)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +17,7 @@ from orchestrator.importing.columns import Column, Mapping, listed
 from orchestrator.importing.delimited import Delimited
 from orchestrator.importing.grouping import dividing_columns, label_key, pooled_labels
 from orchestrator.importing.recorded import Imported, Recorded, complete, scalar
-from orchestrator.importing.roles import LABELS, SENSORS, all_roles, find_roles, is_known, likely
+from orchestrator.importing.roles import LABELS, SENSORS, all_roles, find_roles, is_known
 from orchestrator.importing.rows import LeftOut, Rows, concatenated, read_rows
 from orchestrator.importing.source import Progress, no_progress, text_blocks
 from orchestrator.importing.timestamps import is_timestamp
@@ -38,6 +39,7 @@ class TableOptions:
     by: Sequence[str] = ()
     """Columns that tell workloads apart."""
     gemm_size: int | None = None
+    sheet: str | None = None
 
 
 def read_table(path: Path) -> list[Recorded]:
@@ -45,7 +47,7 @@ def read_table(path: Path) -> list[Recorded]:
 
 
 def import_table(path: Path, options: TableOptions, progress: Progress = no_progress) -> Imported:
-    blocks = text_blocks(path, progress)
+    blocks = text_blocks(path, progress, options.sheet)
     first = next(blocks, "")
     blocks = itertools.chain([first], blocks)
     if kernel_tuner.is_cache(first):
@@ -88,7 +90,7 @@ class _Reader:
             plausible.check_values(path, roles, values, self._warnings)
         sweeps = self._grouped(self._runs(values))
         if not roles.exported:
-            plausible.check_runs(path, roles, sweeps, likely(self._table, "rate", roles.others), self._warnings)
+            plausible.check_runs(path, roles, sweeps, self._table, self._warnings)
         filled = (column for column in roles.columns.values() if any(self._texts[column.index]))
         columns = [*filled, *roles.repeats, *(self._table.column("workload", i) for i in self._by)]
         return Imported("sweepctl export" if roles.exported else "table", columns, sweeps, self._warnings)
@@ -107,6 +109,7 @@ class _Reader:
         if not parts:
             raise InputError(f"{table.path} has a header and no rows.")
         rows, status, kept = concatenated(parts), self._roles.columns.get("status"), []
+        same: dict[tuple[str, ...], list[int]] = defaultdict(list)
         for at, cells in enumerate(zip(*(column.to_pylist() for column in rows.cells.values()), strict=True)):
             first = next(filter(None, cells))
             if status and cells[status.index].lower() in _FAILURES:
@@ -115,6 +118,12 @@ class _Reader:
                 left_out.add("they sum up other rows", [rows.lines[at]])
             elif not first.startswith("#") and any(map(is_value, cells)):
                 kept.append(at)
+                same[cells].append(at)
+        # Rounded repeats agree here and there by chance, but only a pasted block does in most of its rows.
+        if 2 * sum(len(places) > 1 for places in same.values()) > len(same):
+            copies = sorted(at for places in same.values() for at in places[1:])
+            left_out.add("they are copies of others, and no repeats", rows.lines[copies])
+            kept = [places[0] for places in same.values()]
         if not kept:
             raise InputError(f"{table.path} has a header and no rows of finished runs.")
         self._warnings += left_out.warnings()
@@ -162,6 +171,20 @@ class _Reader:
         column = self._roles.columns.get(role)
         return self._texts[column.index] if column else [""] * len(self._rows.lines)
 
+    def _per_unit(self, values: plausible.Values) -> plausible.Values:
+        """The time and energy of one unit of work, and the power, from a rate or a count."""
+        unknown = np.full(len(self._rows.lines), np.nan)
+        time_s, power_w, energy_j = (values.get(role, unknown) for role in ("time_s", "power_w", "energy_j"))
+        power_w = np.where(np.isnan(power_w), energy_j / time_s, power_w)
+        time_s = np.where(np.isnan(time_s), energy_j / power_w, time_s)
+        each_s = 1 / values["rate"] if "rate" in values else time_s / values["work"]
+        if np.isnan(power_w).all():
+            self._warnings.append(
+                "With no power and no time, each row's energy is taken to be for the same amount of work."
+            )
+            return {"time_s": each_s, "energy_j": energy_j}
+        return {"time_s": each_s, "power_w": power_w, "energy_j": power_w * each_s}
+
     def _runs(self, values: plausible.Values) -> list[Run]:
         table, roles = self._table, self._roles
         known = {role: _with_none(column) for role, column in values.items()}
@@ -169,11 +192,11 @@ class _Reader:
             table.names[i]: _with_none(numbers(self._rows.cells[i], table.column("", i), table.decimal_comma))
             for i in roles.others
         }
-        if rate := roles.columns.get("rate"):
-            metrics |= {rate.name: known["rate"], "units_per_s": known["rate"]}
-            known["time_s"] = _with_none(1 / values["rate"])
-            if "power_w" in values and "energy_j" not in values:
-                metrics["energy_per_unit_j"] = _with_none(values["power_w"] / values["rate"])
+        if counted := roles.columns.get("rate") or roles.columns.get("work"):
+            per_unit = self._per_unit(values)
+            metrics |= {counted.name: known[counted.role], "units_per_s": _with_none(1 / per_unit["time_s"])}
+            known |= {role: _with_none(column) for role, column in per_unit.items()}
+            metrics["energy_per_unit_j"] = known["energy_j"]
         flags, verdicts, knobs, runs = self._labels("flags"), self._labels("verdict"), roles.knobs, []
         for at, line in enumerate(self._rows.lines.tolist()):
             row = {role: column[at] for role, column in known.items() if column[at] is not None}
@@ -182,6 +205,8 @@ class _Reader:
             run.time_s, run.power_w, run.energy_j = row.get("time_s"), row.get("power_w"), row.get("energy_j")
             run.achieved_mhz, run.uncertainty_j = row.get("achieved_mhz"), row.get("uncertainty_j")
             run.temperature_c, run.enforced_limit_w = row.get("temperature_c"), row.get("enforced_limit_w")
+            if run.time_s is None and run.power_w and run.energy_j:
+                run.time_s = run.energy_j / run.power_w
             run.details = {role: row[role] for role in ("active_time_s", "active_energy_j") if role in row}
             run.params = {table.names[i]: scalar(self._texts[i][at]) for i in roles.params if self._texts[i][at]}
             run.metrics = {name: column[at] for name, column in metrics.items() if column[at] is not None}
@@ -205,9 +230,12 @@ class _Reader:
             return list(zip(cards, *chosen, strict=True))
 
         if not roles.exported:
-            candidates = {i: (table.names[i], self._texts[i]) for i in roles.others if i not in self._by}
+            candidates = {
+                i: (table.names[i], self._texts[i]) for i in (*roles.others, *roles.reserved) if i not in self._by
+            }
             points = [(run.setting, params_key(run.params)) for run in runs]
-            found = dividing_columns(candidates, groups(), points)
+            costs = [run.time_s or run.energy_j for run in runs]
+            found = dividing_columns(candidates, groups(), points, costs)
             if found:
                 self._warnings.append(
                     f"Rows that differ in {listed(table.names[i] for i in found)} are stored as different workloads. "

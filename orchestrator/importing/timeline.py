@@ -1,5 +1,8 @@
 """Making sense of a log's times: their order, their gaps, and GPUs that take turns."""
 
+import itertools
+from typing import NamedTuple
+
 import numpy as np
 
 from orchestrator.units import duration_text
@@ -10,6 +13,9 @@ MOST_GPUS_IN_TURN = 16
 LONGEST_QUERY_S = 0.2
 """Rows of one tick are no further apart than it takes to query a GPU."""
 EXAMINED_SAMPLES = 4096
+MOST_JOINED_LOGS = 100
+HOUR_S = 3600
+REPEATED_HOUR_SLACK_S = 300
 GAP_STEPS = 10
 """A step this many times as long as those around it is a gap, unless it is shorter than SHORTEST_GAP_S."""
 SHORTEST_GAP_S = 2.0
@@ -75,6 +81,37 @@ def places_in_turn(count: int, tick_sizes: np.ndarray) -> np.ndarray:
     """Each row's place in its tick, or -1 if the tick has lost a row. The last one may simply have been cut off."""
     whole = np.append(tick_sizes[:-1] % count == 0, True).repeat(tick_sizes)
     return np.where(whole, (np.cumsum(whole, dtype=np.int32) - 1) % count, -1)
+
+
+class Once(NamedTuple):
+    kept: np.ndarray
+    """The places of the rows that stay, in order."""
+    left_out: int
+    were_copies: bool
+
+
+def each_period_once(t_s: np.ndarray, power_w: np.ndarray) -> Once | None:
+    """Where joined logs overlap, the rows of the first. None if nothing stands twice.
+
+    Times that count from a logger's start, and the hour that local clocks repeat, stand twice only as exact copies.
+    """
+    starts = np.flatnonzero(t_s[1:] < t_s[:-1]) + 1
+    if not 0 < len(starts) <= min(MOST_JOINED_LOGS, 0.3 * len(t_s)):
+        return None
+    is_dated, were_copies = t_s[0] > SINCE_1970_S[0], True
+    twice = np.zeros(len(t_s), bool)
+    parts = [slice(*ends) for ends in itertools.pairwise([0, *starts.tolist(), len(t_s)])]
+    for earlier, later in itertools.combinations(parts, 2):
+        overlap = (t_s[later] >= t_s[earlier.start]) & (t_s[later] <= t_s[earlier.stop - 1])
+        same = (t_s[earlier] >= t_s[later.start]) & (t_s[earlier] <= t_s[later.stop - 1])
+        ours, theirs = power_w[later][overlap], power_w[earlier][same]
+        is_copy = len(ours) > 1 and np.array_equal(ours, theirs) and bool(is_dated or np.ptp(ours))
+        back_s = t_s[later.start - 1] - t_s[later.start]
+        if is_copy or (is_dated and not HOUR_S - REPEATED_HOUR_SLACK_S <= back_s <= HOUR_S):
+            twice[later] |= overlap
+            were_copies &= is_copy or not overlap.any()
+    kept = np.flatnonzero(~twice)
+    return Once(kept, len(t_s) - len(kept), were_copies) if twice.any() else None
 
 
 def sorting_order(t_s: np.ndarray) -> np.ndarray | None:

@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import pytest
 
+from orchestrator import load
 from orchestrator.analysis.advice import advise
 from orchestrator.analysis.budget import WORTH_MIXING, plan_budget
 from orchestrator.app.importing import Hints, import_table
@@ -66,8 +67,13 @@ def check_default(mix, costs, means, limit_pct):
     assert claimed == pytest.approx(means[default])
     assert claimed == pytest.approx(least_within(means, limit_pct))
     most_time = float("inf") if limit_pct is None else 1 + limit_pct / 100 + 1e-12
-    expected = {name: least_within(its, limit_pct) for name, its in costs.items() if its[default][1] > most_time}
-    assert {one["name"]: costs[one["name"]][as_key(one["setting"])] for one in advice["exceptions"]} == expected
+    too_slow = {name for name, its in costs.items() if its[default][1] > most_time}
+    unequal = {curve.name for curve in mix.curves if curve.why_unequal and limit_pct is not None and any(default)}
+    assert {one["name"] for one in advice["exceptions"]} == too_slow | unequal
+    for one in advice["exceptions"]:
+        best = load(one["sweep"]).best(max_slowdown=f"{limit_pct}%")
+        own = costs[one["name"]][as_key(one["setting"])]
+        assert own[1] <= most_time and own == costs[one["name"]][as_key(best["setting"])]
 
 
 def check_plan(mix, costs, means, watts, rest_w, gpus):

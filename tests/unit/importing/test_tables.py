@@ -82,7 +82,6 @@ def test_a_refusal_gives_the_flag_to_add(name, message):
         ("clock,time,runtime,power\n900,2,3,100\n", "more than one column for time_s"),
         ("cap,time,power\n" + "".join(f"{cap},{t},99\n" for cap in (100, 200) for t in range(5)), "samples"),
         ("cap,duration,power,tokens_per_s\n100,60.0,99,20\n200,60.1,180,30\n", "rate=tokens_per_s"),
-        ("appName,coreF,memF,time/ms,power/W\na,900,700,2,100\n", "(?s)graphics_mhz=coreF.*memory_mhz=memF"),
     ],
 )
 def test_what_makes_no_sense_is_refused(table, text, message):
