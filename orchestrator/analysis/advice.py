@@ -49,6 +49,7 @@ class Curve:
 
     def __init__(self, application: Application, wanted: Sequence[Setting]) -> None:
         self.name, self.weight, self.sweep, self._measured, failed_at, warnings = application
+        self.has_failed = bool(failed_at)
         self.why_unequal = on_unequal_work(self.sweep, self._measured)
         """Why its slowdown at any setting is unknown, if its runs did unequal work."""
         self.warnings = [*filter(None, [self.why_unequal]), *warnings]
@@ -98,6 +99,10 @@ class Curve:
 
     def effect(self, setting: Setting) -> Effect:
         return effects.effect(self.costs[setting].summary, self.baseline)
+
+    def active_effect(self, setting: Setting) -> Effect | None:
+        windows = effects.windows(self.sweep, self.costs[setting].summary, self.baseline)
+        return windows.active if windows and not windows.judged_on_active else None
 
     def is_lucky(self, setting: Setting) -> bool:
         summaries = [cost.summary for cost in self.costs.values()]
@@ -220,7 +225,7 @@ def _notes(mix: Mix, default: Setting, used: Sequence[Setting], effect: Effect, 
     shared, measured = (len(set(settings) - {UNTOUCHED}) for settings in (mix.shared, mix.measured))
     if shared < measured:
         fewest = min(mix.curves, key=lambda curve: len(curve.costs))
-        remedy = "" if fewest.sweep.origin == Origin.IMPORTED else "; `sweepctl extend` adds more"
+        remedy = "" if fewest.sweep.origin == Origin.IMPORTED or fewest.has_failed else "; `sweepctl extend` adds more"
         notes.append(
             f"The default is chosen among the {shared} of {measured} settings that every application has. "
             f"{fewest.name} has fewest{remedy}."
@@ -228,6 +233,8 @@ def _notes(mix: Mix, default: Setting, used: Sequence[Setting], effect: Effect, 
     for curve in mix.curves:
         if barred := [str(setting) for setting in mix.shared if not (setting.untouched or curve.allows(setting))]:
             notes.append(f"{curve.name} fails, or breaks a limit of its sweep's goal, at {some_of(barred)}.")
+        if not default.untouched and (active := curve.active_effect(default)):
+            notes.append(f"{curve.name} leaves the GPU idle for a time. In its active window: {active}.")
         if not curve.allows(default):
             notes.append(f"{curve.name} breaks a limit of its sweep's goal even on an untouched GPU.")
     saving_pct, slowdown_pct = effect.saving.interval_pct, effect.slowdown.interval_pct

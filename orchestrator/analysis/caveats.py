@@ -48,7 +48,7 @@ COUNTER_CAVEATS = {
 
 def _how_to_count(sweep: Sweep, counted: bool) -> str:
     if sweep.origin == Origin.IMPORTED:
-        return "Import it with --column rate=NAME or work=NAME. If the work was the same, give --same-work."
+        return "Import it with --column rate=NAME or work=NAME, or split it --by a column. --same-work overrules this."
     if counted:
         return "Give each run the same input and seed, and check what workload.work or rate counts."
     return (
@@ -88,6 +88,8 @@ def on_passed_over(contest: Contest, winner: Summary) -> list[str]:
 
 
 def on_no_winner(contest: Contest) -> list[str]:
+    if open_point := next((one for one in contest.summaries if not contest.breaks_a_limit(one)), None):
+        return [f"No point is sure to meet the goal's limits. {open_point.point} may, which more repeats would tell."]
     notes = ["No measured point meets the goal's limits, not even the baseline. Loosen them, or sweep wider."]
     for limit in limits_of(contest.goal):
         if any(limit.rule.holds(summary.mean) for summary in contest.summaries):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from orchestrator.analysis.curve import along_curves
 from orchestrator.analysis.pooled import Pooled
 from orchestrator.analysis.quantities import ENERGY, is_often_idle, window_quantities
-from orchestrator.analysis.sittings import level_sittings
+from orchestrator.analysis.sittings import levelled
 from orchestrator.analysis.summary import Places, Summary, baselines, gather, without_outliers
 from orchestrator.records import Run, Stage
 
@@ -15,12 +15,12 @@ def points_of(
 ) -> list[Summary]:
     """Each point with its means. `by_rate` says that the job reports its own work per second."""
     summaries = gather((run for run in runs if run.stage != Stage.PROFILE), places)
-    if any(is_often_idle(summary.runs) for summary in summaries):
+    is_extended = any(summary.runs[-1].sitting for summary in summaries)
+    if is_extended or any(is_often_idle(summary.runs) for summary in summaries):
         for summary in summaries:
             for run, quantities in zip(summary.runs, summary.each, strict=True):
                 quantities |= window_quantities(run, by_rate)
-    level_sittings(summaries)
-    return without_outliers(summaries, objective)
+    return without_outliers(levelled(summaries, objective) if is_extended else summaries, objective)
 
 
 def is_confirmed(summary: Summary) -> bool:

@@ -25,7 +25,7 @@ IDLE = "@idle"
 WHOLE = ("@whole_energy", "@whole_time")
 ACTIVE_TIME = "@active_time"
 ACTIVE = ("@active_energy", ACTIVE_TIME)
-"""Only a job that leaves the GPU idle for over NOTABLE_IDLE_PCT of a run has these."""
+"""`points_of` adds these only where they matter, as for a job that is idle for over NOTABLE_IDLE_PCT of a run."""
 NOTABLE_IDLE_PCT = 10.0
 
 

@@ -13,6 +13,7 @@ from orchestrator.analysis.quantities import (
     ACTIVE_TIME,
     COSTS,
     ENERGY,
+    POWER,
     TIME,
     WHOLE,
     Quantities,
@@ -23,7 +24,8 @@ from orchestrator.analysis.summary import Summary, baselines
 from orchestrator.records import Json, Run, params_key
 
 NEGLIGIBLE_PCT = 1.0
-LEVELLED = (*COSTS, *WHOLE, *ACTIVE)
+LEVELLED = (*COSTS, POWER, *WHOLE, *ACTIVE)
+SAME_LIMIT_WITHIN = 0.02
 
 
 def _is_clear(change: Estimate) -> bool:
@@ -114,21 +116,32 @@ def _levelling_variance(summary: Summary, baseline: Summary) -> float:
     return max(0.0, within - 1 / baseline.count)
 
 
-def level_sittings(summaries: Sequence[Summary]) -> None:
-    """Scale the costs of each extension's runs by as much as its baseline differs from that of the first sitting."""
+def _with_todays_baseline(summaries: list[Summary]) -> list[Summary]:
+    """A baseline under another power limit was another setting. It says nothing of a shift, nor of the card now."""
+    limits_w: dict[int, list[float]] = defaultdict(list)
+    for run in (run for summary in summaries if summary.baseline for run in summary.runs if run.enforced_limit_w):
+        limits_w[run.sitting].append(run.enforced_limit_w or 0)
+    usual_w = {sitting: statistics.median(some) for sitting, some in limits_w.items()}
+    old = {n for n in usual_w if not math.isclose(usual_w[n], usual_w[max(usual_w)], rel_tol=SAME_LIMIT_WITHIN)}
+    recent = (one.only(lambda run: run.sitting not in old) if one.baseline else one for one in summaries)
+    return [new if new.runs else one for new, one in zip(recent, summaries, strict=True)]
+
+
+def levelled(summaries: list[Summary], objective: str) -> list[Summary]:
+    """With the runs before each extension scaled by as much as it found the baseline changed."""
+    summaries = _with_todays_baseline(summaries)
     references = baselines(summaries)
     measured = [pair for one in references.values() for pair in zip(one.runs, one.each, strict=True)]
     any_moved = False
     for sitting in sorted({run.sitting for run, _ in measured} - {0}):
-        changes_pct = {name: _change(measured, sitting, name).pct or 0.0 for name in LEVELLED}
-        if all(abs(changes_pct[name]) <= NEGLIGIBLE_PCT for name in (ENERGY, TIME, ACTIVE_TIME)):
+        changes_pct = {name: _change(measured, sitting, name).pct or 0.0 for name in {*LEVELLED, objective}}
+        if all(abs(changes_pct[name]) <= NEGLIGIBLE_PCT for name in (ENERGY, TIME, ACTIVE_TIME, objective)):
             continue
         any_moved = True
-        its_own = (seen for s in summaries for run, seen in zip(s.runs, s.each, strict=True) if run.sitting == sitting)
-        for seen in its_own:
-            for name, pct in changes_pct.items():
-                if pct > -100 and (value := number(seen, name)) is not None:
-                    seen[name] = value / (1 + pct / 100)
+        earlier = (seen for s in summaries for run, seen in zip(s.runs, s.each, strict=True) if run.sitting < sitting)
+        for seen in earlier:
+            seen |= {name: old * (1 + pct / 100) for name, pct in changes_pct.items() if (old := number(seen, name))}
     for summary in summaries if any_moved else ():
         if not summary.baseline and (baseline := references.get(summary.place.params_key)):
             summary.levelling_variance = _levelling_variance(summary, baseline)
+    return summaries

@@ -76,8 +76,8 @@ def faster_when_slowed(summaries: Sequence[Summary]) -> Summary | None:
 
 
 def uneven_repeats(sweep: Sweep, summaries: Sequence[Summary]) -> float | None:
-    """The usual variation in time between a command's repeats, if that is too much for equal work."""
-    if sweep.origin != Origin.MEASURED or is_counted(summaries[0]):
+    """The usual variation in time between repeats, if that is too much for equal work."""
+    if sweep.origin == Origin.MEASURED and is_counted(summaries[0]):
         return None
     spread = typical_spread(summaries, TIME)
     return spread if spread and spread > UNEVEN_SPREAD else None

@@ -29,7 +29,11 @@ def _best_row(subject: Subject, params: Params, winner: Winner | None) -> Json:
     for name, estimate in (("energy_saving", winner.effect.saving), ("slowdown", winner.effect.slowdown)):
         low, high = estimate.interval_pct or (None, None)
         row |= {f"{name}_pct": estimate.pct, f"{name}_low_pct": low, f"{name}_high_pct": high}
-    return {"sweep": sweep.id, **params, **coordinates(winner.point), **row, "work_unit": unit_of_work(sweep)}
+    row["work_unit"] = unit_of_work(sweep)
+    if winner.windows:
+        active = winner.windows.active
+        row |= {"active_energy_saving_pct": active.saving.pct, "active_slowdown_pct": active.slowdown.pct}
+    return {"sweep": sweep.id, **params, **coordinates(winner.point), **row}
 
 
 def _own_export(subject: Subject, what: str, failed_too: bool) -> Export:

@@ -88,7 +88,8 @@ def print_recommendation(
     if winner := recommendation.overall.winner:
         _print_winner(recommendation, winner)
     elif not recommendation.found:
-        output.say("  no winner")
+        is_unequal = recommendation.overall.notes[0] in recommendation.warnings
+        output.say("  no winner" if is_unequal else "  no point meets the limits")
     for note in [*wording.notes(recommendation.overall), *more_notes]:
         output.say(f"- {note}")
     output.table(*tables.trade_off(recommendation.overall))

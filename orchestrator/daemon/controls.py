@@ -18,7 +18,7 @@ from orchestrator.errors import DeniedError, InputError, UnavailableError
 from orchestrator.gpu import probe
 from orchestrator.gpu.device import GpuInfo
 from orchestrator.processes import Identity
-from orchestrator.records import Json, State
+from orchestrator.records import Json, Labelled, State
 from orchestrator.scheduler import admission, extending
 from orchestrator.scheduler.recurrence import newest_nights
 from orchestrator.scheduler.supervisor import Supervisor
@@ -143,7 +143,9 @@ class Controls:
         extending.check_extendable(ticket, identity.uid)
         self._supervisor.admit(ticket, through_daemon=True)  # before the driver is asked anything
         present = [] if ticket.simulate else await self._surveys.of(tuple(ticket.uuids))
-        recorded_spec = (await self._queue.ask(self._queue.store.sweep, ticket.id)).spec
+        recorded = await self._queue.ask(self._queue.store.sweep, ticket.id)
+        recorded_spec = recorded.spec
+        ticket.take_labels(Labelled.of(recorded.name, recorded.provenance))
         wish = extending.wish_for(ticket, recorded_spec, asked.add, asked.workload_env, present, asked.accept_changes)
         reopening = await self._planner.plan_extension(wish, self._supervisor.site.config)
         if reopening.draft.runs:
@@ -180,10 +182,14 @@ class Controls:
     def _not_in_care(self, tickets: list[Ticket]) -> list[Ticket]:
         return [ticket for ticket in tickets if ticket.id not in self._queue.tickets]
 
-    def _rest_of_series(self, tickets: list[Ticket]) -> list[Ticket]:
+    def _rest_of_series(self, tickets: list[Ticket], name: str) -> list[Ticket]:
         """A card that skipped a recurrence is still in an earlier study, and must end with the others."""
         recurring = {newest: None for ticket in tickets for newest in newest_nights(ticket, self._queue)}
-        return [ticket for ticket in recurring if ticket not in tickets]
+        return [
+            ticket
+            for ticket in recurring
+            if ticket not in tickets and ticket.series and ticket.series.spec["name"] == name
+        ]
 
     async def control(self, request: web.Request) -> Json:
         """A name acts on every sweep of its study that is on this node and has not ended for good."""
@@ -193,8 +199,8 @@ class Controls:
         for ticket in in_terminals:
             if action == "resume" or not ticket.borrowed:
                 raise InputError(f"{ticket.id} is running in the foreground of another terminal. Stop it there.")
-        if action == "cancel" and request.match_info["ref"] == tickets[0].name:
-            tickets += self._rest_of_series(tickets)
+        if action == "cancel":
+            tickets += self._rest_of_series(tickets, request.match_info["ref"])
         open_ones = [t for t in tickets if t.state not in FINAL or (action == "cancel" and t.recurs_at)] or tickets[-1:]
         if action == "resume":
             async with self._bodies[peer.uid]:

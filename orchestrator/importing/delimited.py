@@ -134,5 +134,6 @@ class Delimited:
     def overview(self) -> str:
         """What the user needs to choose a column."""
         if self.header:
-            return f"Its columns are {listed(self.names)}."
+            filled = (name for i, name in enumerate(self.names) if any(self.header[i : i + 1] + self.examples(i)))
+            return f"Its columns are {listed(filled)}."
         return f"It has no header, so columns go by their numbers from 1. They hold {listed(*self.sample(1) or [[]])}."

@@ -11,7 +11,7 @@ from orchestrator.errors import InputError
 from orchestrator.importing.columns import Column, UnitSource, ask_for, column_flag
 from orchestrator.importing.delimited import Delimited
 from orchestrator.importing.recorded import Recorded
-from orchestrator.importing.roles import ASKED_FOR, Roles, are_levels, levels_text, likely
+from orchestrator.importing.roles import ASKED_FOR, Roles, are_levels, is_plain_rate, levels_text, likely
 from orchestrator.importing.timeline import evenly_spaced, typical
 from orchestrator.knobs import GRAPHICS_CLOCK, MEMORY_CLOCK, POWER_LIMIT
 
@@ -28,6 +28,7 @@ LONGEST_RUN_S = 1e8
 SAME_DURATION = 1.03
 OTHER_RATE = 1.02
 OTHER_COUNT = 1.05
+OTHER_AMOUNT = 1.15
 OTHER_WORK = 1.5
 
 
@@ -150,6 +151,24 @@ def _unequal_work(sweep: Recorded, column: str, role: str) -> bool:
     return role == "work" and "tok" in column.lower() and spread > OTHER_COUNT
 
 
+def _work_spread(sweeps: list[Recorded], rate: str) -> float:
+    """How much rate × time differs between the runs of the usual sweep."""
+    each = ([(run.metrics.get(rate) or 0) * run.time_s for run in sweep.runs if run.time_s] for sweep in sweeps)
+    return typical(np.array(list(map(_spread, each))))
+
+
+def _sign_of_unequal_work(roles: Roles, sweeps: list[Recorded], table: Delimited) -> tuple[str, str] | None:
+    """The role and name of the column that shows it. One rate that agrees with the times clears them."""
+    rates = {table.names[i]: _work_spread(sweeps, table.names[i]) for i in roles.others if is_plain_rate(table, i)}
+    if any(1 < spread < OTHER_RATE for spread in rates.values()):
+        return None
+    for role in ("rate", "work"):
+        for name in likely(table, role, roles.others):
+            if 2 * sum(_unequal_work(sweep, name, role) for sweep in sweeps) >= len(sweeps):
+                return role, name
+    return ("rate", next(iter(rates))) if rates and min(rates.values()) > OTHER_AMOUNT else None
+
+
 def check_runs(path: Path, roles: Roles, sweeps: list[Recorded], table: Delimited, warnings: list[str]) -> None:
     across_settings, among_repeats = [], [1.0]
     for sweep in sweeps:
@@ -161,11 +180,9 @@ def check_runs(path: Path, roles: Roles, sweeps: list[Recorded], table: Delimite
         if len(by_point) > 1:
             across_settings.append(_spread(sum(times_s) / len(times_s) for times_s in by_point.values()))
     time, is_counted = roles.columns.get("time_s"), not {"rate", "work"}.isdisjoint(roles.columns)
-    signs = [(role, name) for role in ("rate", "work") for name in likely(table, role, roles.others) if not is_counted]
-    for role, name in signs:
-        if 2 * sum(_unequal_work(sweep, name, role) for sweep in sweeps) < len(sweeps):
-            continue
-        problem = f"{name!r} varies as the time does not, so the runs did different amounts of work."
+    if not is_counted and (sign := _sign_of_unequal_work(roles, sweeps, table)):
+        role, name = sign
+        problem = f"{name!r} does not follow the time, so the runs did different amounts of work."
         if not (time and time.mapped):
             vouch = f", or {time.flag()} if the work was the same" if time else ""
             raise InputError(f"{path}: {problem} Add {column_flag(role, name)}{vouch}.")
@@ -178,6 +195,14 @@ def check_runs(path: Path, roles: Roles, sweeps: list[Recorded], table: Delimite
     if not any(run.time_s for sweep in sweeps for run in sweep.runs):
         named = [ask_for(role, names) for role in ("time_s", "rate") if (names := likely(table, role, roles.others))]
         warnings.append(" ".join(["No time is known, so no slowdown can be given or limited.", *named]))
+    for sweep in sweeps:
+        unset = [run for run in sweep.runs if run.setting.untouched and run.time_s]
+        quickest_s = min((run.time_s for run in sweep.runs if run.time_s), default=0.0)
+        if unset and (unset[0].time_s or 0) > OTHER_AMOUNT * quickest_s:
+            warnings.append(
+                f"Line {unset[0].id} has no setting, so it is the baseline, although it is much slower than others. "
+                "If its setting is only missing, fill it in."
+            )
     if max(among_repeats) > OTHER_WORK:
         warnings.append(
             f"Rows at the same setting are taken as repeats, but their times differ up to {max(among_repeats):.2g}"

@@ -52,7 +52,7 @@ def _height(setting: Setting) -> tuple[float, ...]:
 
 
 def complete(recorded: Recorded, gemm_size: int | None = None) -> None:
-    """Number the repeats, derive what follows from the rest, and name a baseline."""
+    """Number the repeats, derive what follows from the rest, and name a baseline: the top setting, or a marked one."""
     counts: Counter[str] = Counter()
     by_params: dict[str, list[Run]] = defaultdict(list)
     for run in recorded.runs:
@@ -70,6 +70,9 @@ def complete(recorded: Recorded, gemm_size: int | None = None) -> None:
             run.metrics["gflops"] = 2 * size**3 / run.time_s / 1e9
         by_params[params_key(run.params)].append(run)
     for runs in by_params.values():
-        top = max({run.setting for run in runs}, key=_height)
+        marked, known = (
+            [run for run in runs if wanted(run)] for wanted in (lambda r: r.baseline, lambda r: r.energy_j)
+        )
+        top = max({run.setting for run in marked or known or runs}, key=_height)
         for run in runs:
             run.baseline = run.setting == top

@@ -52,24 +52,28 @@ _NAMES = {
     "gpu_uuid": ("uuid",),
 }
 _WHOLE_RUN = f"(total|e_2_e|end_to_end|train|training|inference|kernel|compute|{_MEAN})"
-_OTHER_TIMES = (f"({_WHOLE_RUN}_)*(latency|time|run_?time|duration)(_{_WHOLE_RUN})?|window",)
+_OTHER_TIMES = (f"({_WHOLE_RUN}_?)*(latency|time|run_?time|duration)(_{_WHOLE_RUN})?|window",)
 """Names that give the time of a table which has no other way to it."""
 _WORK = "tok(en)?s?|t|im(g|age)s?|samples?|it(er(ation)?)?s?|steps?|frames?|req(uest)?s?|items?|queries|[kmg]h|[gt]flop"
-_PLAIN_RATE = re.compile(rf"(.*[^a-z])?(({_WORK})[ _]?(/|per[ _])s(ec(ond)?)?|throughput|[ft]ps|[gt]flops)\W*")
-_NOT_THE_MEAN = re.compile("std|min|max|peak|idle|cpu|actual|observed|p\\d\\d")
+_PLAIN_RATE = re.compile(
+    rf"(.*[^a-z])?(({_WORK})[ _]?(/|per[ _])s(ec(ond)?)?|throughput|hash.?rate|[ft]ps|[gt]flops)\W*"
+)
+_NOT_THE_MEAN = re.compile("std|min|max|peak|idle|cpu|p\\d\\d")
 _LIKELY = {
     GRAPHICS_CLOCK.name: "^(?!.*mem).*(clock|clk|freq|mhz|core)",
     MEMORY_CLOCK.name: "mem.*(clock|clk|freq|mhz|f$)",
     POWER_LIMIT.name: r"limit|cap|tdp|tgp|^pl(?![a-z])",
     "time_s": "^(?!.*(stamp|/s|per.s)).*(time|latency|duration|elapsed|sec|_m?s$)",
-    "rate": r"^(?!.*(joule|watt|/[jw]\b)).*(score|throughput|per.s|/s|[ft]ps|tok.*s|flops|rate|speed|perf|bandwidth)",
-    "work": r"^(?!.*(/|per.|rate|time|latency|joule|energy|_m?s$|max|limit|prompt|input)).*"
+    "rate": r"^(?!.*(joule|watt|/[jw]\b)).*"
+    r"(score|throughput|per.s|/s|[ft]ps|tok\w*_s(ec)?$|flops|rate(?!d)|speed|perf|bandwidth)",
+    "work": r"^(?!.*(/|per.|rate(?!d)|time|latency|joule|energy|_m?s$|max|limit|prompt|input)).*"
     r"(tokens|images|samples|iter(ation)?s|steps|frames|requests|items|ops|completed|work)",
     "power_w": r"^(?!.*(limit|cap|per.w|/w)).*(pow|pwr|watt|draw|[ _(\[]w\b)",
     "energy_j": r"^(?!.*(per.|/)j).*(energy|joule|[_(\[]k?(j|wh)\b)",
 }
 _RANGE = re.compile(r"\d ?(?:[-\u2013~/]|to) ?\d|^[~\u2248]")
-_LAST_RESORTS = (
+_LAST_RESORTS: Sequence[tuple[str, list[set[str]]]] = (
+    (POWER_LIMIT.name, []),
     ("power_w", [{"energy_j"}]),
     ("time_s", [{"rate", "power_w"}, {"power_w", "energy_j"}]),
     ("rate", [{"time_s"}, {"energy_j"}, {"work"}]),
@@ -134,7 +138,15 @@ def likely(table: Delimited, role: str, among: list[int]) -> list[str]:
     names = [table.names[i] for i in among if re.search(pattern, table.names[i].lower()) and fits(i)]
     if role == "time_s":
         names = [name for name in names if not _PLAIN_RATE.fullmatch(name.lower())]
-    return sorted(names, key=lambda name: bool(_NOT_THE_MEAN.search(name.lower())))
+    return sorted(
+        names, key=lambda name: bool(_NOT_THE_MEAN.search(name.lower()) or re.search("actual|observed", name.lower()))
+    )
+
+
+def is_plain_rate(table: Delimited, index: int) -> bool:
+    """By its name, or by the unit beside its numbers."""
+    texts = (table.names[index], table.stated_unit(index))
+    return any(_PLAIN_RATE.fullmatch(text.lower()) for text in texts) and table.has_numbers(index)
 
 
 def _only_plain(table: Delimited, role: str, free: list[int]) -> list[int]:
@@ -142,10 +154,12 @@ def _only_plain(table: Delimited, role: str, free: list[int]) -> list[int]:
     if role == "time_s":
         found = table.named(_OTHER_TIMES, lambda i: i in free and table.stated_unit(i) in SECONDS)
     elif role == "rate":
-        found = [i for i in free if _PLAIN_RATE.fullmatch(table.names[i].lower()) and table.has_numbers(i)]
+        found = [i for i in free if is_plain_rate(table, i)]
     else:
         names = [name for name in likely(table, role, free) if not _NOT_THE_MEAN.search(name.lower())]
+        names = [name for name in names if "enforced" not in name.lower()]
         found = [i for i in map(table.names.index, names) if table.stated_unit(i) in WATTS]
+        found = [i for i in found if role == "power_w" or len(set(_sampled(table, i))) > 1]
     return found if len(found) == 1 else []
 
 

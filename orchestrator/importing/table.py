@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -28,7 +29,9 @@ __all__ = ["Recorded", "TableOptions", "import_table", "one_sweep", "read_table"
 
 MOST_ROWS = 500_000
 LARGEST_VALUE = 1e15
+PROSE_WORDS = 3
 _NOT_SET = ("default", "baseline", "stock", "auto", "unlimited", "unlocked", "uncapped")
+_MARKED_STOCK = re.compile(r"\((stock|default|baseline)\)", re.IGNORECASE)
 _SUMMARIES = ("total", "totals", "sum", "mean", "average")
 _FAILURES = ("failed", "fail", "failure", "error", "oom", "timeout", "crashed")
 
@@ -58,6 +61,8 @@ def import_table(path: Path, options: TableOptions, progress: Progress = no_prog
         # An export can hold any text that a job printed.
         formats.refuse_unread(path, "" if first.startswith("sweep,") else first)
         table = Delimited(path, first, all_roles(), is_known)
+        if table.separator == "|" and table.heading and first.count(table.heading[0]) > 1:
+            raise InputError(f"{path} holds several tables, which may be of different work. Import each by itself.")
         try:
             imported = _Reader(table, blocks, options).read()
         except InputError as error:
@@ -116,7 +121,7 @@ class _Reader:
                 left_out.add("their status says that they failed", [rows.lines[at]])
             elif first.lower().rstrip(":") in _SUMMARIES:
                 left_out.add("they sum up other rows", [rows.lines[at]])
-            elif not first.startswith("#") and any(map(is_value, cells)):
+            elif not _is_remark(cells):
                 kept.append(at)
                 same[cells].append(at)
         # Rounded repeats agree here and there by chance, but only a pasted block does in most of its rows.
@@ -202,6 +207,7 @@ class _Reader:
             row = {role: column[at] for role, column in known.items() if column[at] is not None}
             run = Run(energy_source="imported", executions=1, id=line)
             run.setting = Setting.of({knob.role: _as_set(knob, row.get(knob.role)) for knob in knobs})
+            run.baseline = any(_MARKED_STOCK.search(self._texts[knob.index][at]) for knob in knobs)
             run.time_s, run.power_w, run.energy_j = row.get("time_s"), row.get("power_w"), row.get("energy_j")
             run.achieved_mhz, run.uncertainty_j = row.get("achieved_mhz"), row.get("uncertainty_j")
             run.temperature_c, run.enforced_limit_w = row.get("temperature_c"), row.get("enforced_limit_w")
@@ -265,6 +271,15 @@ class _Reader:
             recorded.runs.append(runs[at])
             recorded.simulated |= simulated[at].lower() == "true"
         return list(sweeps.values())
+
+
+def _is_remark(cells: Sequence[str]) -> bool:
+    """A comment, or a line of prose, which may begin with a number. A spreadsheet's #DIV/0! is no comment."""
+    filled = list(filter(None, cells))
+    if re.match(r"#(?![A-Z/0]+[!?]$|N/A$)", filled[0]):
+        return True
+    is_prose = len(filled) == 1 and len(filled[0].split()) > PROSE_WORDS
+    return is_prose or not any(map(is_value, filled))
 
 
 def _with_none(values: np.ndarray) -> list[float | None]:

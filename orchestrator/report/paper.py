@@ -86,7 +86,7 @@ def _point_row(subject: Subject, summary: Summary) -> Row:
     if subject.wins(summary):
         marks.append("best")
     if summary in subject.breaking:
-        marks.append("breaks a limit")
+        marks.append("fails" if summary.fails_more_than(subject.baseline_of(summary)) else "breaks a limit")
     energy_j, time_s = (_number(summary.mean_of(name), summary.half_width(name)) for name in (ENERGY, TIME))
     effect = Effect() if summary.baseline else effects.effect(*subject.compared[summary])
     text = f"{setting} ({', '.join(marks)})" if marks else str(setting)
@@ -103,7 +103,7 @@ def _goal_note(subjects: Sequence[Subject]) -> str:
 def points(subjects: Sequence[Subject]) -> str:
     rows = [_point_row(subject, summary) for subject in subjects for summary in subject.places]
     marked = any(s.wins(summary) or summary in s.breaking for s in subjects for summary in s.places)
-    return _tabular(subjects, rows, "Setting", [_goal_note(subjects), *warnings_of(subjects)] if marked else [])
+    return _tabular(subjects, rows, "Setting", [*[_goal_note(subjects)] * marked, *warnings_of(subjects)])
 
 
 def best(subjects: Sequence[Subject]) -> str:
@@ -116,6 +116,8 @@ def best(subjects: Sequence[Subject]) -> str:
             energy_j, time_s, power_w = map(_number, (winner.energy_j, winner.time_s, winner.power_w))
             setting = str(winner.point.setting)
             rows.append(Row(subject, params | winner.point.params, setting, energy_j, time_s, power_w, winner.effect))
+            if winner.beats_baseline and winner.windows and not winner.windows.judged_on_active:
+                notes.append(f"In the active window of {subject.label} at {winner.point}: {winner.windows.active}.")
     if any(winner and winner.basis == Basis.CURVE for subject in subjects for _, winner in subject.answers()):
         notes.append("Saving and slowdown also rest on a fit through neighbouring settings.")
     return _tabular(subjects, rows, "Best", notes + warnings_of(subjects))

@@ -1,7 +1,9 @@
 """What the terminal and the live page both say beside the state of a sweep or a lease."""
 
+from datetime import datetime
+
 from orchestrator.lease.records import LeaseRecord
-from orchestrator.records import State
+from orchestrator.records import ENDED, State
 from orchestrator.status import Status
 from orchestrator.units import duration_text, energy_text, finite
 
@@ -26,7 +28,12 @@ def sweep_note(status: Status) -> str:
         return f"being {status.stopping}; {status.reason or 'its GPU is being put back'}"
     if status.reason and (status.waiting_s or 0) >= NOTABLE_WAIT_S and status.state == State.WAITING:
         return f"{status.reason} (for {duration_text(status.waiting_s)} now)"
-    return status.reason or _waiting_text(status)
+    note = status.reason or _waiting_text(status)
+    if status.recurs_at and status.state in ENDED:
+        return "; ".join(
+            filter(None, (note, f"recurs at {datetime.fromtimestamp(status.recurs_at):%a %Y-%m-%d %H:%M}"))
+        )
+    return note
 
 
 def _percent_text(lease: LeaseRecord, name: str) -> str | None:

@@ -5,7 +5,16 @@ from datetime import UTC, datetime
 
 from orchestrator.analysis.points import comparisons
 from orchestrator.analysis.pooled import Pooled
-from orchestrator.analysis.quantities import ACTIVE, ENERGY, POWER, TIME, counted_by_rate, mean_of, window_quantities
+from orchestrator.analysis.quantities import (
+    ACTIVE,
+    ENERGY,
+    IDLE,
+    POWER,
+    TIME,
+    counted_by_rate,
+    mean_of,
+    window_quantities,
+)
 from orchestrator.analysis.summary import Summary, change_pct, metric_names, saving_pct
 from orchestrator.knobs import every_knob
 from orchestrator.records import RUN_COLUMNS, Json, Run, Sweep
@@ -87,7 +96,9 @@ def point_rows(sweep: Sweep, summaries: list[Summary]) -> list[Json]:
         if isinstance(summary, Pooled):
             row["cards"] = summary.count
         else:
-            windows = [window_quantities(run, by_rate) for run in summary.runs]
+            windows = (
+                summary.each if IDLE in summary.each[0] else [window_quantities(run, by_rate) for run in summary.runs]
+            )
             row |= {name: mean_of(windows, active_names[name]) for name in active_columns}
         rows.append(row)
     return rows

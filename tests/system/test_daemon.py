@@ -207,8 +207,9 @@ def test_a_gpu_that_cannot_be_restored_is_quarantined_until_it_can(machine, faul
 )
 def test_a_changed_driver_or_gpu_stops_a_resume(machine, change, reason):
     machine.daemon()
-    machine.submit(machine.spec(GATED, gpus=[1], sweep=BOTH))
-    until(machine.workloads)
+    first_passes = ["sh", "-c", f"test -e ran || exec touch ran; {GATED[-1]}"]
+    machine.submit(machine.spec(first_passes, gpus=[1], sweep=BOTH))
+    until(lambda: machine.status()["runs_done"] == 1)
     machine.cli("pause", "test")
     machine.tool(*change)
     go(machine)

@@ -51,7 +51,8 @@ def test_the_job_runs_under_the_setting_and_is_accounted(lender):
     assert lender.restored() and not lender.journals() and not lender.calls(gpu=1)
     totals = lender.json("savings")
     assert (totals["leases"], totals["estimated"], totals["by_name"][0]["name"]) == (1, 0, "standin")
-    assert totals["energy_kwh"] == pytest.approx(summary["energy_j"] / 3.6e6)
+    # The holder's own readings bound the account, and so short a lease may see no step of the counter.
+    assert round(3.6e6 * totals["energy_kwh"], 3) <= round(summary["energy_j"], 3)
 
 
 def test_with_no_setting_it_only_meters_and_needs_no_rights(machine):
@@ -294,7 +295,8 @@ def test_best_applies_a_sweeps_answer_and_estimates_the_saving(machine):
     summary = json.loads((machine.root / "s.json").read_text())
     share = answer["energy_saving_pct"] / 100
     assert summary["setting"]["graphics_mhz"] == 1200
-    assert summary["saved_j"] == pytest.approx(summary["energy_j"] * share / (1 - share))
+    credited_j = summary["saved_j"] * (1 - share) / share  # any idle time beyond the sweep's earns nothing
+    assert summary["energy_j"] / 2 < credited_j <= summary["energy_j"] + 1e-6
     idle = machine.cli("exec", "--gpus", 0, "--best", "test", "--", "sleep", 1)
     assert "no saving is claimed" in idle.stderr
     assert "runs unchanged" in machine.cli("exec", "--best", "test", "--max-slowdown", "1%", "--", "true").stderr

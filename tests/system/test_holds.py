@@ -170,12 +170,11 @@ def test_a_hold_that_one_gpu_refuses_is_made_on_none(site):
 
 
 def test_without_a_daemon_a_sweeps_answer_is_held_and_a_damaged_file_changes_nothing(site):
-    faster_when_locked = "standin show 0 | grep -q 'lock_mhz\": *900' || sleep 0.3; sleep 0.1"
-    site.cli("run", site.spec(["sh", "-c", faster_when_locked], sweep={"graphics_mhz": [900]}, repeats=3))
+    site.cli("run", site.spec(["standin", "burn", "0", "0.5"], sweep={"graphics_mhz": [900]}, repeats=3))
     site.cli("run", "--simulate", "h100", "--builtin", "gemm", "--caps", "300", "--name", "model")
     assert "simulated" in site.cli("hold", "--best", "model", status=2).stderr
     assert "needs the daemon" in site.cli("hold", "--best", "test", "--for", "1h", status=2).stderr
-    (hold,) = site.json("hold", "--best", "test", "--minimize", "time", "--gpus", "0")["holds"]
+    (hold,) = site.json("hold", "--best", "test", "--minimize", "power", "--gpus", "0")["holds"]
     assert site.controls()["lock_mhz"] == 900 and hold["sweep"] is not None
 
     (site.home / "holds" / f"{hold['gpu_uuid']}.json").write_text("{")

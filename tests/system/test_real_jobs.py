@@ -68,7 +68,7 @@ def test_a_stock_tqdm_bar_is_followed_to_the_step_with_no_terminal_of_the_submit
 
 
 def test_a_wait_is_reported_with_the_last_line_and_an_unmatched_pattern_draws_a_warning(machine):
-    shorter_patience = "import orchestrator.sweep.jobs.host as host; host.UNMATCHED_AFTER_S = 0.5"
+    shorter_patience = "import orchestrator.sweep.jobs.host as host; host.UNMATCHED_AFTER_S = 1.2"
     events = machine.python(f"""
 import dataclasses, json, os, pathlib
 {shorter_patience}
@@ -81,7 +81,7 @@ from orchestrator.sweep.channel import Channel
 from orchestrator.sweep.jobs.printing import PrintingJob
 from orchestrator.sweep.jobs.job import Request
 from orchestrator.sweep.jobs.run_dirs import RunDirs
-script = "printf loading; sleep 1.5; echo; echo iteration 1; standin burn 0 1.5; echo step 1; sleep 0.6; echo step 2; sleep 60"
+script = "printf loading; sleep 1.5; echo; echo iteration 1; standin burn 0 2.5; echo step 1; sleep 1; echo step 2; sleep 60"
 workload = Workload.model_validate({{"command": ["sh", "-c", script], "progress": {{"regex": "step ([0-9]+)"}}}})
 os.system("standin set 0 busy 0")
 events, channel = [], Channel(None, None)
@@ -93,7 +93,7 @@ job.close()
 print(json.dumps(events))
 """)
     waits = [(event["what"], event["last_line"]) for event in events if event.get("what")]
-    assert waits == [("the job to print its progress", line) for line in ("loading", "iteration 1")]
+    assert waits == [("the job to print its progress", line) for line in ("loading", "iteration 1", "step 1")]
     (warning,) = [event["text"] for event in events if "text" in event]
     assert warning.startswith("progress.regex 'step ([0-9]+)' has not matched")
     assert warning.endswith("Its last lines:\nloading\niteration 1")

@@ -47,6 +47,7 @@ def test_without_the_daemon_it_restores_and_resumes(release, machine):
 
 
 def test_the_daemon_carries_on_and_answers_every_route(release, machine):
+    untouched = machine.controls(1)
     release.unpack_on(machine)
     metrics_address = answers.start_daemon(machine)
     assert lost_names(release.read_json("metrics.json"), answers.metric_names(metrics_address)) == []
@@ -59,3 +60,7 @@ def test_the_daemon_carries_on_and_answers_every_route(release, machine):
         assert_kept_its_runs(release, machine, name)
     finished_runs(machine, "queued")
     assert json.loads(answers.invoke(machine.root, "export later --json")) == []
+    if release.has_leases:
+        assert machine.controls(1) == untouched | {"limit_mw": 500_000}
+        assert lost_keys(release.read_json("with-leases.json"), answers.with_leases(machine)) == []
+        assert machine.controls(1) == untouched

@@ -18,8 +18,14 @@ def root(release, tmp_path):
     return tmp_path
 
 
-def test_the_first_release_is_pinned():
-    assert "release-595d221" in map(str, RELEASES)
+def test_both_releases_are_pinned():
+    assert {"release-595d221", "release-d17dcfd"} <= set(map(str, RELEASES))
+
+
+@pytest.mark.parametrize("release", [release for release in RELEASES if release.has_leases], ids=str)
+def test_its_leases_and_tunings_read_the_same(release, root):
+    assert changed_values(release.read_json("stored-leases.json", root), answers.stored_leases(root)) == []
+    assert lost_keys(release.read_json("computed-since.json", root), answers.computed_since_leases(root)) == []
 
 
 @each_release

@@ -212,3 +212,30 @@ def with_daemon(machine):
     found["POST /v1/sweeps/paused/resume"] = {code: dict.fromkeys(status) for code, status in resumed.items()}
     reach(machine, "paused", "done")
     return found
+
+
+def stored_leases(root):
+    ended = [lease for lease in _parsed(root, "status --leases --json") if lease["name"] != "cut"]
+    return {"status --leases --json": ended, "show tuned --json": _parsed(root, "show tuned --json")}
+
+
+def computed_since_leases(root):
+    """The commands that came in the same release as leases."""
+    lines = [
+        "savings --json --price 0.3 --co2 300",
+        "advise simulated --json",
+        "export simulated --what best --json",
+        "best simulated --gpus 8 --price 0.3 --format hold --json",
+        "tag imported paper --json",
+    ]
+    return {line: _parsed(root, line) for line in lines}
+
+
+def with_leases(machine):
+    """The daemon's routes and commands for leases and holds. It ends with the hold released."""
+    found = {line: request(machine, line) for line in ("GET /v1/leases", "GET /v1/holds")}
+    found["hold --json"] = json.loads(machine.cli("hold", "--json").stdout)
+    machine.cli("exec", "--gpus", 0, "--cap", 400, "--summary", "exec.json", "--", "standin", "burn", 0, 0.5)
+    found["exec --summary"] = json.loads((machine.root / "exec.json").read_text())
+    found["release --json"] = json.loads(machine.cli("release", "--json").stdout)
+    return found

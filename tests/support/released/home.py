@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
+KEPT = ("spool", "logs", "leases", "holds")
 IDENTITY = re.compile(r'"uid": \d+, "gid": \d+, "groups": \[[\d, ]*\]')
 IDENTITY_PLACEHOLDER = '"uid": "@UID@", "gid": "@GID@", "groups": "@GROUPS@"'
 
@@ -52,6 +53,10 @@ class Release:
     def __str__(self):
         return self.folder.name
 
+    @property
+    def has_leases(self):
+        return (self.folder / "controls-1.json").exists()
+
     def write(self, name, text, root):
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -71,10 +76,10 @@ class Release:
     def store(self, root):
         with contextlib.closing(sqlite3.connect(root / "home/sweepctl.db")) as database:
             self.write("database.sql", "\n".join(database.iterdump()) + "\n", root)
-        for path in [*root.glob("home/spool/*"), *root.glob("home/logs/**/*")]:
+        for path in (path for folder in KEPT for path in root.glob(f"home/{folder}/**/*")):
             if path.is_file():
                 self.write(path.relative_to(root), path.read_text(), root)
-        for path in _journals(root).glob("*.json"):
+        for path in (path for path in _journals(root).iterdir() if path.suffix in (".json", ".held")):
             self.write(f"journals/{path.name}", path.read_text(), root)
 
     def unpack(self, root):
@@ -93,6 +98,8 @@ class Release:
         for path in self.folder.glob("journals/*"):
             (_journals(machine.root) / path.name).write_text(filled(path.read_text(), machine.root))
         machine.set(**self.read_json("controls.json"))
+        if self.has_leases:
+            machine.set(1, **self.read_json("controls-1.json"))
 
     def unpack_on(self, machine):
         self.unpack(machine.root)

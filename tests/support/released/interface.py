@@ -12,6 +12,8 @@ import typer
 import orchestrator
 from orchestrator.cli import build_app
 
+LATER = ("run", "hold")
+"""The first release lacks these functions."""
 MODULES = (
     "orchestrator.errors",
     "orchestrator.records",
@@ -103,6 +105,11 @@ def python_names(results, imported_too=True):
     found = {
         "orchestrator.load": _parameters(orchestrator.load),
         "orchestrator.measure": _parameters(orchestrator.measure),
+        **{
+            f"orchestrator.{name}": _parameters(getattr(orchestrator, name))
+            for name in LATER
+            if hasattr(orchestrator, name)
+        },
         "orchestrator.cli.main": _parameters(importlib.import_module("orchestrator.cli").main),
     }
     for module in map(importlib.import_module, MODULES):

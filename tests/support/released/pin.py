@@ -7,7 +7,10 @@
 | unsaved | killed in the foreground while a finished run waited for the database |
 | killed | killed with its daemon, with GPU 0 changed and a live journal |
 | queued | behind that one |
-| later | waiting for a time to come |
+| later | waiting for a time to come; with a cron line in a release that has leases |
+
+Such a release also leaves the lease `capped` and the tuning `tuned`, both ended, and on GPU 1 a hold of 500 W under the
+lease `cut`, which was killed with its daemon and has a live journal too.
 """
 
 import contextlib
@@ -81,7 +84,13 @@ def make_unsaved_run(machine, standin):
         machine.kill(machine.processes())
 
 
-def make_queue(machine, standin):
+def make_leases(machine):
+    machine.cli("exec", "--gpus", 0, "--cap", 400, "--name", "capped", "--", "standin", "burn", 0, 1)
+    machine.cli("tune", "--simulate", "h100", "--name", "tuned")
+    machine.cli("hold", "--gpus", 1, "--cap", 500)
+
+
+def make_queue(machine, standin, with_leases):
     from .answers import reach, request
 
     def submit(name, **keys):
@@ -94,7 +103,11 @@ def make_queue(machine, standin):
         submit("paused")
     request(machine, "POST /v1/sweeps/paused/pause")
     reach(machine, "paused", "paused")
-    submit("later", schedule={"start_at": "2099-01-01 00:00", "window": "weekdays 22:00-07:00", "priority": 5})
+    later = {"start_at": "2099-01-01 00:00", "window": "weekdays 22:00-07:00", "priority": 5}
+    submit("later", schedule=later | ({"cron": "0 22 * * *"} if with_leases else {}))
+    if with_leases:
+        machine.start("exec", "--gpus", 1, "--clock", 900, "--cap", 300, "--name", "cut", "--", "sleep", 600)
+        standin.until(lambda: machine.controls(1)["lock_mhz"] and list(machine.home.glob("leases/*.json")))
     with until_stalled(machine, standin, "killed"):
         submit("killed")
     submit("queued")
@@ -142,20 +155,29 @@ def main():
         maker = new_machine()
         make_finished_sweeps(maker)
         make_unsaved_run(maker, standin)
-        make_queue(maker, standin)
+        if with_leases := (checkout / "orchestrator/lease").exists():
+            make_leases(maker)
+        make_queue(maker, standin, with_leases)
         release.store(maker.root)
         release.write_json("controls.json", maker.controls(), maker.root)
+        if with_leases:
+            release.write_json("controls-1.json", maker.controls(1), maker.root)
 
         reader, alone, served = new_machine(), new_machine(), new_machine()
         for machine in (reader, alone, served):
             release.unpack_on(machine)
         record_interface(release, checkout, reader.root)
         release.write_json("stored.json", answers.stored(reader.root), reader.root)
+        if with_leases:
+            release.write_json("stored-leases.json", answers.stored_leases(reader.root), reader.root)
+            release.write_json("computed-since.json", answers.computed_since_leases(reader.root), reader.root)
         release.write_json("computed.json", answers.computed(reader.root), reader.root)
         release.write_json("without-daemon.json", answers.without_daemon(alone), alone.root)
         release.write_json("metrics.json", answers.metric_names(answers.start_daemon(served)), served.root)
         release.write_json("stored-over-http.json", answers.stored_over_http(served), served.root)
         release.write_json("with-daemon.json", answers.with_daemon(served), served.root)
+        if with_leases:
+            release.write_json("with-leases.json", answers.with_leases(served), served.root)
 
 
 if __name__ == "__main__":

@@ -115,3 +115,24 @@ def test_advise_keeps_each_sweeps_own_limits_and_avoids_what_crashes():
 def test_latex_prints_no_two_of_a_jobs_own_figures_alike():
     table = latex.tabular([latex.Column("accuracy", "", list(map(latex.Number, (0.5, 0.9995, 0.9999))), exact=True)])
     assert "$0.9995$" in table and "$0.9999$" in table
+
+
+def test_a_shift_does_not_flatter_a_goal_on_a_metric():
+    def scored(mhz, scores, sitting):
+        return [
+            run for score in scores for run in repeats(mhz, [100], metrics={"tps": score}, details={"sitting": sitting})
+        ]
+
+    runs = [*scored(None, [100, 101], 0), *scored(None, [125, 126], 1), *scored(1200, [115, 116], 1)]
+    assert chosen_mhz(runs, maximize="tps") is None
+
+
+def test_a_baseline_under_another_limit_is_no_shift():
+    later = {"details": {"sitting": 1}, "enforced_limit_w": 650}
+    runs = [
+        *repeats(None, [228, 229], enforced_limit_w=450),
+        *repeats(1200, [172, 173]),
+        *repeats(None, [300, 301], **later),
+    ]
+    winner = answer_to([*runs, *repeats(1500, [200, 201], **later)]).winner
+    assert (winner.point.setting.graphics_mhz, winner.effect.saving.pct) == (1200, pytest.approx(42.6, abs=0.1))

@@ -183,6 +183,7 @@ def with_shares(folder, *shares):
             if run.baseline:
                 run.power_limit_w = None
         sweep.spec["sweep"] = {"power_limit_w": [f"{share}%" for share in shares]}
+        sweep.origin = "measured"
     return Digest(cards, Question(Goal())).recommendation()
 
 

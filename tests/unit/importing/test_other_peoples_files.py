@@ -144,3 +144,36 @@ def test_json_records_may_be_nested_and_stand_in_an_array(cli, written):
     assert energies_j(cli, written(json.dumps(rows, indent=1))) == [400]
     assert energies_j(cli, written("\n".join(map(json.dumps, rows)) + '\n{"t": 5, "gp')) == [400]
     assert "line 2" in cli("analyze", written('{"t": 0}\nnonsense\n{"t": 1}\n'))
+
+
+def markdown(*rows):
+    return "".join(f"| {row} |\n" for row in rows)
+
+
+RATES = ("cap | tok/s | Avg power", "200 W | 90 | 198 W", "250 W | 98 | 240 W", "300 W | 100 | 280 W")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (markdown(*RATES) + "\n1. Speed is flat across the range, so 200 W is enough.\n", (200, 21.4, 11.1)),
+        (markdown(*RATES).replace("250 W", "250 W (stock)"), (200, 10.2, 8.9)),
+        (markdown("board cap | actual draw | core clock | decode", "300 W | 280 W | 1900 MHz | 100 tok/s",
+                  "250 W | 240 W | 1800 MHz | 98 tok/s", "200 W | 198 W | 1700 MHz | 90 tok/s"), (200, 21.4, 11.1)),
+    ],
+)  # fmt: skip
+def test_tables_in_readmes(cli, written, text, expected):
+    assert answer(cli, written(text)) == expected
+
+
+def test_two_tables_in_one_readme_are_not_pooled(cli, written):
+    assert "several tables" in cli("import", written(f"## A\n{markdown(*RATES)}\n## B\n{markdown(*RATES)}"))
+
+
+@pytest.mark.parametrize("column", ["tokens", "Tokens Generated", "Gen t/s"])
+def test_answers_of_unequal_length_are_refused_with_the_right_role(cli, written, column):
+    amounts = (92, 98, 100) if "/s" in column else (9200, 12740, 10500)
+    path = written(
+        f"cap_w,power_w,time_s,{column}\n200,198,100,{{}}\n250,245,130,{{}}\n300,290,105,{{}}\n".format(*amounts)
+    )
+    assert answer(cli, path, *suggested(cli("import", path))) == (200, 25.8, 8.7)
