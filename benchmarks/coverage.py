@@ -13,10 +13,10 @@ import sys
 from collections import defaultdict
 
 from benchmarks.common import DATA, show
-from orchestrator.analysis.effects import effect
-from orchestrator.analysis.intervals import ratio_interval
-from orchestrator.analysis.points import points_of
-from orchestrator.analysis.quantities import ENERGY
+from orchestrator.answers.effects import effect
+from orchestrator.answers.intervals import ratio_interval
+from orchestrator.answers.points import points_of
+from orchestrator.answers.quantities import ENERGY
 from orchestrator.records import Run
 from tests.support.simulated import answer_of, known_plan, regret_pct, timed_runs_of, true_energy_j
 

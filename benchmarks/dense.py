@@ -12,7 +12,7 @@ A recording has no known truth, so there are three tests. The first two need pac
 import sys
 
 from benchmarks.common import DATA, show
-from orchestrator.analysis.quantities import ENERGY
+from orchestrator.answers.quantities import ENERGY
 from tests.support.dense import held_out, recorded_programs, rows_of, shifted
 from tests.support.simulated import known_plan, runs_of, true_energy_j
 

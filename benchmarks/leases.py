@@ -11,7 +11,7 @@ import psutil
 
 from benchmarks.common import show, standin_machine
 from orchestrator import boot
-from orchestrator.app.metered_lease import ACCOUNT_PERIOD_S
+from orchestrator.applying.metered_lease import ACCOUNT_PERIOD_S
 from tests.support.lease_kills import LeaseKills
 from tests.support.standin import until
 
@@ -24,14 +24,15 @@ PROCESSES = {"watcher": "metered_lease", "holder": "scheduler.holder", "daemon":
 LAUNCHER = "import os, sys, pynvml; pynvml.nvmlInit(); os.execvp(sys.argv[1], sys.argv[1:])"
 HURRIED_HOLDER = """
 import sys
-if "orchestrator.scheduler.holder" in sys.orig_argv:
-    from orchestrator.scheduler import holder
+if "orchestrator.leases.holder" in sys.orig_argv:
+    from orchestrator.leases import holder
     holder.LOOK_S, holder.CHECK_S = 0.0002, 0.0008
 """
 WEEK = f"""
-from orchestrator.app import executing, leasing, metered_lease
-from orchestrator.app.choosing import Choice
-from orchestrator.lease.records import LeaseKind, Terms
+from orchestrator.applying import executing, metered_lease
+from orchestrator.leases import leasing
+from orchestrator.applying.choosing import Choice
+from orchestrator.leases.records import LeaseKind, Terms
 
 metered_lease.ACCOUNT_PERIOD_S = 0
 gpus = leasing.chosen_gpus([0])

@@ -40,7 +40,7 @@ def cost():
     ):
         time.sleep(0.2)
     time.sleep(7)  # well into the window
-    (runner,) = [child for child in run.children() if "orchestrator.sweep.runner" in child.cmdline()]
+    (runner,) = [child for child in run.children() if "orchestrator.sweep.measuring.runner" in child.cmdline()]
     before = cpu_s(runner), cpu_s(smi)
     time.sleep(LONG_S)
     ours_pct, theirs_pct = (100 * (cpu_s(p) - then) / LONG_S for p, then in zip((runner, smi), before, strict=True))

@@ -13,12 +13,12 @@ import numpy as np
 from benchmarks.common import DATA, show
 from orchestrator.importing.table import read_table
 from orchestrator.records import Setting
-from orchestrator.search.history import History
 from orchestrator.spec.model import Spec
 from orchestrator.spec.plan import make_plan
 from orchestrator.sweep.channel import Channel
-from orchestrator.sweep.replay import Replay
-from orchestrator.sweep.runner import carry_out
+from orchestrator.sweep.measuring.replay import Replay
+from orchestrator.sweep.measuring.runner import carry_out
+from orchestrator.sweep.search.history import History
 from tests.support.simulated import answer_of
 
 TPE_SEEDS = 20

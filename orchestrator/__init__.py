@@ -9,8 +9,8 @@ __all__ = ["hold", "load", "measure", "run"]
 _HOMES = {
     "measure": "orchestrator.meter.regions",
     "load": "orchestrator.results.loaded",
-    "hold": "orchestrator.app.executing",
-    "run": "orchestrator.app.running",
+    "hold": "orchestrator.applying.executing",
+    "run": "orchestrator.sweep.running",
 }
 
 

@@ -9,6 +9,13 @@ class SweepctlError(Exception):
 
     exit_status = 1
 
+    def __init__(self, cause: str, remedy: str = "", gpu: str | None = None) -> None:
+        """`cause` is the whole message, unless some callers need it without the `remedy`."""
+        super().__init__(f"{cause}. {remedy}" if remedy else cause)
+        self.cause, self.remedy = cause, remedy
+        self.gpu = gpu
+        """The UUID by which the message names the GPU that it is about, if it does."""
+
 
 class InputError(SweepctlError):
     """Bad input, or a request refused before anything changed."""
@@ -17,11 +24,27 @@ class InputError(SweepctlError):
 
 
 class NotFoundError(InputError):
-    """No such sweep."""
+    """No such sweep, lease or file."""
 
 
 class DeniedError(InputError):
     """The caller may not do this."""
+
+
+class KnobError(InputError):
+    """A knob cannot take a value. The message speaks of a spec, and `for_flag` words it for one who typed a flag."""
+
+    def __init__(self, cause: str, remedy: str = "", knob: str = "", flag_remedy: str | None = None) -> None:
+        super().__init__(f"sweep.{knob}: {cause}" if knob else cause, remedy)
+        self.knob, self._problem, self._flag_remedy = knob, cause, remedy if flag_remedy is None else flag_remedy
+
+    def for_flag(self, flag: str) -> InputError:
+        kind = DeniedError if isinstance(self, DeniedError) else InputError
+        return kind(f"{flag}: {self._problem}", self._flag_remedy)
+
+
+class KnobDeniedError(KnobError, DeniedError):
+    """Site policy forbids the value."""
 
 
 class UnavailableError(SweepctlError):
@@ -46,3 +69,15 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     close = difflib.get_close_matches(word.lower()[:100], known, n=1, cutoff=0.5)
     guess = f"Did you mean {close[0]!r}? " if close else ""
     return f"{guess}Allowed: {', '.join(known) or 'none'}."
+
+
+class RunFailure(Exception):
+    """This attempt gave no measurement."""
+
+    def __init__(self, message: str, unsupported: bool = False) -> None:
+        super().__init__(message)
+        self.unsupported = unsupported
+
+
+class RejectedError(SweepctlError):
+    """The database will not take this value, however often it is asked."""

@@ -9,7 +9,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import psutil
 
@@ -121,8 +121,13 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def with_descendants(process: psutil.Process) -> list[psutil.Process]:
+    """All that a process has started belongs to it, under whichever user. It raises psutil.Error."""
+    return [process, *process.children(recursive=True)]
+
+
 def descendants() -> list[psutil.Process]:
-    return psutil.Process().children(recursive=True)
+    return with_descendants(psutil.Process())[1:]
 
 
 def marker_of(process: psutil.Process) -> str:
@@ -139,30 +144,42 @@ def alive(process: psutil.Process) -> bool:
         return False
 
 
-def this_process() -> tuple[int, float]:
-    """What `is_running` takes."""
-    return os.getpid(), psutil.Process().create_time()
+class ProcessId(NamedTuple):
+    """One process for all time. A PID can be used again, so its start time belongs to it."""
 
+    pid: int
+    started_at: float
 
-def is_running(pid: int, started_at: float) -> bool:
-    """A PID can be used again, so the start time must agree too."""
-    try:
-        process = psutil.Process(int(pid))
-        return abs(process.create_time() - started_at) < 2 and alive(process)
-    except psutil.Error:
-        return False
+    @classmethod
+    def ours(cls) -> Self:
+        return cls(os.getpid(), psutil.Process().create_time())
+
+    @classmethod
+    def of(cls, pid: int) -> Self | None:
+        """None where the process cannot be seen from here, as from outside its container."""
+        with contextlib.suppress(psutil.Error):
+            if pid > 0:
+                return cls(pid, psutil.Process(pid).create_time())
+        return None
+
+    def is_running(self) -> bool:
+        try:
+            process = psutil.Process(int(self.pid))
+            return abs(process.create_time() - self.started_at) < 2 and alive(process)
+        except psutil.Error:
+            return False
 
 
 def end(find: Callable[[], Iterable[psutil.Process]], grace_s: float, beat: Callable[[], None] = lambda: None) -> None:
     """Ask the processes that `find` lists to end, then kill them and whatever they started meanwhile."""
-    for number, patience_s in ((signal.SIGTERM, grace_s), *[(signal.SIGKILL, 0.5)] * 4):
+    for number, timeout_s in ((signal.SIGTERM, grace_s), *[(signal.SIGKILL, 0.5)] * 4):
         victims = [process for process in find() if alive(process)]
         if not victims:
             return
         for process in victims:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
-        deadline = time.monotonic() + patience_s
+        deadline = time.monotonic() + timeout_s
         while time.monotonic() < deadline and any(map(alive, victims)):
             beat()
             time.sleep(0.005)

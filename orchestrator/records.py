@@ -5,8 +5,9 @@ import secrets
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
+from orchestrator.documents import Provenance, StoredSpec
 from orchestrator.flags import BROKEN_JOB, Flag, Verdict
 from orchestrator.knobs import Knob, every_knob
 
@@ -51,9 +52,8 @@ KNOBS = ("graphics_mhz", "memory_mhz", "power_limit_w")
 """The knobs that have columns of their own. `knobs.every_knob()` lists them all."""
 ACTIVE = (State.QUEUED, State.WAITING, State.RUNNING)
 ENDED = (State.DONE, State.FAILED, State.CANCELLED)
+LABELS = ("tags", "labelled_at")
 LAST_LINES = ". Its last lines:\n"
-COUNTED = "counted"
-"""The key, in a sweep's provenance, of the `work` or `rate` that its runner recognised in the job's output."""
 SITTING = "sitting"
 """The key of `Run.sitting` among a run's details."""
 RUN_COLUMNS = (
@@ -276,12 +276,17 @@ class Sweep:
     runs_done: int = 0
     created_at: float = 0.0
     ended_at: float | None = None
-    spec: Json = field(default_factory=dict)
-    provenance: Json = field(default_factory=dict)
+    spec: StoredSpec = field(default_factory=StoredSpec)
+    provenance: Provenance = field(default_factory=Provenance)
 
     @property
     def simulated(self) -> bool:
         return self.origin in (Origin.SIMULATED, Origin.REPLAYED)
+
+    @property
+    def gpu_count(self) -> int:
+        """How many GPUs each of its runs measured together."""
+        return max(1, len(self.provenance.get("gpus") or ()))
 
     @property
     def title(self) -> str:
@@ -303,12 +308,15 @@ class Labelled(NamedTuple):
     """What `rename` and `tag` change. The database has the last word on these, since any node may change them."""
 
     name: str
-    provenance: Json
+    provenance: Provenance
     """Its `tags`, and `labelled_at`, as far as it has them."""
 
     @classmethod
-    def of(cls, name: str, provenance: Json) -> Self:
-        return cls(name, {key: provenance[key] for key in ("tags", "labelled_at") if provenance.get(key) is not None})
+    def of(cls, name: str, provenance: Provenance) -> Self:
+        return cls(
+            name,
+            cast(Provenance, {key: value for key, value in provenance.items() if key in LABELS and value is not None}),
+        )
 
 
 @dataclass

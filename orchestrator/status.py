@@ -4,18 +4,44 @@ import dataclasses
 import re
 import socket
 from dataclasses import dataclass, field
-from typing import Self
+from datetime import datetime
+from typing import Protocol, Self
 
 from orchestrator.errors import InputError
 from orchestrator.records import ENDED, Json, State, Sweep, without_output
+from orchestrator.units import duration_text
 
 UUID_START = 8
+NOTABLE_WAIT_S = 3.0
+"""Shorter waits come and go with every run, and would only flicker."""
+LONGEST_QUOTE = 160
 
 
 def model_of(gpu_name: str | None) -> str:
     """Without the maker's name."""
     names = dict.fromkeys((gpu_name or "").split(" + "))
     return " + ".join(re.sub(r"^(NVIDIA |Tesla |GeForce )+", "", name) for name in names)
+
+
+class Listed(Protocol):
+    """What a sweep's status and a lease's record have in common."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def state(self) -> State: ...
+    @property
+    def owner(self) -> str | None: ...
+    @property
+    def host(self) -> str | None: ...
+    @property
+    def gpu_name(self) -> str | None: ...
+    @property
+    def uuids(self) -> list[str]: ...
+    @property
+    def created_at(self) -> float: ...
 
 
 @dataclass
@@ -75,8 +101,7 @@ class Status:
 
     @classmethod
     def from_json(cls, data: Json) -> Self:
-        """A daemon of another release may send more or fewer keys."""
-        status = cls(**{name: value for name, value in data.items() if name in cls.__dataclass_fields__})
+        status = cls(**data)
         status.state = State(status.state)
         return status
 
@@ -132,3 +157,27 @@ class Status:
 def quarantine_text(uuid: str, why: str) -> str:
     """The reason often starts with the UUID too."""
     return f"{uuid} is quarantined: {'it' if why.startswith(uuid) else ''}{why.removeprefix(uuid)}"
+
+
+def _waiting_text(status: Status) -> str:
+    """What a running sweep waits for, for how long, and the job's last line."""
+    if not status.waiting_for or (status.waiting_s or 0) < NOTABLE_WAIT_S:
+        return ""
+    text = f"waiting {duration_text(status.waiting_s)} for {status.waiting_for}"
+    if status.last_line:
+        return f"{text}; last line: {status.last_line[-LONGEST_QUOTE:]}"
+    return text
+
+
+def sweep_note(status: Status) -> str:
+    """The one thing most worth knowing beside a sweep's state."""
+    if status.stopping in (State.PAUSED, State.CANCELLED):
+        return f"being {status.stopping}; {status.reason or 'its GPU is being put back'}"
+    if status.reason and (status.waiting_s or 0) >= NOTABLE_WAIT_S and status.state == State.WAITING:
+        return f"{status.reason} (for {duration_text(status.waiting_s)} now)"
+    note = status.reason or _waiting_text(status)
+    if status.recurs_at and status.state in ENDED:
+        return "; ".join(
+            filter(None, (note, f"recurs at {datetime.fromtimestamp(status.recurs_at):%a %Y-%m-%d %H:%M}"))
+        )
+    return note

@@ -18,10 +18,11 @@ from typing import NamedTuple
 from benchmarks.common import show
 from benchmarks.tuner import hostile, jobs
 from benchmarks.tuner.peers import zeus
+from orchestrator.meter.activity import Signal
 from orchestrator.records import Setting
 from orchestrator.spec.model import Goal
 from orchestrator.tuning.controller import Tuner
-from orchestrator.tuning.records import Options, Outcome, Signal
+from orchestrator.tuning.records import Options, TuningResult
 from tests.support.paced import Ranks, Server, at_fixed, best_fixed_pct
 
 GRACE_PCT = 0.5
@@ -59,7 +60,7 @@ SUITES = {
 class Trial(NamedTuple):
     name: str
     best_pct: float
-    outcome: Outcome
+    outcome: TuningResult
     results: dict
     """Each method's true slowdown and saving."""
 

@@ -7,8 +7,9 @@ import math
 import random
 
 from benchmarks.tuner import jobs
+from orchestrator.gpu.device import Activity
 from orchestrator.gpu.simulated.cards import CARDS, Load
-from orchestrator.tuning.records import Counters, Peers
+from orchestrator.tuning.records import Peers
 from tests.support import paced
 
 DURATIONS_S = (120, 3600)
@@ -34,7 +35,7 @@ def _misread(seed, distortion, **fields):
 
 def _scaled(seen, factor, *names):
     counters = seen.counters._asdict()
-    return seen._replace(counters=Counters(**counters | {name: counters[name] * factor for name in names}))
+    return seen._replace(counters=Activity(**counters | {name: counters[name] * factor for name in names}))
 
 
 def _without_pipes(seen):
@@ -63,7 +64,7 @@ def biased_counters(seed):
             hidden = pace ** (shown - 1)
             seen = seen._replace(memory_util_pct=min(100, round(seen.memory_util_pct * hidden)))
             if seed % 3 == 0:
-                return seen._replace(counters=Counters())
+                return seen._replace(counters=Activity())
             if seed % 3 == 1:
                 return _scaled(_scaled(seen, hidden, "sm_pct"), 0.01, "dram_pct")
             return _scaled(seen, hidden, "dram_pct")
@@ -97,7 +98,7 @@ def dead_counters(seed):
 
     def distortion(rng):
         dies_s = 0.0 if seed % 2 else _between(rng, 5, 1000)
-        return lambda seen, pace: seen._replace(counters=Counters(*[0.0] * 9)) if seen.start_s >= dies_s else seen
+        return lambda seen, pace: seen._replace(counters=Activity(*[0.0] * 9)) if seen.start_s >= dies_s else seen
 
     return _misread(seed, distortion)
 

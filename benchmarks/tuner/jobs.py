@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.common import DATA
+from orchestrator.gpu.device import Activity
 from orchestrator.gpu.simulated.cards import CARDS, Load
-from orchestrator.tuning.records import Counters
 from tests.support.paced import Job, Response, Stage, idle, modelled
 
 HOUR_S = 3600
@@ -62,7 +62,7 @@ class Program:
     def _respond(self, setting):
         i = self.index(setting)
         shown = self._shown[i].tolist()
-        counters = Counters(shown[GRAPHICS], shown[SM], shown[DRAM])
+        counters = Activity(shown[GRAPHICS], shown[SM], shown[DRAM])
         pace = float(self.rates[i] / self.rates[-1])
         return Response(pace, float(self.power_w[i]), int(self.clocks[i]), counters, *shown[MEMORY_UTIL:])
 
@@ -86,7 +86,7 @@ class RecordedJob(Job):
         if not self.has_counters:
             return seen._replace(memory_util_pct=min(100, round(seen.memory_util_pct * self._factors[MEMORY_UTIL])))
         columns = zip(seen.counters, (GRAPHICS, SM, DRAM), strict=False)
-        return seen._replace(counters=Counters(*[value * self._factors[column] for value, column in columns]))
+        return seen._replace(counters=Activity(*[value * self._factors[column] for value, column in columns]))
 
     def disturbance(self, duration_s):
         return self._speed, self._factors[POWER], 1 + self.random.gauss(0, self.scatter)

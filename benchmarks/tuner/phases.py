@@ -11,8 +11,9 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from benchmarks.common import DATA, show
+from orchestrator.gpu.device import Activity
 from orchestrator.tuning.controller import Tuner
-from orchestrator.tuning.records import CALM_PERIOD_S, Counters, Observation, Options
+from orchestrator.tuning.records import CALM_PERIOD_S, Observation, Options
 
 WITHIN_S = 3.0
 BUSY_PCT = 10.0
@@ -43,7 +44,7 @@ def answers(rows, start_s):
             end_s,
             mean["power_mw"] / 1000 * (end_s - start_s),
             achieved_mhz=mean["sm_mhz"],
-            counters=Counters(*(mean[name] for name in Counters._fields)),
+            counters=Activity(*(mean[name] for name in Activity._fields)),
             memory_util_pct=mean["memory_util_pct"],
             gpu_util_pct=mean["gpu_util_pct"],
         )

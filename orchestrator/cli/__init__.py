@@ -19,10 +19,11 @@ TASKS = {
     "Measure": "measuring.measure measuring.profile ingest.analyze machine.workloads",
     "Start a sweep": "launch.init launch.plan launch.run launch.submit housekeeping.extend ingest.import_",
     "Follow and steer": (
-        "watching.status watching.watch ui.ui watching.wait watching.logs control.pause control.resume control.cancel"
+        "watching.status watching.watch service.ui watching.wait watching.logs "
+        "control.pause control.resume control.cancel"
     ),
-    "Get answers": "reading.best reading.show reading.compare study.fleet study.advise",
-    "Make figures and files": "reading.report plotting.plot reading.export",
+    "Get answers": "answers.best reading.show exporting.compare study.fleet study.advise",
+    "Make figures and files": "reading.report plotting.plot exporting.export",
     "Keep order": "housekeeping.tag housekeeping.rename housekeeping.delete ingest.extract",
     "Look after a node": (
         "machine.gpus machine.doctor machine.restore service.daemon service.ping service.deploy holding.slurm"
@@ -104,15 +105,6 @@ def build_app(first_word: str | None = None) -> typer.Typer:
     return app
 
 
-def _dispatch(words: list[str]) -> None:
-    """Scripts poll `status`. Typer's parsing takes 0.1 s, so its plain forms skip it."""
-    names = [word for word in words[1:] if word not in ("--json", "--all")]
-    if words[:1] == ["status"] and len(names) < 2 and not "".join(names).startswith("-"):
-        _loaded("watching.status")(next(iter(names), None), everything="--all" in words, as_json="--json" in words)
-    else:
-        build_app(next(iter(words), None))(prog_name="sweepctl")
-
-
 def _fail(message: str, status: int) -> None:
     output.warn(message, "error")
     ours = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
@@ -135,7 +127,7 @@ def main() -> None:
     warnings.showwarning = lambda message, *_, **__: output.warn(str(message))
     try:
         try:
-            _dispatch(sys.argv[1:])
+            build_app(next(iter(sys.argv[1:]), None))(prog_name="sweepctl")
         finally:
             sys.stdout.flush()
     except SweepctlError as error:

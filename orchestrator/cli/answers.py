@@ -7,13 +7,12 @@ import typer
 
 from orchestrator import units
 from orchestrator.cli import output
-from orchestrator.cli.goals import Maximize, MaxPower, MaxSlowdown, Minimize, Require
-from orchestrator.cli.output import Json, SweepName
+from orchestrator.cli.output import Json, Maximize, MaxPower, MaxSlowdown, Minimize, Require, SweepName
 from orchestrator.errors import InputError
 
 if TYPE_CHECKING:
-    from orchestrator.analysis.answer import Recommendation, Winner
-    from orchestrator.analysis.projection import Use
+    from orchestrator.answers.answer import Recommendation, Winner
+    from orchestrator.answers.projection import YearlyUse
     from orchestrator.results.loaded import Results
 
 Per = Annotated[list[str] | None, typer.Option(metavar="PARAM", help="One answer for each value of this parameter.")]
@@ -34,7 +33,7 @@ def amount(option: str, text: str) -> float:
 
 
 def print_points(results: "Results", most: int | None = None) -> None:
-    from orchestrator.analysis.answer import title_of
+    from orchestrator.answers.answer import title_of
     from orchestrator.report import tables
 
     sweep, sweeps, summaries = results.sweep, results.sweeps, results.summaries
@@ -53,12 +52,12 @@ def print_points(results: "Results", most: int | None = None) -> None:
 
 
 def _print_winner(recommendation: "Recommendation", winner: "Winner") -> None:
-    from orchestrator.report import wording
+    from orchestrator.report import tables
 
-    for line in wording.headlines(winner):
+    for line in tables.headlines(winner):
         output.say(f"  {line}")
     if winner.effect.saving.interval_pct:
-        output.say(f"  Brackets are 95% intervals, from {wording.basis(winner)}.")
+        output.say(f"  Brackets are 95% intervals, from {tables.basis(winner)}.")
     if recommendation.exec_line:
         output.say(f"  run:   {recommendation.exec_line}", fold=False)
     if len(winner.apply) > MOST_LINES:
@@ -73,8 +72,8 @@ def _print_winner(recommendation: "Recommendation", winner: "Winner") -> None:
 def print_recommendation(
     recommendation: "Recommendation", most_cards: int | None = CARDS_SHOWN, more_notes: Sequence[str] = ()
 ) -> None:
-    from orchestrator.analysis.goal import goal_text
-    from orchestrator.report import study_tables, tables, wording
+    from orchestrator.answers.goal import goal_text
+    from orchestrator.report import study_tables, tables
 
     output.table(*tables.groups(recommendation))
     if most_cards is None or len(recommendation.cards) <= most_cards:
@@ -90,20 +89,22 @@ def print_recommendation(
     elif not recommendation.found:
         is_unequal = recommendation.overall.notes[0] in recommendation.warnings
         output.say("  no winner" if is_unequal else "  no point meets the limits")
-    for note in [*wording.notes(recommendation.overall), *more_notes]:
+    for note in [*tables.notes(recommendation.overall), *more_notes]:
         output.say(f"- {note}")
     output.table(*tables.trade_off(recommendation.overall))
 
 
-def _use(gpus: int | None, hours: str | None, price: str | None, co2: str | None, rest: str | None) -> "Use | None":
-    from orchestrator.analysis.projection import HOURS_A_YEAR, Use
+def _use(
+    gpus: int | None, hours: str | None, price: str | None, co2: str | None, rest: str | None
+) -> "YearlyUse | None":
+    from orchestrator.answers.projection import HOURS_A_YEAR, YearlyUse
 
     if all(given is None for given in (gpus, hours, price, co2, rest)):
         return None
     busy_hours = HOURS_A_YEAR if hours is None else amount("--hours", hours.removesuffix("h"))
     if busy_hours > HOURS_A_YEAR + 24:
         raise InputError(f"--hours is for each GPU in a year, which has {HOURS_A_YEAR:g}. Count the GPUs with --gpus.")
-    return Use(
+    return YearlyUse(
         gpus=gpus or 1,
         hours=busy_hours,
         rest_w=output.parsed("--rest-of-node", units.watts, rest) or 0.0,
@@ -132,9 +133,8 @@ def best(
     sweepctl best train-clocks --format slurm
     sweepctl best train-clocks --gpus 64 --hours 6000 --price 0.25 --co2 300 --rest-of-node 150W
     """
-    from orchestrator.app import formats
-    from orchestrator.app.reading import projection_of
-    from orchestrator.report import study_tables
+    from orchestrator.report import formats, study_tables
+    from orchestrator.report.reading import projection_of
     from orchestrator.results.loaded import load
 
     form = form and output.one_of("--format", form, list(formats.FORMATS))

@@ -1,14 +1,13 @@
-"""Several sweeps side by side: the list of `status`, and the live table of `watch` and `run`."""
+"""Sweeps as text: one line each, the list of `status`, and the live table of `watch` and `run`."""
 
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
 from orchestrator.cli import output
-from orchestrator.cli.progress import runs_text, sparkline, time_left, title
-from orchestrator.records import without_output
-from orchestrator.report.status_text import sweep_note
-from orchestrator.status import Status
+from orchestrator.records import Json, State, without_output
+from orchestrator.status import Status, sweep_note
+from orchestrator.units import duration_text
 
 WIDE = 110
 """From this many columns on, there is room for a longer name and a longer trace of power."""
@@ -16,6 +15,45 @@ NAME_WIDTH = 14
 TRACE_WIDTH = 8
 MOST_WRAPPED_ROWS = 2
 """With more sweeps than this, each keeps to one line."""
+
+
+def title(status: Status) -> str:
+    return f"{status.name} [simulated]" if status.simulated else status.name
+
+
+def runs_text(status: Status) -> str:
+    return f"{status.runs_done}/{status.runs_planned}"
+
+
+def time_left(status: Status) -> str:
+    return "" if status.time_left_s is None else duration_text(status.time_left_s)
+
+
+def progress_line(status: Status) -> str:
+    line = f"{title(status)} ({status.id}): {status.state}, {runs_text(status)} runs on {status.card}"
+    if left := time_left(status):
+        line += f", {left} left"
+    if note := sweep_note(status):
+        line += f": {note}"
+    return line
+
+
+def study_json(statuses: Sequence[Status]) -> Json:
+    """The status of the sweep that most needs attention, with all of them under `sweeps`."""
+    unfinished = [status for status in statuses if status.state != State.DONE]
+    return (unfinished or statuses)[-1].to_json() | {"sweeps": [status.to_json() for status in statuses]}
+
+
+def tell_study(statuses: Sequence[Status], as_json: bool) -> None:
+    lines = []
+    for status in statuses:
+        lines.append(progress_line(status))
+        lines += [f"  warning: {warning}" for warning in status.warnings]
+    output.tell(as_json, study_json(statuses), "\n".join(lines))
+
+
+def sparkline(values: Sequence[float]) -> str:
+    return "".join("▁▂▃▄▅▆▇█"[min(7, int(8 * value / max(values)))] for value in values)
 
 
 def _places(statuses: Sequence[Status]) -> list[str]:

@@ -5,8 +5,8 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from orchestrator.app import leasing
 from orchestrator.errors import NotFoundError
+from orchestrator.leases.finding import check_is_no_lease
 
 PYTHON_TYPE = re.compile(r" <(?:list\[)?(\w+)[^>]*>$")
 """As newer releases of Typer end a parameter's heading: `<int>` or `<list[Path]>`."""
@@ -41,5 +41,5 @@ class Command(TyperCommand):
             return super().invoke(ctx)
         except NotFoundError:
             for reference in filter(None, [ctx.params.get("sweep"), *(ctx.params.get("sweeps") or ())]):
-                leasing.check_is_no_lease(reference)
+                check_is_no_lease(reference)
             raise

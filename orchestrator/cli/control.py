@@ -4,14 +4,16 @@ from typing import NoReturn
 
 import typer
 
-from orchestrator.app import control, leasing
 from orchestrator.cli import lease_board, output
+from orchestrator.cli.board import progress_line, tell_study
 from orchestrator.cli.launch import AcceptChanges
 from orchestrator.cli.output import Json, SweepName
-from orchestrator.cli.progress import progress_line, tell_study
-from orchestrator.errors import NotFoundError
+from orchestrator.leases import leasing
+from orchestrator.leases.finding import find_to_cancel
 from orchestrator.records import ENDED, State
+from orchestrator.results.sources import FoundStudy, find_study
 from orchestrator.status import Status
+from orchestrator.sweep import control
 
 
 def _say_delay(statuses: list[Status]) -> None:
@@ -19,8 +21,8 @@ def _say_delay(statuses: list[Status]) -> None:
         output.warn(progress_line(status), "")
 
 
-def _stop(reference: str, state: State, as_json: bool) -> NoReturn:
-    statuses = control.stop(reference, state, _say_delay)
+def _stop(reference: str, found: FoundStudy, state: State, as_json: bool) -> NoReturn:
+    statuses = control.stop(reference, found, state, _say_delay)
     tell_study(statuses, as_json)
     for status in statuses:
         if status.elsewhere and status.state not in (state, *ENDED):
@@ -35,7 +37,7 @@ def pause(sweep: SweepName, as_json: Json = False) -> None:
     \b
     sweepctl pause train-clocks
     """
-    _stop(sweep, State.PAUSED, as_json)
+    _stop(sweep, find_study(sweep), State.PAUSED, as_json)
 
 
 def cancel(sweep: SweepName, as_json: Json = False) -> None:
@@ -44,14 +46,10 @@ def cancel(sweep: SweepName, as_json: Json = False) -> None:
     \b
     sweepctl cancel train-clocks
     """
-    lease = leasing.job_to_cancel(sweep)
-    if lease is None:
-        try:
-            _stop(sweep, State.CANCELLED, as_json)
-        except NotFoundError:
-            if (lease := leasing.find_lease(sweep)) is None:
-                raise
-    lease = leasing.cancel_lease(lease)
+    found = find_to_cancel(sweep)
+    if isinstance(found, FoundStudy):
+        _stop(sweep, found, State.CANCELLED, as_json)
+    lease = leasing.cancel_lease(found)
     output.tell(as_json, lease.to_json(), lease_board.line(lease))
     raise typer.Exit(1 if lease.ended_at is None else 0)
 
@@ -66,7 +64,4 @@ def resume(sweep: SweepName, accept_changes: AcceptChanges = False, as_json: Jso
 
     with terminal.watching() as observer:
         outcome = control.resume(sweep, accept_changes, observer)
-    if isinstance(outcome, list):
-        tell_study(outcome, as_json)
-    else:
-        terminal.conclude(outcome, as_json)
+    terminal.conclude(outcome, as_json)

@@ -12,7 +12,7 @@ from orchestrator.cli.command import Command
 from orchestrator.cli.output import Json
 from orchestrator.errors import InputError
 from orchestrator.paths import Home
-from orchestrator.results.sources import Local
+from orchestrator.store.archive import Archive, own_store
 
 if TYPE_CHECKING:
     from orchestrator.store.store import Store
@@ -21,8 +21,8 @@ app = typer.Typer(no_args_is_help=True, help="Upgrade, back up, copy or prune th
 
 
 def _existing() -> "Store":
-    local = Local(Home.find())
-    if not local.exists:
+    local = Archive(Home.find())
+    if not local.has_database:
         raise InputError(f"There is no database that you can read at {local.home.database}. The service's needs sudo.")
     return local.store
 
@@ -34,7 +34,7 @@ def upgrade(as_json: Json = False) -> None:
     \b
     sweepctl db upgrade
     """
-    database = Local(Home.find()).store.database
+    database = own_store().database
     database.upgrade()
     output.tell(
         as_json,

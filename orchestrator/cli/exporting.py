@@ -11,13 +11,12 @@ import typer
 from orchestrator import units
 from orchestrator.cli import endings, output
 from orchestrator.cli.answers import Per, SameWork
-from orchestrator.cli.goals import Maximize, MaxPower, MaxSlowdown, Minimize, Require
-from orchestrator.cli.output import Json
+from orchestrator.cli.output import Json, Maximize, MaxPower, MaxSlowdown, Minimize, Require
 from orchestrator.cli.plotting import Labels, Sweeps, Where
 from orchestrator.errors import InputError
 
 if TYPE_CHECKING:
-    from orchestrator.analysis.compare import Comparison
+    from orchestrator.answers.compare import Comparison
     from orchestrator.report.subject import Subject
 
 
@@ -25,8 +24,7 @@ def _write_table(
     subjects: "Sequence[Subject]", what: str, form: str, path: Path | None, failed_too: bool = False,
     columns: Sequence[str] = (),
 ) -> None:  # fmt: skip
-    from orchestrator.app.exporting import exported, latex_of
-    from orchestrator.report.export import TEXT_WRITERS, write_parquet
+    from orchestrator.report.export import TEXT_WRITERS, exported, latex_of, write_parquet
 
     if form == "parquet":
         if not path and sys.stdout.isatty():
@@ -64,8 +62,8 @@ def export(
     sweepctl export train-clocks --what samples -o samples.parquet
     sweepctl export p100 v100 --what best -o table.tex
     """
-    from orchestrator.app.reading import answer_if_any
-    from orchestrator.app.subjects import subjects_of
+    from orchestrator.report.reading import answer_if_any
+    from orchestrator.report.subject import subjects_of
     from orchestrator.results.loaded import load
 
     form = "json" if as_json and not path else endings.format_for(path, endings.DATA, form)
@@ -95,8 +93,8 @@ def _write_comparison(comparison: "Comparison", subjects: "Sequence[Subject]", p
     if form in endings.DATA:
         _write_table(subjects, "best", form, path)
         return
-    from orchestrator.app.plotting import catalogue_of, chosen_charts
-    from orchestrator.app.reading import comparison_page
+    from orchestrator.report.plotting import catalogue_of, chosen_charts
+    from orchestrator.report.reading import comparison_page
 
     if form in endings.IMAGES:
         content = chosen_charts(catalogue_of(subjects), (), most=1)[0].image(form)
@@ -125,9 +123,9 @@ def compare(
     sweepctl compare p100-caps v100-caps -o figure.pdf -o table.tex
     sweepctl compare old-driver new-driver --threshold 3%
     """
-    from orchestrator.analysis.compare import compare as side_by_side
-    from orchestrator.app.subjects import subjects_of
+    from orchestrator.answers.compare import compare as side_by_side
     from orchestrator.report import tables
+    from orchestrator.report.subject import subjects_of
     from orchestrator.results.loaded import load
 
     if len(sweeps) < 2:

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from orchestrator import units
-from orchestrator.cli import goals, output
+from orchestrator.cli import output
 from orchestrator.cli.launch import Gpus
 from orchestrator.cli.output import Json
 from orchestrator.knobs import GRAPHICS_CLOCK, MEMORY_CLOCK, POWER_LIMIT
 
 if TYPE_CHECKING:
-    from orchestrator.scheduler.holds import Holdings
+    from orchestrator.holds.records import Holdings
 
 Best = Annotated[str | None, typer.Option(metavar="SWEEP", help="The setting that this sweep recommends.")]
 Clock = Annotated[str | None, typer.Option(metavar="MHZ", help="The graphics clock.")]
@@ -32,8 +32,8 @@ def _tell(found: "Holdings", as_json: bool, if_none: str) -> None:
 
 def show_holds() -> None:
     """The lines with which `status` ends. A daemon that is too busy to say is no reason for it to fail."""
-    from orchestrator.app import holding
     from orchestrator.errors import SweepctlError
+    from orchestrator.holds import holding
 
     try:
         found = holding.current()
@@ -47,8 +47,8 @@ def show_holds() -> None:
 
 def hold(
     best: Best = None, clock: Clock = None, memory: Memory = None, cap: Cap = None, duration: For = None,
-    gpus: Gpus = None, minimize: goals.Minimize = None, maximize: goals.Maximize = None,
-    max_slowdown: goals.MaxSlowdown = None, max_power: goals.MaxPower = None, require: goals.Require = None,
+    gpus: Gpus = None, minimize: output.Minimize = None, maximize: output.Maximize = None,
+    max_slowdown: output.MaxSlowdown = None, max_power: output.MaxPower = None, require: output.Require = None,
     as_json: Json = False,
 ) -> None:  # fmt: skip
     """Keep GPUs at a setting, across restarts and reboots. Alone, it lists the holds.
@@ -58,17 +58,17 @@ def hold(
     sudo sweepctl hold --best train-clocks --max-slowdown 3% --gpus 0,1 --for 8h
     sweepctl hold
     """
-    from orchestrator.analysis.goal_changes import GoalChanges
-    from orchestrator.app import holding
-    from orchestrator.scheduler.holds import HoldState
+    from orchestrator.answers.goal_changes import GoalChanges
+    from orchestrator.holds import holding
+    from orchestrator.holds.records import HoldState
 
     written = {GRAPHICS_CLOCK.name: clock, MEMORY_CLOCK.name: memory, POWER_LIMIT.name: cap}
     goal = GoalChanges(minimize, maximize, max_slowdown, max_power, require or None)
     if all(value is None for value in (best, duration, gpus, *written.values())) and not goal.given():
         return _tell(holding.current(), as_json, "No GPU is held.")
     duration_s = output.parsed("--for", units.seconds, duration)
-    wishes = holding.wishes_for(written, best, goal, _wanted(gpus), output.warn)
-    placed = holding.place(wishes, duration_s)
+    requests = holding.requests_for(written, best, goal, _wanted(gpus), output.warn)
+    placed = holding.place(requests, duration_s)
     _tell(placed, as_json, "No hold was made.")
     raise typer.Exit(1 if any(status.state == HoldState.UNSET for status in placed.holds) else 0)
 
@@ -80,8 +80,8 @@ def release(gpus: Gpus = None, as_json: Json = False) -> None:
     sudo sweepctl release
     sudo sweepctl release --gpus 0,1
     """
-    from orchestrator.app import holding
-    from orchestrator.scheduler.holds import HoldState
+    from orchestrator.holds import holding
+    from orchestrator.holds.records import HoldState
 
     released = holding.release(_wanted(gpus))
     _tell(released, as_json, "There is no such hold." if gpus else "No GPU is held.")
@@ -95,7 +95,7 @@ def slurm(stage: Annotated[str, typer.Argument(help="prolog or epilog.")]) -> No
     sweepctl slurm prolog
     sweepctl slurm epilog
     """
-    from orchestrator.app import slurm_hooks
+    from orchestrator.slurm import hooks
 
-    stages = {"prolog": slurm_hooks.prolog, "epilog": slurm_hooks.epilog}
+    stages = {"prolog": hooks.prolog, "epilog": hooks.epilog}
     stages[output.one_of("slurm", stage, list(stages))]()

@@ -2,20 +2,22 @@
 
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from orchestrator.cli import launch, output
+from orchestrator.cli.board import study_json
 from orchestrator.cli.output import Json, SweepName, pairs
-from orchestrator.cli.progress import study_json, tell_study
-from orchestrator.cli.tuning import tuning_instead
-from orchestrator.errors import InputError, NotFoundError
-from orchestrator.lease.records import LeaseRecord
+from orchestrator.errors import InputError
+from orchestrator.leases import leasing
+from orchestrator.leases.finding import find
+from orchestrator.leases.records import LeaseKind, LeaseRecord
 from orchestrator.records import Json as Document
 from orchestrator.records import Origin
 from orchestrator.results.sources import find_study
 from orchestrator.status import Status
+from orchestrator.sweep import control
 
 
 def _repeats(text: str | None) -> Document:
@@ -50,17 +52,13 @@ def extend(
     sweepctl extend dgemm --repeats +2 --clocks 1005,1200,1305
     sweepctl extend train --caps 70% -p batch=128
     """
-    from orchestrator.app import extending
     from orchestrator.cli import terminal
 
     axes = {"graphics_mhz": clocks, "memory_mhz": memory, "power_limit_w": caps, "params": launch.swept(params)}
     additions = _repeats(repeats) | {"sweep": {key: value for key, value in axes.items() if value}}
     with terminal.watching() as observer:
-        outcome = extending.extend(sweep, additions, _environment(env), accept_changes, observer)
-    if isinstance(outcome, list):
-        tell_study(outcome, as_json)
-    else:
-        terminal.conclude(outcome, as_json)
+        outcome = control.extend(sweep, additions, _environment(env), accept_changes, observer)
+    terminal.conclude(outcome, as_json)
 
 
 def tag(
@@ -75,10 +73,9 @@ def tag(
     sweepctl tag dgemm paper driver=580
     sweepctl tag dgemm paper --remove
     """
-    from orchestrator.app import housekeeping
 
     if tags:
-        statuses = housekeeping.label(sweep, remove=tags) if remove else housekeeping.label(sweep, add=tags)
+        statuses = control.label(sweep, remove=tags) if remove else control.label(sweep, add=tags)
     elif remove:
         raise InputError("--remove: name the tags to take off.")
     else:
@@ -93,9 +90,8 @@ def rename(sweep: SweepName, name: Annotated[str, typer.Argument(metavar="NAME")
     \b
     sweepctl rename python resnet-clocks
     """
-    from orchestrator.app import housekeeping
 
-    statuses = housekeeping.label(sweep, name=name)
+    statuses = control.label(sweep, name=name)
     meant = find_study(name).statuses[-1]
     if meant.id not in {status.id for status in statuses}:
         output.warn(f"{name!r} means {meant.id}, which is newer. Use an id for this one, or another name.")
@@ -116,8 +112,7 @@ def _agreed() -> bool:
     return answer.strip().lower() in ("y", "yes")
 
 
-def _delete_tuning(lease: LeaseRecord, yes: bool, as_json: bool) -> None:
-    from orchestrator.app import housekeeping
+def _delete_tuning(lease: LeaseRecord, yes: bool, as_json: bool) -> NoReturn:
 
     label = f"{lease.name} ({lease.id})"
 
@@ -125,7 +120,7 @@ def _delete_tuning(lease: LeaseRecord, yes: bool, as_json: bool) -> None:
         output.warn(f"This deletes {lease.owner}'s tuning {label} for good, and takes it out of `savings`.", "")
         return _agreed()
 
-    gone = housekeeping.delete_tuning(lease, lambda: yes or ask())
+    gone = leasing.delete_tuning(lease, lambda: yes or ask())
     output.tell(
         as_json, {"deleted": [lease.id] if gone else []}, f"Deleted {label}." if gone else "Nothing is deleted."
     )
@@ -143,13 +138,11 @@ def delete(
     sweepctl delete first-try
     sweepctl delete s3fa9 --yes
     """
-    from orchestrator.app import housekeeping
 
-    try:
-        find_study(sweep)
-    except NotFoundError as missing:
-        _delete_tuning(tuning_instead(sweep, missing).lease, yes, as_json)
-    deleted = housekeeping.delete(sweep, lambda statuses: yes or _ask(statuses))
+    found = find(sweep, LeaseKind.TUNE)
+    if isinstance(found, LeaseRecord):
+        _delete_tuning(found, yes, as_json)
+    deleted = control.delete(found, lambda statuses: yes or _ask(statuses))
     for status in deleted:
         if status.origin == Origin.MEASURED and status.elsewhere:
             output.warn(f"The log and output of {status.id} stay on {status.host}, in its logs folder.")

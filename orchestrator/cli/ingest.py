@@ -17,8 +17,8 @@ from orchestrator.errors import InputError
 from orchestrator.records import Sweep
 
 if TYPE_CHECKING:
-    from orchestrator.app.importing import Hints, Reading
-    from orchestrator.importing.series import Summary
+    from orchestrator.importing.importer import Hints, HowRead
+    from orchestrator.importing.series import LogSummary
     from orchestrator.importing.source import Progress
 
 Period = Annotated[
@@ -66,7 +66,7 @@ def _progress() -> Iterator["Progress"]:
 def _hints(
     columns: list[str] | None, period: str | None, power_column: str | None, unit: str | None, sheet: str | None
 ) -> "Hints":
-    from orchestrator.app.importing import Hints
+    from orchestrator.importing.importer import Hints
 
     power_unit = None if unit is None else output.one_of("--unit", unit, ("w", "mw", "kw"))
     return Hints(columns or (), output.parsed("--period", units.seconds, period), power_column, power_unit, sheet)
@@ -79,7 +79,7 @@ def _warn(warnings: list[str]) -> None:
         output.warn(f"{len(warnings) - LISTED_WARNINGS} more warnings; --json lists them all.")
 
 
-def _print_reading(reading: "Reading") -> None:
+def _print_reading(reading: "HowRead") -> None:
     output.say(f"\nRead as {reading.format}: {', '.join(dict.fromkeys(map(str, reading.columns)))}.")
 
 
@@ -88,7 +88,7 @@ def _print_sweeps(sweeps: list[Sweep]) -> None:
     output.table("", ["id", "name", "runs", "GPU"], rows)
 
 
-def _print_bursts(gpu: "Summary") -> None:
+def _print_bursts(gpu: "LogSummary") -> None:
     title = f"Bursts on GPU {gpu.gpu}: {len(gpu.active)}"
     variation = zip(("stable power", "time", "energy"), astuple(gpu.variation_pct), strict=True)
     if spreads := [f"{name} {pct:.1f}%" for name, pct in variation if pct is not None]:
@@ -116,11 +116,11 @@ def analyze(
     sweepctl analyze watts.txt --period 20ms
     sweepctl analyze meter.csv --column power_w=ch1:mW --column time_s=tick:ms
     """
-    from orchestrator.app import importing
+    from orchestrator.importing import importer
 
     threshold_w = output.parsed("--threshold", units.watts, threshold)
     with _progress() as progress:
-        analysis = importing.analyze(log, _hints(columns, period, power_column, unit, sheet), threshold_w, progress)
+        analysis = importer.analyze(log, _hints(columns, period, power_column, unit, sheet), threshold_w, progress)
     _warn(analysis.reading.warnings)
     if as_json:
         output.emit(analysis.to_json())
@@ -156,7 +156,7 @@ def import_(
     sweepctl import scores.csv --column rate=score --by model
     sweepctl import logs/ --pattern '{arch}-{app}-{freq}-{run}' --period 20ms
     """
-    from orchestrator.app import importing
+    from orchestrator.importing import importer
 
     hints = _hints(columns, period, power_column, unit, sheet)
     if path.is_dir() and not pattern:
@@ -165,9 +165,9 @@ def import_(
         raise InputError("--by is for a table. In a folder, {app} in --pattern tells workloads apart.")
     with _progress() as progress:
         if pattern and path.is_dir():
-            stored = importing.import_folder(path, pattern, hints, name, active, gemm_size, progress)
+            stored = importer.import_folder(path, pattern, hints, name, active, gemm_size, progress)
         else:
-            stored = importing.import_table(path, hints, name, by or (), gemm_size, progress)
+            stored = importer.import_table(path, hints, name, by or (), gemm_size, progress)
     _warn(stored.reading.warnings)
     if as_json:
         output.emit(stored.to_json())
@@ -188,10 +188,11 @@ def extract(
     \b
     sweepctl extract train-clocks corrected.toml
     """
-    from orchestrator.app.extracting import extract_again
     from orchestrator.results.loaded import Results, load
-    from orchestrator.spec.load import read_document, validate
+    from orchestrator.spec.load import read_document
     from orchestrator.spec.model import Spec
+    from orchestrator.sweep.extracting import extract_again
+    from orchestrator.validation import validate
 
     study, corrections = load(sweep), validate(Spec, read_document(spec), str(spec))
     extracted = [extract_again(Results(study.source, one.id), corrections) for one in study.sweeps]

@@ -8,14 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from orchestrator.app import submitting
 from orchestrator.cli import output
-from orchestrator.cli.goals import MaxSlowdown
-from orchestrator.cli.output import Json, Simulate, pairs
-from orchestrator.daemon.client import Client
+from orchestrator.cli.output import Json, MaxSlowdown, Simulate, pairs
 from orchestrator.errors import InputError
-from orchestrator.paths import Home
 from orchestrator.records import Scalar
+from orchestrator.sweep import control
 
 if TYPE_CHECKING:
     from orchestrator.spec.model import Spec
@@ -68,8 +65,8 @@ class SpecFlags:
     max_slowdown: str | None = None
 
     def _keys(self, command: list[str]) -> list[tuple[str, Any]]:
-        from orchestrator.app.specs import toml_value
         from orchestrator.importing.recorded import scalar
+        from orchestrator.spec.building import toml_value
 
         given = {
             "sweep.graphics_mhz": self.clocks,
@@ -89,7 +86,7 @@ class SpecFlags:
         return keys + [(key, toml_value(text)) for key, text in pairs("--set", self.settings)]
 
     def spec(self, simulate: str | None = None) -> "Spec":
-        from orchestrator.app.specs import build_spec
+        from orchestrator.spec.building import build_spec
 
         words = self.words or []
         command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
@@ -118,9 +115,9 @@ def plan(
         words, clocks, memory, caps, gpus, params, builtin, name, repeats, attach, settings, within, max_slowdown
     )
     spec = flags.spec(simulate)
-    from orchestrator.app.allocation import with_usable_gpus
     from orchestrator.cli import planning
     from orchestrator.gpu import probe
+    from orchestrator.spec.building import with_usable_gpus
 
     planning.show(spec if simulate else with_usable_gpus(spec, probe.survey), simulate, as_json)
 
@@ -144,8 +141,8 @@ def run(
         words, clocks, memory, caps, gpus, params, builtin, name, repeats, attach, settings, within, max_slowdown
     )
     spec = flags.spec(simulate)
-    from orchestrator.app.running import run_spec
     from orchestrator.cli import terminal
+    from orchestrator.sweep.running import run_spec
 
     with terminal.watching() as observer:
         finished = run_spec(spec, simulate, observer)
@@ -172,15 +169,15 @@ def submit(
     )
     spec = flags.spec()
     if slurm:
-        from orchestrator.app import slurm as cluster
+        from orchestrator.slurm import submitting
 
-        jobs = cluster.submit(spec, nodes, sbatch)
+        jobs = submitting.submit_jobs(spec, nodes, sbatch)
         text = "\n".join(f"Slurm job {job.job} on {job.node}" for job in jobs)
         output.tell(as_json, {"jobs": [job._asdict() for job in jobs]}, text)
         return
     if nodes or sbatch:
         raise InputError("--nodes and --sbatch go with --slurm.")
-    statuses, warnings = submitting.submit(Client.require(Home.find()), spec)
+    statuses, warnings = control.submit(spec)
     for warning in warnings:
         output.warn(warning)
     sweeps = [status.to_json() for status in statuses]
@@ -201,11 +198,11 @@ def init(
     sweepctl init
     sweepctl init --schema > spec.schema.json
     """
-    from orchestrator.app.allocation import usable
     from orchestrator.gpu import probe
+    from orchestrator.gpu.allocation import usable
     from orchestrator.gpu.device import select
-    from orchestrator.scheduler.admission import canonical, gpus_of
     from orchestrator.spec.starter import json_schema, starter
+    from orchestrator.sweep.admission import canonical, gpus_of
 
     if schema:
         return output.emit(json_schema())

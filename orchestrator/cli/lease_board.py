@@ -6,8 +6,7 @@ from typing import Any
 
 from orchestrator import units
 from orchestrator.cli import output
-from orchestrator.lease.records import LeaseRecord
-from orchestrator.report.status_text import lease_note
+from orchestrator.leases.records import LeaseRecord, lease_note
 
 COLUMNS = ("lease", "name", "kind", "state", "owner", "GPU", "setting", "power", "for", "note")
 UUID_SHOWN = len("GPU-") + 8

@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from orchestrator import units
-from orchestrator.cli import endings, goals, output
+from orchestrator.cli import endings, output
 from orchestrator.cli.holding import Best, Cap, Clock, For, Memory
 from orchestrator.cli.output import Json
 from orchestrator.errors import InputError
 
 if TYPE_CHECKING:
-    from orchestrator.app.executing import Outcome
-    from orchestrator.app.savings import Savings
-    from orchestrator.lease.totals import Total
+    from orchestrator.applying.executing import JobFigures
+    from orchestrator.leases.savings import Savings, Total
 
 JobGpus = Annotated[
     str | None,
@@ -36,7 +35,7 @@ def tell_beside_job(text: str) -> None:
         output.warn(text, "sweepctl")
 
 
-def _outcome_text(outcome: "Outcome") -> str:
+def _outcome_text(outcome: "JobFigures") -> str:
     took = f"{outcome.time_s:.2f} s" if outcome.time_s < 60 else units.duration_text(outcome.time_s)
     if outcome.energy_j is not None:
         text = f"{units.energy_text(outcome.energy_j)} in {took}, {outcome.power_w:.0f} W"
@@ -62,8 +61,8 @@ def exec_(
     best: Best = None, clock: Clock = None, memory: Memory = None, cap: Cap = None, gpus: JobGpus = None,
     wait: Wait = False, duration: For = None, summary: Summary = None, attach: Attach = None,
     name: Annotated[str | None, typer.Option(help="What `status` and `savings` call it.")] = None,
-    minimize: goals.Minimize = None, maximize: goals.Maximize = None, max_slowdown: goals.MaxSlowdown = None,
-    max_power: goals.MaxPower = None, require: goals.Require = None,
+    minimize: output.Minimize = None, maximize: output.Maximize = None, max_slowdown: output.MaxSlowdown = None,
+    max_power: output.MaxPower = None, require: output.Require = None,
 ) -> None:  # fmt: skip
     """Run a command once under a setting or a sweep's answer, and put the GPU back.
 
@@ -71,15 +70,16 @@ def exec_(
     sweepctl exec --best train-clocks -- python train.py
     sweepctl exec --clock 1200 --cap 70% --gpus 1 --summary energy.json -- ./solver
     """
-    from orchestrator.analysis.goal_changes import GoalChanges
-    from orchestrator.app import executing, leasing
-    from orchestrator.app.choosing import Wish
+    from orchestrator.answers.goal_changes import GoalChanges
+    from orchestrator.applying import executing
+    from orchestrator.applying.choosing import AskedSetting
+    from orchestrator.leases import leasing
 
     endings.check_named_for("--summary", summary, "json")
     leasing.check_writable("--summary", summary)
     goal = GoalChanges(minimize, maximize, max_slowdown, max_power, require or None)
-    request = executing.Request(
-        Wish(executing.knobs_asked(clock, memory, cap), best, goal),
+    request = executing.ExecOptions(
+        AskedSetting(executing.knobs_asked(clock, memory, cap), best, goal),
         gpus=None if gpus is None else gpus.split(","),
         name=name,
         wait=wait,
@@ -122,7 +122,7 @@ def _worth_text(found: "Savings", energy_kwh: float) -> str:
 
 
 def _print_savings(found: "Savings") -> None:
-    from orchestrator.app.savings import largest_first
+    from orchestrator.leases.savings import largest_first
 
     totals, overall = found.totals, found.totals.overall
     used = f"{_amount_text(overall.energy_kwh)} kWh{_worth_text(found, overall.energy_kwh)}"
@@ -160,7 +160,7 @@ def savings(
     \b
     sweepctl savings --since 30d --price 0.25 --co2 300
     """
-    from orchestrator.app import savings as app
+    from orchestrator.leases import savings as app
 
     found = app.savings(since, price, co2, user, name)
     if as_json:

@@ -1,8 +1,8 @@
 """What is on this machine: gpus, workloads, doctor and restore."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,11 +10,39 @@ from orchestrator import units
 from orchestrator.cli import output
 from orchestrator.cli.output import Json, Simulate
 from orchestrator.errors import InputError
+from orchestrator.gpu import probe
+from orchestrator.gpu.backend import backend_for
 from orchestrator.hardware import GpuInfo
 from orchestrator.knobs import GRAPHICS_CLOCK, POWER_LIMIT
 
-if TYPE_CHECKING:
-    from orchestrator.app.inventory import WorkloadListing
+
+@dataclass
+class WorkloadListing:
+    name: str
+    summary: str
+    params: dict[str, dict[str, Any]]
+    metrics: list[str]
+
+
+def list_gpus(simulate: str | None = None) -> probe.Survey:
+    """Of a model's cards, which are all alike, only the first."""
+    if simulate is None:
+        return probe.full_survey()
+    return probe.Survey(backend_for(simulate).survey(wanted=[0]))
+
+
+def workload_names() -> list[str]:
+    from orchestrator.spec import builtins
+
+    return list(builtins.catalogue().names())
+
+
+def describe_workload(name: str) -> WorkloadListing:
+    from orchestrator.spec import builtins
+
+    workload = builtins.find(name)
+    params = {key: param.describe() for key, param in workload.parameters().items()}
+    return WorkloadListing(name, (workload.__doc__ or "").partition("\n")[0], params, list(workload.metric_names()))
 
 
 def _gpu_lines(gpu: GpuInfo) -> list[str]:
@@ -47,7 +75,6 @@ def gpus(simulate: Simulate = None, as_json: Json = False) -> None:
     sweepctl gpus
     sweepctl gpus --simulate v100
     """
-    from orchestrator.app.inventory import list_gpus
 
     survey = list_gpus(simulate)
     for problem in survey.problems.values():
@@ -90,7 +117,6 @@ def workloads(
     sweepctl workloads
     sweepctl workloads cg
     """
-    from orchestrator.app.inventory import describe_workload, workload_names
 
     listed = []
     if name is not None:
@@ -123,7 +149,7 @@ def restore(
     \b
     sweepctl restore --wait 10s
     """
-    from orchestrator.app.restoring import restore_all
+    from orchestrator.gpu.restoring import restore_all
 
     done = restore_all(output.parsed("--wait", units.seconds, wait) or 0.0, skip_busy)
     lines = [f"{report.uuid}: {report.message.removeprefix(f'{report.uuid} is ')}" for report in done.gpus]
@@ -148,7 +174,7 @@ def doctor(
     \b
     sweepctl doctor
     """
-    from orchestrator.app.doctor import examine
+    from orchestrator.doctor.checks import examine
 
     if record is not None and not verify_control:
         raise InputError("--record needs --verify-control, whose results it holds.")

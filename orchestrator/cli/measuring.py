@@ -59,10 +59,10 @@ def measure(
     if include_dir:
         print(INCLUDE_DIR)
         return
-    from orchestrator.app import measuring
-    from orchestrator.meter.tracefile import TraceForm
+    from orchestrator.meter.command import measure_and_trace
+    from orchestrator.meter.trace import TraceForm
 
-    result = measuring.measure(
+    result = measure_and_trace(
         command or [],
         gpus=gpu.split(",") if gpu else (),
         period_s=output.parsed("--period", units.seconds, period),
@@ -96,9 +96,9 @@ def profile(
     sweepctl profile cg -p iterations=2 --counters
     sweepctl profile image -p policy=async --timeline image.json
     """
-    from orchestrator.app import profiling
     from orchestrator.importing.recorded import scalar
     from orchestrator.report import tables
+    from orchestrator.sweep import profiling
 
     given = {name: scalar(text) for name, text in output.pairs("--param", params)}
     result = profiling.profile(workload, given, gpu, counters=counters or not timeline, timeline=timeline)

@@ -25,6 +25,11 @@ Simulate = Annotated[
 ]
 LONG_TABLE_ROWS = 200
 emitted = False
+Minimize = Annotated[str | None, typer.Option(metavar="WHAT", help="energy, edp, ed2p, time, power or a metric.")]
+Maximize = Annotated[str | None, typer.Option(metavar="METRIC", help="A metric to maximise instead.")]
+MaxSlowdown = Annotated[str | None, typer.Option(metavar="5%", help="The most slowdown allowed, or none.")]
+MaxPower = Annotated[str | None, typer.Option(metavar="WATTS", help="The most mean power allowed, or none.")]
+Require = Annotated[list[str] | None, typer.Option(metavar="RULE", help="A limit such as 'p99_ms < 200'.")]
 
 
 def printable(text: str) -> str:

@@ -2,16 +2,16 @@
 
 import itertools
 
-from orchestrator.app.planning import Preview, preview
 from orchestrator.cli import output
 from orchestrator.records import params_text
 from orchestrator.spec.model import Spec
+from orchestrator.sweep.planning import PlannedSweep, preview
 from orchestrator.units import duration_text
 
 LISTED = 40
 
 
-def _print_points(sweep: Preview, count: int) -> None:
+def _print_points(sweep: PlannedSweep, count: int) -> None:
     every_row = (
         [str(setting), params_text(params), " ".join(calls) or "none"]
         for params in sweep.plan.combinations
@@ -23,7 +23,7 @@ def _print_points(sweep: Preview, count: int) -> None:
     output.table("", ["setting", "parameters", "calls"], rows)
 
 
-def _print(sweep: Preview) -> None:
+def _print(sweep: PlannedSweep) -> None:
     plan = sweep.plan
     count = len(plan.combinations) * len(sweep.calls)
     mark = " [simulated]" if sweep.simulated else ""

@@ -7,8 +7,7 @@ import typer
 
 from orchestrator.cli import endings, output
 from orchestrator.cli.answers import Per, SameWork
-from orchestrator.cli.goals import Maximize, MaxPower, MaxSlowdown, Minimize, Require
-from orchestrator.cli.output import Json
+from orchestrator.cli.output import Json, Maximize, MaxPower, MaxSlowdown, Minimize, Require
 from orchestrator.errors import InputError
 
 Sweeps = Annotated[list[str], typer.Argument(metavar="SWEEP...", help="Ids, or names for your newest studies.")]
@@ -55,11 +54,9 @@ def plot(
     sweepctl plot p100 v100 --normalise --panels n --size 7x3in --no-title -o caps.pdf
     sweepctl plot train-clocks --run 12 --run 40 -o traces.pdf
     """
-    from orchestrator.app import plotting
-    from orchestrator.app.subjects import subjects_of
-    from orchestrator.report import rendering
+    from orchestrator.report import plotting, rendering
     from orchestrator.report.layout import Style
-    from orchestrator.report.subject import View, warnings_of
+    from orchestrator.report.subject import View, subjects_of, warnings_of
     from orchestrator.results.loaded import load
 
     path = Path(target)

@@ -9,14 +9,11 @@ import typer
 from orchestrator import records
 from orchestrator.cli import endings, output
 from orchestrator.cli.answers import Per, SameWork, print_points, print_recommendation
-from orchestrator.cli.answers import best as best
-from orchestrator.cli.exporting import compare as compare
-from orchestrator.cli.exporting import export as export
-from orchestrator.cli.goals import Maximize, MaxPower, MaxSlowdown, Minimize, Require
-from orchestrator.cli.output import Json, SweepName
-from orchestrator.cli.plotting import plot as plot
-from orchestrator.cli.tuning import report_tuning, show_tuning, tuning_instead
-from orchestrator.errors import NotFoundError
+from orchestrator.cli.output import Json, Maximize, MaxPower, MaxSlowdown, Minimize, Require, SweepName
+from orchestrator.cli.tuning import report_tuning, show_tuning
+from orchestrator.leases.finding import find
+from orchestrator.leases.records import LeaseKind, LeaseRecord
+from orchestrator.results.sources import FoundStudy
 
 if TYPE_CHECKING:
     from orchestrator.results.loaded import Results
@@ -24,15 +21,15 @@ if TYPE_CHECKING:
 STATISTICS_SHOWN = 3
 
 
-def _open(sweep: str) -> "Results":
-    from orchestrator.results.loaded import load
+def _open(found: FoundStudy) -> "Results":
+    from orchestrator.results.loaded import results_of
 
-    return load(sweep)
+    return results_of(*found)
 
 
 def _show_run(results: "Results", run_id: int, as_json: bool) -> None:
-    from orchestrator.app.reading import find_run
     from orchestrator.report import tables
+    from orchestrator.report.reading import find_run
 
     run = find_run(results, run_id)
     if as_json:
@@ -54,8 +51,8 @@ def _show_profile(run: records.Run, as_json: bool) -> None:
 
 
 def _show_sweep(results: "Results", as_json: bool) -> None:
-    from orchestrator.app.reading import answer_if_any, sweep_json
     from orchestrator.report import tables
+    from orchestrator.report.reading import answer_if_any, sweep_json
 
     recommendation = answer_if_any(results)
     if as_json:
@@ -83,11 +80,11 @@ def show(
     sweepctl show train-clocks
     sweepctl show train-clocks --run 12
     """
-    try:
-        results = _open(sweep)
-    except NotFoundError as missing:
-        show_tuning(tuning_instead(sweep, missing), run, as_json)
+    found = find(sweep, LeaseKind.TUNE)
+    if isinstance(found, LeaseRecord):
+        show_tuning(found, run, as_json)
         return
+    results = _open(found)
     if run is not None:
         _show_run(results, run, as_json)
     elif results.sweep.origin == records.Origin.PROFILED:
@@ -110,16 +107,16 @@ def report(
     sweepctl report train-clocks --minimize edp --per batch
     sweepctl report train.py -o tuning.html
     """
-    from orchestrator.analysis.goal_changes import GoalChanges
-    from orchestrator.app.reading import answer_if_any, report_page
+    from orchestrator.answers.goal_changes import GoalChanges
+    from orchestrator.report.reading import answer_if_any, report_page
 
     endings.format_for(path, endings.PAGES)
-    try:
-        results = _open(sweep)
-    except NotFoundError as missing:
+    found = find(sweep, LeaseKind.TUNE)
+    if isinstance(found, LeaseRecord):
         goal = GoalChanges(minimize, maximize, max_slowdown, max_power, require or None)
-        report_tuning(tuning_instead(sweep, missing), goal, path, as_json)
+        report_tuning(found, goal, path, as_json)
         return
+    results = _open(found)
     recommendation = answer_if_any(
         results, per=per, same_work=same_work, minimize=minimize, maximize=maximize, max_slowdown=max_slowdown,
         max_power=max_power, require=require,

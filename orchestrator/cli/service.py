@@ -1,7 +1,8 @@
-"""The daemon and its installation, and the body of a Slurm job."""
+"""The daemon and its installation, the live page, and the body of a Slurm job."""
 
 import os
 import signal
+import socket
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,12 +10,13 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli import output
+from orchestrator.cli.board import tell_study
 from orchestrator.cli.output import Json, Simulate
-from orchestrator.cli.progress import tell_study
-from orchestrator.daemon.client import Client
 from orchestrator.paths import Home, shipped
 from orchestrator.records import State
 from orchestrator.status import quarantine_text
+from orchestrator.transport import Client
+from orchestrator.users import caller_name
 
 
 def daemon(
@@ -29,14 +31,14 @@ def daemon(
     """
     import asyncio
 
-    from orchestrator.daemon import service
-    from orchestrator.scheduler import admission
-    from orchestrator.scheduler.site import Site
+    from orchestrator.daemon import main
+    from orchestrator.spec.policy import Site
+    from orchestrator.sweep import admission
 
     home = Home.find()
     site = Site(config.absolute() if config else home.config, required=bool(config))
-    service.start_logging()
-    status = asyncio.run(service.serve(home, site, admission.canonical(simulate)))
+    main.start_logging()
+    status = asyncio.run(main.serve(home, site, admission.canonical(simulate)))
     sys.stderr.flush()
     os._exit(status)  # a thread stuck in the database or the driver must not hold the exit up
 
@@ -47,11 +49,11 @@ def ping(as_json: Json = False) -> None:
     \b
     sweepctl ping && sweepctl submit sweep.toml
     """
-    answer = Client.require(Home.find()).call("ping", timeout_s=5)
-    simulated = f" [simulated: {answer['simulate']}]" if answer["simulate"] else ""
-    lines = [f"sweepctl {answer['version']} answers{simulated}", *answer.get("problems", ())]
-    lines += [quarantine_text(uuid, why) for uuid, why in answer["quarantine"].items()]
-    output.tell(as_json, answer, "\n".join([*lines, *filter(None, [answer["database_problem"]])]))
+    health = Client.require(Home.find()).ping(timeout_s=5)
+    simulated = f" [simulated: {health.simulate}]" if health.simulate else ""
+    lines = [f"sweepctl {health.version} answers{simulated}", *health.problems]
+    lines += [quarantine_text(uuid, why) for uuid, why in health.quarantine.items()]
+    output.tell(as_json, vars(health), "\n".join([*lines, *filter(None, [health.database_problem])]))
 
 
 def deploy(
@@ -73,14 +75,50 @@ def deploy(
 def slurm_job(path: Path, study: str | None = None) -> None:
     """What a job made by `submit --slurm` runs."""
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    from orchestrator.app import slurm, slurm_job
-    from orchestrator.app.specs import build_spec
     from orchestrator.cli import terminal
+    from orchestrator.slurm import submitting
+    from orchestrator.spec.building import build_spec
 
     with terminal.watching() as observer:
-        statuses, unfinished = slurm_job.carry_out(build_spec(path), study, observer)
+        statuses, unfinished = submitting.carry_out(build_spec(path), study, observer)
     tell_study(statuses, as_json=False)
     if unfinished:
         sys.stdout.flush()
-        slurm.requeue()
+        submitting.requeue()
     raise typer.Exit(0 if all(status.state == State.DONE for status in statuses) else 1)
+
+
+def ui(
+    port: Annotated[
+        int | None, typer.Option(metavar="N", min=0, max=65535, help="By default 8642 if it is free. 0 takes any.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Watch GPUs, queue, results and savings in a browser. It only reads.
+
+    \b
+    sweepctl ui
+    sweepctl ui --port 9000
+    """
+    import asyncio
+
+    from orchestrator.ui import server
+    from orchestrator.ui.previews import why_no_charts
+
+    listener = server.listen(port)
+    chosen = listener.getsockname()[1]
+
+    def announce(url: str) -> None:
+        tunnel = f"ssh -N -L {chosen}:{server.LOOPBACK}:{chosen} {caller_name()}@{socket.gethostname()}"
+        if as_json:
+            output.emit({"url": url, "port": chosen, "tunnel": tunnel})
+        else:
+            output.say(f"{url}\nFrom another computer, first run there: {tunnel}", fold=False)
+            output.say("Whoever has the address can read what you can. Ctrl-C ends it.")
+        sys.stdout.flush()
+        if why := why_no_charts():
+            output.warn(why)
+
+    asyncio.new_event_loop().run_until_complete(server.serve(listener, announce))
+    sys.stderr.flush()
+    os._exit(0)  # a thread that waits for the daemon or the database must not hold the exit up

@@ -11,8 +11,8 @@ from orchestrator.cli.output import Json
 from orchestrator.errors import InputError
 
 if TYPE_CHECKING:
-    from orchestrator.analysis.advice import Advice
-    from orchestrator.analysis.budget import Budget
+    from orchestrator.answers.advice import Advice
+    from orchestrator.answers.budget import Budget
 
 Sweeps = Annotated[
     list[str], typer.Argument(metavar="SWEEP...", help="Ids, names of studies, or patterns like 'train-*'.")
@@ -31,8 +31,8 @@ def fleet(
     sweepctl fleet gemm
     sweepctl fleet rack1 rack2 --all
     """
-    from orchestrator.app import studying
     from orchestrator.report import study_tables
+    from orchestrator.results import studying
 
     found = studying.fleet(sweeps)
     if as_json:
@@ -46,7 +46,7 @@ def fleet(
 
 
 def _print_advice(advice: "Advice") -> None:
-    from orchestrator.analysis.usage import hold_line
+    from orchestrator.answers.usage import hold_line
     from orchestrator.report import study_tables
 
     output.table(*study_tables.applications(advice))
@@ -63,7 +63,7 @@ def _print_advice(advice: "Advice") -> None:
 
 
 def _print_budget(budget: "Budget") -> None:
-    from orchestrator.analysis.usage import hold_line
+    from orchestrator.answers.usage import hold_line
     from orchestrator.report import study_tables
 
     output.table(*study_tables.plans(budget))
@@ -109,9 +109,9 @@ def advise(
     sweepctl advise train serve lammps --weight train=3 --max-slowdown 5%
     sweepctl advise train serve --budget 4kW --gpus 8 --rest-of-node 100W
     """
-    from orchestrator.analysis import advice
-    from orchestrator.analysis.budget import plan_budget
-    from orchestrator.app.studying import mix_of
+    from orchestrator.answers import advice
+    from orchestrator.answers.budget import plan_budget
+    from orchestrator.results.studying import mix_of
 
     limit_pct = None if max_slowdown == "none" else output.parsed("--max-slowdown", units.percent, max_slowdown)
     budget_w = output.parsed("--budget", units.watts, budget)

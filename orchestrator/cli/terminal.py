@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import typer
 
-from orchestrator.analysis.answer import Recommendation
-from orchestrator.analysis.sittings import shifts
-from orchestrator.app.running import Finished, Observer
+from orchestrator.answers.answer import Recommendation
+from orchestrator.answers.sittings import shifts
 from orchestrator.cli import answers, board, output
-from orchestrator.cli.progress import progress_line
+from orchestrator.cli.board import progress_line, tell_study
 from orchestrator.errors import SweepctlError
 from orchestrator.records import Json, State
 from orchestrator.results.loaded import Results, results_of
 from orchestrator.status import Status
+from orchestrator.sweep.caller import Observer, StudyOutcome
 from orchestrator.users import caller_uid
 
 PROGRESS_PERIOD_S = 5.0
@@ -96,13 +96,13 @@ def _print_results(results: Results, recommendation: Recommendation, more_notes:
     output.say(f"\nFor pictures: `{sudo}sweepctl report {reference} -o report.html`")
 
 
-def _answer(finished: Finished, status: Status, printed: bool) -> Json | None:
+def _answer(finished: StudyOutcome, status: Status, printed: bool) -> Json | None:
     if status.state != State.DONE:
         why = f": {status.reason}" if status.reason else ""
         output.warn(f"{status.name} ({status.id}) is {status.state}{why}", "")
         return None
     try:
-        results = finished.results(status)
+        results = Results(finished.source, status.id)
         recommendation = results.recommend()
     except SweepctlError as error:
         output.warn(str(error))
@@ -113,8 +113,11 @@ def _answer(finished: Finished, status: Status, printed: bool) -> Json | None:
     return recommendation.to_json() | {"shifts": [shift.to_json() for shift in moved]}
 
 
-def conclude(finished: Finished, as_json: bool) -> None:
+def conclude(finished: StudyOutcome, as_json: bool) -> None:
     """Print how each sweep ended, and exit accordingly."""
+    if not finished.ran_here:
+        tell_study(finished.statuses, as_json)
+        return
     several = len(finished.statuses) > 1
     printed = not (as_json or several)
     ends = [status.to_json() | {"best": _answer(finished, status, printed)} for status in finished.statuses]

@@ -8,15 +8,15 @@ import typer
 
 from orchestrator import units
 from orchestrator.cli import endings, output
-from orchestrator.cli.goals import MaxPower, Require
 from orchestrator.cli.holding import For
 from orchestrator.cli.leasing import Attach, JobGpus, Summary, Wait, tell_beside_job
-from orchestrator.errors import InputError, NotFoundError
+from orchestrator.cli.output import MaxPower, Require
+from orchestrator.errors import InputError
+from orchestrator.leases.records import LeaseRecord
 
 if TYPE_CHECKING:
-    from orchestrator.analysis.goal_changes import GoalChanges
-    from orchestrator.app.tuning import Closing
-    from orchestrator.app.tunings import Stored
+    from orchestrator.answers.goal_changes import GoalChanges
+    from orchestrator.tuning.wrapper import ClosingReport
 
 
 def _write(path: Path, text: str) -> None:
@@ -28,7 +28,7 @@ def _write(path: Path, text: str) -> None:
         tell_beside_job(str(error))
 
 
-def _conclude(closing: "Closing", summary: Path | None, report: Path | None) -> None:
+def _conclude(closing: "ClosingReport", summary: Path | None, report: Path | None) -> None:
     tell_beside_job("\n".join(closing.lines))
     if summary is not None:
         _write(summary, json.dumps(closing.summary) + "\n")
@@ -38,26 +38,20 @@ def _conclude(closing: "Closing", summary: Path | None, report: Path | None) -> 
         tell_beside_job(f"{report} could not be drawn.")
 
 
-def tuning_instead(reference: str, missing: NotFoundError) -> "Stored":
-    """For a reference that names no sweep."""
-    from orchestrator.app.tunings import find_tuning
+def show_tuning(lease: LeaseRecord, run: int | None, as_json: bool) -> None:
+    from orchestrator.tuning.text import closing_lines
+    from orchestrator.tuning.tunings import tuning_of
 
-    if (stored := find_tuning(reference)) is None:
-        raise missing
-    return stored
-
-
-def show_tuning(stored: "Stored", run: int | None, as_json: bool) -> None:
-    from orchestrator.report.tuning_text import closing_lines
-
+    stored = tuning_of(lease)
     if run is not None:
         raise InputError(f"--run: {stored.lease.name} is a tuning, which has no runs. Leave it out.")
     output.tell(as_json, stored.to_json(), "\n".join(closing_lines(stored.lease, stored.tuning)))
 
 
-def report_tuning(stored: "Stored", goal: "GoalChanges", path: Path, as_json: bool) -> None:
-    from orchestrator.app.tunings import report_page
+def report_tuning(lease: LeaseRecord, goal: "GoalChanges", path: Path, as_json: bool) -> None:
+    from orchestrator.tuning.tunings import report_page, tuning_of
 
+    stored = tuning_of(lease)
     stored.check_unchanged(goal)
     page = report_page(stored)
     with output.replacing(path) as file:
@@ -105,15 +99,16 @@ def tune(
     sweepctl tune --metrics 8000 -- vllm serve MODEL
     sweepctl tune --simulate h100 --report tuning.html
     """
-    from orchestrator.analysis.goal_changes import GoalChanges
-    from orchestrator.app import leasing, tuning
+    from orchestrator.answers.goal_changes import GoalChanges
+    from orchestrator.leases import leasing
+    from orchestrator.tuning import wrapper
     from orchestrator.tuning.sources.choice import PaceOptions
 
     for option, path, form in (("--summary", summary, "json"), ("--report", report, "html"), ("--trace", trace, "csv")):
         endings.check_named_for(option, path, form)
     leasing.check_writable("--summary", summary)
     leasing.check_writable("--report", report)
-    request = tuning.Request(
+    request = wrapper.TuneOptions(
         command=command or (),
         pid=pid,
         simulate=simulate,
@@ -130,7 +125,7 @@ def tune(
         verbose=verbose,
         wants_page=report is not None,
     )
-    finished = tuning.tune(request, tell_beside_job)
+    finished = wrapper.tune(request, tell_beside_job)
     _conclude(finished.closing, summary, report)
     if finished.exit:
         finished.exit.mirror()

@@ -7,22 +7,23 @@ from typing import Annotated, Any
 import typer
 
 from orchestrator import units
-from orchestrator.app import filtering, following, leasing
 from orchestrator.cli import board, holding, lease_board, output
+from orchestrator.cli.board import progress_line, tell_study
 from orchestrator.cli.output import Json, SweepName
-from orchestrator.cli.progress import progress_line, tell_study
 from orchestrator.errors import NotFoundError, SweepctlError
-from orchestrator.lease.records import LeaseKind, LeaseRecord
-from orchestrator.lease.selection import Selection
+from orchestrator.leases import leasing
+from orchestrator.leases.finding import find
+from orchestrator.leases.records import LeaseKind, LeaseRecord, Selection
 from orchestrator.paths import Home
 from orchestrator.records import ACTIVE, State
+from orchestrator.results import listing
 from orchestrator.results.sources import find_study
 from orchestrator.status import Status
 
 NONE_YET = "No sweeps yet. `sweepctl init` writes a starter spec, and `sweepctl tune` needs none."
 RECENT_LEASES = 20
 RECENT_TUNINGS = 5
-TUNINGS_PATIENCE_S = 1.0
+TUNINGS_TIMEOUT_S = 1.0
 """Past tunings are in the database, and one that hangs must not hold `status` up."""
 MaybeSweep = Annotated[str | None, typer.Argument(metavar="SWEEP", show_default=False)]
 
@@ -41,12 +42,12 @@ def _active_leases() -> list[LeaseRecord]:
         return []
 
 
-def _listed_leases(wanted: filtering.Filter, everything: bool) -> list[LeaseRecord]:
+def _listed_leases(wanted: listing.Filter, everything: bool) -> list[LeaseRecord]:
     """Those in force, and the latest tunings, since they are results as sweeps are."""
     active = list(filter(wanted.passes, _active_leases()))
-    limit = RECENT_TUNINGS + len(active) if wanted == filtering.NO_FILTER and not everything else None
+    limit = RECENT_TUNINGS + len(active) if wanted == listing.NO_FILTER and not everything else None
     try:
-        tunings = leasing.recorded_leases(Selection(kind=LeaseKind.TUNE, limit=limit), TUNINGS_PATIENCE_S)
+        tunings = leasing.recorded_leases(Selection(kind=LeaseKind.TUNE, limit=limit), TUNINGS_TIMEOUT_S)
     except SweepctlError:  # without its database, a daemon still lists what runs
         return active
     shown = {lease.id for lease in active}
@@ -54,8 +55,8 @@ def _listed_leases(wanted: filtering.Filter, everything: bool) -> list[LeaseReco
     return active + (ended if everything else ended[:RECENT_TUNINGS])
 
 
-def _list_leases(wanted: filtering.Filter, everything: bool, as_json: bool) -> None:
-    if everything or as_json or wanted != filtering.NO_FILTER:
+def _list_leases(wanted: listing.Filter, everything: bool, as_json: bool) -> None:
+    if everything or as_json or wanted != listing.NO_FILTER:
         leases = [lease for lease in leasing.recorded_leases(Selection(since=wanted.since)) if wanted.passes(lease)]
     else:
         leases = Selection().among([*_active_leases(), *leasing.recorded_leases(Selection(limit=RECENT_LEASES + 1))])
@@ -71,13 +72,10 @@ def _list_leases(wanted: filtering.Filter, everything: bool, as_json: bool) -> N
         output.say("… and more; --all lists them.")
 
 
-def _tell_one(reference: str, wanted: filtering.Filter, as_json: bool) -> None:
-    try:
-        found = find_study(reference)
-    except NotFoundError:
-        if (lease := leasing.find_lease(reference)) is None:
-            raise
-        output.tell(as_json, lease.to_json(), lease_board.line(lease))
+def _tell_one(reference: str, wanted: listing.Filter, as_json: bool) -> None:
+    found = find(reference)
+    if isinstance(found, LeaseRecord):
+        output.tell(as_json, found.to_json(), lease_board.line(found))
         return
     if not (statuses := list(filter(wanted.passes, found.statuses))):
         raise NotFoundError(f"No sweep of {reference!r} passes these filters.")
@@ -109,15 +107,15 @@ def status(
     sweepctl status train-clocks --json
     sweepctl status --name 'dgemm*' --gpu h100 --state done --since 7d
     """
-    period = output.parsed("--since", filtering.start_of, since), output.parsed("--until", filtering.end_of, until)
-    wanted = filtering.Filter(name, user, host, gpu, tuple(tags or ()), tuple(_states(states)), *period)
+    period = output.parsed("--since", listing.start_of, since), output.parsed("--until", listing.end_of, until)
+    wanted = listing.Filter(name, user, host, gpu, tuple(tags or ()), tuple(_states(states)), *period)
     if sweep is not None:
         _tell_one(sweep, wanted, as_json)
         return
     if leases:
         _list_leases(wanted, everything, as_json)
         return
-    statuses, more = following.listing(everything or as_json, wanted)
+    statuses, more = listing.listing(everything or as_json, wanted)
     if as_json:
         output.emit([one.to_json() for one in statuses])
         return
@@ -131,9 +129,9 @@ def status(
             output.say()
         lease_board.print_list(listed)
     if not statuses and not listed:
-        unfiltered = wanted == filtering.NO_FILTER
+        unfiltered = wanted == listing.NO_FILTER
         output.say(f"{NONE_YET}{Home.find().sudo_hint}" if unfiltered else "No sweep passes these filters.")
-    if wanted == filtering.NO_FILTER:
+    if wanted == listing.NO_FILTER:
         holding.show_holds()
 
 
@@ -148,7 +146,7 @@ def wait(
     sweepctl wait train-clocks --timeout 8h && sweepctl report train-clocks
     """
     timeout_s = output.parsed("--timeout", units.seconds, timeout)
-    study = following.Followed(sweep)
+    study = listing.Followed(sweep, find_study(sweep))
     ended = study.wait(timeout_s)
     statuses = study.statuses()
     if not ended:
@@ -161,32 +159,31 @@ class _Watched:
     """One study, one lease, or with no reference all that goes on."""
 
     def __init__(self, reference: str | None) -> None:
-        self._study: following.Followed | None = None
+        self._study: listing.Followed | None = None
         self.lease: LeaseRecord | None = None
         if reference is None:
             return
-        try:
-            self._study = following.Followed(reference)
-        except NotFoundError:
-            self.lease = leasing.find_lease(reference)
-            if self.lease is None:
-                raise
+        found = find(reference)
+        if isinstance(found, LeaseRecord):
+            self.lease = found
+        else:
+            self._study = listing.Followed(reference, found)
 
     def sweeps(self) -> list[Status]:
         if self.lease:
             return []
         if self._study:
             return self._study.statuses()
-        return following.patiently(lambda: following.listing(False).statuses)
+        return listing.with_retries(lambda: listing.listing(False).statuses)
 
     def leases(self) -> list[LeaseRecord]:
         if self._study:
             return []
-        active = following.patiently(leasing.active_leases)
+        active = listing.with_retries(leasing.active_leases)
         if self.lease is None:
             return active
         ours = [lease for lease in active if lease.id == self.lease.id]
-        return ours or [leasing.find_lease(self.lease.id) or self.lease]
+        return ours or [leasing.lease_now(self.lease).without_details()]
 
 
 def _screen(statuses: list[Status], leases: list[LeaseRecord], width: int) -> Any:
@@ -232,10 +229,10 @@ def logs(
     \b
     sweepctl logs train-clocks --follow
     """
-    ids = following.ids_of(sweep)
+    ids = [status.id for status in find_study(sweep).statuses]
     texts = dict.fromkeys(ids, "")
     last_shown = ids[0] if len(ids) == 1 else None
-    for sweep_id, text in following.log_chunks(ids, follow):
+    for sweep_id, text in listing.log_chunks(ids, follow):
         if as_json:
             texts[sweep_id] += text
             continue

@@ -1,1 +1,1 @@
-"""The service: its HTTP API, its clients and its metrics."""
+"""The root service: it serves every feature over HTTP, and keeps the queue and the holds."""

@@ -11,9 +11,9 @@ from prometheus_client.registry import Collector
 
 from orchestrator.daemon.connections import Connections
 from orchestrator.errors import InputError
-from orchestrator.lease.records import LeaseRecord
+from orchestrator.leases.records import LeaseRecord
 from orchestrator.records import ACTIVE, State
-from orchestrator.scheduler.supervisor import Supervisor
+from orchestrator.sweep.scheduling.supervisor import Supervisor
 
 TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 LABELS = ("sweep", "name", "gpu_uuid", "simulated")

@@ -4,25 +4,15 @@ import asyncio
 import os
 import resource
 import signal
-import socket
-import subprocess
-import sys
 from collections.abc import Callable
-from functools import partial
-from multiprocessing.connection import Connection
 from typing import TypeVar
 
 from orchestrator import boot
+from orchestrator.children import Child, Link
 from orchestrator.errors import InputError, SweepctlError, UnavailableError
-from orchestrator.gpu.device import GpuInfo
-from orchestrator.records import Json
-from orchestrator.scheduler import admission, extending
-from orchestrator.scheduler.admission import Study
-from orchestrator.spec.load import validate
-from orchestrator.spec.model import Spec
-from orchestrator.spec.policy import Config
 
 T = TypeVar("T")
+
 CPU_LIMIT_S = 10
 WALL_LIMIT_S = 45.0
 MEMORY_LIMIT_BYTES = 384 << 20
@@ -32,67 +22,43 @@ TOO_LARGE = (
 )
 
 
-def _plan(spec: Json, simulate: str | None, present: list[GpuInfo], config: Json) -> Study:
-    site = Config.model_validate(config)
-    return admission.preflight(validate(Spec, spec), simulate, lambda: present, site, for_daemon=True)
-
-
-def _plan_extension(wish: extending.Wish, config: Json) -> extending.Reopening:
-    return extending.preflight(wish, Config.model_validate(config), for_daemon=True)
-
-
 class Planner:
     """The child stays between submissions, because starting it takes far longer than planning."""
 
     def __init__(self) -> None:
-        self._child: subprocess.Popen[bytes] | None = None
-        self._connection: Connection | None = None
+        self._child: Child | None = None
         self._turn = asyncio.Lock()
 
-    async def plan(self, spec: Json, simulate: str | None, present: list[GpuInfo], config: Config) -> Study:
-        return await self._in_child(partial(_plan, spec, simulate, present, config.model_dump(by_alias=True)))
-
-    async def plan_extension(self, wish: extending.Wish, config: Config) -> extending.Reopening:
-        return await self._in_child(partial(_plan_extension, wish, config.model_dump(by_alias=True)))
-
-    async def _in_child(self, request: Callable[[], T]) -> T:
+    async def carry_out(self, planning: Callable[[], T]) -> T:
         async with self._turn:
-            answer = await asyncio.to_thread(self._ask, request)
+            answer = await asyncio.to_thread(self._ask, planning)
         if isinstance(answer, SweepctlError):
             raise answer
         return answer
 
-    def _start(self) -> Connection:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            argv = boot.command(__name__)
-            env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-            self._child = subprocess.Popen(argv, stdin=theirs.fileno(), env=env, start_new_session=True)
-        return Connection(ours.detach())
-
-    def _ask(self, request: Callable[[], T]) -> T | SweepctlError:
-        if self._child is None or self._connection is None or self._child.poll() is not None:
-            self._connection = self._start()
-        assert self._child
+    def _ask(self, planning: Callable[[], T]) -> T | SweepctlError:
+        if self._child is None or self._child.process.poll() is not None:
+            self._child = Child(__name__, env={"OPENBLAS_NUM_THREADS": "1"})
+        child, has_died = self._child, False
+        child.post(planning)
         try:
-            self._connection.send(request)
-            if self._connection.poll(WALL_LIMIT_S):
-                answer: T | SweepctlError = self._connection.recv()
+            answer: T | SweepctlError | None = child.receive(WALL_LIMIT_S)
+            if answer is not None:
                 return answer
-            self._child.kill()
-            self._child.wait()
+        except EOFError:
+            has_died = True
+        self._child = None
+        child.kill()
+        if not has_died:
             return UnavailableError(f"Planning took over {WALL_LIMIT_S:g} s. The node may be overloaded; try again.")
-        except (OSError, EOFError):
-            pass  # how it died says why
-        self._child.kill()
-        if self._child.wait() in (-signal.SIGPROF, -signal.SIGABRT, -signal.SIGSEGV):
+        if child.process.wait() in (-signal.SIGPROF, -signal.SIGABRT, -signal.SIGSEGV):
             return InputError(TOO_LARGE)
         return UnavailableError("The daemon could not plan the sweep; it may be being upgraded. Try again.")
 
 
-def _answer(request: Callable[[], T]) -> T | SweepctlError:
+def _answer(planning: Callable[[], T]) -> T | SweepctlError:
     try:
-        return request()
+        return planning()
     except SweepctlError as error:
         return error
     except MemoryError:
@@ -108,12 +74,12 @@ def main() -> None:
     ceiling = resource.getrlimit(resource.RLIMIT_DATA)[1]
     if ceiling == resource.RLIM_INFINITY or ceiling > MEMORY_LIMIT_BYTES:
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT_BYTES, ceiling))
-    connection = Connection(sys.stdin.fileno())
+    daemon = Link.to_parent()
     while True:
         try:
-            request = connection.recv()
-        except (EOFError, OSError):
-            os._exit(0)  # the daemon has gone
+            planning = daemon.receive()
+        except EOFError:
+            os._exit(0)
         signal.setitimer(signal.ITIMER_PROF, CPU_LIMIT_S)
-        connection.send(_answer(request))
+        daemon.send(_answer(planning))
         signal.setitimer(signal.ITIMER_PROF, 0)

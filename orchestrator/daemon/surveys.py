@@ -7,18 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from orchestrator import boot
 from orchestrator.errors import UnavailableError
 from orchestrator.gpu import probe
-from orchestrator.gpu.device import GpuInfo
-from orchestrator.scheduler.site import Site
+from orchestrator.hardware import GpuInfo
+from orchestrator.spec.policy import Site
 
 FRESH_S = 1.0
-Wanted = tuple[int | str, ...] | None
-"""None is every GPU."""
+Wanted = tuple[int | str, ...]
 
 
 class Surveys:
     def __init__(self, site: Site) -> None:
         self._site = site
         self._threads = ThreadPoolExecutor(32, thread_name_prefix="survey")
+        self._threads_for_all = ThreadPoolExecutor(2, thread_name_prefix="survey-all")
         self._recent: dict[Wanted, tuple[float, list[GpuInfo]]] = {}
 
     def forget(self) -> None:
@@ -35,3 +35,7 @@ class Surveys:
             gpus = await asyncio.wrap_future(self._threads.submit(probe.survey, timeout_s, wanted))
             self._recent[wanted] = (time.monotonic(), gpus)
         return self._recent[wanted][1]
+
+    async def of_all(self) -> probe.Survey:
+        timeout_s = self._site.config.driver_timeout_s
+        return await asyncio.wrap_future(self._threads_for_all.submit(probe.full_survey, timeout_s))

@@ -4,12 +4,17 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from orchestrator.clock import Clock
-from orchestrator.gpu.device import ActivityCounters, Gpu, GpuInfo, Value
+from orchestrator.gpu.device import ActivityCounters, Gpu
+from orchestrator.hardware import GpuInfo
+from orchestrator.knobs import Value
 
 
 class Backend(Protocol):
     def survey(self, timeout_s: float = ..., wanted: Sequence[int | str] | None = None) -> list[GpuInfo]:
         """Describe every GPU that answers, or only the wanted ones. A hung driver cannot hang the caller."""
+
+    def start(self, wanted: Sequence[int | str] | None = None) -> tuple[list[str], bool]:
+        """Start the driver here. Gives what to `open` to find the wanted GPUs, and whether that is only those."""
 
     def open(self, wanted: Sequence[int | str] | None = None, with_clocks: bool = True) -> Sequence[Gpu]:
         """Open the wanted GPUs in this process, each once, without a call into the others. None opens all."""

@@ -5,16 +5,16 @@ import os
 from collections.abc import Callable, Collection, Sequence
 
 from orchestrator.gpu import standing
-from orchestrator.gpu.device import Controls, Gpu, GpuError, RefusedError, UnsupportedError, Value, Writes
+from orchestrator.gpu.device import Controls, Gpu, GpuError, RefusedError, UnsupportedError, Writes
 from orchestrator.gpu.journal import Entry, Journal, boot_id, is_token, readable_values
 from orchestrator.gpu.lock_signs import lock_seen
-from orchestrator.gpu.standing import Standing, Wanted
-from orchestrator.gpu.undoing import RESTORE_PATIENCE_S, Changes, recover, undo_one
+from orchestrator.gpu.standing import HeldSetting, Wanted
+from orchestrator.gpu.undoing import RESTORE_RETRY_S, Changes, recover, undo_one
 from orchestrator.gpu.writes import avoided_by, differ, writes_for
-from orchestrator.knobs import APPLICATION_CLOCKS, GRAPHICS_LOCK, LIMIT, LOCKS, UNKNOWN, Control, control_named
+from orchestrator.knobs import APPLICATION_CLOCKS, GRAPHICS_LOCK, LIMIT, LOCKS, UNKNOWN, Control, Value, control_named
 from orchestrator.records import Setting
 
-LOCK_PATIENCE_S = 0.5
+LOCK_TIMEOUT_S = 0.5
 
 
 def _nothing(*_: object) -> None:
@@ -54,7 +54,7 @@ class Custody:
         """The hold that was last looked at, whether or not it could be set."""
         self.hold_failure: str | None = None
         if journal is not None:
-            journal.lock(LOCK_PATIENCE_S)
+            journal.lock(LOCK_TIMEOUT_S)
         try:
             self._take()
         except BaseException:
@@ -63,9 +63,9 @@ class Custody:
             raise
 
     def _take(self) -> None:
-        gpu, stands = self.gpu, Standing()
+        gpu, stands = self.gpu, HeldSetting()
         if self._journal is not None:
-            recover(gpu, self._journal, RESTORE_PATIENCE_S, self._tick)
+            recover(gpu, self._journal, RESTORE_RETRY_S, self._tick)
             stands = standing.read(gpu.info.uuid)
         self.found: Controls = gpu.controls()
         self._entry = Entry(boot_id(), self._token, pid=os.getpid(), outside=dict(stands.outside), ranged=self._ranged)
@@ -138,17 +138,17 @@ class Custody:
         self._leased = leased
         return leased
 
-    def restore(self, patience_s: float = RESTORE_PATIENCE_S) -> None:
+    def restore(self, retry_s: float = RESTORE_RETRY_S) -> None:
         self._leased = {}
         with contextlib.suppress(GpuError, OSError):  # nothing may keep the journal from being undone
             self._look_at_others()
             self._follow_hold()
-        self._changes.undo_all(patience_s, self._tick)
+        self._changes.undo_all(retry_s, self._tick)
         try:
             self._put_back_others()
         except GpuError:
             # What is on record gets the usual retries. A GPU that cannot even be read has nothing of ours on it.
-            self._changes.undo_all(patience_s, self._tick)
+            self._changes.undo_all(retry_s, self._tick)
 
     def release(self) -> None:
         """Give the GPU up, once its workloads are gone. The journal stays if anything is left to undo."""
@@ -178,7 +178,7 @@ class Custody:
             raise RefusedError(f"{self.gpu.info}: the {control.label} cannot be read, so it could not be put back.")
         return value
 
-    def _write(self, name: str, stands: Standing, leased: Writes) -> None:
+    def _write(self, name: str, stands: HeldSetting, leased: Writes) -> None:
         """Bring one control to what these layers make of it."""
         entry, found_before, is_first = self._entry, self._entry.found, name not in self._entry.undo
         if is_first:
@@ -202,7 +202,7 @@ class Custody:
                     self._changes.save()
             raise
 
-    def _put(self, names: Collection[str], stands: Standing, leased: Writes, may_fall_back: bool) -> bool:
+    def _put(self, names: Collection[str], stands: HeldSetting, leased: Writes, may_fall_back: bool) -> bool:
         """False if the card turns out to lack a lock, so that the application clocks must do."""
         for name in names:
             try:
@@ -231,13 +231,13 @@ class Custody:
             self._tell(f"{self.gpu.info} is to be held at {self._wanted.setting}, and that cannot be set: {error}")
             self._changes.undo([name for name in self._entry.undo if name not in self._leased])
 
-    def _make_stand(self, wanted: Wanted, old: Standing) -> None:
+    def _make_stand(self, wanted: Wanted, old: HeldSetting) -> None:
         info = self.gpu.info
         if info.refusal:
             raise RefusedError(f"{info}: {info.refusal}.")
         # Application clocks are set as a pair, and the half that is not asked for must not come from the old hold.
         held = writes_for(standing.beneath_hold(info), wanted.setting, self._unsupported, ranged=True)
-        new = Standing(wanted.source, wanted.setting, held, {name: self._way_back(name) for name in held})
+        new = HeldSetting(wanted.source, wanted.setting, held, {name: self._way_back(name) for name in held})
         if not self._put([*held, *(name for name in old.writes if name not in held)], new, self._leased, True):
             return self._make_stand(wanted, old)
         targets, now = self._changes.targets(self._leased, new), self.gpu.controls().values

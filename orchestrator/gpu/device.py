@@ -1,17 +1,57 @@
 """What every GPU, real or simulated, offers its callers."""
 
+import enum
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from orchestrator.errors import InputError, SweepctlError
-from orchestrator.gpu.throttle import Throttle as Throttle
-from orchestrator.gpu.throttle import throttle_of
-from orchestrator.hardware import GpuInfo as GpuInfo
-from orchestrator.knobs import Value as Value
+from orchestrator.hardware import GpuInfo
+from orchestrator.knobs import Value
 
 Writes = dict[str, Value]
 """Values by the names of their controls, in the order of writing."""
+BUSY_PCT = 30
+SHORTEST_ACTIVITY_S = 0.12
+"""The counters refresh every 100 ms, and two readings of one refresh say nothing."""
+
+
+class Throttle(enum.Flag):
+    """Why the clock is lower than it could be."""
+
+    NONE = 0
+    POWER_CAP = enum.auto()
+    POWER_SUPPLY = enum.auto()
+    """The board or its supply asked for less power."""
+    THERMAL = enum.auto()
+    HARDWARE = enum.auto()
+    """The hardware protects itself, for another or an unstated reason."""
+
+
+# 0x2 no longer shows a lock, and 0x400 shows on healthy cards, so neither has a meaning here.
+_MEANINGS = {
+    0x4: Throttle.POWER_CAP,
+    0x40: Throttle.THERMAL,  # by the hardware
+    0x20: Throttle.THERMAL,  # by the driver
+    0x80: Throttle.POWER_SUPPLY,  # the external power brake
+    0x200: Throttle.POWER_SUPPLY,  # the board's limit
+    0x8: Throttle.HARDWARE,  # it can also show while the clock changes
+}
+
+
+@functools.cache
+def throttle_of(bits: int) -> Throttle:
+    throttle = Throttle.NONE
+    for bit, meaning in _MEANINGS.items():
+        if bits & bit:
+            throttle |= meaning
+    return throttle
+
+
+@functools.cache
+def bits_of(throttle: Throttle) -> int:
+    return sum(bit for bit, meaning in _MEANINGS.items() if meaning in throttle)
 
 
 class GpuError(SweepctlError):
@@ -46,7 +86,7 @@ class Controls(NamedTuple):
     """Settings that sweepctl reads and never writes, in words: "persistence mode" may be "on"."""
 
 
-class State(NamedTuple):
+class GpuState(NamedTuple):
     """The readings that cost microseconds."""
 
     t_s: float
@@ -66,7 +106,7 @@ class State(NamedTuple):
         return Throttle.NONE if self.event_reasons is None else throttle_of(self.event_reasons)
 
 
-class Client(NamedTuple):
+class GpuProcess(NamedTuple):
     """A process that has the GPU open."""
 
     pid: int
@@ -81,11 +121,11 @@ class Activity(NamedTuple):
     """The share of the time in which any kernel ran."""
     sm_pct: float | None = None
     """The same for each multiprocessor, averaged over all of them. Waiting for memory counts as work."""
+    dram_pct: float | None = None
+    """Memory traffic, as a share of the most that the memory can carry."""
     occupancy_pct: float | None = None
     integer_pct: float | None = None
     tensor_pct: float | None = None
-    dram_pct: float | None = None
-    """Memory traffic, as a share of the most that the memory can carry."""
     fp64_pct: float | None = None
     fp32_pct: float | None = None
     fp16_pct: float | None = None
@@ -102,11 +142,6 @@ class ActivityCounters(Protocol):
         """The means since the call before, which must be `SHORTEST_ACTIVITY_S` ago. None on the first call."""
 
     def close(self) -> None: ...
-
-
-BUSY_PCT = 30
-SHORTEST_ACTIVITY_S = 0.12
-"""The counters refresh every 100 ms, and two readings of one refresh say nothing."""
 
 
 @runtime_checkable
@@ -127,7 +162,7 @@ class Gpu(Protocol):
 
     def controls(self) -> Controls: ...
 
-    def state(self) -> State: ...
+    def state(self) -> GpuState: ...
 
     def drain(self) -> list[tuple[float, float]]:
         """The driver's buffered (time, watts) samples since the last call."""
@@ -137,7 +172,7 @@ class Gpu(Protocol):
     def has_contexts(self) -> bool:
         """Whether some process has memory on the card, listed or not."""
 
-    def clients(self) -> list[Client] | None:
+    def clients(self) -> list[GpuProcess] | None:
         """None if the list cannot be read, which is not the same as nobody."""
 
 

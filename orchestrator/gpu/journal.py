@@ -10,19 +10,66 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
+import psutil
 
 from orchestrator.errors import SweepctlError
-from orchestrator.gpu.device import GpuInfo, Value, Writes
-from orchestrator.gpu.lock_holder import Holder, holder_of
+from orchestrator.gpu.device import Writes
 from orchestrator.gpu.writes import Undo
-from orchestrator.knobs import control_named
+from orchestrator.hardware import GpuInfo
+from orchestrator.knobs import Value, control_named
 from orchestrator.paths import write_durably
 from orchestrator.records import Json
 
 T = TypeVar("T")
 ROOT_JOURNALS = Path("/run/sweepctl-custody")
 _LOCK_RETRY_S = 0.02
+
+
+class Holder(NamedTuple):
+    pid: int
+    name: str | None
+    user: str | None
+
+    def __str__(self) -> str:
+        # The name only: a command line may hold secrets.
+        return f"process {self.pid}" if self.name is None else f"process {self.pid} ({self.name}, of {self.user})"
+
+
+def _from_kernel_table(path: Path) -> int | None:
+    """Lines of /proc/locks read like `1: FLOCK ADVISORY WRITE 4242 00:1a:77 0 EOF`."""
+    status = path.stat()
+    file_id = f"{os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino}"
+    for words in map(str.split, Path("/proc/locks").read_text().splitlines()):
+        if words[1:2] == ["FLOCK"] and words[5:6] == [file_id] and int(words[4]) > 0:
+            return int(words[4])
+    return None
+
+
+def _from_open_files(path: Path) -> int | None:
+    """The oldest process that has the file open: those that wait for the lock have it open too."""
+    target, openers = str(path.resolve()), []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if any(os.readlink(fd) == target for fd in Path(f"/proc/{process.pid}/fd").iterdir()):
+                openers.append((process.create_time(), process.pid))
+    return min(openers)[1] if openers else None
+
+
+def holder_of(path: Path) -> Holder | None:
+    pid = None
+    with contextlib.suppress(OSError):
+        pid = _from_kernel_table(path)
+    if pid is None:  # sandboxes lack the table, and some file systems are listed under another device
+        pid = _from_open_files(path)
+    if pid is None:
+        return None
+    try:
+        process = psutil.Process(pid)
+        return Holder(pid, process.name().encode(errors="replace").decode(), process.username())
+    except psutil.Error:
+        return Holder(pid, None, None)
 
 
 class BusyError(SweepctlError):
@@ -49,7 +96,7 @@ class Entry:
     pid: int | None = None
     """The holder."""
     outside: Writes = field(default_factory=dict)
-    """What someone else has set, as in `layers.Found`."""
+    """What someone else has set, as in `layers.AsFound`."""
     limits_mw: list[int] = field(default_factory=list)
     """The limits at which the holder may have left the card. Any other is someone else's."""
     ranged: bool = False
@@ -177,7 +224,7 @@ class Journal:
         self._lock_path = _lock_folder() / f"sweepctl-{file_stem(uuid)}.lock"
         self._lock_fd: int | None = None
 
-    def lock(self, patience_s: float = 0.0) -> None:
+    def lock(self, timeout_s: float = 0.0) -> None:
         """Take the bare lock. `recovery.exclusive` and `Custody` also put back what a dead holder left."""
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         with contextlib.suppress(FileExistsError):
@@ -185,13 +232,15 @@ class Journal:
             os.fchmod(made, 0o644)
             os.close(made)
         fd = os.open(self._lock_path, flags)
-        deadline_s = time.monotonic() + patience_s
+        deadline_s = time.monotonic() + timeout_s
         while not _try_lock(fd):
             if time.monotonic() >= deadline_s:
                 os.close(fd)
                 holder = self.holder() or "a process that this user cannot see"
                 raise BusyError(
-                    f"{self.uuid} is in use by another sweep or command, {holder}; `sweepctl submit` queues behind it"
+                    f"{self.uuid} is in use by another sweep or command, {holder}",
+                    "`sweepctl submit` queues behind it",
+                    self.uuid,
                 )
             time.sleep(_LOCK_RETRY_S)
         self._lock_fd = fd

@@ -3,14 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from orchestrator.gpu.device import GpuInfo, Writes
+from orchestrator.gpu.device import Writes
 from orchestrator.gpu.writes import Undo
+from orchestrator.hardware import GpuInfo
 from orchestrator.knobs import LIMIT, MEMORY_LOCK, POWER_LIMIT
 from orchestrator.records import Setting
 
 
 @dataclass(frozen=True)
-class Found:
+class AsFound:
     """The card beneath every layer of ours."""
 
     ways_back: Undo
@@ -27,7 +28,7 @@ def stacked(holds: Iterable[Setting]) -> Setting:
     return Setting.of(values)
 
 
-def effective(gpu: GpuInfo, found: Found, held: Writes, leased: Writes) -> Undo:
+def effective(gpu: GpuInfo, found: AsFound, held: Writes, leased: Writes) -> Undo:
     """What each control is to be, or None for its reset. A lease may pass a held clock, and never a held cap."""
     ours = held | leased
     if LIMIT.name in held:

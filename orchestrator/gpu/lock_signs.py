@@ -4,8 +4,8 @@ import re
 import time
 from collections.abc import Collection
 
-from orchestrator.gpu.device import Gpu, Throttle, Value
-from orchestrator.knobs import APPLICATION_CLOCKS
+from orchestrator.gpu.device import Gpu, Throttle
+from orchestrator.knobs import APPLICATION_CLOCKS, Value
 
 TOLERANCE = 0.04
 """Some cards run up to 30 MHz under a graphics lock, or 2.5% under a memory lock."""

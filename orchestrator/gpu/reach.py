@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.gpu.device import GpuInfo
+from orchestrator.hardware import GpuInfo
 from orchestrator.paths import SYSTEM_ROOT, Home, write_durably
 
 

@@ -1,21 +1,23 @@
-"""Putting back what a dead holder left. A GPU counts as restored only when its journal is gone."""
+"""Changing a GPU that nobody has in custody: undoing a dead holder's journal, and setting the holds that are wanted."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from enum import StrEnum, auto
-from typing import Self
 
 import psutil
 
 from orchestrator.errors import InputError, SweepctlError
+from orchestrator.gpu import standing
+from orchestrator.gpu.backend import backend_for
+from orchestrator.gpu.custody import Custody
 from orchestrator.gpu.device import Gpu, GpuLostError
 from orchestrator.gpu.journal import BusyError, Entry, Journal
-from orchestrator.gpu.undoing import RESTORE_PATIENCE_S, RestoreError, recover
+from orchestrator.gpu.undoing import RESTORE_RETRY_S, RestoreError, recover
 from orchestrator.processes import alive, end_marked
 from orchestrator.records import Json
 
-LOCK_PATIENCE_S = 1.0
+LOCK_TIMEOUT_S = 1.0
 
 
 class RestoreState(StrEnum):
@@ -44,27 +46,21 @@ class RestoreReport:
     def to_json(self) -> Json:
         return asdict(self)
 
-    @classmethod
-    def from_json(cls, data: Json) -> Self:
-        return cls(data["uuid"], RestoreState(data["state"]), data["message"], data["holder_pid"], data["abandoned"])
-
 
 def _open(uuid: str) -> Gpu | None:
-    from orchestrator.gpu.nvidia.nvml import open_gpus
-
     try:
-        return open_gpus([uuid], with_clocks=False)[0]
+        return backend_for().open([uuid], with_clocks=False)[0]
     except (InputError, GpuLostError):
         return None
 
 
-def _put_back(journal: Journal, patience_s: float) -> RestoreReport:
+def _put_back(journal: Journal, retry_s: float) -> RestoreReport:
     """Under the lock. The driver is called only if the journal speaks of settings."""
     entry = journal.read()
     if journal.left_by_root() or (entry is not None and entry.needs_gpu):
         gpu = _open(journal.uuid)
         if gpu is not None:
-            if recover(gpu, journal, patience_s):
+            if recover(gpu, journal, retry_s):
                 return RestoreReport(journal.uuid, RestoreState.RESTORED, "settings put back")
             return RestoreReport(journal.uuid, RestoreState.CLEAN, "no setting was left changed")
         _end_job(entry)
@@ -107,16 +103,16 @@ def _report_on_locked(journal: Journal, dead_token: str | None) -> RestoreReport
     return RestoreReport(uuid, RestoreState.BUSY, message, pid)
 
 
-def restore_here(uuid: str, patience_s: float, dead_token: str | None = None) -> RestoreReport:
+def restore_here(uuid: str, retry_s: float, dead_token: str | None = None) -> RestoreReport:
     """`probe.restore`, in this process and so without a time limit."""
     try:
         journal = Journal(uuid)
         try:
-            journal.lock(LOCK_PATIENCE_S)
+            journal.lock(LOCK_TIMEOUT_S)
         except BusyError:
             return _report_on_locked(journal, dead_token)
         try:
-            return _put_back(journal, patience_s)
+            return _put_back(journal, retry_s)
         finally:
             journal.unlock()
     except SweepctlError as error:
@@ -124,14 +120,51 @@ def restore_here(uuid: str, patience_s: float, dead_token: str | None = None) ->
 
 
 @contextlib.contextmanager
-def exclusive(uuid: str, patience_s: float = LOCK_PATIENCE_S) -> Iterator[None]:
+def exclusive(uuid: str, timeout_s: float = LOCK_TIMEOUT_S) -> Iterator[None]:
     """Have a GPU to oneself without changing it. What a dead holder left is put back first."""
     journal = Journal(uuid)
-    journal.lock(patience_s)
+    journal.lock(timeout_s)
     try:
-        report = _put_back(journal, RESTORE_PATIENCE_S)
+        report = _put_back(journal, RESTORE_RETRY_S)
         if not report.clean:
             raise RestoreError(f"{uuid} is NOT restored: {report.message}")
         yield
     finally:
         journal.unlock()
+
+
+class KeepState(StrEnum):
+    UNCHANGED = auto()
+    CHANGED = auto()
+    RENEWED = auto()
+    """The card had lost the setting."""
+    BUSY = auto()
+    FAILED = auto()
+
+
+@dataclass(frozen=True)
+class KeepReport:
+    uuid: str
+    state: KeepState
+    message: str = ""
+
+
+def keep_here(gpu: Gpu, return_lock_mhz: Sequence[int] | None) -> KeepReport:
+    """It looks before it takes the lock, so that a card that is as it should be is in nobody's way."""
+    uuid = gpu.info.uuid
+    try:
+        before, wanted = standing.read(uuid), standing.wanted(uuid)
+        is_due = wanted is not None and wanted.setting != before.setting
+        if not is_due and not standing.reverted(gpu, before.in_force(gpu.info)):
+            return KeepReport(uuid, KeepState.UNCHANGED)
+        custody = Custody(gpu, Journal(uuid), None, return_lock_mhz=return_lock_mhz)
+        custody.release()
+    except BusyError as error:
+        return KeepReport(uuid, KeepState.BUSY, str(error))
+    except (SweepctlError, OSError) as error:
+        return KeepReport(uuid, KeepState.FAILED, str(error))
+    if custody.hold_failure:
+        return KeepReport(uuid, KeepState.FAILED, custody.hold_failure)
+    return KeepReport(
+        uuid, KeepState.CHANGED if is_due else KeepState.RENEWED if custody.renewed else KeepState.UNCHANGED
+    )

@@ -6,6 +6,7 @@ whoever has the lock. A clock lock cannot be read back, so only that record tell
 
 import contextlib
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -13,12 +14,13 @@ from typing import TypeVar
 
 from orchestrator.errors import DeniedError
 from orchestrator.gpu import journal
-from orchestrator.gpu.device import Gpu, GpuInfo, UnsupportedError, Value, Writes
+from orchestrator.gpu.device import Gpu, UnsupportedError, Writes
 from orchestrator.gpu.journal import Entry
-from orchestrator.gpu.layers import Found, effective
+from orchestrator.gpu.layers import AsFound, effective
 from orchestrator.gpu.lock_signs import SLOWING, TOLERANCE, lock_seen
 from orchestrator.gpu.writes import Undo, differ, writes_for
-from orchestrator.knobs import GRAPHICS_LOCK, LIMIT, MEMORY_LOCK, control_named
+from orchestrator.hardware import GpuInfo
+from orchestrator.knobs import GRAPHICS_LOCK, LIMIT, LOCKS, MEMORY_LOCK, Value, control_named
 from orchestrator.paths import write_durably
 from orchestrator.records import Json, Setting
 
@@ -36,7 +38,7 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Standing:
+class HeldSetting:
     """As made here, it says that nothing is held."""
 
     source: str | None = None
@@ -45,11 +47,11 @@ class Standing:
     undo: Undo = field(default_factory=dict)
     """The way back to what was there before any hold."""
     outside: Writes = field(default_factory=dict)
-    """What someone else has set of the held controls, as in `Found`."""
+    """What someone else has set of the held controls, as in `AsFound`."""
 
     def in_force(self, gpu: GpuInfo) -> Writes:
         """The hold's writes, under what someone else has set."""
-        targets = effective(gpu, Found({}, self.outside), self.writes, {})
+        targets = effective(gpu, AsFound({}, self.outside), self.writes, {})
         return {name: targets[name] or value for name, value in self.writes.items()}
 
 
@@ -64,10 +66,10 @@ def _setting_in(data: Json) -> Setting:
     return setting
 
 
-def _standing_in(data: Json) -> Standing:
+def _standing_in(data: Json) -> HeldSetting:
     writes = journal.checked_writes(data["writes"])
     undo = {name: journal.checked_way_back(name, data["undo"][name]) for name in writes}
-    return Standing(data["source"], _setting_in(data), writes, undo, journal.checked_writes(data.get("outside", {})))
+    return HeldSetting(data["source"], _setting_in(data), writes, undo, journal.checked_writes(data.get("outside", {})))
 
 
 def _read(uuid: str, suffix: str, parse: Callable[[Json], T]) -> T | None:
@@ -81,23 +83,23 @@ def _read(uuid: str, suffix: str, parse: Callable[[Json], T]) -> T | None:
     return next(filter(None, (journal.read_record(path, of_this_boot) for path in paths)), None)
 
 
-def _write(uuid: str, suffix: str, record: Standing | Wanted) -> None:
+def _write(uuid: str, suffix: str, record: HeldSetting | Wanted) -> None:
     data = asdict(record) | {"setting": record.setting.to_json(), "boot_id": journal.boot_id()}
     write_durably(_own_path(uuid, suffix), data, 0o644)
 
 
-def read(uuid: str) -> Standing:
-    return _read(uuid, STANDS, _standing_in) or Standing()
+def read(uuid: str) -> HeldSetting:
+    return _read(uuid, STANDS, _standing_in) or HeldSetting()
 
 
-def read_quietly(uuid: str) -> Standing:
+def read_quietly(uuid: str) -> HeldSetting:
     try:
         return read(uuid)
     except (OSError, journal.DamagedJournalError):  # custody meets the same error, and reports it
-        return Standing()
+        return HeldSetting()
 
 
-def write(uuid: str, standing: Standing) -> None:
+def write(uuid: str, standing: HeldSetting) -> None:
     if standing.writes:
         _write(uuid, STANDS, standing)
     else:
@@ -144,7 +146,7 @@ def _described_with(gpu: GpuInfo, values: Mapping[str, Value | None]) -> GpuInfo
 def beneath_hold(gpu: GpuInfo) -> GpuInfo:
     """The card as it would be without the hold that stands on this machine."""
     stands = read_quietly(gpu.uuid)
-    return replace(_described_with(gpu, effective(gpu, Found(stands.undo, stands.outside), {}, {})), held={})
+    return replace(_described_with(gpu, effective(gpu, AsFound(stands.undo, stands.outside), {}, {})), held={})
 
 
 def with_hold(gpu: GpuInfo) -> GpuInfo:
@@ -161,8 +163,8 @@ def with_hold(gpu: GpuInfo) -> GpuInfo:
 def with_found_lock(gpu: Gpu) -> GpuInfo:
     """The card with someone else's lock: by its signs, or while one of ours hides that, by our records."""
 
-    def on_record() -> list[Entry | Standing]:
-        records: list[Entry | Standing] = [read_quietly(gpu.info.uuid), *journal.entries_of(gpu.info.uuid)]
+    def on_record() -> list[Entry | HeldSetting]:
+        records: list[Entry | HeldSetting] = [read_quietly(gpu.info.uuid), *journal.entries_of(gpu.info.uuid)]
         return [record for record in records if GRAPHICS_LOCK.name in record.undo]
 
     lock = None if on_record() else lock_seen(gpu)
@@ -193,3 +195,39 @@ def reverted(gpu: Gpu, writes: Writes) -> Writes:
             lost[name] = value
     # A card at its cap hides a lost lock, but whatever took the cap away took the rest too.
     return dict(writes) if LIMIT.name in lost else lost
+
+
+def _clocks_of(held: Mapping[str, list[int]]) -> dict[str, list[int]]:
+    """A lock's floor makes no difference under load."""
+    locks = {lock.name for lock in LOCKS}
+    return {name: value[1:] if name in locks else value for name, value in held.items() if name != LIMIT.name}
+
+
+def kept_at(gpu: GpuInfo) -> dict[str, list[int]]:
+    """All that holds a card down when nothing of a job's is set, by the names of the controls."""
+    others = {GRAPHICS_LOCK.name: gpu.found_lock_mhz, "power_profiles": gpu.power_profiles}
+    return {name: value for name, value in others.items() if value} | gpu.held
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The state of the card that a saving was measured against."""
+
+    held: Mapping[str, list[int]] = field(default_factory=dict)
+    needed_limit_w: float | None = None
+    """A lower limit would have slowed it. Where that is not known, any held cap may have."""
+    binding_limit_w: float | None = None
+    """A limit that held it down, or may have, so that it would have been another under a higher one."""
+    moved: bool = False
+    """It was not the same for all the runs."""
+
+    @classmethod
+    def exactly(cls, gpu: GpuInfo) -> "Baseline":
+        return cls(kept_at(gpu), gpu.power_limit_w, gpu.power_limit_w)
+
+    def holds_on(self, gpu: GpuInfo) -> bool:
+        if self.moved or _clocks_of(kept_at(gpu)) != _clocks_of(self.held):
+            return False
+        if self.needed_limit_w is None or gpu.power_limit_w is None:
+            return gpu.ceiling_w is None
+        return self.needed_limit_w <= gpu.power_limit_w <= (self.binding_limit_w or math.inf)

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from orchestrator.gpu import standing
-from orchestrator.gpu.device import Gpu, GpuError, UnsupportedError, Value, Writes
+from orchestrator.gpu.device import Gpu, GpuError, UnsupportedError, Writes
 from orchestrator.gpu.journal import Entry, Journal
-from orchestrator.gpu.layers import Found, effective
+from orchestrator.gpu.layers import AsFound, effective
 from orchestrator.gpu.lock_signs import fixed_lock_seen
-from orchestrator.gpu.standing import Standing
+from orchestrator.gpu.standing import HeldSetting
 from orchestrator.gpu.writes import Undo, differ, undo_for
-from orchestrator.knobs import GRAPHICS_LOCK, LIMIT, control_named
+from orchestrator.knobs import GRAPHICS_LOCK, LIMIT, Value, control_named
 from orchestrator.processes import end_marked
 
-RESTORE_PATIENCE_S = 10.0
+RESTORE_RETRY_S = 10.0
 _RETRY_S = 0.25
 
 
@@ -40,7 +40,7 @@ def undo_one(gpu: Gpu, name: str, value: Value | None) -> None:
 class Changes:
     """A journal's entry and the hold beneath it, for whoever has the GPU's lock."""
 
-    def __init__(self, gpu: Gpu, entry: Entry, journal: Journal | None, stands: Standing) -> None:
+    def __init__(self, gpu: Gpu, entry: Entry, journal: Journal | None, stands: HeldSetting) -> None:
         self._gpu, self._entry, self._journal = gpu, entry, journal
         self.stands = stands
 
@@ -52,13 +52,13 @@ class Changes:
         if self._journal is not None:
             self._journal.renew(self._entry)
 
-    def targets(self, leased: Writes, stands: Standing | None = None) -> Undo:
-        found = Found(self._entry.undo, self._entry.outside)
+    def targets(self, leased: Writes, stands: HeldSetting | None = None) -> Undo:
+        found = AsFound(self._entry.undo, self._entry.outside)
         return effective(self._gpu.info, found, (stands or self.stands).writes, leased)
 
-    def let_stand(self, stands: Standing) -> None:
+    def let_stand(self, stands: HeldSetting) -> None:
         outside = {name: value for name, value in self._entry.outside.items() if name in stands.writes}
-        stands = replace(stands, outside=outside) if stands.writes else Standing()
+        stands = replace(stands, outside=outside) if stands.writes else HeldSetting()
         standing.write(self._gpu.info.uuid, stands)
         self.stands = stands
 
@@ -105,7 +105,7 @@ class Changes:
     def moved(self, found: Writes) -> dict[str, tuple[Value, Value]]:
         """For each control under no layer of ours that is not as it should be, that value and the present one."""
         now, ours = self._gpu.controls().values, {*self._entry.undo, *self.stands.writes}
-        due = effective(self._gpu.info, Found(dict(found), self._entry.outside), {}, {})
+        due = effective(self._gpu.info, AsFound(dict(found), self._entry.outside), {}, {})
         return {
             name: (was, now[name])
             for name in found
@@ -125,9 +125,9 @@ class Changes:
                 undo_one(self._gpu, name, value)
             self.strike(name)
 
-    def undo_all(self, patience_s: float, tick: Callable[[], None]) -> None:
+    def undo_all(self, retry_s: float, tick: Callable[[], None]) -> None:
         """One failure does not hold up the others."""
-        deadline_s, info = time.monotonic() + patience_s, self._gpu.info
+        deadline_s, info = time.monotonic() + retry_s, self._gpu.info
         while True:
             failures = []
             for name in reversed(list(self._entry.undo)):
@@ -146,7 +146,7 @@ class Changes:
             time.sleep(_RETRY_S)
 
 
-def recover(gpu: Gpu, journal: Journal, patience_s: float, tick: Callable[[], None] = lambda: None) -> bool:
+def recover(gpu: Gpu, journal: Journal, retry_s: float, tick: Callable[[], None] = lambda: None) -> bool:
     """Undo what an earlier holder left, under the lock. Returns whether a setting had to be put back."""
     if journal.left_by_root():
         raise RestoreError(f"{gpu.info} was left changed by a sweep of root's. Run `sudo sweepctl restore`.")
@@ -162,7 +162,7 @@ def recover(gpu: Gpu, journal: Journal, patience_s: float, tick: Callable[[], No
             if entry.ranged and GRAPHICS_LOCK.name in entry.undo and (lock := fixed_lock_seen(gpu)):
                 entry.outside[GRAPHICS_LOCK.name] = lock
         changes.keep_outside()
-        changes.undo_all(patience_s, tick)
+        changes.undo_all(retry_s, tick)
 
     try:
         if changed:
@@ -175,7 +175,7 @@ def recover(gpu: Gpu, journal: Journal, patience_s: float, tick: Callable[[], No
         undo_all()
         if moved := changes.moved(entry.found):
             entry.undo = undo_for(gpu.info, moved, found=entry.found)
-            changes.undo_all(patience_s, tick)
+            changes.undo_all(retry_s, tick)
             changed = True
     journal.remove()
     return changed

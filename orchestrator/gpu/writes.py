@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from orchestrator.gpu.device import GpuInfo, UnsupportedError, Value, Writes
-from orchestrator.knobs import GRAPHICS_LOCK, LIMIT, LOCKS, MEMORY_LOCK, Control, control_named, every_control
+from orchestrator.gpu.device import UnsupportedError, Writes
+from orchestrator.hardware import GpuInfo
+from orchestrator.knobs import GRAPHICS_LOCK, LIMIT, LOCKS, MEMORY_LOCK, Control, Value, control_named, every_control
 from orchestrator.records import Setting
 
 Undo = dict[str, Value | None]

@@ -48,44 +48,17 @@ def quantity(cell: str, decimal_comma: bool = False) -> tuple[float | None, str]
     return finite(digits), unit_named(found[2]) or found[2]
 
 
-def to_numpy(values: pa.Array) -> np.ndarray:
-    """A view of numbers without nulls. Arrow's own `to_numpy` first imports pandas, which takes 0.3 s."""
-    return np.from_dlpack(values)
-
-
-def to_arrow(indices: np.ndarray) -> pa.Array:
-    """Row numbers for Arrow's `take`, likewise without pandas."""
-    return pa.Array.from_buffers(pa.int64(), len(indices), [None, pa.py_buffer(indices.astype(np.int64))])
-
-
-def lines_of(text: str) -> pa.Array:
-    """Each line with its line feed, likewise without pandas."""
-    raw = text.encode(errors="replace")
-    ends = np.flatnonzero(np.frombuffer(raw, np.uint8) == ord("\n")) + 1
-    offsets = np.append(0, ends).astype(np.int32)
-    return pa.Array.from_buffers(pa.string(), len(ends), [None, pa.py_buffer(offsets), pa.py_buffer(raw)])
-
-
-_SPACE = pc.ascii_rtrim(lines_of(" \n"), "\n")[0]
-
-
 def joined(parts: list[pa.Array]) -> pa.Array:
     """Columns as one, with spaces between their cells."""
     if len(parts) == 1:
         return parts[0]
-    return pc.binary_join_element_wise(*parts, _SPACE)
-
-
-def all_start_with_a_digit(cells: pa.Array) -> bool:
-    _, offsets, text = cells.buffers()
-    bounds = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset)
-    return bool(len(cells) and np.diff(bounds).all()) and np.frombuffer(text, np.uint8)[bounds[:-1]].tobytes().isdigit()
+    return pc.binary_join_element_wise(*parts, " ")
 
 
 def distinct(cells: pa.Array) -> tuple[list[str], np.ndarray]:
     """The different texts in the order of their first appearance, and each cell's place among them."""
     encoded = pc.dictionary_encode(cells)
-    return encoded.dictionary.to_pylist(), to_numpy(encoded.indices)
+    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
 
 def each_distinct(cells: pa.Array, convert: Callable[[str], float]) -> np.ndarray:
@@ -99,7 +72,7 @@ def numbers(cells: pa.Array, column: Column, decimal_comma: bool) -> np.ndarray:
     if not decimal_comma:
         with contextlib.suppress(pa.ArrowInvalid):
             bare = pc.ascii_rtrim(cells, " W") if column.unit == "W" else cells
-            values = to_numpy(bare.cast(pa.float64()))
+            values = bare.cast(pa.float64()).to_numpy()
             return np.where(np.abs(values) < LARGEST_VALUE, values, np.nan) * scale
 
     def convert(cell: str) -> float:

@@ -99,12 +99,12 @@ def ask_for(role: str, likely: Sequence[str]) -> str:
     return f"Likely for {role}: {listed(likely)}. Add, for example, {column_flag(role, likely[0])}."
 
 
-class Choice(NamedTuple):
+class ColumnChoice(NamedTuple):
     name: str
     unit: str = ""
 
 
-Mapping = dict[str, list[Choice]]
+Mapping = dict[str, list[ColumnChoice]]
 """The user's choices for each role. A role with an empty list is to be left unfilled."""
 
 
@@ -126,5 +126,5 @@ def parse_mapping(texts: Iterable[str], roles: dict[str, Scales]) -> Mapping:
             name, unit = start, unit_named(ending)
         chosen = mapping.setdefault(role, [])
         if name:
-            chosen.append(Choice(name, unit))
+            chosen.append(ColumnChoice(name, unit))
     return mapping

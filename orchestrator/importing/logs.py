@@ -11,18 +11,60 @@ from orchestrator.importing import formats, timeline
 from orchestrator.importing.columns import JOULES, SECONDS, WATTS, Column, Mapping, UnitSource
 from orchestrator.importing.delimited import Delimited
 from orchestrator.importing.formats import Format
-from orchestrator.importing.layout import ROLES, Layout, find_layout, is_known, require_power
-from orchestrator.importing.not_a_trace import rows_are_runs
-from orchestrator.importing.readings import Readings, collect
+from orchestrator.importing.layout import ROLES, GpuRows, Layout, collect, find_layout, is_known, require_power
 from orchestrator.importing.rows import LeftOut
-from orchestrator.importing.series import Series
+from orchestrator.importing.series import PowerSeries
 from orchestrator.importing.source import Progress, no_progress, text_blocks
+from orchestrator.importing.timeline import SINCE_1970_S, evenly_spaced
 
+_SETTING = "clock|freq|cap$|limit|^graphics$|^core_?f$"
+_DURATION = "duration|^(run|exec|execution|total|train|training)_?time|time_per_"
+_OF_A_RUN = "score|^trial|^workload|^benchmark|^app|^kernel"
+SHORTEST_TRACE = 20
+"""A trace's observed clock may change with every row too."""
+_WORK = "(model|workload|benchmark|app|application)(_name)?"
 PLAUSIBLE_W = (1, 2500)
 """From an idle laptop GPU to a module with its CPU."""
 SMALLEST_SENTINEL = 65535
 COUNTER_TOLERANCE = 0.15
 NO_TIMES = "The log has no usable timestamps. Give the sampling period with --period, or add `--column time_s=NAME`."
+
+
+def rows_are_runs(table: Delimited, time: Column | None, gpu: list[Column]) -> bool:
+    sample = table.sample()
+
+    def named(pattern: str) -> list[int]:
+        return table.named([f".*({pattern}).*"])
+
+    def values(index: int) -> np.ndarray:
+        """A column's first numbers, for the first GPU alone."""
+        rows = [row for row in sample if len(row) > max([index, *(column.index for column in gpu)])]
+        own = [row for row in rows if all(row[column.index] == rows[0][column.index] for column in gpu)]
+        return np.array(list(table.numbers_in(row[index] for row in own)))
+
+    def mostly_changes(index: int) -> bool:
+        return len(values(index)) > 1 and bool(np.mean(np.diff(values(index)) != 0) > 0.7)
+
+    if time is None:
+        is_short = len(sample) < SHORTEST_TRACE
+        return bool(named(_DURATION) or named(_OF_A_RUN) or (is_short and any(map(mostly_changes, named(_SETTING)))))
+    times = values(time.index) if time.unit else np.empty(0)
+    if len(times) < 2 or times[0] > SINCE_1970_S[0]:
+        # Runs have a date too. But their durations rise and fall, where a trace's could only be the time elapsed.
+        if named("energy|mean|avg|average") and any((np.diff(values(i)) < 0).any() for i in named(_DURATION)):
+            return True
+        return any(
+            len({row[i] for row in sample if i < len(row)}) > max(0.7 * len(sample), 2) for i in table.named([_WORK])
+        )
+    # A trace's times rise, or are shuffled ticks from near 0; and its setting does not change with every row.
+    steps = np.diff(times)
+    unordered = np.mean(steps < 0) > 0.2 and (steps > 0).any()
+    ticks = times.min() < np.ptp(times) and evenly_spaced(np.diff(np.unique(times)), tolerance=0.1)
+    if unordered and (named(_OF_A_RUN) or not ticks):
+        return True
+    swept = any(map(mostly_changes, named(_SETTING)))
+    ticking = len(steps) > 3 and evenly_spaced(np.abs(steps[steps != 0]))
+    return swept and (not ticking or bool(named(_OF_A_RUN) and not evenly_spaced(steps)))
 
 
 @dataclass(frozen=True)
@@ -38,7 +80,7 @@ class LogOptions:
 class Log:
     format: str
     columns: list[Column]
-    series: list[Series]
+    series: list[PowerSeries]
     warnings: list[str]
 
 
@@ -84,7 +126,7 @@ def read_log(path: Path, options: LogOptions | None = None, progress: Progress =
     return Log(known.name, layout.columns, series, list(dict.fromkeys(warnings)))
 
 
-def _settle_power_unit(path: Path, found: list[Readings], columns: list[Column], warnings: list[str]) -> None:
+def _settle_power_unit(path: Path, found: list[GpuRows], columns: list[Column], warnings: list[str]) -> None:
     usual_w = max(timeline.typical(one.power_w, above=0) for one in found)
     lowest_w, highest_w = PLAUSIBLE_W
     if columns[0].assumed and highest_w < usual_w <= 1000 * highest_w:
@@ -112,7 +154,7 @@ def _settle_power_unit(path: Path, found: list[Readings], columns: list[Column],
             one.power_w[absurd] = np.nan
 
 
-def _settle_time_unit(found: list[Readings], time: Column, warnings: list[str]) -> None:
+def _settle_time_unit(found: list[GpuRows], time: Column, warnings: list[str]) -> None:
     """Numbers whose unit the file does not state are seconds, unless their size says otherwise."""
     times = [one.t_s for one in found if one.t_s is not None]
     head = max(times, key=len)[: timeline.EXAMINED_SAMPLES]
@@ -134,7 +176,7 @@ def _settle_time_unit(found: list[Readings], time: Column, warnings: list[str]) 
         warnings.append(f"The time has no unit and is read as seconds. If it is not, add {time.flag('ms')}.")
 
 
-def _separate_gpus(together: Readings, known: Format, layout: Layout, warnings: list[str]) -> list[Readings]:
+def _separate_gpus(together: GpuRows, known: Format, layout: Layout, warnings: list[str]) -> list[GpuRows]:
     """Rows that no column tells apart can still be those of several GPUs, which are logged in turn."""
     t_s = together.t_s
     by_time = None if t_s is None else timeline.turns_by_time(t_s)
@@ -175,7 +217,7 @@ def _separate_gpus(together: Readings, known: Format, layout: Layout, warnings: 
     return parts
 
 
-def _series(readings: Readings, layout: Layout, options: LogOptions, warnings: list[str]) -> Series | None:
+def _series(readings: GpuRows, layout: Layout, options: LogOptions, warnings: list[str]) -> PowerSeries | None:
     if options.period_s:  # A row without a reading still took its time.
         readings.t_s = np.arange(len(readings.power_w)) * options.period_s
     usable = readings.power_w > 0
@@ -191,7 +233,7 @@ def _series(readings: Readings, layout: Layout, options: LogOptions, warnings: l
         readings = readings.take(once.kept)
     if readings.t_s is not None and (order := timeline.sorting_order(readings.t_s)) is not None:
         readings = readings.take(order)
-    series = Series(readings.gpu, readings.power_w)
+    series = PowerSeries(readings.gpu, readings.power_w)
     if readings.t_s is not None and np.ptp(readings.t_s) > 1e-6:
         series.t_s, series.breaks = timeline.tidy(readings.t_s, warnings)
     else:
@@ -203,7 +245,7 @@ def _series(readings: Readings, layout: Layout, options: LogOptions, warnings: l
     return series
 
 
-def _add_counter(series: Series, counter: np.ndarray, column: Column, warnings: list[str]) -> None:
+def _add_counter(series: PowerSeries, counter: np.ndarray, column: Column, warnings: list[str]) -> None:
     """`counter` is overwritten."""
     counter[1:][counter[1:] == 0] = np.nan  # Tools write 0 for a reading that failed.
     if len(counter) > 2 and counter[0] == 0 and counter[1] > 1000 * (counter[-1] - counter[1]):

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from orchestrator.errors import InputError
-from orchestrator.importing import dialect
-from orchestrator.importing.cells import all_start_with_a_digit, is_value, joined, lines_of, to_arrow, to_numpy
+from orchestrator.importing import delimited
+from orchestrator.importing.cells import is_value, joined
 from orchestrator.importing.delimited import Delimited
 from orchestrator.importing.source import MOST_LINES_IN_A_CELL
 
@@ -29,7 +29,7 @@ class Rows:
     cells: dict[int, pa.Array]
 
     def take(self, places: np.ndarray) -> "Rows":
-        indices = to_arrow(places)
+        indices = pa.array(places, pa.int64())
         return Rows(self.lines[places], {i: cells.take(indices) for i, cells in self.cells.items()})
 
 
@@ -59,7 +59,7 @@ def read_rows(
 ) -> Iterator[Rows]:
     """Everything below the header. `may_be_cut` is for files whose writer can be killed in mid-line."""
     left_out.add("they stand above the header", table.rows_above)
-    columns, line, spaced = sorted({0, *wanted}), table.heading_end + 1, table.separator == dialect.SPACES
+    columns, line, spaced = sorted({0, *wanted}), table.heading_end + 1, table.separator == delimited.SPACES
     for number, block in enumerate(blocks):
         if number == 0:
             block = "".join(block.split("\n", table.heading_end)[table.heading_end :])
@@ -115,7 +115,7 @@ def _separated(table: Delimited, block: str, first_line: int, wanted: list[int])
         ),
         csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(present, pa.string()), include_columns=present),
     )
-    cells = {int(name): read[name].chunk(0) if len(read) else lines_of("") for name in present}
+    cells = {int(name): read[name].chunk(0) if len(read) else pa.array([], pa.string()) for name in present}
     cells |= {i: pc.utf8_slice_codeunits(cells[0], 0, 0) for i in wanted if i not in cells}
     lines = np.arange(first_line, first_line + len(read) + len(odd))
     return Rows(np.delete(lines, [line - first_line for line in odd]), cells), odd
@@ -125,16 +125,17 @@ def _spaced(table: Delimited, block: str, first_line: int, wanted: list[int]) ->
     """A column takes as many words as it does in the first row."""
     example = table.first_rows[0] if table.first_rows else ["0"] * table.width
     starts = list(itertools.accumulate((len(cell.split()) or 1 for cell in example), initial=0))
-    texts = pc.ascii_trim_whitespace(lines_of(block))
+    lines = pc.split_pattern(pa.array([block.encode(errors="replace")], pa.string()), "\n").flatten()
+    texts = pc.ascii_trim_whitespace(lines[:-1])
     words = pc.ascii_split_whitespace(texts)
-    offsets = to_numpy(words.offsets)
+    offsets = words.offsets.to_numpy()
     regular = np.diff(offsets) == starts[-1]
     cells = {}
     for i in wanted:
         if i >= table.width:
             raise InputError(f"{table.path}: the header has more names than the rows have cells. Mend the header.")
-        cells[i] = joined([words.values.take(to_arrow(offsets[:-1][regular] + n)) for n in range(*starts[i : i + 2])])
-    others = np.flatnonzero(~regular & (to_numpy(pc.binary_length(texts)) > 0)).tolist()
+        cells[i] = joined([words.values.take(offsets[:-1][regular] + n) for n in range(*starts[i : i + 2])])
+    others = np.flatnonzero(~regular & (pc.binary_length(texts).to_numpy() > 0)).tolist()
     return Rows(first_line + np.flatnonzero(regular), cells), {first_line + at: texts[at].as_py() for at in others}
 
 
@@ -149,7 +150,7 @@ def _with_odd_rows(table: Delimited, rows: Rows, odd: OddRows, left_out: LeftOut
             continue
         elif any(cells[most:]):
             left_out.add("they have more cells than the header", [line])
-        elif table.separator == dialect.SPACES and len(cells) < table.width:
+        elif table.separator == delimited.SPACES and len(cells) < table.width:
             left_out.add("they have fewer cells than the header", [line])
         else:
             fitted[line] = cells + [""] * (most - len(cells))
@@ -162,9 +163,9 @@ def _with_odd_rows(table: Delimited, rows: Rows, odd: OddRows, left_out: LeftOut
 
 def _without_headers(table: Delimited, rows: Rows) -> Rows:
     """Without empty rows, and without headers that come again."""
-    if all_start_with_a_digit(rows.cells[0]):
+    if pc.all(pc.ascii_is_decimal(pc.utf8_slice_codeunits(rows.cells[0], 0, 1))).as_py():
         return rows
-    kept = np.any([to_numpy(pc.binary_length(cells)) > 0 for cells in rows.cells.values()], axis=0)
+    kept = np.any([pc.binary_length(cells).to_numpy() > 0 for cells in rows.cells.values()], axis=0)
     names = "|".join(re.escape(name) for name in table.header if name and not is_value(name))
     if names:
         named = pc.match_substring_regex(rows.cells[0], f"^#? ?({names})$")

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from orchestrator.analysis.phases import Burst, find_bursts, integral_j, variation_pct
+from orchestrator.answers.phases import Burst, find_bursts, integral_j, variation_pct
 from orchestrator.records import Json
 
 STUCK_SAMPLES = 30
@@ -20,7 +20,7 @@ class EnergySource(StrEnum):
 
 
 @dataclass
-class Series:
+class PowerSeries:
     gpu: str
     power_w: np.ndarray
     t_s: np.ndarray | None = None
@@ -63,7 +63,7 @@ class Series:
 
 
 @dataclass
-class Activity:
+class BurstSummary:
     """A burst in a log without timestamps. Its times are unknown, and so is its energy unless a counter was logged."""
 
     start_s: float | None
@@ -83,7 +83,7 @@ class Variation:
 
 
 @dataclass
-class Summary:
+class LogSummary:
     gpu: str
     samples: int
     mean_power_w: float
@@ -92,7 +92,7 @@ class Summary:
     energy_j: float | None
     energy_source: EnergySource | None
     active_time_s: float | None
-    active: Sequence[Burst | Activity]
+    active: Sequence[Burst | BurstSummary]
     variation_pct: Variation
 
     def to_json(self) -> Json:
@@ -100,22 +100,22 @@ class Summary:
         return vars(self) | {"active": list(map(vars, self.active)), "variation_pct": asdict(self.variation_pct)}
 
 
-def _untimed(burst: Burst, ticks: np.ndarray, counter_j: np.ndarray | None) -> Activity:
+def _untimed(burst: Burst, ticks: np.ndarray, counter_j: np.ndarray | None) -> BurstSummary:
     energy_j = None
     if counter_j is not None:
         before_j, after_j = np.interp((burst.start_s, burst.end_s), ticks, counter_j)
         energy_j = float(after_j - before_j) or None
-    return Activity(None, None, None, None, energy_j, burst.stable_power_w, burst.idle_power_w)
+    return BurstSummary(None, None, None, None, energy_j, burst.stable_power_w, burst.idle_power_w)
 
 
-def summarise(series: Series, threshold_w: float | None = None) -> Summary:
+def summarise(series: PowerSeries, threshold_w: float | None = None) -> LogSummary:
     ticks = np.arange(len(series.power_w), dtype=float) if series.t_s is None else series.t_s
     bursts = [b for period in series.periods for b in find_bursts(ticks[period], series.power_w[period], threshold_w)]
     timed = series.t_s is not None
-    active: Sequence[Burst | Activity] = bursts if timed else [_untimed(b, ticks, series.counter_j) for b in bursts]
+    active: Sequence[Burst | BurstSummary] = bursts if timed else [_untimed(b, ticks, series.counter_j) for b in bursts]
     durations_s = [burst.end_s - burst.start_s for burst in bursts] if timed else None
     energy_j, source = series.energy
-    return Summary(
+    return LogSummary(
         gpu=series.gpu,
         samples=len(series.power_w),
         mean_power_w=float(series.power_w.mean()),

@@ -83,14 +83,14 @@ def places_in_turn(count: int, tick_sizes: np.ndarray) -> np.ndarray:
     return np.where(whole, (np.cumsum(whole, dtype=np.int32) - 1) % count, -1)
 
 
-class Once(NamedTuple):
+class Deduplicated(NamedTuple):
     kept: np.ndarray
     """The places of the rows that stay, in order."""
     left_out: int
     were_copies: bool
 
 
-def each_period_once(t_s: np.ndarray, power_w: np.ndarray) -> Once | None:
+def each_period_once(t_s: np.ndarray, power_w: np.ndarray) -> Deduplicated | None:
     """Where joined logs overlap, the rows of the first. None if nothing stands twice.
 
     Times that count from a logger's start, and the hour that local clocks repeat, stand twice only as exact copies.
@@ -111,7 +111,7 @@ def each_period_once(t_s: np.ndarray, power_w: np.ndarray) -> Once | None:
             twice[later] |= overlap
             were_copies &= is_copy or not overlap.any()
     kept = np.flatnonzero(~twice)
-    return Once(kept, len(t_s) - len(kept), were_copies) if twice.any() else None
+    return Deduplicated(kept, len(t_s) - len(kept), were_copies) if twice.any() else None
 
 
 def sorting_order(t_s: np.ndarray) -> np.ndarray | None:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.importing.cells import each_distinct, to_numpy
+from orchestrator.importing.cells import each_distinct
 
 DAY_S = 86400
 _STAMP = re.compile(
@@ -66,7 +66,7 @@ class Timestamps:
         for zone in (None, "UTC"):
             with contextlib.suppress(pa.ArrowInvalid):
                 iso[:1].cast(pa.timestamp("ns", zone))  # Failing on one cell is much quicker than on all.
-                return to_numpy(iso.cast(pa.timestamp("ns", zone)).cast(pa.int64())) / 1e9
+                return iso.cast(pa.timestamp("ns", zone)).cast(pa.int64()).to_numpy() / 1e9
         return each_distinct(cells, self._one)
 
     def _one(self, cell: str) -> float:

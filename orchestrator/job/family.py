@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from orchestrator.processes import with_descendants
+
 RESCAN_S = 10.0
 """Finding a process's descendants reads all of /proc, so it is done this often, and when there is a newcomer."""
 BUSY_SHARE = 0.9
@@ -117,7 +119,7 @@ class Family:
             if pid not in self._members:
                 with contextlib.suppress(psutil.Error):
                     process = psutil.Process(pid)
-                    self._members |= {one.pid: one for one in (process, *process.children(recursive=True))}
+                    self._members |= {one.pid: one for one in with_descendants(process)}
         self._environments = {pid: env for pid, env in self._environments.items() if pid in self._members}
         return True
 

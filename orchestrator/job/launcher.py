@@ -25,7 +25,7 @@ from typing import Any, NamedTuple, NoReturn
 import psutil
 
 from orchestrator.errors import InputError
-from orchestrator.processes import Identity
+from orchestrator.processes import Identity, with_descendants
 
 EVERY_SIGNAL = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 TERMINAL_STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
@@ -97,7 +97,7 @@ def _as_a_shell_would(
         return start(["/bin/sh", path, *command[1:]])
 
 
-class Received(NamedTuple):
+class ReceivedSignal(NamedTuple):
     number: int
     code: int
     sender: int
@@ -114,9 +114,9 @@ class Signals:
         if self.fd < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
-    def read(self) -> list[Received]:
+    def read(self) -> list[ReceivedSignal]:
         try:
-            return [Received(*fields) for fields in _SIGINFO.iter_unpack(os.read(self.fd, 256 * _SIGINFO.size))]
+            return [ReceivedSignal(*fields) for fields in _SIGINFO.iter_unpack(os.read(self.fd, 256 * _SIGINFO.size))]
         except BlockingIOError:
             return []
 
@@ -171,7 +171,7 @@ class _Witness:
             self._pid = None
 
 
-class Job:
+class LaunchedJob:
     """Start it on a process's only thread. From then on no signal but SIGKILL ends this process.
 
     `env` is added to the caller's environment. Under sudo the job runs as the user who called it.
@@ -242,7 +242,7 @@ class Job:
         return self.exit
 
     @staticmethod
-    def _is_for_the_job(received: Received) -> bool:
+    def _is_for_the_job(received: ReceivedSignal) -> bool:
         """Not what the kernel tells us of our own children, writes and CPU time."""
         if received.number in (signal.SIGCHLD, signal.SIGXCPU) and received.code > 0:
             return False
@@ -256,7 +256,7 @@ class Job:
         if self._give_terminal():
             with contextlib.suppress(psutil.Error):  # any that read the terminal meanwhile were stopped for it
                 job = psutil.Process(self.pid)
-                for process in (job, *job.children(recursive=True)):
+                for process in with_descendants(job):
                     if process.status() == psutil.STATUS_STOPPED:
                         process.resume()
 
@@ -273,7 +273,7 @@ class Job:
                 return True
         return False
 
-    def _pass_on(self, received: Sequence[Received]) -> None:
+    def _pass_on(self, received: Sequence[ReceivedSignal]) -> None:
         to_group = self._near.seen()
         to_everyone = self._far.seen() if self._far else to_group
         for number, code, sender, value in received:

@@ -21,7 +21,7 @@ from orchestrator.job.launcher import EVERY_SIGNAL, start_cat
 
 CHUNK_BYTES = 1 << 16
 PIPE_BYTES = 1 << 20
-START_PATIENCE_S = 10.0
+START_TIMEOUT_S = 10.0
 LAST_WORDS_S = 2.0
 """How long the job's last output may take to pass. A child that it left behind can keep the stream open for ever."""
 LINE_END_S = 0.02
@@ -62,7 +62,7 @@ class Relay:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             os.close(copying_fd)
-        if not select.select([self.copy_fd], [], [], START_PATIENCE_S)[0] or os.read(self.copy_fd, 1) != b"\n":
+        if not select.select([self.copy_fd], [], [], START_TIMEOUT_S)[0] or os.read(self.copy_fd, 1) != b"\n":
             self._process.kill()
             raise OSError(errno.ECHILD, "the process that passes it on did not start")
 
@@ -88,7 +88,7 @@ class Copies(NamedTuple):
     file_fds: tuple[int, ...] = ()
 
 
-class Output:
+class JobStreams:
     """One relay serves both streams if they go to one place, which keeps their order."""
 
     def __init__(self, copied: bool) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from orchestrator.meter.sensor import Sensor
-from orchestrator.meter.trace import Curve, Trace, Window
+from orchestrator.meter.trace import PowerCurve, Trace, Window
 
 USUAL_LAG_S = 0.3
 SLOW_LAG_S = 1.2
@@ -81,12 +81,12 @@ def _core(t_s: np.ndarray, activity: np.ndarray) -> tuple[int, int]:
     return _first_real(stretches).first, _first_real(stretches[::-1]).last
 
 
-def _percentile_w(curve: Curve, start_s: float, end_s: float, percent: float) -> float | None:
+def _percentile_w(curve: PowerCurve, start_s: float, end_s: float, percent: float) -> float | None:
     values_w = curve.between(start_s, end_s)
     return float(np.percentile(values_w, percent)) if len(values_w) else None
 
 
-def _raised(curve: Curve, start_s: float, end_s: float, rest_w: float | None) -> Window | None:
+def _raised(curve: PowerCurve, start_s: float, end_s: float, rest_w: float | None) -> Window | None:
     """The first and last moments between two times at which power is well above rest, if it clearly rises."""
     if rest_w is None:
         return None
@@ -98,7 +98,7 @@ def _raised(curve: Curve, start_s: float, end_s: float, rest_w: float | None) ->
     return float(times_s[0]), float(times_s[-1])
 
 
-def _start_s(curve: Curve, idle_s: float, busy_s: float) -> float | None:
+def _start_s(curve: PowerCurve, idle_s: float, busy_s: float) -> float | None:
     """When power rose, given the last reading of utilisation without work and the first with it."""
     for lag_s in (USUAL_LAG_S, SLOW_LAG_S):
         rest_w = _percentile_w(curve, idle_s - lag_s - LEVEL_S, idle_s - lag_s, 90)
@@ -107,14 +107,14 @@ def _start_s(curve: Curve, idle_s: float, busy_s: float) -> float | None:
     return None
 
 
-def _end_s(curve: Curve, busy_s: float, idle_s: float) -> float | None:
+def _end_s(curve: PowerCurve, busy_s: float, idle_s: float) -> float | None:
     """When power fell, given the last reading of utilisation with work and the first without it."""
     rest_w = _percentile_w(curve, idle_s - USUAL_LAG_S / 3, idle_s + USUAL_LAG_S / 3, 50)
     raised = _raised(curve, busy_s - LONGEST_LAG_S, idle_s, rest_w)
     return raised[1] if raised else None
 
 
-def _inherited(t_s: np.ndarray, busy_pct: np.ndarray, curve: Curve, quiet_s: float) -> int:
+def _inherited(t_s: np.ndarray, busy_pct: np.ndarray, curve: PowerCurve, quiet_s: float) -> int:
     """How many of the first readings only echo work that ended before the job began."""
     first_idle = int(np.argmin(busy_pct > 0))
     if first_idle == 0 or t_s[first_idle] > t_s[0] + LONGEST_LAG_S or not busy_pct[first_idle:].any():
@@ -124,7 +124,7 @@ def _inherited(t_s: np.ndarray, busy_pct: np.ndarray, curve: Curve, quiet_s: flo
 
 
 def _by_utilization(
-    t_s: np.ndarray, busy_pct: np.ndarray, curve: Curve | None, blur_s: float, job: Window
+    t_s: np.ndarray, busy_pct: np.ndarray, curve: PowerCurve | None, blur_s: float, job: Window
 ) -> Window | None:
     if not busy_pct.any():
         return None
@@ -141,7 +141,7 @@ def _by_utilization(
     return start_s, end_s
 
 
-def _rest_w(curve: Curve, job: Window) -> float:
+def _rest_w(curve: PowerCurve, job: Window) -> float:
     """The power of the board at rest: with a context open if that level shows, and else its lowest."""
     _, firsts = np.unique(curve.t_s // LEVEL_S, return_index=True)
     blocks = np.split(curve.power_w, firsts[1:])
@@ -154,7 +154,7 @@ def _rest_w(curve: Curve, job: Window) -> float:
     return float(np.median(shelves_w)) if len(shelves_w) else floor_w
 
 
-def _by_power(curve: Curve, sensor: Sensor, job: Window) -> Window | None:
+def _by_power(curve: PowerCurve, sensor: Sensor, job: Window) -> Window | None:
     blur_s = sensor.smear_s(curve.buffered)
     rest_w = _rest_w(curve, job)
     inside = (curve.t_s > job[0]) & (curve.t_s <= job[1] + blur_s)

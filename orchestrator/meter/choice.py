@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 from orchestrator.errors import InputError
 from orchestrator.gpu.backend import Backend, backend_for
-from orchestrator.gpu.device import Gpu, GpuInfo, UnknownOrderError, select
+from orchestrator.gpu.device import Gpu, UnknownOrderError, select
+from orchestrator.hardware import GpuInfo
 
 
 @dataclass
-class Choice:
+class GpuChoice:
     gpus: Sequence[Gpu]
     environment: dict[str, str] = field(default_factory=dict)
     """What makes a child process see only these GPUs. Empty if none was named."""
@@ -47,15 +48,15 @@ def _candidates(backend: Backend, present: Sequence[GpuInfo]) -> Sequence[GpuInf
     return candidates if len(candidates) > 1 else None
 
 
-def choose_gpus(named: Sequence[int | str], by_use: bool = False) -> Choice:
+def choose_gpus(named: Sequence[int | str], by_use: bool = False) -> GpuChoice:
     """With `by_use` and none named, all that the program may use. Its caller then finds out which it did."""
     backend = backend_for()
     if named:
         gpus = backend.open(named, with_clocks=False)
-        return Choice(gpus, backend.job_environment([gpu.info for gpu in gpus], "uuid", os.environ))
+        return GpuChoice(gpus, backend.job_environment([gpu.info for gpu in gpus], "uuid", os.environ))
     present = {gpu.info.uuid: gpu for gpu in backend.open(with_clocks=False)}
     infos = [gpu.info for gpu in present.values()]
     if by_use and (candidates := _candidates(backend, infos)):
-        return Choice([present[info.uuid] for info in candidates], only_if_used=True)
+        return GpuChoice([present[info.uuid] for info in candidates], only_if_used=True)
     chosen, doubt = default_gpu(backend, infos)
-    return Choice([present[chosen.uuid]], doubt=doubt)
+    return GpuChoice([present[chosen.uuid]], doubt=doubt)

@@ -1,7 +1,8 @@
-"""The energy of one command, with no sweep."""
+"""`sweepctl measure`: the energy of one command. It needs no root, daemon or database."""
 
 import contextlib
 import math
+import os
 import signal
 import subprocess
 import tempfile
@@ -16,12 +17,14 @@ import psutil
 
 from orchestrator.clock import Clock
 from orchestrator.errors import InputError
-from orchestrator.gpu.device import Client, Gpu, GpuInfo, GpuLostError, State
+from orchestrator.gpu.device import Gpu, GpuLostError, GpuProcess, GpuState
+from orchestrator.hardware import GpuInfo
 from orchestrator.job.family import Family
 from orchestrator.meter import marks
-from orchestrator.meter.choice import Choice
-from orchestrator.meter.meter import Meter, Usage, Window
+from orchestrator.meter.choice import GpuChoice, choose_gpus
+from orchestrator.meter.meter import Meter, Usage
 from orchestrator.meter.sampler import Sampler
+from orchestrator.meter.trace import TraceForm, Window, write_trace
 from orchestrator.processes import Identity
 from orchestrator.records import Json, Sample
 
@@ -95,8 +98,8 @@ class _MayBeLost:
             self.loss = error
             return once_lost
 
-    def state(self) -> State:
-        return self._read(self._gpu.state, State(time.monotonic(), None, None, None, None, None, None))
+    def state(self) -> GpuState:
+        return self._read(self._gpu.state, GpuState(time.monotonic(), None, None, None, None, None, None))
 
     def drain(self) -> list[tuple[float, float]]:
         return self._read(self._gpu.drain, [])
@@ -104,7 +107,7 @@ class _MayBeLost:
     def energy_j(self) -> float | None:
         return self._read(self._gpu.energy_j, None)
 
-    def clients(self) -> list[Client] | None:
+    def clients(self) -> list[GpuProcess] | None:
         return self._read(self._gpu.clients, None)
 
 
@@ -201,7 +204,9 @@ def _result(meter: Meter, reader: marks.MarkReader, exit_status: int, window: Wi
     )
 
 
-def measure_command(argv: Sequence[str], choice: Choice, period_s: float | None, stdout: int | None) -> CommandResult:
+def measure_command(
+    argv: Sequence[str], choice: GpuChoice, period_s: float | None, stdout: int | None
+) -> CommandResult:
     """Run a command to its end, under sudo as the caller. Call it from the main thread, which alone gets signals."""
     cards = {gpu.info.uuid: _MayBeLost(gpu) for gpu in choice.gpus}
     meter, caller = Meter(list(cards.values()), Clock(), period_s), Identity.of_caller(cwd=".")
@@ -226,3 +231,35 @@ def measure_command(argv: Sequence[str], choice: Choice, period_s: float | None,
         if loss := cards[sampler.gpu.info.uuid].loss:
             raise loss
     return _result(meter, reader, exit_status, window)
+
+
+def _check_writable(trace: Path) -> None:
+    if trace.is_dir() or not os.access(trace if trace.exists() else trace.parent, os.W_OK):
+        raise InputError(f"--trace: cannot write {trace}. Choose another path.")
+
+
+def measure_and_trace(
+    argv: Sequence[str],
+    gpus: Sequence[int | str] = (),
+    period_s: float | None = None,
+    trace: Path | None = None,
+    trace_form: TraceForm = TraceForm.CSV,
+    stdout: int | None = None,
+) -> CommandResult:
+    """Run a command and meter it. If `gpus` are named it sees only those. `stdout` is a descriptor for its output."""
+    if not argv:
+        raise InputError("Give a command: sweepctl measure -- python train.py")
+    if trace:
+        _check_writable(trace)
+    choice = choose_gpus(gpus, by_use=True)
+    result = measure_command(argv, choice, period_s, stdout)
+    if choice.doubt:
+        result.notes.append(f"{choice.doubt}; choose with --gpu")
+    if any(gpu.mig for gpu in result.gpus):
+        result.notes.append("the GPU is split by MIG, and its energy is the whole card's, other instances included")
+    if trace:
+        try:
+            write_trace(trace, result.samples, trace_form)
+        except OSError as error:  # the command has run, so its energy must still be reported
+            result.notes.append(f"the trace could not be written to {trace}: {error.strerror}")
+    return result

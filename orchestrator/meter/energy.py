@@ -4,11 +4,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
+from itertools import pairwise
+from typing import NamedTuple
 
-from orchestrator.meter.counter import QUIET_SLACK_S, TIMING_ERROR_S, Ends, ends_of
 from orchestrator.meter.sensor import Sensor
-from orchestrator.meter.trace import FLAT_SHARE, HOLE_S, Curve, Trace
+from orchestrator.meter.trace import FLAT_SHARE, HOLE_S, CounterReading, PowerCurve, Trace, Window
 
+TIMING_ERROR_S = 0.001
+"""Work starts and ends within about this much of the times that its program reports."""
+QUIET_SLACK_S = 0.02
+"""A refresh this little before the sensor is surely quiet will do."""
+_REACH_S = 0.3
+"""Readings this far from a window's end, beyond two refreshes, are of use to it."""
+_LATEST_READ_S = 30.0
+"""A stall delays the reading at a window's end. One that is later than this belongs to other work."""
 COUNTER_ERROR = 0.006
 SAMPLES_ERROR = 0.01
 WARMING = 0.03
@@ -27,7 +36,67 @@ _IDLE_LEAD_S = 0.25
 """The power before a window is the idle draw if utilisation was 0 for this long."""
 
 
-class Source(StrEnum):
+class Refresh(NamedTuple):
+    """A counter value, and the times at which it may have been latched (two, if it was read close to an edge)."""
+
+    times_s: tuple[float, ...]
+    energy_j: float
+    read_s: float
+
+    def precedes(self, t_s: float) -> bool:
+        return min(self.read_s, self.times_s[-1]) <= t_s + TIMING_ERROR_S
+
+
+class Ends(NamedTuple):
+    first: Refresh
+    last: Refresh
+
+
+def refresh_of(reading: CounterReading, trace: Trace, sensor: Sensor) -> Refresh:
+    edge, period_s = trace.edge, sensor.counter_period_s
+    if edge is None:
+        return Refresh((reading.t_s,), reading.energy_j, reading.t_s)
+    drift_s = abs(reading.t_s - edge.t_s) * sensor.period_error
+    doubt_s = min(reading.error_s + edge.error_s + drift_s + 2 * TIMING_ERROR_S, period_s / 2)
+    steps = {math.floor((t_s - edge.t_s) / period_s) for t_s in (reading.t_s - doubt_s, reading.t_s + doubt_s)}
+    return Refresh(tuple(edge.t_s + step * period_s for step in sorted(steps)), reading.energy_j, reading.t_s)
+
+
+def _settled(refresh: Refresh, others: list[Refresh]) -> Refresh:
+    """Decide between two possible times, by another reading that is known to show one of them."""
+    if len(refresh.times_s) == 1:
+        return refresh
+    for other in others:
+        if len(other.times_s) == 1 and other.times_s[0] in refresh.times_s:
+            if other.energy_j == refresh.energy_j:
+                return refresh._replace(times_s=other.times_s)
+            return refresh._replace(times_s=tuple(t_s for t_s in refresh.times_s if t_s not in other.times_s))
+    return refresh
+
+
+def _refreshes(trace: Trace, sensor: Sensor, start_s: float, end_s: float) -> list[Refresh]:
+    found = [refresh_of(reading, trace, sensor) for reading in trace.readings_between(start_s, end_s)]
+    return [_settled(refresh, found) for refresh in found]
+
+
+def ends_of(trace: Trace, sensor: Sensor, start_s: float, end_s: float, quiet_s: float | None) -> Ends | None:
+    """The last refresh before the window, and the first quiet one after it or else the one nearest its end."""
+    reach_s = 2 * sensor.counter_period_s + _REACH_S
+    near_start = _refreshes(trace, sensor, start_s - reach_s, start_s + reach_s)
+    near_end = _refreshes(trace, sensor, end_s - reach_s, (quiet_s or end_s) + reach_s)
+    if not any(refresh.read_s >= end_s - sensor.counter_period_s for refresh in near_end):
+        near_end = _refreshes(trace, sensor, end_s, end_s + _LATEST_READ_S)[:1] or near_end
+    if not near_start or not near_end:
+        return None
+    early = [refresh for refresh in near_start if refresh.precedes(start_s)]
+    quiet = [refresh for refresh in near_end if quiet_s and refresh.times_s[0] >= quiet_s - QUIET_SLACK_S]
+    return Ends(
+        early[-1] if early else min(near_start, key=lambda refresh: abs(refresh.times_s[0] - start_s)),
+        quiet[0] if quiet else min(near_end, key=lambda refresh: abs(refresh.times_s[0] - end_s)),
+    )
+
+
+class PowerSource(StrEnum):
     COUNTER_BRACKET = auto()
     COUNTER_EDGES = auto()
     BUFFER = auto()
@@ -43,7 +112,7 @@ class Energy:
     time_s: float
     energy_j: float | None = None
     uncertainty_j: float | None = None
-    source: str = Source.NONE
+    source: str = PowerSource.NONE
     """A Source, or for combined windows several joined by "+"."""
     idle_power_w: float | None = None
     disagreement: bool = False
@@ -98,7 +167,7 @@ def snapshot_error_s(period_s: float) -> float:
 class _Window:
     """One window, and the power just outside it."""
 
-    def __init__(self, curve: Curve, sensor: Sensor, start_s: float, end_s: float) -> None:
+    def __init__(self, curve: PowerCurve, sensor: Sensor, start_s: float, end_s: float) -> None:
         self.curve = curve
         self.start_s = start_s
         self.end_s = end_s
@@ -174,7 +243,7 @@ class _Window:
         error_j = math.hypot(SAMPLES_ERROR * energy_j, ends_j, unseen_j)
         if self.time_s < self.smear_s:
             error_j = max(error_j, energy_j)
-        return Energy(self.time_s, energy_j, error_j, Source.BUFFER if self.curve.buffered else Source.POLLED)
+        return Energy(self.time_s, energy_j, error_j, PowerSource.BUFFER if self.curve.buffered else PowerSource.POLLED)
 
 
 def _counter_alone(ends: Ends | None, time_s: float, sensor: Sensor) -> Energy:
@@ -184,7 +253,9 @@ def _counter_alone(ends: Ends | None, time_s: float, sensor: Sensor) -> Energy:
     energy_j = (ends.last.energy_j - ends.first.energy_j) / span_s * time_s
     outside_s = max(2 * sensor.counter_period_s, abs(span_s - time_s))
     error_j = energy_j * math.hypot(COUNTER_ERROR, outside_s / min(span_s, time_s))
-    return Energy(time_s, energy_j, error_j, Source.COUNTER, notes=["no power samples to check the counter against"])
+    return Energy(
+        time_s, energy_j, error_j, PowerSource.COUNTER, notes=["no power samples to check the counter against"]
+    )
 
 
 def _from_counter(window: _Window, ends: Ends, sampled: Energy) -> Energy:
@@ -221,7 +292,7 @@ def _from_counter(window: _Window, ends: Ends, sampled: Energy) -> Energy:
         error_j = math.hypot(error_j, counted_j * doubt_s / (last_s - first_s))
     if disagreement:
         error_j = max(error_j, difference_j)
-    source = Source.COUNTER_BRACKET if bracketed else Source.COUNTER_EDGES
+    source = PowerSource.COUNTER_BRACKET if bracketed else PowerSource.COUNTER_EDGES
     return Energy(window.time_s, energy_j, error_j, source, disagreement=disagreement)
 
 
@@ -259,3 +330,49 @@ def window_energy(trace: Trace, sensor: Sensor, start_s: float, end_s: float) ->
     if any(start_s <= stray_s <= end_s for stray_s in trace.strays_s):
         energy.notes.append("impossible power readings were left out")
     return energy
+
+
+def _chains(windows: Sequence[Window], resting_s: float) -> list[list[Window]]:
+    chains: list[list[Window]] = []
+    for window in windows:
+        if chains and 0 <= window[0] - chains[-1][-1][1] < resting_s:
+            chains[-1].append(window)
+        else:
+            chains.append([window])
+    return chains
+
+
+def _chain_energy(trace: Trace, sensor: Sensor, chain: list[Window]) -> Energy:
+    """The whole chain less its pauses. Taken singly, each window would mistake its neighbours for the level at rest."""
+    start_s, end_s = chain[0][0], chain[-1][1]
+    energy = window_energy(trace, sensor, start_s, end_s)
+    pauses = [(before[1], after[0]) for before, after in pairwise(chain)]
+    if not pauses:
+        return energy
+    whole_s = energy.time_s
+    energy.time_s = sum(last_s - first_s for first_s, last_s in chain)
+    if energy.energy_j is None or energy.uncertainty_j is None:
+        return energy
+
+    mean_w = energy.energy_j / whole_s
+    pauses_j = mean_w * (whole_s - energy.time_s)
+    blur_s = math.inf
+    swing_w = mean_w - (energy.idle_power_w or 0.0)
+    if curve := trace.curve(start_s, end_s):
+        blur_s = sensor.smear_s(curve.buffered)
+        delay_s = SENSOR_LAG_S if curve.buffered else blur_s / 2
+        sampled_j = sum(curve.integral_j(first_s + delay_s, last_s + delay_s) for first_s, last_s in pauses)
+        if sampled_j < energy.energy_j:
+            pauses_j = sampled_j
+        near_w = curve.between(start_s - 2 * blur_s, end_s + 2 * blur_s)
+        swing_w = float(near_w.max(initial=mean_w) - near_w.min(initial=energy.idle_power_w or mean_w))
+    # The samples cannot tell whether the GPU rested or worked within their blur of a pause's two ends.
+    doubtful_s = sum(min(last_s - first_s, 2 * blur_s) for first_s, last_s in pauses)
+    energy.energy_j -= pauses_j
+    energy.uncertainty_j = math.hypot(energy.uncertainty_j, doubtful_s * swing_w)
+    return energy
+
+
+def series_energy(trace: Trace, sensor: Sensor, windows: Sequence[Window]) -> Energy:
+    chains = _chains(windows, sensor.resting_s(sensor.buffer_period_s is not None))
+    return combine([_chain_energy(trace, sensor, chain) for chain in chains])

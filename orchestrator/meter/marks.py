@@ -8,9 +8,12 @@ SECONDS is CLOCK_MONOTONIC. `measure()` and sweepctl.h both write these.
 import contextlib
 import os
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from orchestrator.meter.meter import Meter, Window
+from orchestrator.meter.meter import Meter
+from orchestrator.meter.trace import Window
 
 VARIABLE = "SWEEPCTL_MARKS"
 MOST_REGIONS = 100_000
@@ -30,6 +33,29 @@ def send(kind: str, value: float, name: str) -> None:
         with contextlib.suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as pipe:
             os.set_blocking(pipe.fileno(), True)
             pipe.write(f"{kind} {value!r} {' '.join(name.split())[:LONGEST_NAME]}\n".encode(errors="replace"))
+
+
+class Mark(NamedTuple):
+    kind: str
+    value: float
+    name: str
+
+
+class MarkParser:
+    """Takes a pipe's bytes as they come."""
+
+    def __init__(self) -> None:
+        self._partial = b""
+
+    def marks_in(self, data: bytes) -> Iterator[Mark]:
+        """A metric that is NaN or infinite is kept, so that a run can be flagged for it."""
+        *lines, partial = (self._partial + data).split(b"\n")
+        self._partial = partial[-_LONGEST_LINE:]
+        for line in lines:
+            kind, _, rest = line.decode(errors="replace").partition(" ")
+            text, _, name = rest.partition(" ")
+            with contextlib.suppress(ValueError):
+                yield Mark(kind, float(text), name[:LONGEST_NAME])
 
 
 def merge(windows: list[Window], gap_s: float = 0.0) -> list[Window]:
@@ -54,7 +80,7 @@ class MarkReader:
         self.reset()
 
     def reset(self) -> None:
-        self._partial = b""
+        self._parser = MarkParser()
         self._open: dict[str, list[float]] = defaultdict(list)
         self.regions: list[tuple[str, float, float]] = []
         self.metrics: dict[str, float] = {}
@@ -67,18 +93,11 @@ class MarkReader:
 
     def read(self) -> None:
         try:
-            *lines, partial = (self._partial + os.read(self._fd, 1 << 20)).split(b"\n")
+            data = os.read(self._fd, 1 << 20)
         except BlockingIOError:
             return
-        self._partial = partial[-_LONGEST_LINE:]
-        for line in lines:
-            kind, _, rest = line.decode(errors="replace").partition(" ")
-            text, _, name = rest.partition(" ")
-            try:
-                value = float(text)  # a metric that is NaN or infinite is kept, so that the run can be flagged
-            except ValueError:
-                continue
-            self._take(kind, value, name[:LONGEST_NAME])
+        for mark in self._parser.marks_in(data):
+            self._take(*mark)
         self._meter.mark()
 
     def _take(self, kind: str, value: float, name: str) -> None:

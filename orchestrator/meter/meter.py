@@ -2,24 +2,92 @@
 
 import contextlib
 import math
+import os
+import signal
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 
 from orchestrator.clock import Clock
 from orchestrator.gpu.device import Gpu
 from orchestrator.meter.active import active_window
+from orchestrator.meter.activity import ActivityLog
 from orchestrator.meter.energy import Energy, combine
-from orchestrator.meter.exits import ExitWatch
-from orchestrator.meter.gaps import Gaps
-from orchestrator.meter.pace.activity import ActivityLog
 from orchestrator.meter.rapl import CpuMeter
 from orchestrator.meter.sampler import Sampler
-from orchestrator.meter.trace import Window as Window
+from orchestrator.meter.trace import Window
 from orchestrator.records import Json, Run, Sample
 
+SHORTEST_GAP_S = 0.5
+"""A busy machine delays a poll by tens of milliseconds, which does no harm."""
+_SERVING_S = 0.05
+"""The time within which the loop reads the output that piled up during a gap."""
 LONGEST_WAIT_S = 0.35
 HARMLESS_GAP_SHARE = 0.01
 """Gaps shorter than this share of the measured time cannot move a result by more than repeats differ anyway."""
+
+
+class ExitWatch:
+    """A thread that sleeps until a child ends, notes the time, and makes `fd` readable. It does not reap the child.
+
+    The runner may fork with a `preexec_fn` meanwhile. That is safe because this thread holds no lock while it sleeps,
+    and otherwise runs only under the interpreter's lock, which the forking thread holds. Keep it that way: no logging,
+    no imports and no driver calls in it.
+    """
+
+    def __init__(self, pid: int, clock: Clock) -> None:
+        self._clock = clock
+        self._ended_s: float | None = None
+        self.fd, write_fd = os.pipe()
+        self._thread = threading.Thread(target=self._watch, args=(pid, write_fd), name="sweepctl-exit", daemon=True)
+        # A thread inherits the signal mask. A signal delivered to this one would not wake the main thread.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            self._thread.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _watch(self, pid: int, write_fd: int) -> None:
+        with contextlib.suppress(ChildProcessError):  # the main thread has just reaped it
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        self._ended_s = self._clock.now()
+        os.close(write_fd)
+
+    def ended_s(self) -> float:
+        """When the child ended. This waits for its end, so ask once that is known."""
+        self._thread.join()
+        assert self._ended_s is not None
+        return self._ended_s
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+
+class Gaps:
+    def __init__(self) -> None:
+        self._gaps: list[tuple[float, float]] = []
+        self._due_s = math.inf
+
+    def expect(self, due_s: float) -> None:
+        """The next sign of life should come by this time."""
+        self._due_s = due_s
+
+    def note(self, now_s: float, holding_up_output: bool = False) -> None:
+        """A sign of life. A gap that held up a job's output also spoils the times of the markers read just after it."""
+        if now_s - self._due_s > SHORTEST_GAP_S:
+            self._gaps.append((self._due_s, now_s + _SERVING_S if holding_up_output else now_s))
+        self._due_s = now_s
+
+    def touching_s(self, windows: list[tuple[float, float]]) -> float:
+        """The whole length of the gaps that overlap any of these windows."""
+        return sum(
+            gap_end_s - gap_start_s
+            for gap_start_s, gap_end_s in self._gaps
+            if any(gap_start_s < end_s and start_s < gap_end_s for start_s, end_s in windows)
+        )
+
+    def forget_before(self, t_s: float) -> None:
+        self._gaps = [(start_s, end_s) for start_s, end_s in self._gaps if end_s >= t_s]
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from orchestrator.gpu.device import Gpu
 from orchestrator.meter import marks
 from orchestrator.meter.choice import choose_gpus
 from orchestrator.meter.meter import Measurement, Meter
-from orchestrator.meter.tracefile import write_trace
+from orchestrator.meter.trace import write_trace
 from orchestrator.records import Json, Sample
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -6,11 +6,9 @@ from collections.abc import Sequence
 
 from orchestrator.clock import Clock
 from orchestrator.gpu.device import Gpu
-from orchestrator.meter.counter import refresh_of
-from orchestrator.meter.energy import Energy
+from orchestrator.meter.energy import Energy, refresh_of, series_energy
 from orchestrator.meter.sensor import HUNT_STEP_S, Edge, highest_plausible_w, learn
-from orchestrator.meter.series import series_energy
-from orchestrator.meter.trace import Reading, Trace, Window
+from orchestrator.meter.trace import CounterReading, Trace, Window
 
 _EDGE_STALE_S = 60.0
 """After this long, the phase of a counter whose period is known exactly is learned again."""
@@ -58,7 +56,7 @@ class Sampler:
         self._drain_due_s = clock.now() + self._drain_period_s
         self._reads_due_s: list[float] = []
         self._hunt_due_s = self._hunt_until_s = math.inf
-        self._hunted: Reading | None = None
+        self._hunted: CounterReading | None = None
 
     def poll(self) -> float:
         """Take whatever readings are due, and return when the next is."""
@@ -94,7 +92,7 @@ class Sampler:
             self._add_power(self.gpu.drain())
         self._drain_due_s = self._clock.now() + self._drain_period_s
 
-    def _read(self) -> Reading | None:
+    def _read(self) -> CounterReading | None:
         if not self.sensor.has_counter:
             return None
         for _ in range(_READ_ATTEMPTS):
@@ -102,7 +100,7 @@ class Sampler:
             energy_j = self.gpu.energy_j()
             after_s = self._clock.now()
             if energy_j is not None:
-                self.trace.readings.append(Reading((before_s + after_s) / 2, (after_s - before_s) / 2, energy_j))
+                self.trace.readings.append(CounterReading((before_s + after_s) / 2, (after_s - before_s) / 2, energy_j))
                 return self.trace.readings[-1]
         return None
 

@@ -8,7 +8,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from orchestrator.clock import Clock
-from orchestrator.gpu.device import Gpu, GpuInfo, State
+from orchestrator.gpu.device import Gpu, GpuState
+from orchestrator.hardware import GpuInfo
 
 HUNT_STEP_S = 0.003
 _EDGES_WANTED = 5
@@ -101,7 +102,7 @@ def _period(edges: list[Edge]) -> tuple[float, float]:
     return period_s, error
 
 
-def _change_period_s(states: list[State], highest_w: float) -> float | None:
+def _change_period_s(states: list[GpuState], highest_w: float) -> float | None:
     read = [state for state in states if state.power_w and state.power_w <= highest_w]
     changes = [b.t_s for a, b in pairwise(read) if a.power_w != b.power_w]
     return statistics.median(b - a for a, b in pairwise(changes)) if len(changes) > 2 else None
@@ -109,7 +110,7 @@ def _change_period_s(states: list[State], highest_w: float) -> float | None:
 
 class _Watched(NamedTuple):
     edges: list[Edge]
-    states: list[State]
+    states: list[GpuState]
     counter_reads: int
     edges_j: list[float]
 
@@ -119,7 +120,7 @@ def _watch(gpu: Gpu, clock: Clock) -> _Watched:
     began_s = last_s = clock.now()
     edges: list[Edge] = []
     edges_j: list[float] = []
-    states: list[State] = []
+    states: list[GpuState] = []
     counter_reads = 0
     last_j = None
     while True:
@@ -173,7 +174,7 @@ def _buffer_period_s(buffered: list[tuple[float, float]], power_period_s: float)
     return spacing_s if 0 < spacing_s < 1.5 * max(power_period_s, 0.05) else None
 
 
-def _idle_w(states: list[State], highest_w: float) -> float | None:
+def _idle_w(states: list[GpuState], highest_w: float) -> float | None:
     quiet_w = [state.power_w for state in states if state.power_w and state.power_w <= highest_w]
     if quiet_w and all(state.utilization_pct == 0 for state in states):
         return statistics.median(quiet_w)

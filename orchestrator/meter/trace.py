@@ -1,15 +1,19 @@
-"""What a sampler has seen of one GPU."""
+"""What a sampler has seen of one GPU, and the same as a file that other tools and `analyze` can read."""
 
+import csv
 import math
 from array import array
 from bisect import bisect_left, bisect_right
-from collections import deque
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from enum import StrEnum, auto
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.gpu.device import State
+from orchestrator.errors import InputError
+from orchestrator.gpu.device import GpuState
 from orchestrator.meter.sensor import Edge
 from orchestrator.records import Sample
 
@@ -21,12 +25,13 @@ FLAT_SHARE = 0.06
 """Power is flat when it stays within this share of its level."""
 _KEPT_IN_FULL = 1000
 """When a long trace is thinned, this many of its latest power samples stay as they are."""
-
 Window = tuple[float, float]
 """A start and an end, in seconds on the meter's clock."""
+_NO_STATE = GpuState(0.0, None, None, None, None, None, None)
+COLUMNS = ("gpu", "t_s", "power_w", *Sample._fields[3:])
 
 
-class Reading(NamedTuple):
+class CounterReading(NamedTuple):
     """One read of the energy counter, which happened within `error_s` of `t_s`."""
 
     t_s: float
@@ -34,7 +39,7 @@ class Reading(NamedTuple):
     energy_j: float
 
 
-class Curve:
+class PowerCurve:
     """Power over time. Each sample stands for the interval that ends at it, and the ends extend outwards."""
 
     def __init__(self, t_s: np.ndarray, power_w: np.ndarray, buffered: bool) -> None:
@@ -72,10 +77,7 @@ class Curve:
         return float((self.t_s[1:][holes].clip(start_s, end_s) - self.t_s[:-1][holes].clip(start_s, end_s)).sum())
 
 
-_NO_STATE = State(0.0, None, None, None, None, None, None)
-
-
-def _time(item: State | Reading) -> float:
+def _time(item: GpuState | CounterReading) -> float:
     return item.t_s
 
 
@@ -83,8 +85,8 @@ class Trace:
     def __init__(self) -> None:
         self._t_s = array("d")
         self._power_w = array("d")
-        self.states: list[State] = []
-        self.readings: list[Reading] = []
+        self.states: list[GpuState] = []
+        self.readings: list[CounterReading] = []
         self.edge: Edge | None = None
         self.strays_s: deque[float] = deque(maxlen=1000)
         """When the latest impossible power readings came."""
@@ -99,13 +101,13 @@ class Trace:
 
     def _halve_power(self) -> None:
         """Bound the memory of a run that lasts hours, keeping its integral."""
-        curve = Curve(np.array(self._t_s), np.array(self._power_w), True)
+        curve = PowerCurve(np.array(self._t_s), np.array(self._power_w), True)
         kept_s = np.linspace(curve.t_s[0], curve.t_s[-_KEPT_IN_FULL], MOST_POWER_SAMPLES // 2)
         means_w = np.diff(np.interp(kept_s, curve.t_s, curve._energy_j)) / np.diff(kept_s)
         self._t_s = array("d", kept_s.tolist()) + self._t_s[1 - _KEPT_IN_FULL :]
         self._power_w = array("d", [self._power_w[0], *means_w.tolist()]) + self._power_w[1 - _KEPT_IN_FULL :]
 
-    def add_state(self, state: State) -> None:
+    def add_state(self, state: GpuState) -> None:
         self.states.append(state)
         if len(self.states) > MOST_STATES:
             del self.states[1:-100:2]
@@ -116,14 +118,14 @@ class Trace:
         del self.states[: bisect_left(self.states, t_s, key=_time)]
         del self.readings[: bisect_left(self.readings, t_s, key=_time)]
 
-    def states_between(self, start_s: float, end_s: float) -> list[State]:
+    def states_between(self, start_s: float, end_s: float) -> list[GpuState]:
         return self.states[bisect_left(self.states, start_s, key=_time) : bisect_right(self.states, end_s, key=_time)]
 
-    def readings_between(self, start_s: float, end_s: float) -> list[Reading]:
+    def readings_between(self, start_s: float, end_s: float) -> list[CounterReading]:
         low = bisect_left(self.readings, start_s, key=_time)
         return self.readings[low : bisect_left(self.readings, end_s, key=_time)]
 
-    def curve(self, start_s: float, end_s: float, margin_s: float = 3.0) -> Curve | None:
+    def curve(self, start_s: float, end_s: float, margin_s: float = 3.0) -> PowerCurve | None:
         """Power around a window: the driver's buffer where it covers the window, with polls filling its gaps."""
         low, high = bisect_left(self._t_s, start_s - margin_s), bisect_right(self._t_s, end_s + margin_s)
         if margin_s:
@@ -140,9 +142,9 @@ class Trace:
             fill = polled[wide & (polled[:, 0] > t_s[0]) & (polled[:, 0] < t_s[-1])]
             t_s, power_w = np.concatenate((t_s, fill[:, 0])), np.concatenate((power_w, fill[:, 1]))
             order = np.argsort(t_s, kind="stable")
-            return Curve(t_s[order], power_w[order], True)
+            return PowerCurve(t_s[order], power_w[order], True)
         covered = len(polled) and polled[0, 0] < end_s + 0.5 and polled[-1, 0] > start_s - 0.5
-        return Curve(polled[:, 0], polled[:, 1], False) if covered else None
+        return PowerCurve(polled[:, 0], polled[:, 1], False) if covered else None
 
     def samples(self, gpu: int, origin_s: float, start_s: float, end_s: float) -> Iterator[Sample]:
         """One row per power sample. A state or a counter reading rides on the first row after it."""
@@ -153,7 +155,7 @@ class Trace:
             if curve
             else ((state.t_s, None) for state in states)
         )
-        events: list[State | Reading] = [*states, *(r for r in self.readings if start_s <= r.t_s <= end_s)]
+        events: list[GpuState | CounterReading] = [*states, *(r for r in self.readings if start_s <= r.t_s <= end_s)]
         riders = iter(sorted(events, key=_time))
         rider = next(riders, None)
         last_us = None
@@ -161,7 +163,7 @@ class Trace:
             state = _NO_STATE
             energy_mj = None
             while rider and rider.t_s <= t_s:
-                if isinstance(rider, State):
+                if isinstance(rider, GpuState):
                     state = rider
                 else:
                     energy_mj = round(rider.energy_j * 1000)
@@ -180,3 +182,31 @@ class Trace:
                     energy_mj,
                 )
             last_us = t_us
+
+
+class TraceForm(StrEnum):
+    CSV = auto()
+    WATTS = auto()
+
+
+def sample_row(sample: Sample) -> dict[str, float | None]:
+    power_w = None if sample.power_mw is None else sample.power_mw / 1000
+    values = (sample.gpu, sample.t_us / 1e6, power_w, *sample[3:])
+    return dict(zip(COLUMNS, values, strict=True))
+
+
+def write_trace(path: Path, samples: Iterable[Sample], form: str) -> None:
+    """Write "csv", or "watts": bare numbers, one column for each GPU."""
+    if form not in tuple(TraceForm):
+        raise InputError(f"A trace is written as 'csv' or 'watts', not {form!r}.")
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        if form == TraceForm.CSV:
+            writer.writerow(COLUMNS)
+            writer.writerows(sample_row(sample).values() for sample in samples)
+            return
+        columns = defaultdict(list)
+        for sample in samples:
+            if sample.power_mw is not None:
+                columns[sample.gpu].append(sample.power_mw / 1000)
+        writer.writerows(zip(*columns.values(), strict=False))

@@ -98,13 +98,13 @@ class Dot:
 
 
 @dataclass
-class Series:
+class ChartSeries:
     name: str
     look: Look
     dots: list[Dot] = field(default_factory=list)
 
 
-class Level(NamedTuple):
+class RuleLine(NamedTuple):
     """A line across a panel, at a value of `channel`."""
 
     value: float
@@ -158,7 +158,7 @@ class Pen:
         self._dashes = {"type": "rule", "strokeDash": [6 * unit, 3 * unit], **self._stroke}
         self._dots = {"type": "rule", "strokeDash": [1.8 * unit, 1.8 * unit], "strokeWidth": 1.8 * unit}
 
-    def _levels(self, levels: Sequence[Level]) -> list[Json]:
+    def _levels(self, levels: Sequence[RuleLine]) -> list[Json]:
         layers = []
         for level in levels:
             mark = self._dots | {"color": VERMILION} if level.is_limit else self._dashes | {"color": level.colour}
@@ -166,7 +166,9 @@ class Pen:
             layers += _layer([row], mark, **{level.channel: level.channel}, tooltip=_tips(**{level.channel: "at"}))
         return layers
 
-    def curves(self, series: Sequence[Series], levels: Sequence[Level], y_title: str, lines: bool = True) -> list[Json]:
+    def curves(
+        self, series: Sequence[ChartSeries], levels: Sequence[RuleLine], y_title: str, lines: bool = True
+    ) -> list[Json]:
         rows = [
             {name: value for name, value in vars(dot).items() if value is not None and value is not False}
             | {"series": place, **one.look._asdict(), "fill": "white" if dot.breaks_limit else one.look.colour}
@@ -208,7 +210,7 @@ class Pen:
         ends = [{"x": value, "y": value} for value in (low, high)]
         return _layer(ends, self._dashes | {"type": "line", "color": GREY, "clip": True}, x="x", y="y")
 
-    def keys(self, series: Sequence[Series], levels: Sequence[Level], lines: bool = True) -> list[Key]:
+    def keys(self, series: Sequence[ChartSeries], levels: Sequence[RuleLine], lines: bool = True) -> list[Key]:
         """For every series that has a name, and for each kind of mark in use."""
         named = {one.name: one.look for one in series}
         keys = []

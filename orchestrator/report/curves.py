@@ -6,15 +6,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from orchestrator.analysis.quantities import TIME
-from orchestrator.analysis.summary import Summary, change_pct, saving_pct
+from orchestrator.answers.quantities import TIME
+from orchestrator.answers.summary import Summary, change_pct, saving_pct
 from orchestrator.knobs import Knob, every_knob
 from orchestrator.records import Json
 from orchestrator.report import charts
-from orchestrator.report.charts import Dot, Level, Pen, Series
+from orchestrator.report.charts import ChartSeries, Dot, Pen, RuleLine
 from orchestrator.report.layout import Drawing, Key, Panel
-from orchestrator.report.selection import place_text, value_text
-from orchestrator.report.subject import BY_SWEEP, NO_PANELS, VARIATION, Measure, Reading, Subject, View, drawable
+from orchestrator.report.subject import (
+    BY_SWEEP,
+    NO_PANELS,
+    VARIATION,
+    Plotted,
+    PlottedValue,
+    Subject,
+    View,
+    drawable,
+    place_text,
+    value_text,
+)
 
 MOST_LINES = 12
 """In one panel."""
@@ -191,17 +201,17 @@ class Arrangement:
         ]
         return ", ".join(filter(None, parts)) or _not_set(self._naming)
 
-    def series(self, line: Line) -> Series:
+    def series(self, line: Line) -> ChartSeries:
         has_front = not all(dot.joined for dot in line.dots)
         dots = [
             dot
             for place, dot in enumerate(line.dots)
             if place % self._stride == 0 or dot.winner or dot.baseline or (has_front and dot.joined)
         ]
-        return Series(self._name(line), self._looks.get(self._name(line), charts.BASELINE_LOOK), dots)
+        return ChartSeries(self._name(line), self._looks.get(self._name(line), charts.BASELINE_LOOK), dots)
 
     def drawing(
-        self, titles: tuple[str, str], levels_of: Callable[[list[Line]], list[Level]], view: View, one_scale: bool
+        self, titles: tuple[str, str], levels_of: Callable[[list[Line]], list[RuleLine]], view: View, one_scale: bool
     ) -> Drawing:
         pen = Pen(view.style)
         series = {title: list(map(self.series, lines)) for title, lines in self.panels.items()}
@@ -251,7 +261,7 @@ def _along(axis: str, key: str, normalised: bool) -> Callable[[Subject, Summary]
     return dot_of
 
 
-def curve(subjects: Sequence[Subject], axis: str, measure: Measure, view: View) -> Drawn | None:
+def curve(subjects: Sequence[Subject], axis: str, measure: Plotted, view: View) -> Drawn | None:
     key = measure.key
     units = {subject.measures[key].unit for subject in subjects if key in subject.measures}
     normalised = key != VARIATION and (view.normalise or len(units) > 1)
@@ -260,14 +270,14 @@ def curve(subjects: Sequence[Subject], axis: str, measure: Measure, view: View) 
     scaled = None if normalised or key == VARIATION else key
     arranged = Arrangement(subjects, lines, view, scaled)
 
-    def levels_of(some: list[Line]) -> list[Level]:
-        levels = [Level(100, "baseline")] if normalised else []
+    def levels_of(some: list[Line]) -> list[RuleLine]:
+        levels = [RuleLine(100, "baseline")] if normalised else []
         for line in some:
             levels += line.subject.limits(key, line.baseline, normalised)
             if not normalised and line.baseline and (level := line.subject.reading(line.baseline, key)):
                 alone = len(some) > 1 and sum(other.baseline is line.baseline for other in some) == 1
                 colour = arranged.series(line).look.colour if alone else charts.BLACK
-                levels.append(Level(level.value, str(line.baseline.point), colour))
+                levels.append(RuleLine(level.value, str(line.baseline.point), colour))
         return levels
 
     titles = axis_title(axis), f"{measure.name} (% of baseline)" if normalised else measure.title
@@ -302,7 +312,7 @@ def _trade(subject: Subject, summary: Summary) -> Dot | None:
     slowdown, saving = drawable(change_pct(summary, baseline, TIME)), drawable(saving_pct(summary, baseline))
     if slowdown is None or saving is None:
         return None
-    return subject.dot(summary, slowdown, Reading(saving))
+    return subject.dot(summary, slowdown, PlottedValue(saving))
 
 
 def pareto(subjects: Sequence[Subject], view: View) -> Drawn | None:
@@ -321,9 +331,11 @@ def pareto(subjects: Sequence[Subject], view: View) -> Drawn | None:
     for line in lines:
         line.dots = [dot for dot in line.dots if float(dot.x) <= reach_pct]
 
-    def levels_of(some: list[Line]) -> list[Level]:
+    def levels_of(some: list[Line]) -> list[RuleLine]:
         limited = [(line.subject, line.subject.goal.max_slowdown_pct) for line in some]
-        return [Level(pct, one.slowdown_label(), is_limit=True, channel="x") for one, pct in limited if pct is not None]
+        return [
+            RuleLine(pct, one.slowdown_label(), is_limit=True, channel="x") for one, pct in limited if pct is not None
+        ]
 
     arranged = Arrangement(subjects, lines, view, None)
     drawing = arranged.drawing(("Slowdown (%)", "Energy saving (%)"), levels_of, view, True)

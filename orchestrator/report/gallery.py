@@ -6,18 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from orchestrator.analysis.answer import Recommendation
-from orchestrator.analysis.fleet import Fleet
-from orchestrator.analysis.quantities import ENERGY, OURS, number
+from orchestrator.answers.answer import Recommendation
+from orchestrator.answers.fleet import Fleet
+from orchestrator.answers.quantities import ENERGY, OURS, number
 from orchestrator.errors import InputError, suggest
 from orchestrator.knobs import Knob, every_knob
 from orchestrator.report import charts, curves
-from orchestrator.report.charts import Chart, Dot, Look, Pen, Series
+from orchestrator.report.charts import Chart, ChartSeries, Dot, Look, Pen
 from orchestrator.report.curves import Drawn, axis_title
 from orchestrator.report.layout import PLAIN, Caption, Drawing, Panel, Style
-from orchestrator.report.selection import Selection, place_text
-from orchestrator.report.subject import VARIATION, Subject, View
-from orchestrator.report.traces import Trace, Traces
+from orchestrator.report.subject import VARIATION, PointFilter, Subject, View, place_text
+from orchestrator.report.traces import RunTrace, Traces
 from orchestrator.results.loaded import Results
 
 SHORT_NAMES = {
@@ -32,7 +31,7 @@ MOST_RUNS = 1500
 CURVES, TRADE_OFF, TRACES, NOISE = "Curves", "Trade-off", "Power traces", "Variation and drift"
 
 
-class Offer(NamedTuple):
+class ChartOffer(NamedTuple):
     """A chart that is not drawn yet, and may prove empty."""
 
     name: str
@@ -69,7 +68,7 @@ def _heat_map(subject: Subject, across: Knob, up: Knob, view: View) -> Drawn | N
     return Drawn(drawing, f"Energy by {across.label} and {up.label}", notes)
 
 
-def _scatter(series: list[Series], x_title: str, y_title: str, view: View) -> Drawing:
+def _scatter(series: list[ChartSeries], x_title: str, y_title: str, view: View) -> Drawing:
     pen = Pen(view.style)
     series = [one for one in series if one.dots]
     dots = [dot for one in series for dot in one.dots]
@@ -79,7 +78,10 @@ def _scatter(series: list[Series], x_title: str, y_title: str, view: View) -> Dr
 
 
 def _cards(fleet: Fleet, view: View) -> Drawn | None:
-    usual, outlying = Series("card", Look(charts.GREY, "circle")), Series("outlier", Look(charts.VERMILION, "square"))
+    usual, outlying = (
+        ChartSeries("card", Look(charts.GREY, "circle")),
+        ChartSeries("outlier", Look(charts.VERMILION, "square")),
+    )
     for card in fleet.cards:
         if card.energy_pct is not None:
             (outlying if card.outlying else usual).dots.append(Dot(card.time_pct, card.energy_pct, card.name))
@@ -98,7 +100,10 @@ def _drift_notes(recommendation: Recommendation | None) -> list[str]:
 
 def _runs_in_order(subject: Subject, view: View) -> Drawn | None:
     order = {run.id: place for place, run in enumerate(subject.results.attempts, 1)}
-    others, baseline = Series("other settings", Look(charts.GREY, "circle")), Series("baseline", charts.BASELINE_LOOK)
+    others, baseline = (
+        ChartSeries("other settings", Look(charts.GREY, "circle")),
+        ChartSeries("baseline", charts.BASELINE_LOOK),
+    )
     for summary in subject.places:
         mean_j = summary.mean_of(ENERGY)
         for run, quantities in zip(summary.runs + summary.outliers, summary.each + summary.outlying, strict=True):
@@ -116,13 +121,13 @@ def _runs_in_order(subject: Subject, view: View) -> Drawn | None:
     return Drawn(drawing, "Run-to-run variation", notes)
 
 
-def _answer_and_baseline(subject: Subject) -> list[Trace]:
+def _answer_and_baseline(subject: Subject) -> list[RunTrace]:
     if not subject.places:
         return []
     shown = next(filter(subject.wins, subject.places), next(iter(subject.places)))
-    traces = [Trace(subject, shown.runs[-1], "best")] if subject.wins(shown) and not shown.baseline else []
+    traces = [RunTrace(subject, shown.runs[-1], "best")] if subject.wins(shown) and not shown.baseline else []
     if baseline := subject.baseline_of(shown):
-        traces.append(Trace(subject, baseline.runs[-1], "baseline"))
+        traces.append(RunTrace(subject, baseline.runs[-1], "baseline"))
     return traces
 
 
@@ -139,62 +144,66 @@ class Catalogue:
         self._knobs = [knob for name, knob in knobs.items() if name in axes]
         self._axes = sorted(axes, key=lambda axis: (axis in view.panels, axis not in knobs))
 
-    def _curves(self, variation: bool) -> Iterator[Offer]:
+    def _curves(self, variation: bool) -> Iterator[ChartOffer]:
         measures = {key: one for subject in reversed(self._subjects) for key, one in subject.measures.items()}
         for (place, axis), measure in itertools.product(enumerate(self._axes), measures.values()):
             if (measure.key == VARIATION) == variation:
                 usual = measure.usual and place < (1 if variation else MOST_AXES)
                 draw = partial(curves.curve, self._subjects, axis, measure, self._view)
-                yield Offer(f"{measure.key.removeprefix(OURS)}-vs-{axis}", NOISE if variation else CURVES, draw, usual)
+                yield ChartOffer(
+                    f"{measure.key.removeprefix(OURS)}-vs-{axis}", NOISE if variation else CURVES, draw, usual
+                )
 
-    def _trade_offs(self) -> Iterator[Offer]:
+    def _trade_offs(self) -> Iterator[ChartOffer]:
         if self._knobs:
-            yield Offer("pareto", TRADE_OFF, partial(curves.pareto, self._subjects, self._view))
+            yield ChartOffer("pareto", TRADE_OFF, partial(curves.pareto, self._subjects, self._view))
         for across, up in itertools.combinations(self._knobs, 2):
             if self._lone:
                 draw = partial(_heat_map, self._lone, across, up, self._view)
-                yield Offer(f"heat-{across.name}-{up.name}", TRADE_OFF, draw)
+                yield ChartOffer(f"heat-{across.name}-{up.name}", TRADE_OFF, draw)
         for knob in self._knobs:
-            yield Offer(f"achieved-{knob.name}", TRADE_OFF, partial(curves.achieved, self._subjects, knob, self._view))
+            yield ChartOffer(
+                f"achieved-{knob.name}", TRADE_OFF, partial(curves.achieved, self._subjects, knob, self._view)
+            )
 
-    def _trace_of(self, run_id: int) -> Trace:
+    def _trace_of(self, run_id: int) -> RunTrace:
         for subject in self._subjects:
             for run in subject.results.attempts:
                 if run.id == run_id:
-                    if not (trace := Trace(subject, run)).gpus:
+                    if not (trace := RunTrace(subject, run)).gpus:
                         raise InputError(f"--run: run {run_id} has no power samples, so it has no trace.")
                     return trace
         raise InputError(f"--run: there is no run {run_id} here. `sweepctl export --all` lists each run_id.")
 
-    def _traces(self) -> Iterator[Offer]:
+    def _traces(self) -> Iterator[ChartOffer]:
         asked_for = list(map(self._trace_of, dict.fromkeys(self._view.run_ids)))
         usual = [trace for subject in self._subjects for trace in _answer_and_baseline(subject)]
         together = Traces(asked_for or usual, self._view.style)
         alone = [
-            Offer(f"trace-{trace.role or f'run-{trace.run.id}'}", TRACES, partial(together.one, trace))
+            ChartOffer(f"trace-{trace.role or f'run-{trace.run.id}'}", TRACES, partial(together.one, trace))
             for trace in together.traces
             if asked_for or self._lone
         ]
-        overlaid = Offer("traces", TRACES, together.overlaid)
+        overlaid = ChartOffer("traces", TRACES, together.overlaid)
         yield from [overlaid, *alone] if asked_for else [*alone, overlaid]
-        yield Offer("ramps", TRACES, together.ramps)
+        yield ChartOffer("ramps", TRACES, together.ramps)
 
-    def _noise(self) -> Iterator[Offer]:
+    def _noise(self) -> Iterator[ChartOffer]:
         if self._lone and self._fleet and len(self._lone.results.sweeps) > 1:
-            yield Offer("cards", NOISE, partial(_cards, self._fleet, self._view))
+            yield ChartOffer("cards", NOISE, partial(_cards, self._fleet, self._view))
         if self._lone and len(self._lone.results.sweeps) == 1:
-            yield Offer("variation", NOISE, partial(_runs_in_order, self._lone, self._view))
+            yield ChartOffer("variation", NOISE, partial(_runs_in_order, self._lone, self._view))
         yield from self._curves(variation=True)
 
     @cached_property
-    def _offers(self) -> dict[str, Offer]:
+    def _offers(self) -> dict[str, ChartOffer]:
         traces = list(self._traces())
         others = [*self._curves(variation=False), *self._trade_offs(), *traces, *self._noise()]
         if self._view.run_ids:
             others = [*traces, *(offer._replace(usual=False) for offer in others if offer.section != TRACES)]
         return {charts.file_name(SHORT_NAMES.get(offer.name, offer.name)): offer for offer in others}
 
-    def _pooling_notes(self, offer: Offer) -> list[str]:
+    def _pooling_notes(self, offer: ChartOffer) -> list[str]:
         studies = [subject.results.sweeps for subject in self._subjects if len(subject.results.sweeps) > 1]
         if not studies or offer.section == NOISE:
             return []
@@ -239,7 +248,7 @@ class Gallery:
         self._fleet = fleet
 
     def subject(self, label: str) -> Subject:
-        return Subject(label, self._results, self._recommendation, Selection())
+        return Subject(label, self._results, self._recommendation, PointFilter())
 
     def draw(self, style: Style = PLAIN) -> list[Chart]:
         return list(Catalogue([self.subject(self._results.sweep.name)], View(style=style), self._fleet).usual())

@@ -8,15 +8,15 @@ from datetime import UTC, datetime
 import jinja2
 from markupsafe import Markup
 
-from orchestrator.analysis.answer import Answer, Recommendation, gpus_of
-from orchestrator.analysis.caveats import ORIGINS
-from orchestrator.analysis.compare import Comparison
-from orchestrator.analysis.fleet import Fleet
-from orchestrator.analysis.goal import goal_text
-from orchestrator.analysis.quantities import ENERGY
-from orchestrator.analysis.summary import typical_spread
+from orchestrator.answers.answer import Answer, Recommendation, gpus_of
+from orchestrator.answers.caveats import ORIGINS
+from orchestrator.answers.compare import Comparison
+from orchestrator.answers.fleet import Fleet
+from orchestrator.answers.goal import goal_text
+from orchestrator.answers.quantities import ENERGY
+from orchestrator.answers.summary import typical_spread
 from orchestrator.errors import SweepctlWarning
-from orchestrator.report import rendering, study_tables, tables, wording
+from orchestrator.report import rendering, study_tables, tables
 from orchestrator.report.charts import Chart
 from orchestrator.report.tables import Table
 from orchestrator.results.loaded import Results
@@ -88,10 +88,10 @@ def report_page(
         goal=recommendation and goal_text(recommendation.goal),
         found=recommendation and recommendation.found,
         exec_line=recommendation and recommendation.exec_line,
-        basis=answer.winner and wording.basis(answer.winner),
+        basis=answer.winner and tables.basis(answer.winner),
         fleet_lines=study_tables.fleet_lines(fleet) if fleet else [],
         winner=answer.winner,
-        notes=[note for note in wording.notes(answer) if note != banner],
+        notes=[note for note in tables.notes(answer) if note != banner],
         answer_tables=answer_tables,
         charts=charts,
         unfolded_tables=[tables.phase_times(summaries), tables.excluded(results.tally)],

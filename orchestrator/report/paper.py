@@ -1,24 +1,163 @@
-"""Tables for a paper: few columns, each with its unit, and notes that say what they show."""
+"""Tables for a paper, as booktabs `tabular`s that plain pdflatex compiles: few columns, with units and notes."""
 
 import itertools
+import math
 import textwrap
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from orchestrator.analysis import effects
-from orchestrator.analysis.answer import Basis, Effect, Estimate
-from orchestrator.analysis.goal import goal_text
-from orchestrator.analysis.quantities import ENERGY, POWER, TIME, unit_of_work
-from orchestrator.analysis.summary import Summary
+from orchestrator.answers import effects
+from orchestrator.answers.answer import Basis, Effect, Estimate
+from orchestrator.answers.goal import goal_text
+from orchestrator.answers.quantities import ENERGY, POWER, TIME, unit_of_work
+from orchestrator.answers.summary import Summary
 from orchestrator.knobs import every_knob
 from orchestrator.records import Json, Origin
-from orchestrator.report import latex
-from orchestrator.report.latex import Cell, Column, Number
-from orchestrator.report.selection import place_text, value_text
-from orchestrator.report.subject import Subject, warnings_of
+from orchestrator.report.subject import Subject, place_text, value_text, warnings_of
 
+SIGNIFICANT_DIGITS = 3
+MOST_DECIMALS = 6
+LARGEST_PLAIN = 1e9
+SPELLINGS = {
+    **{character: f"\\{character}" for character in "#%&_{}"},
+    # These are missing from LaTeX's default fonts, or stand for other glyphs there.
+    **{character: rf"\texttt{{\char{ord(character)}}}" for character in '"~^`'},
+    "$": r"{\upshape\char36}",
+    "\\": r"$\backslash$",
+    "<": "$<$",
+    ">": "$>$",
+    "|": "$|$",
+    # At the start of a row, these would be taken for options of the line break before it.
+    "[": "{[}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "×": r"$\times$",
+    "°": r"$^\circ$",
+    "µ": r"$\mu$",
+    "²": "$^2$",
+    "–": "--",
+    "—": "---",
+    "ß": r"\ss{}",
+    "ø": r"\o{}",
+    "Ø": r"\O{}",
+    "æ": r"\ae{}",
+    "Æ": r"\AE{}",
+    "ł": r"\l{}",
+    "Ł": r"\L{}",
+}
+ACCENTS = {
+    "\u0300": "`", "\u0301": "'", "\u0302": "^", "\u0303": "~", "\u0308": '"', "\u030a": "r", "\u030c": "v",
+    "\u0327": "c",
+}  # fmt: skip
 NOTE_CHARACTERS = 90
 MARKS: dict[str, str] = {Origin.SIMULATED: "Simulated", Origin.REPLAYED: "Replayed", Origin.IMPORTED: "Imported"}
+
+
+class Number(NamedTuple):
+    value: float
+    half_width: float | None = None
+
+
+Cell = Number | str | None
+
+
+class PaperColumn(NamedTuple):
+    name: str
+    unit: str
+    cells: Sequence[Cell]
+    decimals: int | None = None
+    """By default, enough for its smallest number."""
+    exact: bool = False
+    """Its numbers are the job's own, such as accuracies, and two that differ must not be printed alike."""
+
+
+def _character(character: str) -> str:
+    if character in SPELLINGS:
+        return SPELLINGS[character]
+    if character.isascii() and character.isprintable():
+        return character
+    decomposed = unicodedata.normalize("NFD", character)
+    letter, mark = decomposed[0], decomposed[1:]
+    if letter.isascii() and mark in ACCENTS:
+        return f"\\{ACCENTS[mark]}{{{letter}}}"
+    return rf"\texttt{{U+{ord(character):04X}}}"
+
+
+def escaped(text: str) -> str:
+    """A character that pdflatex has no glyph for is given by its number."""
+    words = unicodedata.normalize("NFC", " ".join(text.split()))
+    return "".join(
+        "-{}" if character == "-" == following else _character(character)
+        for character, following in zip(words, f"{words} "[1:], strict=True)
+    )
+
+
+def _decimals(numbers: Sequence[Number]) -> int:
+    if all(isinstance(number.value, int) for number in numbers):
+        return 0
+    smallest = min((abs(number.value) for number in numbers if number.value), default=1.0)
+    decimals = SIGNIFICANT_DIGITS - 1 - math.floor(math.log10(smallest))
+    if widths := sorted(number.half_width for number in numbers if number.half_width):
+        # One more, where the usual interval would otherwise have no digit of its own.
+        decimals += 1 if widths[len(widths) // 2] < 10**-decimals else 0
+    return max(0, decimals)
+
+
+def _decimals_to_tell_apart(numbers: Sequence[Number], fewest: int) -> int:
+    values = {number.value for number in numbers}
+    most = max(fewest, MOST_DECIMALS)
+    distinct = len({round(value, most) for value in values})
+    return next(n for n in range(fewest, most + 1) if len({round(value, n) for value in values}) >= distinct)
+
+
+def _typeset_number(number: Number, decimals: int) -> str:
+    value, width = number.value, number.half_width
+    power = ""
+    if value and (decimals > MOST_DECIMALS or abs(value) >= LARGEST_PLAIN):
+        digits, _, exponent = f"{value:.{SIGNIFICANT_DIGITS - 1}e}".partition("e")
+        value, width = float(digits), width and width / abs(value) * abs(float(digits))
+        decimals, power = SIGNIFICANT_DIGITS - 1, rf" \times 10^{{{int(exponent)}}}"
+    text = f"{value:z.{min(decimals, MOST_DECIMALS)}f}"
+    if width and width < LARGEST_PLAIN:
+        # Rounded up, so that no interval looks narrower than it is.
+        text += rf" \pm {math.ceil(round(width * 10**decimals, 6)) / 10**decimals:.{decimals}f}"
+        text = f"({text})" if power else text
+    return f"${text}{power}$"
+
+
+def _cells(column: PaperColumn) -> list[str]:
+    numbers = [cell for cell in column.cells if isinstance(cell, Number)]
+    decimals = _decimals(numbers) if column.decimals is None else column.decimals
+    if column.exact:
+        decimals = _decimals_to_tell_apart(numbers, decimals)
+    return [
+        _typeset_number(cell, decimals) if isinstance(cell, Number) else "--" if cell is None else escaped(cell)
+        for cell in column.cells
+    ]
+
+
+def _row(cells: Sequence[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def tabular(columns: Sequence[PaperColumn], notes: Sequence[str] = (), group_starts: Collection[int] = ()) -> str:
+    """`group_starts` are the rows, counted from 0, that have a rule above them."""
+    sides = "".join("l" if any(isinstance(cell, str) for cell in column.cells) else "r" for column in columns)
+    lines = [r"% Needs \usepackage{booktabs}", rf"\begin{{tabular}}{{@{{}}{sides}@{{}}}}", r"\toprule"]
+    lines.append(_row([escaped(column.name) for column in columns]))
+    if any(column.unit for column in columns):
+        lines.append(_row([f"({escaped(column.unit)})" if column.unit else "" for column in columns]))
+    lines.append(r"\midrule")
+    for place, cells in enumerate(zip(*map(_cells, columns), strict=True)):
+        if place and place in group_starts:
+            lines.append(r"\midrule")
+        lines.append(_row(cells))
+    lines.append(r"\bottomrule")
+    lines += [
+        _row([rf"\multicolumn{{{len(columns)}}}{{@{{}}l@{{}}}}{{\footnotesize {escaped(note)}}}"]) for note in notes
+    ]
+    return "\n".join([*lines, r"\end{tabular}", ""])
 
 
 class Row(NamedTuple):
@@ -59,25 +198,25 @@ def _tabular(subjects: Sequence[Subject], rows: Sequence[Row], setting_title: st
     unit = units[0] if len(set(units)) == 1 else "unit"
     columns = []
     if len(subjects) > 1:
-        columns.append(Column("", "", [row.subject.label if at in starts else "" for at, row in enumerate(rows)]))
+        columns.append(PaperColumn("", "", [row.subject.label if at in starts else "" for at, row in enumerate(rows)]))
     for name in differing:
-        columns.append(Column(name, "", [value_text(r.params[name]) if name in r.params else None for r in rows]))
-    columns.append(Column(setting_title, "", [row.setting for row in rows]))
+        columns.append(PaperColumn(name, "", [value_text(r.params[name]) if name in r.params else None for r in rows]))
+    columns.append(PaperColumn(setting_title, "", [row.setting for row in rows]))
     if len(set(units)) > 1:
-        columns.append(Column("Unit", "", units))
+        columns.append(PaperColumn("Unit", "", units))
     columns += [
-        Column("Energy", f"J/{unit}", [row.energy_j for row in rows]),
-        Column("Time", f"s/{unit}", [row.time_s for row in rows]),
-        Column("Power", "W", [row.power_w for row in rows]),
-        Column("Saving", "%", [_percent(row.effect.saving) for row in rows], 1),
-        Column("Slowdown", "%", [_percent(row.effect.slowdown) for row in rows], 1),
+        PaperColumn("Energy", f"J/{unit}", [row.energy_j for row in rows]),
+        PaperColumn("Time", f"s/{unit}", [row.time_s for row in rows]),
+        PaperColumn("Power", "W", [row.power_w for row in rows]),
+        PaperColumn("Saving", "%", [_percent(row.effect.saving) for row in rows], 1),
+        PaperColumn("Slowdown", "%", [_percent(row.effect.slowdown) for row in rows], 1),
     ]
     said = [f"{subjects[0].label}."] if len(subjects) == 1 else []
     said += [*_origin_notes(subjects), *([f"At {held}."] if held else []), *notes]
     if any(isinstance(cell, Number) and cell.half_width for column in columns for cell in column.cells):
         said.append("±\N{NO-BREAK SPACE}gives 95% intervals.")
     lines = textwrap.wrap(" ".join(said), NOTE_CHARACTERS, break_on_hyphens=False)
-    return latex.tabular(columns, lines, starts if len(starts) < len(rows) else ())
+    return tabular(columns, lines, starts if len(starts) < len(rows) else ())
 
 
 def _point_row(subject: Subject, summary: Summary) -> Row:
@@ -147,7 +286,7 @@ def columns_of(subjects: Sequence[Subject], names: Sequence[str], rows: Sequence
         whole = name in knobs and all(value is None or value % 1 == 0 for value in values)
         decimals = 0 if whole else 1 if name.endswith("_pct") and name in headings else None
         title, own_unit = headings.get(name, (name, ""))
-        columns.append(Column(title, own_unit, list(map(_cell, values)), decimals, exact=name not in headings))
+        columns.append(PaperColumn(title, own_unit, list(map(_cell, values)), decimals, exact=name not in headings))
     sweeps = [row.get("sweep") for row in rows]
     starts = [at for at, (above, own) in enumerate(itertools.pairwise(sweeps), 1) if above != own]
-    return latex.tabular(columns, _origin_notes(subjects), starts if len(starts) + 1 < len(rows) else ())
+    return tabular(columns, _origin_notes(subjects), starts if len(starts) + 1 < len(rows) else ())

@@ -2,13 +2,13 @@
 
 from collections import Counter
 
-from orchestrator.analysis.advice import Advice
-from orchestrator.analysis.answer import Recommendation
-from orchestrator.analysis.budget import Budget
-from orchestrator.analysis.fleet import Card, Fleet
-from orchestrator.analysis.projection import Projection, Yearly
-from orchestrator.analysis.quantities import unit_of_work
-from orchestrator.analysis.study import card_names
+from orchestrator.answers.advice import Advice
+from orchestrator.answers.answer import Recommendation
+from orchestrator.answers.budget import Budget
+from orchestrator.answers.fleet import Fleet, FleetCard
+from orchestrator.answers.projection import Projection, Yearly
+from orchestrator.answers.quantities import unit_of_work
+from orchestrator.answers.study import card_names
 from orchestrator.records import Params, params_text
 from orchestrator.report.tables import Cell, Table, answers
 from orchestrator.units import number_text, percent_text
@@ -40,7 +40,7 @@ def cards_by_setting(recommendation: Recommendation) -> Table:
     return Table("The best for each card; `sweepctl show` names them", ["setting", "cards"], rows)
 
 
-def _card_row(card: Card) -> list[Cell]:
+def _card_row(card: FleetCard) -> list[Cell]:
     reading = card.reading
     readings = reading.time_s, reading.power_w, reading.achieved_mhz, reading.temperature_c
     return [card.name, _signed(card.time_pct), _signed(card.energy_pct), *readings, card.cause if card.outlying else ""]

@@ -1,27 +1,33 @@
-"""One sweep or study as charts see it: its points, what can be drawn of them, its answer and its limits."""
+"""The sweeps that a chart or table is of: each one's label, chosen points, and what can be drawn of them."""
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from orchestrator.analysis import effects, finite
-from orchestrator.analysis.answer import Recommendation, Winner, title_of
-from orchestrator.analysis.contest import Contest
-from orchestrator.analysis.goal import goal_of, limits_of
-from orchestrator.analysis.intervals import relative_variance
-from orchestrator.analysis.points import comparisons
-from orchestrator.analysis.quantities import ENERGY, OURS, POWER, TIME, number, unit_of_work
-from orchestrator.analysis.study import card_names
-from orchestrator.analysis.summary import Summary, baselines, metric_names
-from orchestrator.records import Json, Params
-from orchestrator.report.charts import Dot, Level
+from orchestrator import units
+from orchestrator.answers import effects, finite
+from orchestrator.answers.answer import Recommendation, Winner, gpus_of, title_of
+from orchestrator.answers.contest import Contest
+from orchestrator.answers.goal import goal_of, limits_of
+from orchestrator.answers.intervals import relative_variance
+from orchestrator.answers.points import comparisons
+from orchestrator.answers.quantities import ENERGY, OURS, POWER, TIME, number, unit_of_work
+from orchestrator.answers.study import card_names
+from orchestrator.answers.summary import Summary, baselines, metric_names
+from orchestrator.errors import InputError, suggest
+from orchestrator.knobs import every_knob
+from orchestrator.records import Json, Params, Point, Scalar
+from orchestrator.report.charts import Dot, RuleLine
 from orchestrator.report.layout import Style
-from orchestrator.report.selection import Selection, coordinates
 from orchestrator.results.loaded import Results
 from orchestrator.spec.model import ENERGY_PER_TOKEN, Goal
 
+UNSET = "unset"
+"""Stands for a knob that was left as it was found."""
+VALUES_LISTED = 12
 EFFICIENCY = OURS + "work-per-joule"
 VARIATION = OURS + "run-variation"
 RATES = {"gflops": "GFLOP", "gbytes_per_s": "GB", "units_per_s": None}
@@ -35,6 +41,68 @@ BOUND = re.compile(r"\s*(\w+)\s*[<>]=?\s*(-?\d+\.?\d*(?:e[+-]?\d+)?)\s*")
 """A rule that is a line on a chart."""
 
 
+def coordinates(point: Point) -> Json:
+    return point.setting.to_json() | point.params
+
+
+def value_text(value: Scalar | None) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    return UNSET if value is None else str(value)
+
+
+def place_text(values: Json) -> str:
+    """Such as "300 W, n=512". Knobs that are not set are not named."""
+    knobs = {knob.name: knob for knob in every_knob()}
+    return ", ".join(
+        knobs[name].text(value) if name in knobs else f"{name}={value_text(value)}"
+        for name, value in values.items()
+        if value is not None
+    )
+
+
+def _means(text: str, name: str, value: Scalar | None) -> bool:
+    if text in (value_text(value), str(value)):
+        return True
+    number = units.finite(text)
+    for knob in every_knob():
+        if knob.name == name:
+            with contextlib.suppress(ValueError):
+                number = knob.parse(text)
+    return number is not None and not isinstance(value, bool) and number == value
+
+
+@dataclass(frozen=True)
+class PointFilter:
+    wanted: Mapping[str, list[Scalar | None]] = field(default_factory=dict)
+
+    @classmethod
+    def among(cls, points: Sequence[Point], pairs: Sequence[tuple[str, str]]) -> Self:
+        """From names, each with one value or several between commas. Every one must occur among the points."""
+        places = [coordinates(point) for point in points] if pairs else []
+        names = {name for place in places for name, value in place.items() if value is not None}
+        wanted: dict[str, list[Scalar | None]] = {}
+        for name, listed in pairs:
+            if name not in names:
+                raise InputError(f"--where: no point has {name!r}. {suggest(name, names)}")
+            values = list(dict.fromkeys(place[name] for place in places if name in place))
+            for text in [listed] if listed in values else listed.split(","):
+                if not (found := [value for value in values if _means(text.strip(), name, value)]):
+                    known = units.some_of(list(map(value_text, values)), VALUES_LISTED)
+                    raise InputError(f"--where: no point has {name}={text}. Choose from: {known}.")
+                wanted.setdefault(name, []).extend(found)
+        return cls(wanted)
+
+    def keeps(self, place: Json, baseline: bool) -> bool:
+        """A baseline stays whatever its setting, since the other points are judged against it."""
+        exempt = {knob.name for knob in every_knob()} if baseline else ()
+        return all(
+            place[name] in values for name, values in self.wanted.items() if name in place and name not in exempt
+        )
+
+
 @dataclass(frozen=True)
 class View:
     """What to draw, and how."""
@@ -46,7 +114,7 @@ class View:
     style: Style = field(default_factory=Style)
 
 
-class Measure(NamedTuple):
+class Plotted(NamedTuple):
     key: str
     name: str
     unit: str = ""
@@ -58,7 +126,7 @@ class Measure(NamedTuple):
         return f"{self.name} ({self.unit})" if self.unit else self.name
 
 
-class Reading(NamedTuple):
+class PlottedValue(NamedTuple):
     value: float
     low: float | None = None
     high: float | None = None
@@ -68,12 +136,12 @@ def drawable(value: float | None) -> float | None:
     return value if value is not None and abs(value) < LARGEST_DRAWN else None
 
 
-def _divided(amount: float | None, cost: Reading | None) -> Reading | None:
+def _divided(amount: float | None, cost: PlottedValue | None) -> PlottedValue | None:
     if not amount or cost is None or cost.value <= 0:
         return None
     if cost.low is None or cost.high is None or cost.low <= 0:
-        return Reading(amount / cost.value)
-    return Reading(amount / cost.value, amount / cost.high, amount / cost.low)
+        return PlottedValue(amount / cost.value)
+    return PlottedValue(amount / cost.value, amount / cost.high, amount / cost.low)
 
 
 class Subject:
@@ -82,7 +150,7 @@ class Subject:
         label: str,
         results: Results,
         recommendation: Recommendation | None,
-        selection: Selection,
+        selection: PointFilter,
         each_group: bool = False,
     ) -> None:
         """With `each_group`, as for --per, every group's answer counts although there is one overall."""
@@ -176,18 +244,18 @@ class Subject:
         return self.recommendation.warnings if self.recommendation else []
 
     @cached_property
-    def measures(self) -> dict[str, Measure]:
+    def measures(self) -> dict[str, Plotted]:
         unit = unit_of_work(self.results.sweep)
         found = [
-            Measure(ENERGY, "Energy", f"J/{unit}"),
-            Measure(TIME, "Time", f"s/{unit}"),
-            Measure(POWER, "Power", "W"),
+            Plotted(ENERGY, "Energy", f"J/{unit}"),
+            Plotted(TIME, "Time", f"s/{unit}"),
+            Plotted(POWER, "Power", "W"),
         ]
         units = "units of work" if unit == "unit of work" else plural(unit)
         counted = (RATES[self._rate] if self._rate else None) or units
         if self._rate:
-            found.append(Measure(self._rate, "Throughput", f"{counted}/s"))
-        found.append(Measure(EFFICIENCY, "Work per joule", f"{counted}/J"))
+            found.append(Plotted(self._rate, "Throughput", f"{counted}/s"))
+        found.append(Plotted(EFFICIENCY, "Work per joule", f"{counted}/J"))
         declared = [
             name for name in self._metrics if name in self.results.sweep.spec.get("workload", {}).get("metrics", ())
         ]
@@ -195,10 +263,10 @@ class Subject:
         usual = {*declared[:MOST_OWN_METRICS], *in_goal}
         for name in self._metrics:
             if name == ENERGY_PER_TOKEN:
-                found.append(Measure(name, "Energy per token", "J/token"))
+                found.append(Plotted(name, "Energy per token", "J/token"))
             elif name != self._rate:
-                found.append(Measure(name, name, usual=name in usual))
-        found.append(Measure(VARIATION, "Variation in energy", "CV, %"))
+                found.append(Plotted(name, name, usual=name in usual))
+        found.append(Plotted(VARIATION, "Variation in energy", "CV, %"))
         return {measure.key: measure for measure in found}
 
     def _work(self, summary: Summary) -> float | None:
@@ -209,18 +277,18 @@ class Subject:
         amounts = [rate * time_s for rate, time_s in pairs if rate and time_s and drawable(rate * time_s)]
         return finite.mean(amounts) if amounts else None
 
-    def _absolute(self, summary: Summary, key: str) -> Reading | None:
+    def _absolute(self, summary: Summary, key: str) -> PlottedValue | None:
         if key == EFFICIENCY:
             return _divided(self._work(summary), self._absolute(summary, ENERGY))
         if key == VARIATION:
             variance = relative_variance(summary.every_value(ENERGY))
-            return None if variance is None else Reading(100 * variance**0.5)
+            return None if variance is None else PlottedValue(100 * variance**0.5)
         if (mean := summary.mean_of(key)) is None:
             return None
         width = summary.half_width(key)
-        return Reading(mean, mean - width, mean + width) if width else Reading(mean)
+        return PlottedValue(mean, mean - width, mean + width) if width else PlottedValue(mean)
 
-    def _relative(self, summary: Summary, key: str) -> Reading | None:
+    def _relative(self, summary: Summary, key: str) -> PlottedValue | None:
         """In percent of the baseline, with the baseline's own uncertainty in the interval."""
         if (baseline := self.baseline_of(summary)) is None:
             return None
@@ -228,14 +296,16 @@ class Subject:
             return _divided(100 * 100, self._relative(summary, ENERGY))
         change = effects.change(summary, baseline, key)
         return (
-            None if change.pct is None else Reading(*(100 + pct for pct in (change.pct, *(change.interval_pct or ()))))
+            None
+            if change.pct is None
+            else PlottedValue(*(100 + pct for pct in (change.pct, *(change.interval_pct or ()))))
         )
 
-    def reading(self, summary: Summary, key: str, normalised: bool = False) -> Reading | None:
+    def reading(self, summary: Summary, key: str, normalised: bool = False) -> PlottedValue | None:
         found = self._relative(summary, key) if normalised else self._absolute(summary, key)
         return found if found and drawable(found.value) is not None else None
 
-    def dot(self, summary: Summary, x: float | str, reading: Reading) -> Dot:
+    def dot(self, summary: Summary, x: float | str, reading: PlottedValue) -> Dot:
         low, high = drawable(reading.low), drawable(reading.high)
         if low is None or high is None:
             low = high = None
@@ -245,7 +315,7 @@ class Subject:
     def slowdown_label(self) -> str:
         return f"limit: {self.goal.max_slowdown_pct:g}% slower"
 
-    def limits(self, key: str, baseline: Summary | None, normalised: bool) -> list[Level]:
+    def limits(self, key: str, baseline: Summary | None, normalised: bool) -> list[RuleLine]:
         """The lines that the goal draws across a chart of this quantity, for the points that have this baseline."""
         level = baseline.mean_of(key) if baseline else None
         bounds = [
@@ -258,7 +328,7 @@ class Subject:
             bounds.append((level * stretch if key == TIME else level / stretch, self.slowdown_label()))
         if normalised:
             bounds = [(round(100 * value / level, 9), label) for value, label in bounds] if level else []
-        return [Level(value, label, is_limit=True) for value, label in bounds if drawable(value) is not None]
+        return [RuleLine(value, label, is_limit=True) for value, label in bounds if drawable(value) is not None]
 
 
 def warnings_of(subjects: Sequence[Subject]) -> list[str]:
@@ -270,3 +340,40 @@ def plural(unit: str) -> str:
     if unit.endswith(("ch", "sh", "ss")):
         return f"{unit}es"
     return f"{unit[:-1]}ies" if unit.endswith("y") and unit[-2:-1] not in "aeiou" else f"{unit}s"
+
+
+def _labels(opened: Sequence[Results], given: Sequence[str]) -> list[str]:
+    """Those given, or else the first of the cards, the names, the titles and the ids that tell the sweeps apart."""
+    if given:
+        if not len(given) == len(set(given)) == len(opened):
+            raise InputError(f"--label: give a different one for each sweep, {len(opened)} in all, in their order.")
+        return list(given)
+    for labels in (
+        [gpus_of(one.sweeps) for one in opened],
+        [one.sweep.name for one in opened],
+        [title_of(one.sweeps) for one in opened],
+        [f"{one.sweep.name} ({one.sweep.id})" for one in opened],
+    ):
+        if len(set(labels)) == len(labels):
+            return labels
+    return [f"{one.sweep.name} ({place})" for place, one in enumerate(opened, 1)]
+
+
+def subjects_of(
+    opened: Sequence[Results],
+    recommendations: Sequence[Recommendation | None],
+    where: Sequence[tuple[str, str]] = (),
+    labels: Sequence[str] = (),
+    each_group: bool = False,
+) -> list[Subject]:
+    selection = PointFilter()
+    if where:
+        selection = PointFilter.among([summary.point for results in opened for summary in results.summaries], where)
+    named = zip(_labels(opened, labels), opened, recommendations, strict=True)
+    subjects = [
+        Subject(label, results, recommendation, selection, each_group) for label, results, recommendation in named
+    ]
+    for subject in subjects if where else ():
+        if not any(selection.keeps(place, baseline=False) for place in subject.places.values()):
+            raise InputError(f"--where leaves no point of {subject.title}. Choose values that it has.")
+    return subjects

@@ -1,21 +1,22 @@
-"""The tables that the terminal and the report both show."""
+"""The tables and sentences of an answer that the terminal, the report and the page all show."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from orchestrator.analysis import finite
-from orchestrator.analysis.answer import Answer, Recommendation, Windows
-from orchestrator.analysis.compare import Comparison, Difference
-from orchestrator.analysis.goal import goal_of, limits_of
-from orchestrator.analysis.points import comparisons
-from orchestrator.analysis.pooled import Pooled
-from orchestrator.analysis.quantities import ENERGY, POWER, TIME, unit_of_work
-from orchestrator.analysis.summary import Summary, change_pct, metric_names, saving_pct
-from orchestrator.analysis.tally import Tally
+from orchestrator.answers import finite
+from orchestrator.answers.answer import Answer, Basis, Recommendation, Windows, Winner
+from orchestrator.answers.compare import Comparison, Difference
+from orchestrator.answers.goal import goal_of, limits_of
+from orchestrator.answers.points import comparisons
+from orchestrator.answers.pooled import Pooled
+from orchestrator.answers.quantities import ENERGY, POWER, TIME, unit_of_work
+from orchestrator.answers.summary import Summary, change_pct, metric_names, saving_pct
+from orchestrator.answers.tally import Tally
 from orchestrator.records import Json, Params, Point, Run, Sweep, params_text
 from orchestrator.spec.model import ENERGY_PER_TOKEN
-from orchestrator.units import number_text, percent_text
+from orchestrator.units import number_text, percent_text, some_of
 
+TIES_SHOWN = 6
 HIDDEN_METRICS = ("difference", "cpu_time_s", "energy_per_unit_j")
 METRICS_SHOWN = 3
 LONGEST_KERNEL_NAME = 60
@@ -29,8 +30,37 @@ COUNTER_HEADINGS = {
     "fp32_flops": "FP32 FLOP",
     "fp64_flops": "FP64 FLOP",
 }
-
 Cell = float | str | None
+
+
+def headlines(winner: Winner) -> list[str]:
+    if not winner.beats_baseline:
+        return [f"{winner.point} (leave the GPU untouched)"]
+    if winner.windows is None:
+        return [f"{winner.point}: {winner.effect}"]
+    return [f"{winner.point}", f"whole run:     {winner.windows.whole}", f"active window: {winner.windows.active}"]
+
+
+def basis(winner: Winner) -> str:
+    """What the winner's figures rest on."""
+    if winner.basis == Basis.CARDS:
+        return f"{winner.runs} runs and the spread between {winner.cards} cards"
+    if winner.basis == Basis.CURVE:
+        return f"{winner.runs} runs and their neighbours on the curve"
+    if winner.confirmed:
+        return f"{winner.runs} fresh runs"
+    return "1 run" if winner.runs == 1 else f"{winner.runs} runs"
+
+
+def _ties(winner: Winner) -> str:
+    texts = [str(tie.setting if tie.params == winner.point.params else tie) for tie in winner.ties]
+    return f"Cannot be told apart from it: {some_of(texts, TIES_SHOWN)}."
+
+
+def notes(answer: Answer) -> list[str]:
+    ties = [_ties(answer.winner)] if answer.winner and answer.winner.ties else []
+    bound = [answer.bottleneck.text] if answer.bottleneck else []
+    return [*ties, *bound, *answer.notes]
 
 
 class Table(NamedTuple):

@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.analysis.phases import HELD_SAMPLES, Burst, find_bursts
+from orchestrator.answers.phases import HELD_SAMPLES, Burst, find_bursts
 from orchestrator.records import Json, Run
 from orchestrator.report import charts
 from orchestrator.report.charts import Pen, Rows
 from orchestrator.report.curves import Drawn
 from orchestrator.report.layout import Drawing, Panel, Style
-from orchestrator.report.selection import place_text
-from orchestrator.report.subject import Subject
+from orchestrator.report.subject import Subject, place_text
 
 MOST_SAMPLES = 1500
 """For each GPU in one panel."""
@@ -37,7 +36,7 @@ class Ramp(NamedTuple):
     end_s: float
 
 
-class Trace:
+class RunTrace:
     def __init__(self, subject: Subject, run: Run, role: str = "") -> None:
         self.subject = subject
         self.run = run
@@ -70,8 +69,8 @@ class Trace:
         return Ramp(self.bursts[-1].stable_end_s, self.bursts[-1].end_s)
 
 
-class Line(NamedTuple):
-    trace: Trace
+class TraceLine(NamedTuple):
+    trace: RunTrace
     power: Power
     name: str
     colour: str
@@ -90,7 +89,7 @@ def _rows(power: Power, label: str, colour: str) -> Rows:
 class Traces:
     """Runs whose charts share their scales."""
 
-    def __init__(self, traces: Sequence[Trace], style: Style) -> None:
+    def __init__(self, traces: Sequence[RunTrace], style: Style) -> None:
         self.traces = [trace for trace in traces if trace.gpus]
         self._pen = Pen(style)
         self._every = [power for trace in self.traces for power in trace.gpus]
@@ -103,11 +102,11 @@ class Traces:
         peak_w = max(float(power.power_w.max()) for power in self._every)
         return {"type": "quantitative", "scale": {"domain": [0, HEADROOM * peak_w]}}
 
-    def _notes(self, traces: Sequence[Trace]) -> list[str]:
+    def _notes(self, traces: Sequence[RunTrace]) -> list[str]:
         runs = f"Run{'s' if len(traces) > 1 else ''} {', '.join(str(trace.run.id) for trace in traces)}."
         return [runs, THINNED] if any(len(p.t_s) > MOST_SAMPLES for one in traces for p in one.gpus) else [runs]
 
-    def _name(self, trace: Trace) -> str:
+    def _name(self, trace: RunTrace) -> str:
         run = trace.run
         alike = all(other.run.params == run.params for other in self.traces)
         parts = [trace.subject.label] if len({one.subject for one in self.traces}) > 1 else []
@@ -118,7 +117,7 @@ class Traces:
             parts[-1] += f" ({trace.role})"
         return ", ".join(parts)
 
-    def _lines(self) -> list[Line]:
+    def _lines(self) -> list[TraceLine]:
         lines = [
             (trace, power, f"{self._name(trace)}, GPU {gpu}" if trace.gpus[1:] else self._name(trace))
             for trace in self.traces
@@ -127,9 +126,9 @@ class Traces:
         baselines = [name for trace, _, name in lines if trace.run.baseline]
         black = baselines if len(baselines) == 1 else []
         looks = iter(charts.looks(len(lines) - len(black)))
-        return [Line(*line, charts.BLACK if line[2] in black else next(looks).colour) for line in lines]
+        return [TraceLine(*line, charts.BLACK if line[2] in black else next(looks).colour) for line in lines]
 
-    def one(self, trace: Trace) -> Drawn:
+    def one(self, trace: RunTrace) -> Drawn:
         bands: Rows = []
         for burst in trace.bursts[:MOST_BURSTS]:
             bands.append({"phase": "ramp-up", "start": burst.start_s, "end": burst.stable_start_s})
@@ -162,7 +161,7 @@ class Traces:
         notes = [*self._held(), *self._notes(self.traces)]
         return Drawn(Drawing([panel], TIME_TITLE, POWER_TITLE, keys), "Power over time", notes)
 
-    def _close_up(self, title: str, ramps: Sequence[tuple[Line, Ramp]], margin_s: float) -> Panel:
+    def _close_up(self, title: str, ramps: Sequence[tuple[TraceLine, Ramp]], margin_s: float) -> Panel:
         span_s = [-margin_s / 2, max(ramp.end_s - ramp.start_s for _, ramp in ramps) + margin_s]
         rows = []
         for (_, power, name, colour), ramp in ramps:

@@ -1,32 +1,126 @@
-"""A sweep's or a study's results."""
+"""A sweep's or a study's results, and the rows that exports and notebooks get of them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
-from orchestrator.analysis.answer import Recommendation, title_of
-from orchestrator.analysis.best import Question, notes_on_runs, recommend
-from orchestrator.analysis.compare import Measured
-from orchestrator.analysis.finite import finite_run
-from orchestrator.analysis.goal import goal_of, objective_key
-from orchestrator.analysis.points import points_of
-from orchestrator.analysis.quantities import ENERGY, counted_by_rate
-from orchestrator.analysis.study import Digest
-from orchestrator.analysis.summary import Summary
-from orchestrator.analysis.tally import Tally
+from orchestrator.answers.answer import Recommendation, title_of
+from orchestrator.answers.best import Question, notes_on_runs, recommend
+from orchestrator.answers.compare import MeasuredPoints
+from orchestrator.answers.finite import finite_run
+from orchestrator.answers.goal import goal_of, objective_key
+from orchestrator.answers.points import comparisons, points_of
+from orchestrator.answers.pooled import Pooled
+from orchestrator.answers.quantities import (
+    ACTIVE,
+    ENERGY,
+    IDLE,
+    POWER,
+    TIME,
+    counted_by_rate,
+    mean_of,
+    window_quantities,
+)
+from orchestrator.answers.study import Digest
+from orchestrator.answers.summary import Summary, change_pct, metric_names, saving_pct
+from orchestrator.answers.tally import Tally
 from orchestrator.errors import InputError, no_such_sweep
-from orchestrator.meter.tracefile import sample_row
-from orchestrator.records import Json, Run, RunStatus, Sweep
-from orchestrator.results import rows
+from orchestrator.knobs import every_knob
+from orchestrator.meter.trace import sample_row
+from orchestrator.records import RUN_COLUMNS, Json, Run, RunStatus, Sweep
 from orchestrator.results.sources import Source, find_study
-from orchestrator.spec.load import validate
 from orchestrator.spec.model import Goal
 from orchestrator.status import Status
 from orchestrator.store.packed import MOST_SWEEPS
+from orchestrator.validation import validate
 
+ACTIVE_COLUMNS = ("active_time_s", "active_energy_j")
+"""These names are not reserved: a parameter or metric that has one keeps its column."""
 RUNS_AT_ONCE = 2000
 """A study is read in batches of about this many runs, so that its memory does not grow with them."""
+
+
+def _param_names(sweep: Sweep, runs: Sequence[Run]) -> list[str]:
+    return [*sweep.spec.get("sweep", {}).get("params", ()), *(name for run in runs for name in run.params)]
+
+
+def _metric_names(sweep: Sweep, runs: Sequence[Run]) -> list[str]:
+    return [*sweep.spec.get("workload", {}).get("metrics", ()), *(name for run in runs for name in run.metrics)]
+
+
+def our_active_columns(sweep: Sweep, runs: Sequence[Run]) -> list[str]:
+    taken = {*_param_names(sweep, runs), *_metric_names(sweep, runs)}
+    return [name for name in ACTIVE_COLUMNS if name not in taken]
+
+
+def run_columns(sweep: Sweep, runs: Sequence[Run]) -> list[str]:
+    knobs = [name for run in runs for name in run.setting.to_json()] or [knob.name for knob in every_knob()]
+    names = ["sweep", "gpu_uuid", *knobs, *_param_names(sweep, runs), *RUN_COLUMNS, *_metric_names(sweep, runs)]
+    return list(dict.fromkeys([*names, *ACTIVE_COLUMNS]))
+
+
+def _timestamp(epoch_s: float | None) -> str | None:
+    return datetime.fromtimestamp(epoch_s, UTC).isoformat(timespec="milliseconds") if epoch_s else None
+
+
+def run_rows(sweep: Sweep, runs: Sequence[Run], columns: Sequence[str]) -> list[Json]:
+    from_the_run = [*RUN_COLUMNS, *our_active_columns(sweep, runs)]
+    rows = []
+    for run in runs:
+        values = {
+            **run.metrics,
+            **run.params,
+            **run.setting.to_json(),
+            **{name: getattr(run, name, None) for name in from_the_run},
+            "sweep": sweep.id,
+            "gpu_uuid": sweep.gpu_uuid,
+            "simulated": sweep.simulated,
+            "run_id": run.id,
+            "flags": ";".join(run.flags),
+            "started_at": _timestamp(run.started_at),
+        }
+        rows.append({name: values.get(name) for name in columns})
+    return rows
+
+
+def point_rows(sweep: Sweep, summaries: list[Summary]) -> list[Json]:
+    """One row for each point. Energy and time are per unit of work where work is counted."""
+    compared, by_rate = comparisons(summaries), counted_by_rate(sweep)
+    active_names = dict(zip(("active_energy_j", "active_time_s"), ACTIVE, strict=True))
+    active_columns = our_active_columns(sweep, [run for summary in summaries for run in summary.runs])
+    rows = []
+    for summary in summaries:
+        row = {
+            "sweep": sweep.id,
+            "simulated": sweep.simulated,
+            **summary.point.setting.to_json(),
+            **summary.point.params,
+            "baseline": summary.baseline,
+            "runs": summary.run_count,
+            "outliers": summary.outlier_count,
+            "time_s": summary.mean_of(TIME),
+            "time_ci_s": summary.half_width(TIME),
+            "energy_j": summary.mean_of(ENERGY),
+            "energy_ci_j": summary.half_width(ENERGY),
+            "power_w": summary.mean_of(POWER),
+            "power_ci_w": summary.half_width(POWER),
+            "energy_saving_pct": saving_pct(*compared[summary]),
+            "slowdown_pct": change_pct(*compared[summary], TIME),
+            "achieved_mhz": summary.mean_of("achieved_mhz"),
+            "flags": ";".join(summary.flags()),
+        }
+        row |= {name: summary.mean_of(name) for name in metric_names([summary]) if name not in row}
+        if isinstance(summary, Pooled):
+            row["cards"] = summary.count
+        else:
+            windows = (
+                summary.each if IDLE in summary.each[0] else [window_quantities(run, by_rate) for run in summary.runs]
+            )
+            row |= {name: mean_of(windows, active_names[name]) for name in active_columns}
+        rows.append(row)
+    return rows
 
 
 class Results:
@@ -59,8 +153,8 @@ class Results:
         return notes_on_runs(self.sweep, self.attempts, self.summaries, self.tally)
 
     @property
-    def measured(self) -> Measured:
-        return Measured(self.summaries, self.tally)
+    def measured(self) -> MeasuredPoints:
+        return MeasuredPoints(self.summaries, self.tally)
 
     def baseline_runs(self) -> list[Run]:
         """The last run of each baseline."""
@@ -68,8 +162,8 @@ class Results:
 
     def run_rows(self, failed_too: bool = False) -> list[Json]:
         cards = list(self.cards())
-        columns = rows.run_columns(self.sweep, [run for _, runs in cards for run in runs])
-        every = (row for sweep, runs in cards for row in rows.run_rows(sweep, runs, columns))
+        columns = run_columns(self.sweep, [run for _, runs in cards for run in runs])
+        every = (row for sweep, runs in cards for row in run_rows(sweep, runs, columns))
         return [row for row in every if failed_too or row["status"] == RunStatus.FINISHED]
 
     @property
@@ -78,7 +172,7 @@ class Results:
 
     @property
     def points(self) -> list[Json]:
-        return rows.point_rows(self.sweep, self.summaries)
+        return point_rows(self.sweep, self.summaries)
 
     def sample_rows(self, run_id: int | None = None) -> Iterator[Json]:
         for sweep, runs in self.cards():
@@ -126,8 +220,7 @@ class Study(Results):
     def __init__(self, source: Source, statuses: Sequence[Status]) -> None:
         self.source = source
         ids = [status.id for status in statuses]
-        batches = (ids[first : first + MOST_SWEEPS] for first in range(0, len(ids), MOST_SWEEPS))
-        stored = {sweep.id: sweep for batch in batches for sweep in source.records(batch)}
+        stored = {sweep.id: sweep for sweep in source.records(ids)}
         # The spool knows a state before the database does.
         self.sweeps = [replace(stored[s.id], state=s.state, reason=s.reason) for s in statuses if s.id in stored]
         if not self.sweeps:
@@ -174,7 +267,7 @@ class Study(Results):
         return [
             row | {"gpu_uuid": sweep.gpu_uuid}
             for sweep, runs in self.cards()
-            for row in rows.point_rows(sweep, points_of(runs, by_rate=counted_by_rate(sweep)))
+            for row in point_rows(sweep, points_of(runs, by_rate=counted_by_rate(sweep)))
         ]
 
     def _answer(self, question: Question) -> Recommendation:

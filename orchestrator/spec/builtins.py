@@ -4,7 +4,7 @@ from typing import Any
 
 from orchestrator import boot
 from orchestrator.errors import InputError, suggest
-from orchestrator.gpu.device import GpuInfo
+from orchestrator.hardware import GpuInfo
 from orchestrator.records import Params, params_text
 
 WHICH = "workload"

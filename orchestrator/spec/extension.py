@@ -7,14 +7,13 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from orchestrator.errors import InputError, suggest
-from orchestrator.gpu.device import GpuInfo
+from orchestrator.hardware import GpuInfo
 from orchestrator.records import Json, Params, Setting, params_key
 from orchestrator.spec.axes import UNSET, Axes
 from orchestrator.spec.fields import Section
-from orchestrator.spec.limits import check_size
-from orchestrator.spec.load import validate
 from orchestrator.spec.model import Count, Spec
-from orchestrator.spec.plan import Plan, make_plan
+from orchestrator.spec.plan import Plan, check_size, make_plan
+from orchestrator.validation import validate
 
 MOST_NAMED = 100
 """As many as the largest `search.budget`."""
@@ -73,7 +72,7 @@ def _add_params(document: Json, additions: Additions) -> None:
 
 
 def extended_spec(spec: Spec, additions: Additions) -> Spec:
-    document = spec.to_json() | {"repeats": _repeats(spec, additions)}
+    document: Json = {**spec.to_json(), "repeats": _repeats(spec, additions)}
     document["search"].pop("within", None)  # that time is spent
     _add_settings(document, spec, additions)
     _add_params(document, additions)

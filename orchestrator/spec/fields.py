@@ -6,7 +6,16 @@ import shlex
 from typing import Annotated, Any
 
 import regex
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    StrictInt,
+    WithJsonSchema,
+)
 
 from orchestrator import units
 from orchestrator.errors import suggest
@@ -114,3 +123,8 @@ Pattern = Annotated[str, AfterValidator(_pattern)]
 
 def listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
+
+
+Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+UserId = Annotated[StrictInt, Field(ge=0, lt=2**32 - 1)]
+"""Of a user or a group."""

@@ -3,7 +3,7 @@
 import time
 from datetime import date
 from datetime import time as time_of_day
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import (
     BeforeValidator,
@@ -15,8 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+from orchestrator.documents import StoredSpec
 from orchestrator.errors import suggest
-from orchestrator.records import Json
 from orchestrator.spec import cron, nights
 from orchestrator.spec.axes import Axes
 from orchestrator.spec.fields import (
@@ -225,10 +225,10 @@ class Spec(Section):
     def changes_settings(self) -> bool:
         return bool(self.sweep.axes())
 
-    def to_json(self) -> Json:
-        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+    def to_json(self) -> StoredSpec:
+        return cast(StoredSpec, self.model_dump(mode="json", by_alias=True, exclude_none=True))
 
-    def for_the_record(self) -> Json:
+    def for_the_record(self) -> StoredSpec:
         """The spec as the database keeps it: environment values may be secrets, so only their names stay."""
         data = self.to_json()
         if self.workload:

@@ -1,15 +1,17 @@
 """From a spec and the GPUs at hand to the points of a sweep."""
 
 import itertools
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from orchestrator.errors import InputError, suggest
-from orchestrator.gpu.device import GpuInfo
+from orchestrator.hardware import GpuInfo
 from orchestrator.knobs import GRAPHICS_CLOCK, POWER_LIMIT, Knob, every_knob
 from orchestrator.records import Origin, Params, Setting, params_key
 from orchestrator.spec.builtins import builtin_combinations, builtin_metrics
+from orchestrator.spec.fields import MOST_POINTS
 from orchestrator.spec.model import OBJECTIVES, Spec
 from orchestrator.spec.policy import Policy
 from orchestrator.spec.rules import Rule
@@ -17,12 +19,38 @@ from orchestrator.spec.settings import common_range, nearest_recorded, refuse_if
 from orchestrator.spec.template import placeholders
 from orchestrator.spec.workload import RUN_READINGS
 
+LARGEST_VALUE_BYTES = 128 << 10
+"""Linux passes no longer argument to a program."""
+LARGEST_PARAMS_BYTES = 32 << 20
+LARGEST_SPEC_BYTES = 4 << 20
 BUDGET_FOR_ONE_KNOB = 8
 BUDGET_FOR_SEVERAL_KNOBS = 12
 """How many settings an adaptive search tries unless told otherwise. docs/benchmarks.md has what these buy."""
 FEWEST_CONFIRMATIONS = 3
 CONFIRMATIONS_WITH_TIME_LEFT = 8
 """A search against the clock spends spare time on narrowing its interval. Beyond this many pairs that gains little."""
+
+
+def check_size(spec: Spec) -> None:
+    """Refuse by arithmetic what would take a long time or much memory to plan."""
+    fixed = spec.workload.params if spec.workload else {}
+    values = {name: [value] for name, value in fixed.items()} | spec.sweep.params
+    sizes = {name: max(len(json.dumps(value)) for value in some) for name, some in values.items()}
+    for name, size_bytes in sizes.items():
+        if size_bytes > LARGEST_VALUE_BYTES:
+            raise InputError(
+                f"params.{name}: a value is over the limit of 128 KiB. Put it in a file, and pass the path."
+            )
+    combinations = math.prod(map(len, values.values()))
+    each_bytes = sum(len(name) + size_bytes for name, size_bytes in sizes.items())
+    # Too many points are refused by the plan, with their own remedy.
+    if combinations <= MOST_POINTS and combinations * each_bytes > LARGEST_PARAMS_BYTES:
+        raise InputError(
+            f"params: {combinations:,} combinations of {each_bytes:,} bytes each are over the limit of 32 MiB. "
+            "Write a long fixed value into the command or a file, or sweep fewer values."
+        )
+    if len(json.dumps(spec.to_json())) > LARGEST_SPEC_BYTES:
+        raise InputError("With its ranges written out, the spec is over the limit of 4 MiB. Sweep fewer values.")
 
 
 @dataclass

@@ -8,15 +8,16 @@ from typing import Annotated
 
 from pydantic import Field, StrictBool, StrictInt
 
-from orchestrator.errors import DeniedError
-from orchestrator.gpu.device import GpuInfo
+from orchestrator.errors import DeniedError, InputError, KnobDeniedError
+from orchestrator.hardware import GpuInfo
 from orchestrator.knobs import GRAPHICS_CLOCK, POWER_LIMIT, every_knob
 from orchestrator.records import Setting
 from orchestrator.spec.fields import Celsius, Megahertz, Name, Seconds, Section, Watts
-from orchestrator.spec.load import read_document, validate
+from orchestrator.spec.load import read_document
 from orchestrator.spec.model import ExtraSensor
 from orchestrator.spec.workload import DEFAULT_RESIDENTS
 from orchestrator.users import user_name
+from orchestrator.validation import validate
 
 
 def knob_values(settings: Sequence[Setting]) -> dict[str, list[float]]:
@@ -118,7 +119,12 @@ class Policy(Section):
                 if (low is not None and value < low) or (high is not None and value > high):
                     limits = (("at least", low), ("at most", high))
                     bounds = " and ".join(f"{words} {bound:g}" for words, bound in limits if bound is not None)
-                    raise DeniedError(f"sweep.{name}: site policy allows {bounds}, not {value:g}. Narrow the range.")
+                    raise KnobDeniedError(
+                        f"site policy allows {bounds}, not {value:g}",
+                        "Narrow the range.",
+                        name,
+                        "Choose a value that it allows.",
+                    )
 
     def check_not_raised(self, gpus: Sequence[GpuInfo], values: Mapping[str, Sequence[float]]) -> None:
         highest_w = max(values.get(POWER_LIMIT.name, ()), default=None)
@@ -126,9 +132,10 @@ class Policy(Section):
             return
         for gpu in gpus:
             if gpu.power_limit_w is not None and highest_w > gpu.power_limit_w:
-                raise DeniedError(
-                    f"sweep.{POWER_LIMIT.name}: {highest_w:g} W is above the {gpu.power_limit_w:g} W found on {gpu}. "
-                    "Choose lower limits, or ask for allow_raising_power_limit in the site policy."
+                raise KnobDeniedError(
+                    f"{highest_w:g} W is above the {gpu.power_limit_w:g} W found on {gpu}",
+                    "Choose lower limits, or ask for allow_raising_power_limit in the site policy.",
+                    POWER_LIMIT.name,
                 )
 
 
@@ -151,3 +158,36 @@ class Config(Section):
 
 def load_config(path: Path, required: bool = False) -> Config:
     return validate(Config, read_document(path) if required or path.exists() else {}, str(path))
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class Site:
+    """The site's configuration as it is at this moment."""
+
+    def __init__(self, source: Path | Config, required: bool = False) -> None:
+        """From a file, which is followed, or as a daemon has given it."""
+        self._path = source if isinstance(source, Path) else None
+        self._stamp = self._path and _stamp(self._path)
+        self._config = load_config(source, required) if isinstance(source, Path) else source
+        self.problem: str | None = None
+        """Why the file's present content is not in force."""
+
+    @property
+    def config(self) -> Config:
+        """An edit counts at once. A file that is missing, empty or wrong lifts nothing: the last good one holds."""
+        if self._path and (stamp := _stamp(self._path)) != self._stamp:
+            self._stamp = stamp
+            try:
+                if stamp and stamp[1] == 0:  # as it is for a moment while an editor writes it
+                    raise InputError(f"{self._path} is empty.")
+                self._config, self.problem = load_config(self._path, required=True), None
+            except InputError as error:
+                self.problem = f"The last valid configuration stays in force. {error}"
+        return self._config

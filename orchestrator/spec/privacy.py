@@ -1,7 +1,7 @@
 """What of a stored spec others may see, and what a report may carry. Users put keys on command lines."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -31,7 +31,7 @@ def _with_commands(value: Any, change: Callable[[Sequence[str]], list[str]]) -> 
     }
 
 
-def for_others(spec: Json) -> Json:
+def for_others(spec: Mapping[str, Any]) -> Json:
     """With each command's program, and neither its arguments nor the environment."""
     public: Json = _with_commands(spec, lambda words: [*words[:1], *[HIDDEN] * (len(words) > 1)])
     if isinstance(workload := public.get("workload"), dict) and "env" in workload:
@@ -44,7 +44,7 @@ def _masked(words: Sequence[str]) -> list[str]:
     return [HIDDEN if _SECRET_OPTION.fullmatch(before) else text for before, text in pairwise(["", *texts])]
 
 
-def without_secrets(spec: Json) -> Json:
+def without_secrets(spec: Mapping[str, Any]) -> Json:
     """Without the arguments that look like keys, tokens or passwords."""
     masked: Json = _with_commands(spec, _masked)
     return masked

@@ -1,22 +1,35 @@
-"""From a spec's axes to the settings that they name on given GPUs."""
+"""From a spec's axes, or from --clock, --memory and --cap, to the settings that they name on given GPUs."""
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from orchestrator.errors import InputError
-from orchestrator.gpu.device import GpuInfo
+from orchestrator.errors import InputError, KnobError, suggest
 from orchestrator.gpu.writes import avoided_by
-from orchestrator.knobs import LOCKS, Chosen, Knob, Range, every_knob
+from orchestrator.hardware import GpuInfo
+from orchestrator.knobs import (
+    GRAPHICS_CLOCK,
+    LOCKS,
+    MEMORY_CLOCK,
+    POWER_LIMIT,
+    Chosen,
+    Knob,
+    Range,
+    every_knob,
+    knob_named,
+)
 from orchestrator.records import Setting
 from orchestrator.spec.axes import UNSET, Axes, Axis, Term
 from orchestrator.spec.fields import MOST_POINTS, steps
+from orchestrator.validation import validate
 
 DECIMALS = 3
 """Kept of a value that need not be one of a list. For a limit these are the driver's milliwatts."""
 FEWEST_STEPS = 12
 """A range that sweepctl chooses has about this many steps at least, so that a small card's cap is worth searching."""
+FLAGS = {GRAPHICS_CLOCK.name: "--clock", MEMORY_CLOCK.name: "--memory", POWER_LIMIT.name: "--cap"}
 
 
 @dataclass
@@ -69,9 +82,12 @@ def widest_axis(knob: Knob, gpus: Sequence[GpuInfo], low: float | None, high: fl
     return [{"from": first, "to": last, "step": step}] if first < last else None
 
 
-def _remedy(knob: Knob, gpus: Sequence[GpuInfo]) -> str:
+def _lacking(knob: Knob, gpus: Sequence[GpuInfo], cause: str) -> KnobError:
     others = [other.name for other in every_knob() if other is not knob and can_sweep(other, gpus)]
-    return f"Sweep {' or '.join(others)} instead." if others else "It has no other knob: sweep parameters only."
+    if not others:
+        return KnobError(cause, "It has no other knob: sweep parameters only.", knob.name)
+    flags = [FLAGS.get(name, name) for name in others]
+    return KnobError(cause, f"Sweep {' or '.join(others)} instead.", knob.name, f"Use {' or '.join(flags)} instead.")
 
 
 def _check_controls(knob: Knob, gpus: Sequence[GpuInfo], mechanism: str) -> None:
@@ -79,11 +95,11 @@ def _check_controls(knob: Knob, gpus: Sequence[GpuInfo], mechanism: str) -> None
         best = knob.control_on(gpu)
         if best is None:
             ways = " or ".join(control.label for control in knob.controls)
-            raise InputError(f"sweep.{knob.name}: {gpu} and its driver offer no {ways}. {_remedy(knob, gpus)}")
+            raise _lacking(knob, gpus, f"{gpu} and its driver offer no {ways}")
         if mechanism == "lock" and best not in LOCKS and LOCKS & knob.controls.keys():
             raise InputError(f'sweep.mechanism: {gpu} cannot lock its {knob.label}. Use "auto" or "application".')
         if knob.control_on(gpu, avoided_by(mechanism)) is None:
-            raise InputError(f'sweep.{knob.name}: this needs application clocks, which {gpu} lacks. Use "auto".')
+            raise KnobError(f"this needs application clocks, which {gpu} lacks", 'Use "auto".', knob.name)
 
 
 @dataclass
@@ -125,9 +141,10 @@ class _Expansion:
         value = self._amount(term)
         if not self.low <= value <= self.high:
             asked = f"{term} ({value:g})" if isinstance(term, str) else f"{value:g}"
-            raise InputError(
-                f"sweep.{self.knob.name}: {asked} is outside the {self.low:g} to {self.high:g} that "
-                f'{_label(self.gpus)} allows. Choose within that range, or write "min" or "max".'
+            raise KnobError(
+                f"{asked} is outside the {self.low:g} to {self.high:g} that {_label(self.gpus)} allows",
+                'Choose within that range, or write "min" or "max".',
+                self.knob.name,
             )
         return value
 
@@ -147,14 +164,14 @@ def _values_by_context(
         if (allowed := common_range(knob, gpus, chosen)) is not None:
             ranges[context] = allowed
     if not ranges:
-        raise InputError(f"sweep.{knob.name}: {_label(gpus)} has no adjustable {knob.label}. {_remedy(knob, gpus)}")
+        raise _lacking(knob, gpus, f"{_label(gpus)} has no adjustable {knob.label}")
     low, high = min(one.low for one in ranges.values()), max(one.high for one in ranges.values())
     values: dict[float | None, list[float]] = {}
     for context, allowed in ranges.items():
         try:
             asked = _Expansion(knob, gpus, low, high).values(axis, allowed)
         except ValueError as error:
-            raise InputError(f"sweep.{knob.name}: {error}.") from None
+            raise KnobError(f"{error}.", knob=knob.name) from None
         if allowed.listed:
             nearest = {value: _nearest(allowed.listed, value) for value in asked}
             moved = {value: listed for value, listed in nearest.items() if value != listed}
@@ -215,3 +232,36 @@ def nearest_recorded(wanted: Sequence[Setting], recorded: Sequence[Setting]) -> 
         return min(recorded, key=lambda other: sum(abs(a - b) for a, b in zip(aim, positions[other], strict=True)))
 
     return list(dict.fromkeys(map(nearest, wanted)))
+
+
+@contextmanager
+def in_flags() -> Iterator[None]:
+    """The checks are a sweep's and name the keys of its spec, which someone who typed flags has never seen."""
+    try:
+        yield
+    except KnobError as error:
+        raise error.for_flag(FLAGS.get(error.knob, error.knob)) from None
+
+
+def one_setting(
+    written: Mapping[str, object],
+    gpus: Sequence[GpuInfo],
+    warn: Callable[[str], None] = lambda _: None,
+    mechanism: str = "auto",
+) -> Setting:
+    """`written` has, by the names of the knobs, one value each as a spec takes it: 1200, "1.2GHz", "70%" or "max"."""
+    given = {name: value for name, value in written.items() if value is not None}
+    known = [knob.name for knob in every_knob()]
+    if unknown := [name for name in given if name not in known]:
+        raise InputError(f"setting: {unknown[0][:60]!r} is not a knob. {suggest(unknown[0], known)}")
+    with in_flags():
+        section = validate(Axes, given | {"mechanism": mechanism}, "The setting", FLAGS)
+        for knob, axis in section.axes().items():
+            if len(axis) != 1 or isinstance(axis[0], dict):
+                raise KnobError("give one value", "To try several, use `sweepctl run`.", knob.name)
+        resolved = resolve(section, gpus, combinations=1)
+    for name, moved in resolved.snapped.items():
+        knob = knob_named(name)
+        for asked, nearest in moved.items():
+            warn(f"{gpus[0]} has no {knob.label} of {asked:g} {knob.unit}; its nearest is {nearest} {knob.unit}.")
+    return resolved.settings[0] if resolved.settings else Setting()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core.core_schema import ModelSchema
 
-from orchestrator.gpu.device import GpuInfo
+from orchestrator.hardware import GpuInfo
 from orchestrator.knobs import GRAPHICS_CLOCK, POWER_LIMIT, Knob, every_knob
 from orchestrator.records import Json
 from orchestrator.spec.fields import Section

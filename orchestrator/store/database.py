@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import sqlite3
 import weakref
 from collections.abc import Iterator
@@ -12,10 +11,10 @@ from typing import Any, cast
 import psutil
 import sqlalchemy as sa
 
-from orchestrator.errors import InputError, SweepctlError, UnavailableError
+from orchestrator.errors import InputError, RejectedError, UnavailableError
 from orchestrator.paths import Home, shipped
 from orchestrator.store import sqlite_file
-from orchestrator.store.schema import HEAD, OLDEST_USABLE, metadata
+from orchestrator.store.schema import HEAD, metadata
 
 NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse.sshfs", "fuse.gluster", "9p")
 _UPGRADE_LOCK = 0x5357_4550
@@ -31,8 +30,10 @@ _versions = sa.Table(
 """As Alembic makes it."""
 
 
-class RejectedError(SweepctlError):
-    """The database will not take this value, however often it is asked."""
+class SchemaError(UnavailableError):
+    """The database is of another release. As in an outage, sweeps wait and their finished runs stay in the spool."""
+
+    exit_status = 2
 
 
 def database_url(home: Home, configured: str | None = None) -> str:
@@ -62,8 +63,8 @@ def _revision_in(connection: sa.Connection) -> str | None:
 
 
 class Database:
-    def __init__(self, url: str, patience_s: float = 10.0, may_create: bool = True) -> None:
-        """`patience_s` bounds each wait for a lock or a connection. Nothing is opened until it is needed."""
+    def __init__(self, url: str, timeout_s: float = 10.0, may_create: bool = True) -> None:
+        """`timeout_s` bounds each wait for a lock or a connection. Nothing is opened until it is needed."""
         self.url = _parsed(url)
         self.file = Path(self.url.database or "") if self.url.get_backend_name() == "sqlite" else None
         self._may_create = may_create
@@ -71,9 +72,9 @@ class Database:
         self._file_id: sqlite_file.FileId | None = None
         if self.file:
             # The driver's own transaction handling loses updates between processes, so we say BEGIN ourselves.
-            options: dict[str, Any] = {"timeout": patience_s, "isolation_level": None}
+            options: dict[str, Any] = {"timeout": timeout_s, "isolation_level": None}
         else:
-            options = {"connect_timeout": max(2, round(patience_s)), "tcp_user_timeout": 15_000}
+            options = {"connect_timeout": max(2, round(timeout_s)), "tcp_user_timeout": 15_000}
             options["client_encoding"] = "utf8"  # or a SQL_ASCII cluster answers in bytes
         try:
             self._engine = sa.create_engine(
@@ -86,7 +87,7 @@ class Database:
         statements = (
             ("PRAGMA synchronous=FULL", "PRAGMA foreign_keys=ON", "PRAGMA journal_size_limit=67108864")
             if self.file
-            else (f"SET lock_timeout = {round(patience_s * 1000)}", "COMMIT")
+            else (f"SET lock_timeout = {round(timeout_s * 1000)}", "COMMIT")
         )
 
         # The engine keeps this function. If it named `self`, no Database would ever be collected and closed.
@@ -119,14 +120,14 @@ class Database:
             raise RejectedError(f"The database {self} refused a value: {error}") from None
 
     @contextlib.contextmanager
-    def reading(self, needs: str = OLDEST_USABLE) -> Iterator[sa.Connection]:
-        self.prepare(needs)
+    def reading(self) -> Iterator[sa.Connection]:
+        self.prepare()
         with self._connected() as connection:
             yield connection
 
     @contextlib.contextmanager
-    def writing(self, needs: str = OLDEST_USABLE) -> Iterator[sa.Connection]:
-        with self.reading(needs) as connection:
+    def writing(self) -> Iterator[sa.Connection]:
+        with self.reading() as connection:
             written_to = self._file_id
             if self.file:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -162,26 +163,22 @@ class Database:
                 "or delete it, and start again."
             )
 
-    def prepare(self, needs: str = OLDEST_USABLE) -> None:
-        """Create the schema if there is none, and see that it has the migration `needs`.
+    def prepare(self) -> None:
+        """Create the schema if there is none, and see that it is this release's.
 
-        Older nodes may share a Postgres database, and would refuse a schema that they do not know. So only `upgrade`
-        changes an existing one. A SQLite file belongs to one node, and is upgraded when something needs it.
+        Nodes of an older release may share a Postgres database, so only `upgrade` changes an existing one. A SQLite
+        file belongs to one node, and is upgraded when it is opened.
         """
         if self.file:
             self._follow_file(self.file)
-        if self._revision and self._revision >= needs:
+        if self._revision:
             return
-        found = self.revision()
-        if found and re.fullmatch(r"[0-9]{4}", found) and needs <= found <= HEAD:
-            self._revision = found
-        elif found and found < needs and not self.file:
-            raise UnavailableError(
-                f"The database {self} has schema {found}, and this needs {needs}. Once every node that shares it "
-                "has this release, run `sweepctl db upgrade` on one of them."
+        if not self.file and (found := self.revision()) and found < HEAD:
+            raise SchemaError(
+                f"The database {self} has schema {found}, and this release needs {HEAD}",
+                "Once every node that shares it has this release, run `sweepctl db upgrade` on one of them.",
             )
-        else:
-            self.upgrade()
+        self.upgrade()
 
     def upgrade(self) -> None:
         """Bring the schema up to date. One from a newer release is refused before anything is written."""
@@ -222,7 +219,7 @@ class Database:
         settings.set_main_option("script_location", str(shipped("migrations")).replace("%", "%%"))
         known = {step.revision for step in script.ScriptDirectory.from_config(settings).walk_revisions()}
         if found not in known:
-            raise InputError(
+            raise SchemaError(
                 f"The database {self} has schema {found}, from a newer sweepctl or another program; this release "
                 f"knows up to {HEAD}. It was left untouched. Install the release that wrote it, or a later one."
             )

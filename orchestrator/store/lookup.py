@@ -1,35 +1,44 @@
-"""Finding the sweeps that an id or a name means."""
+"""Finding the sweeps that an id or a name means. A study is all the sweeps of one submission."""
 
-import json
+import re
+from collections.abc import Iterable
 
-import sqlalchemy as sa
-
-from orchestrator import studies
-from orchestrator.errors import no_such_sweep
+from orchestrator.errors import InputError
 from orchestrator.records import Sweep
-from orchestrator.store.schema import sweeps
-from orchestrator.store.store import ESCAPE, MASKED_ESCAPE, Store, briefs, listed, storable_text
+
+ONE_SUBMISSION_S = 5.0
+"""Sweeps that carry no study id were submitted together if they were made within this time."""
+ID = re.compile(r"s[0-9a-f]{10}")
+ID_PREFIX = re.compile(r"s[0-9a-f]{1,9}")
 
 
-def _candidates(connection: sa.Connection, reference: str, caller: str) -> list[Sweep]:
-    if exact := briefs(connection, sweeps.c.id == reference):
-        return exact
-    named = sweeps.c.name == reference
-    for newest in briefs(connection, named, sweeps.c.owner == caller, limit=1) or briefs(connection, named, limit=1):
-        if study := newest.provenance["study"]:
-            of_study = listed(connection, "study") == json.dumps(study).replace(ESCAPE, MASKED_ESCAPE)
-            return briefs(connection, named, sweeps.c.owner == newest.owner, of_study)
-        return briefs(connection, named, sweeps.c.created_at > newest.created_at - studies.ONE_SUBMISSION_S)
-    if studies.ID_PREFIX.fullmatch(reference):
-        return briefs(connection, sweeps.c.id.startswith(reference), limit=2)
-    return []
+def _together(sweep: Sweep, newest: Sweep) -> bool:
+    study = newest.provenance.get("study")
+    if (sweep.owner, sweep.provenance.get("study")) != (newest.owner, study):
+        return False
+    if study is not None:
+        return True
+    near = newest.created_at - sweep.created_at < ONE_SUBMISSION_S
+    return near and (sweep.host, sweep.origin) == (newest.host, newest.origin)
 
 
-def find(store: Store, reference: str, caller: str) -> list[Sweep]:
-    """The sweeps, oldest first and without their specs, by the rule of `studies.resolve`."""
-    text, caller = storable_text(reference), storable_text(caller)
-    with store.database.reading() as connection:
-        found = studies.resolve(_candidates(connection, text, caller), text, caller)
-    if not found:
-        raise no_such_sweep(reference)
-    return found
+def _newest_study(named: list[Sweep]) -> list[Sweep]:
+    """One sweep for each card. `extract` makes a second for a card, which then stands for it."""
+    by_age = sorted(named, key=lambda sweep: sweep.created_at)
+    by_card = {(sweep.host, sweep.gpu_uuid): sweep for sweep in by_age if _together(sweep, by_age[-1])}
+    return sorted(by_card.values(), key=lambda sweep: sweep.created_at)
+
+
+def resolve(candidates: Iterable[Sweep], reference: str, caller: str) -> list[Sweep]:
+    """The sweep with this id; or the caller's newest study of this name, or anyone's; or the one id that begins so."""
+    sweeps = list(candidates)
+    if exact := [sweep for sweep in sweeps if sweep.id == reference]:
+        return exact[:1]
+    if named := [sweep for sweep in sweeps if sweep.name == reference]:
+        return _newest_study([sweep for sweep in named if sweep.owner == caller] or named)
+    if not ID_PREFIX.fullmatch(reference):
+        return []
+    begun = [sweep for sweep in sweeps if sweep.id.startswith(reference)]
+    if len(begun) > 1:
+        raise InputError(f"{reference} begins several ids, such as {begun[0].id} and {begun[1].id}. Type more of it.")
+    return begun

@@ -12,16 +12,12 @@ from typing import Literal, NamedTuple
 import sqlalchemy as sa
 
 from orchestrator.errors import InputError, NotFoundError, UnavailableError, no_such_sweep
-from orchestrator.lease.records import LeaseRecord
-from orchestrator.lease.selection import Selection
 from orchestrator.paths import drafted
 from orchestrator.records import ENDED, Labelled, Run, RunStatus, Sample, Sweep
 from orchestrator.store.database import Database
-from orchestrator.store.editing import change_labels
-from orchestrator.store.leases import put_lease, read_leases
 from orchestrator.store.schema import leases, runs, samples, sweeps
 from orchestrator.store.sqlite_file import OpenFile
-from orchestrator.store.store import Store, insert_samples
+from orchestrator.store.store import Store, insert_samples, put_row
 
 
 class Copied(NamedTuple):
@@ -85,28 +81,33 @@ def _bring(
     if is_behind := _is_behind(present, sweep):
         _catch_up(source, target, _whole(source, sweep.id))
     if is_relabelled := _is_relabelled(present, sweep):
-        change_labels(target, sweep.id, lambda _: Labelled.of(sweep.name, sweep.provenance))
+        target.change_labels(sweep.id, lambda _: Labelled.of(sweep.name, sweep.provenance))
     return "updated" if is_behind or is_relabelled else "skipped"
 
 
-def _progress(lease: LeaseRecord) -> tuple[bool, bool, bool, float]:
-    """Of two records of one lease, the later compares higher."""
-    return lease.ended_at is not None, lease.account.final, lease.granted_at is not None, lease.account.time_s or 0
+def _progress_of_leases(database: Database) -> dict[str, tuple[bool, bool, bool, float]]:
+    """By id. Of two records of one lease, the later compares higher."""
+    query = sa.select(leases.c.id, leases.c.ended_at, leases.c.final, leases.c.granted_at, leases.c.time_s)
+    with database.reading() as connection:
+        return {
+            row.id: (row.ended_at is not None, row.final, row.granted_at is not None, row.time_s or 0)
+            for row in connection.execute(query)
+        }
 
 
 def _copy_leases(source: Database, target: Database) -> int:
-    present = {lease.id: _progress(lease) for lease in read_leases(target, Selection())}
+    present = _progress_of_leases(target)
     lacking = [
-        lease.id
-        for lease in read_leases(source, Selection())
-        if lease.id not in present or present[lease.id] < _progress(lease)
+        lease_id
+        for lease_id, progress in _progress_of_leases(source).items()
+        if lease_id not in present or present[lease_id] < progress
     ]
     for lease_id in lacking:  # one by one, because their details are large
         with source.reading() as connection:
             row = connection.execute(leases.select().where(leases.c.id == lease_id)).mappings().first()
         if row is not None:
             with contextlib.suppress(sa.exc.IntegrityError):  # another copy was first
-                put_lease(target, LeaseRecord.from_json(dict(row)))
+                put_row(target, leases, dict(row))
     return len(lacking)
 
 
@@ -121,7 +122,7 @@ def copy(source: Store, target: Store) -> Copied:
     return Copied(counts["copied"], counts["updated"], counts["skipped"], lease_count)
 
 
-class Guard:
+class DeletionGuard:
     """Watches over a SQLite database for as long as sweeps may write to it."""
 
     def __init__(self, store: Store) -> None:

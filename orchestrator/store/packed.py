@@ -15,6 +15,7 @@ RECURRING_FIELDS = (
 )
 """These have few values, of which the runs of a page share one copy."""
 PAGE = 2500
+SAMPLES_IN_A_PAGE = 20_000
 MOST_SWEEPS = 500
 """How many sweeps are asked for at once."""
 
@@ -22,18 +23,17 @@ PackedRun = Sequence[Any]
 """The sweep's id, then RUN_FIELDS as they are stored: JSON_FIELDS as text, and the flags joined by semicolons."""
 
 
-def unpack(page: Sequence[PackedRun], fields: Sequence[str] = RUN_FIELDS) -> list[tuple[str, Run]]:
-    """Each run with its sweep's id. A daemon of another release may send other `fields`."""
+def unpack(page: Sequence[PackedRun]) -> list[tuple[str, Run]]:
+    """Each run with its sweep's id."""
     if not page:
         return []
     sweep_ids, *values = zip(*page, strict=True)
-    columns: dict[str, Sequence[Any]] = dict(zip(fields, values, strict=True))
+    columns: dict[str, Sequence[Any]] = dict(zip(RUN_FIELDS, values, strict=True))
     for name in JSON_FIELDS:
         # As one document, a column is parsed several times faster, and its rows share their keys in memory.
         columns[name] = json.loads(f"[{','.join(columns[name])}]", parse_constant=lambda _: None)
-    for name in columns.keys() & RECURRING_FIELDS:
+    for name in RECURRING_FIELDS:
         first: dict[Any, Any] = {}
         columns[name] = list(map(first.setdefault, columns[name], columns[name]))
     columns["flags"] = [text.split(";") if text else [] for text in columns["flags"]]
-    missing = [None] * len(page)
-    return list(zip(sweep_ids, map(Run, *(columns.get(name, missing) for name in RUN_FIELDS)), strict=True))
+    return list(zip(sweep_ids, map(Run, *columns.values()), strict=True))

@@ -5,8 +5,7 @@ from typing import Any
 import sqlalchemy as sa
 
 HEAD = "0002"
-OLDEST_USABLE = "0001"
-"""Sweeps are read and written on any schema from this one on, so that nodes can be upgraded one by one."""
+
 metadata = sa.MetaData()
 
 
@@ -58,7 +57,6 @@ samples = sa.Table(
     *_of(sa.BigInteger, "event_reasons", "energy_mj"),
     sqlite_with_rowid=False,
 )
-LEASES_SINCE = "0002"
 leases = sa.Table(
     "leases",
     metadata,

@@ -4,15 +4,17 @@ import hashlib
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, cast
 
 import sqlalchemy as sa
 
-from orchestrator.errors import UnavailableError, no_such_sweep
+from orchestrator.documents import Provenance, StoredSpec
+from orchestrator.errors import RejectedError, UnavailableError, no_such_sweep
 from orchestrator.records import ENDED, Json, Labelled, Run, RunStatus, Sample, Sweep, without_output
-from orchestrator.store import packed
-from orchestrator.store.database import Database, RejectedError
+from orchestrator.store import lookup, packed
+from orchestrator.store.database import Database
 from orchestrator.store.packed import JSON_FIELDS, RUN_FIELDS, PackedRun, unpack
 from orchestrator.store.schema import runs, samples, sweeps
 
@@ -45,6 +47,13 @@ def _finite(value: Any) -> Any:
 
 def storable(row: Json) -> Json:
     return {name: storable_text(value) if isinstance(value, str) else _finite(value) for name, value in row.items()}
+
+
+def put_row(database: Database, table: sa.Table, row: Json) -> None:
+    """Replace the row of this id, or add it."""
+    with database.writing() as connection:
+        if connection.execute(table.update().where(table.c.id == row["id"]), storable(row)).rowcount == 0:
+            connection.execute(table.insert(), storable(row))
 
 
 def _point_key(connection: sa.Connection, run: Run) -> str:
@@ -105,19 +114,38 @@ def briefs(connection: sa.Connection, *conditions: sa.ColumnElement[bool], limit
         values = json.loads(
             f"[{','.join(text or 'null' for text in row[len(names) :])}]".replace(MASKED_ESCAPE, ESCAPE)
         )
-        found.append(Sweep(**dict(zip(names, row, strict=False)), provenance=dict(zip(LISTED, values, strict=True))))
+        found.append(
+            Sweep(
+                **dict(zip(names, row, strict=False)),
+                provenance=cast(Provenance, dict(zip(LISTED, values, strict=True))),
+            )
+        )
     return found
 
 
-def with_labels(spec: Json, provenance: Json, labels: Labelled) -> Json:
+def with_labels(spec: StoredSpec, provenance: Provenance, labels: Labelled) -> Json:
     """The columns of a sweep that hold its name and tags."""
     named = spec | {"name": labels.name} if "name" in spec else spec
     return {"name": labels.name, "spec": named, "provenance": provenance | labels.provenance}
 
 
+def _candidates(connection: sa.Connection, reference: str, caller: str) -> list[Sweep]:
+    if exact := briefs(connection, sweeps.c.id == reference):
+        return exact
+    named = sweeps.c.name == reference
+    for newest in briefs(connection, named, sweeps.c.owner == caller, limit=1) or briefs(connection, named, limit=1):
+        if study := newest.provenance["study"]:
+            of_study = listed(connection, "study") == json.dumps(study).replace(ESCAPE, MASKED_ESCAPE)
+            return briefs(connection, named, sweeps.c.owner == newest.owner, of_study)
+        return briefs(connection, named, sweeps.c.created_at > newest.created_at - lookup.ONE_SUBMISSION_S)
+    if lookup.ID_PREFIX.fullmatch(reference):
+        return briefs(connection, sweeps.c.id.startswith(reference), limit=2)
+    return []
+
+
 class Store:
-    def __init__(self, url: str, patience_s: float = 10.0, may_create: bool = True) -> None:
-        self.database = Database(url, patience_s, may_create)
+    def __init__(self, url: str, timeout_s: float = 10.0, may_create: bool = True) -> None:
+        self.database = Database(url, timeout_s, may_create)
 
     def add_sweeps(self, new: list[Sweep]) -> None:
         """A sweep that is there already stays as it is."""
@@ -192,14 +220,16 @@ class Store:
         with self.database.reading() as connection:
             return connection.scalar(sa.select(sweeps.c.runs_done).where(sweeps.c.id == sweep_id))
 
-    def sweep(self, reference: str) -> Sweep:
-        """The sweep with this id, or else the newest of this name."""
+    def find(self, reference: str, caller: str) -> list[Sweep]:
+        """The `briefs` that an id or a name means to this user, oldest first, by the rule of `lookup.resolve`."""
+        text, caller = storable_text(reference), storable_text(caller)
         with self.database.reading() as connection:
-            for column in (sweeps.c.id, sweeps.c.name):
-                query = sweeps.select().where(column == storable_text(reference)).order_by(sweeps.c.created_at.desc())
-                if row := connection.execute(query.limit(1)).first():
-                    return Sweep(**row._mapping)
-        raise no_such_sweep(reference)
+            return lookup.resolve(_candidates(connection, text, caller), text, caller)
+
+    def sweep(self, sweep_id: str) -> Sweep:
+        if not (found := self.records([sweep_id])):
+            raise no_such_sweep(sweep_id)
+        return found[0]
 
     def brief(self, sweep_id: str) -> Sweep | None:
         with self.database.reading() as connection:
@@ -243,7 +273,7 @@ class Store:
             position = sa.tuple_(sa.literal(after[0]), sa.literal(after[1], sa.BigInteger))
             query = query.where(sa.tuple_(samples.c.gpu, samples.c.t_us) > position)
         with self.database.reading() as connection:
-            rows = connection.execute(query.order_by(samples.c.gpu, samples.c.t_us).limit(10 * PAGE))
+            rows = connection.execute(query.order_by(samples.c.gpu, samples.c.t_us).limit(packed.SAMPLES_IN_A_PAGE))
             return list(map(Sample._make, rows))
 
     def samples(self, run_id: int) -> Iterator[Sample]:
@@ -251,3 +281,30 @@ class Store:
         while page := self.samples_page(run_id, after):
             yield from page
             after = page[-1][:2]
+
+    def relabel(self, sweep_id: str, name: str | None, retag: Callable[[list[str]], list[str]]) -> Labelled:
+        """Give a sweep another name, unless that is None, and the tags that `retag` makes of its own."""
+
+        def changed(own: Labelled) -> Labelled:
+            tags = retag(own.provenance.get("tags", []))
+            return Labelled(name or own.name, {"tags": tags, "labelled_at": time.time()})
+
+        return self.change_labels(sweep_id, changed)
+
+    def change_labels(self, sweep_id: str, change: Callable[[Labelled], Labelled]) -> Labelled:
+        this = sweeps.c.id == sweep_id
+        with self.database.writing() as connection:
+            query = sa.select(sweeps.c.name, sweeps.c.spec, sweeps.c.provenance).where(this).with_for_update()
+            if (row := connection.execute(query).first()) is None:
+                raise no_such_sweep(sweep_id)
+            labels = change(Labelled.of(row.name, row.provenance))
+            connection.execute(sweeps.update().where(this).values(with_labels(row.spec, row.provenance, labels)))
+        return labels
+
+    def delete(self, sweep_id: str) -> None:
+        """The sweep with its runs and samples: all of it or none."""
+        its_runs = runs.c.sweep_id == sweep_id
+        with self.database.writing() as connection:
+            connection.execute(samples.delete().where(samples.c.run_id.in_(sa.select(runs.c.id).where(its_runs))))
+            connection.execute(runs.delete().where(its_runs))
+            connection.execute(sweeps.delete().where(sweeps.c.id == sweep_id))

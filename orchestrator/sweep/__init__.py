@@ -1,1 +1,1 @@
-"""The runner: choose, apply, settle, measure, judge, record."""
+"""Sweeps, from the admission of a spec to its stored runs."""

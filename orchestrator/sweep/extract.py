@@ -1,19 +1,35 @@
-"""Metrics from a job's output. A pure function of the kept output, so that it can be run again later."""
+"""Metrics from a job's output: patterns, JSON, and the tokens that known programs print. It is pure."""
 
+import ast
 import itertools
+import json
 import math
 import statistics
+import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import regex
 
-from orchestrator.spec.workload import Metric
-from orchestrator.sweep.documents import documents, values_at
-from orchestrator.sweep.numbers import NUMBER, Quantity, Units, caught, convert, is_usable, number
-from orchestrator.textfile import without_colours
+from orchestrator.documents import StoredWorkload
+from orchestrator.job.numbers import NUMBER, Quantity, Units, caught, convert, is_usable, number
+from orchestrator.spec.workload import Metric, Workload
 
+TIMEOUT_S = 5.0
+LONGEST_PYTHON = 100_000
+"""Python's parser takes a hundred times the memory of its input."""
+# Balanced brackets, with strings skipped. A line that begins with a letter or digit is a log's next line, so a
+# document that was cut short fails there and not at the end of the output.
+_DOCUMENT = regex.compile(
+    r"""(?= \{\s*["'] | \[\s*\{ )
+    ( [\[{] (?: [^\[\]{}"'\n]++ | \n(?!\w) | "(?:[^"\\\n]|\\.)*+" | '(?:[^'\\\n]|\\.)*+' | (?1) )*+ [\]}] )""",
+    regex.VERBOSE,
+)
+_UNPARSABLE = (ValueError, SyntaxError, RecursionError, MemoryError)
+_ABSENT = object()
 REGEX_TIMEOUT_S = 1.0
 LONGEST_LEAD = 200
 _NOT_A_NUMBER = regex.compile(r"(?<!\w)[-+]?(?:nan|inf|infinity)(?!\w)", regex.IGNORECASE)
@@ -24,8 +40,83 @@ _NO_VALUE = regex.compile(
 )
 _MINUS = regex.compile(r"(?<![\w.-])-(?=\.?\d)")
 _NUMBER_GROUP = regex.compile(f"({NUMBER})")
-_TITLE_OR_HYPERLINK = regex.compile(r"\x1b\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)")
 _TOTALS: dict[str, Callable[[list[float]], float]] = {"sum": sum, "mean": statistics.fmean, "min": min, "max": max}
+COUNT, RATE = "tokens", "tokens_per_s"
+Counting = tuple[str, str]
+"""A key of PATTERNS, and COUNT or RATE."""
+
+
+def _python_value(node: ast.expr) -> object:
+    """What a repr stands for. Nothing is executed, and whatever is not plain data becomes None."""
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.Name("nan" | "inf" as word):
+            return float(word)
+        case ast.UnaryOp(ast.USub(), operand):
+            positive = _python_value(operand)
+            return -positive if isinstance(positive, int | float) else None
+        case ast.Call(args=[wrapped]):  # np.float64(0.4), tensor(0.4, device='cuda:0')
+            return _python_value(wrapped)
+        case ast.List(items) | ast.Tuple(items):
+            return [_python_value(item) for item in items]
+        case ast.Dict(keys, values):
+            pairs = zip(keys, values, strict=True)
+            return {str(key.value): _python_value(value) for key, value in pairs if isinstance(key, ast.Constant)}
+    return None
+
+
+def _parse(text: str) -> object:
+    try:
+        return json.loads(text)
+    except _UNPARSABLE:
+        if len(text) > LONGEST_PYTHON:
+            return None
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of odd escapes in strings
+            return _python_value(ast.parse(text, mode="eval").body)
+    except _UNPARSABLE:
+        return None
+
+
+def documents(text: str) -> Iterator[object]:
+    """The text's one JSON value, or else each object or list of objects in it. Raises TimeoutError."""
+    try:
+        yield json.loads(text.lstrip("\ufeff"))
+        return
+    except _UNPARSABLE:
+        position = 0
+    deadline_s = time.monotonic() + TIMEOUT_S
+    while found := _DOCUMENT.search(text, position, timeout=TIMEOUT_S):
+        if time.monotonic() > deadline_s:
+            raise TimeoutError
+        document = _parse(found[0])
+        if document is None:
+            position = found.start() + 1
+        else:
+            position = found.end()
+            yield document
+
+
+def _at(document: object, key: str) -> object:
+    if isinstance(document, dict) and key in document:
+        return document[key]
+    for part in key.split("."):
+        if isinstance(document, dict):
+            document = document.get(part, _ABSENT)
+        elif isinstance(document, list) and regex.fullmatch(r"-?[0-9]{1,9}", part):
+            document = document[int(part)] if -len(document) <= int(part) < len(document) else _ABSENT
+        else:
+            return _ABSENT
+    return document
+
+
+def values_at(document: object, key: str) -> list[object]:
+    """What a dotted key leads to, null too. In a list of records, as llama-bench prints, it is looked up in each."""
+    found = [_at(document, key)]
+    if found == [_ABSENT] and isinstance(document, list):
+        found = [_at(record, key) for record in document]
+    return [value for value in found if value is not _ABSENT and not isinstance(value, dict | list)]
 
 
 @dataclass
@@ -48,14 +139,6 @@ class Extracted:
     unreadable: dict[str, float] = field(default_factory=dict)
     """The metrics that came out as NaN, infinite or absurdly large, with that value."""
     notes: list[str] = field(default_factory=list)
-
-
-def plain(raw: bytes) -> str:
-    """Output without a terminal's control codes, and with a progress bar's carriage returns as line ends."""
-    text = raw.decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n").replace("\b", "")
-    if "\x1b]" in text:
-        text = _TITLE_OR_HYPERLINK.sub("", text)
-    return without_colours(text)
 
 
 def _search(pattern: str, text: str) -> Iterator[regex.Match[str]]:
@@ -186,3 +269,48 @@ def extract(
     if not all(output.complete for output in outputs):
         extracted.notes.append("the output was cut, so totals over it are unknown; raise workload.output_limit_mb")
     return extracted
+
+
+class Patterns(NamedTuple):
+    """The patterns of what one program prints after each answer. Both leave out the prompt's own figures."""
+
+    tokens: str | None
+    rate: str | None
+
+
+PATTERNS = {
+    "ollama": Patterns(r"^[ \t]*eval count:\s+(\d+) token", r"^[ \t]*eval rate:\s+([\d.]+) tokens/s"),
+    "ollama-api": Patterns(r'"eval_count":\s*(\d+)', None),
+    "llama.cpp": Patterns(
+        r"(?<!prompt )eval time =\s+[\d.]+ ms /\s+(\d+) (?:runs|tokens)",
+        r"(?<!prompt )eval time =[^\n(]*\([^\n]*?([\d.]+) tokens per second",
+    ),
+    "llama-cli": Patterns(None, r"\[ Prompt: [\d.]+ t/s \| Generation: ([\d.]+) t/s \]"),
+}
+
+
+def recognised(workload: Workload, output: str) -> Counting | None:
+    """How to count the work of a job whose spec does not say.
+
+    One answer's own rate leaves the loading of its model out. Several answers are added up instead.
+    """
+    if workload.counts_work or not {COUNT, RATE}.isdisjoint({*workload.metrics, *workload.params}):
+        return None
+    for program, (count, rate) in PATTERNS.items():
+        if rate and len(regex.findall(rate, output, regex.MULTILINE)) == 1:
+            return program, RATE
+        if count and regex.search(count, output, regex.MULTILINE):
+            return program, COUNT
+    return None
+
+
+def counted_as(counting: Counting) -> StoredWorkload:
+    """The key of [workload] that it stands for."""
+    return {"rate": RATE} if counting[1] == RATE else {"work": COUNT}
+
+
+def with_tokens(workload: Workload, counting: Counting) -> Workload:
+    patterns, name = PATTERNS[counting[0]], counting[1]
+    read = {"regex": patterns.rate} if name == RATE else {"regex": patterns.tokens, "take": "sum"}
+    metrics = workload.metrics | {name: Metric.model_validate(read)}
+    return workload.model_copy(update={"metrics": metrics, **counted_as(counting)})

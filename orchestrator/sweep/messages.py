@@ -1,13 +1,10 @@
-"""What passes between a supervisor and its runner: an order one way, and events the other, as lines of JSON."""
+"""What passes between a supervisor and its runner: an order one way, and events the other."""
 
-import functools
-import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
-from pydantic import TypeAdapter
-
-from orchestrator.gpu.device import GpuInfo
+from orchestrator.documents import StoredSpec, StoredWorkload
+from orchestrator.hardware import GpuInfo
 from orchestrator.processes import Identity
 from orchestrator.records import Json
 from orchestrator.spec.policy import Config
@@ -17,14 +14,15 @@ LONGEST_TEXT = 8000
 
 
 @dataclass
-class Order:
+class RunnerOrder:
     sweep_id: str
-    spec: Json
+    spec: StoredSpec
     gpus: list[GpuInfo]
     seed: int
     identity: Identity
     home: str
-    database_url: str
+    store_at: str
+    """The URL of the database, or for a runner without root the daemon's socket."""
     config: Config
     simulate: str | None
     token: str
@@ -39,20 +37,7 @@ class Order:
     """Which sitting of an extended sweep this is, as `search.history.Sitting` writes it."""
 
 
-@functools.cache
-def _orders() -> TypeAdapter[Order]:
-    return TypeAdapter(Order)
-
-
-def encode_order(order: Order) -> bytes:
-    return json.dumps(_orders().dump_python(order, by_alias=True)).encode()
-
-
-def decode_order(text: str) -> Order:
-    return _orders().validate_python(json.loads(text))
-
-
-class Outcome(StrEnum):
+class RunnerOutcome(StrEnum):
     """How a runner ended."""
 
     DONE = auto()
@@ -85,7 +70,7 @@ class Beat:
 
 
 @dataclass
-class Progress:
+class RunProgress:
     runs_done: int
     point: str | None = None
     """The point that is measured next."""
@@ -94,7 +79,7 @@ class Progress:
 
 
 @dataclass
-class Activity:
+class WaitingForJob:
     """What a running sweep waits for, if it does."""
 
     what: str | None
@@ -117,7 +102,7 @@ class Stalled:
 
 
 @dataclass
-class Found:
+class CardsFound:
     """The cards as the runner found them, which may not be as they were at submission. Both are by UUID."""
 
     sensors: dict[str, Json]
@@ -130,30 +115,13 @@ class Found:
 class Counted:
     """The runner has recognised a count of work in the job's output."""
 
-    workload: Json
+    workload: StoredWorkload
 
 
 @dataclass
-class Ended:
-    outcome: Outcome
+class RunnerEnded:
+    outcome: RunnerOutcome
     reason: str | None = None
 
-    def __post_init__(self) -> None:
-        self.outcome = Outcome(self.outcome)
 
-
-Event = Beat | Progress | Activity | Caution | Stalled | Found | Counted | Ended
-_EVENTS = {kind.__name__: kind for kind in Event.__args__}
-
-
-def encode_event(event: Event) -> bytes:
-    fields = asdict(event)
-    for name, value in fields.items():
-        if isinstance(value, str):
-            fields[name] = value[:LONGEST_TEXT]
-    return json.dumps([type(event).__name__, fields]).encode() + b"\n"
-
-
-def decode_event(line: bytes) -> Event:
-    name, fields = json.loads(line)
-    return _EVENTS[name](**fields)
+Event = Beat | RunProgress | WaitingForJob | Caution | Stalled | CardsFound | Counted | RunnerEnded

@@ -1,4 +1,4 @@
-"""Passes over a built-in workload that are kept apart from energy runs: hardware counters, and a timeline."""
+"""`sweepctl profile`: hardware counters or a timeline of a built-in workload, kept apart from energy runs."""
 
 import csv
 import json
@@ -6,14 +6,19 @@ import os
 import shutil
 import subprocess
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
 
 from orchestrator import boot
 from orchestrator.errors import InputError, SweepctlError
 from orchestrator.gpu.backend import backend_for
-from orchestrator.gpu.device import GpuInfo
-from orchestrator.records import Params
+from orchestrator.gpu.recovery import exclusive
+from orchestrator.hardware import GpuInfo
+from orchestrator.meter.choice import default_gpu
+from orchestrator.records import Json, Params, Run, Stage
+from orchestrator.spec.builtins import builtin_combinations
+from orchestrator.store.derived import store_profile
 from orchestrator.units import finite
 
 TIMEOUT_S = 1800
@@ -32,7 +37,7 @@ COUNTERS = {
 }
 
 
-class Counters(TypedDict):
+class NsightCounters(TypedDict):
     """Sums of the hardware counters and the rates that follow, in all and by kernel."""
 
     total: dict[str, float | None]
@@ -71,7 +76,7 @@ def _with_rates(totals: dict[str, float]) -> dict[str, float | None]:
     return {**totals, **rates, "ipc": ratio("instructions", "active_cycles")}
 
 
-def parse_counters(text: str) -> Counters:
+def parse_counters(text: str) -> NsightCounters:
     """Nsight Compute's CSV, summed for each kernel and in all."""
     lines = [line for line in text.splitlines() if line.startswith('"')]
     kernels: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
@@ -84,10 +89,10 @@ def parse_counters(text: str) -> Counters:
             kernels[row["Kernel Name"]][name] += value * scale
     if not kernels:
         raise SweepctlError("Nsight Compute measured no kernel: " + " ".join(text.split())[-300:])
-    return Counters(total=_with_rates(total), kernels={name: _with_rates(sums) for name, sums in kernels.items()})
+    return NsightCounters(total=_with_rates(total), kernels={name: _with_rates(sums) for name, sums in kernels.items()})
 
 
-def read_counters(name: str, params: Params, gpu: GpuInfo) -> Counters:
+def read_counters(name: str, params: Params, gpu: GpuInfo) -> NsightCounters:
     ncu = shutil.which("ncu") or shutil.which("ncu", path="/usr/local/cuda/bin")
     if not ncu:
         raise InputError("Counters need Nsight Compute's `ncu` on PATH. It comes with the CUDA toolkit.")
@@ -96,3 +101,70 @@ def read_counters(name: str, params: Params, gpu: GpuInfo) -> Counters:
     return parse_counters(
         _run(["env", "LC_ALL=C", ncu, *options, "--metrics", ",".join(COUNTERS), *_once(name, params)], gpu)
     )
+
+
+@dataclass
+class TimelineFile:
+    path: Path
+    events: int
+
+
+@dataclass
+class StoredCounters:
+    counters: NsightCounters
+    run: Run
+    sweep_id: str
+
+
+@dataclass
+class Profile:
+    workload: str
+    params: Params
+    timeline: TimelineFile | None = None
+    stored: StoredCounters | None = None
+
+    def to_json(self) -> Json:
+        found: Json = {"workload": self.workload, "params": self.params}
+        if self.timeline:
+            found |= {"timeline": str(self.timeline.path), "events": self.timeline.events}
+        if self.stored:
+            counters = self.stored.counters
+            found |= {"total": counters["total"], "kernels": counters["kernels"], "sweep": self.stored.sweep_id}
+        return found
+
+
+def _timeline(workload: str, params: Params, gpu: GpuInfo, path: Path) -> TimelineFile:
+    write_timeline(workload, params, gpu, path.absolute())
+    return TimelineFile(path, len(json.loads(path.read_text())["traceEvents"]))
+
+
+def _counters(workload: str, params: Params, gpu: GpuInfo) -> StoredCounters:
+    counters = read_counters(workload, params, gpu)
+    run = Run(
+        baseline=True,
+        params=params,
+        metrics={f"ncu_{name}": value for name, value in counters["total"].items()},
+        stage=Stage.PROFILE,
+        details={"counters": counters["kernels"]},
+    )
+    sweep = store_profile(f"{workload}-counters", run, gpu_uuid=gpu.uuid, gpu_name=gpu.name, driver=gpu.driver)
+    return StoredCounters(counters, run, sweep.id)
+
+
+def profile(
+    workload: str, params: Params, gpu: int | str | None = None, counters: bool = True, timeline: Path | None = None
+) -> Profile:
+    """Write a timeline, store the counters as a sweep of their own, or both."""
+    backend = backend_for()
+    if gpu is None:
+        info, _ = default_gpu(backend, backend.survey())
+    else:
+        (info,) = backend.survey(wanted=[gpu])
+    (chosen,) = builtin_combinations([workload], [params], info)
+    result = Profile(workload, chosen)
+    with exclusive(info.uuid):  # a pass beside a sweep would spoil the sweep
+        if timeline:
+            result.timeline = _timeline(workload, chosen, info, timeline)
+        if counters:
+            result.stored = _counters(workload, chosen, info)
+    return result

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.search.prior import Family, Shares
+from orchestrator.sweep.search.prior import CurveFamily, Shares
 from orchestrator.tuning.rounds import Contrast
 
 DEPTHS = np.linspace(0, 1.5, 31)
@@ -57,7 +57,7 @@ def _summarised(curves: np.ndarray) -> Prior:
 def priors(is_clock: bool, server: bool) -> tuple[Prior, Prior]:
     """Of log time and log power. A server does the same work in the same time, so its power follows its energy."""
     ones = np.ones(len(DEPTHS))
-    energy, time = Family().curves(Shares(np.exp(-DEPTHS), ones, UNCAPPED * ones))
+    energy, time = CurveFamily().curves(Shares(np.exp(-DEPTHS), ones, UNCAPPED * ones))
     energy, time = energy - energy[:, :1], time - time[:, :1]
     power = energy - time
     if not is_clock:
@@ -83,7 +83,7 @@ class Residual(NamedTuple):
     """How far the comparison lay from what was expected, in deviations of the noise."""
 
 
-class Curve:
+class LevelCurve:
     """The log of one quantity at every level, against the baseline."""
 
     def __init__(self, prior: Prior) -> None:
@@ -146,12 +146,12 @@ class Belief:
         self.reference = reference
         self.depths = np.maximum(0, np.log(reference / np.array(values)))
         time, power = priors(is_clock, server)
-        self.time, self.power = Curve(time.at(self.depths)), Curve(power.at(self.depths))
-        self.bound = Curve(bound_prior(is_clock, busy_share).at(self.depths))
+        self.time, self.power = LevelCurve(time.at(self.depths)), LevelCurve(power.at(self.depths))
+        self.bound = LevelCurve(bound_prior(is_clock, busy_share).at(self.depths))
         """What stands for `time` while no signal is trusted."""
         self.server = server
 
-    def log_energy(self, time: Curve) -> np.ndarray:
+    def log_energy(self, time: LevelCurve) -> np.ndarray:
         return self.power.mean if self.server else self.power.mean + time.mean
 
     @property

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from orchestrator.tuning import ranks
-from orchestrator.tuning.belief import Belief, Curve
-from orchestrator.tuning.goals import Aim
-from orchestrator.tuning.veto import CAUTION, Allowance
+from orchestrator.tuning.belief import Belief, LevelCurve
+from orchestrator.tuning.goals import Objective
+from orchestrator.tuning.veto import CAUTION, Slack
 
 SPEND_OVER = 0.15
 """Time in hand, or owed, is spread over this share of the job so far. Steady settings save more than swings."""
@@ -31,14 +31,14 @@ LEAST_LIMIT = 0.004
 """Holds are sized as for this limit where it is lower."""
 
 
-class Demand(NamedTuple):
+class PhaseDemand(NamedTuple):
     """One phase's claim on the limit."""
 
     time_s: float
     belief: Belief
-    time: Curve
+    time: LevelCurve
     """The belief's curve by which its time is charged: the signal's if that is trusted, or else the bound."""
-    hoped: Curve
+    hoped: LevelCurve
     """That by which a level is chosen. It is the signal's also while that may yet earn trust."""
     deepest: float
     """The greatest depth that it may take now."""
@@ -59,7 +59,7 @@ class Demand(NamedTuple):
         worst = self.time.mean + CAUTION * self.time.deviation + self.dispute * bound.mean
         return -np.expm1(-np.clip(worst, 0, bound.mean + bound.deviation))
 
-    def cost(self, aim: Aim) -> np.ndarray:
+    def cost(self, aim: Objective) -> np.ndarray:
         """The change in the objective at each level. It is infinite where the level is not worth taking."""
         belief, time = self.belief, self.hoped
         cost = aim.energy * belief.log_energy(time) + aim.time * time.mean
@@ -67,12 +67,12 @@ class Demand(NamedTuple):
         return np.where((belief.depths > 0) & (belief.depths <= self.deepest) & (cost < -LEAST_GAIN), cost, np.inf)
 
 
-class Plan(NamedTuple):
+class Proposal(NamedTuple):
     level: int
     hold_s: float
 
 
-def _hold_s(own: Demand, allowance: Allowance, slice_s: float) -> float:
+def _hold_s(own: PhaseDemand, allowance: Slack, slice_s: float) -> float:
     """A baseline share b forgoes b of the saving, and leaves a margin that falls as √b. This balances the two."""
     noise = own.time.noise_variance * slice_s / (max(allowance.rate, LEAST_LIMIT) ** 2 * allowance.job_s)
     share = noise ** (1 / 3)
@@ -82,13 +82,13 @@ def _hold_s(own: Demand, allowance: Allowance, slice_s: float) -> float:
     return float(min(slice_s / share - 3 * slice_s, LONGEST_HOLD * own.time_s))
 
 
-def _comparable(own: Demand, allowance: Allowance, slice_s: float) -> np.ndarray:
+def _comparable(own: PhaseDemand, allowance: Slack, slice_s: float) -> np.ndarray:
     """The levels at which the veto would let a comparison run to its end."""
     over = own.worst_loss - allowance.rate
     return np.maximum(over, 2 * over - allowance.rate) * slice_s * 2**own.cut_short <= allowance.until_veto_s
 
 
-def plan(own: Demand, phases_s: float, aim: Aim, allowance: Allowance, slice_s: float) -> Plan | None:
+def plan(own: PhaseDemand, phases_s: float, aim: Objective, allowance: Slack, slice_s: float) -> Proposal | None:
     """None if the phase should stay at the baseline for now.
 
     `phases_s` is the time of all phases together. They share the limit equally, and what one leaves comes to hand.
@@ -107,16 +107,16 @@ def plan(own: Demand, phases_s: float, aim: Aim, allowance: Allowance, slice_s: 
         fits &= own.worst_loss <= allowance.steady_loss
     cost = np.where(fits, own.cost(aim), np.inf)
     level = int(cost.argmin())
-    return Plan(level, hold_s) if np.isfinite(cost[level]) else None
+    return Proposal(level, hold_s) if np.isfinite(cost[level]) else None
 
 
-def probe(own: Demand, depth: float, allowance: Allowance, slice_s: float) -> Plan | None:
+def probe(own: PhaseDemand, depth: float, allowance: Slack, slice_s: float) -> Proposal | None:
     """A comparison with no hold, deep enough for a live signal to fall. None until it can be afforded."""
     level = int(np.abs(own.belief.depths - depth).argmin())
-    return Plan(level, 0.0) if _comparable(own, allowance, slice_s)[level] else None
+    return Proposal(level, 0.0) if _comparable(own, allowance, slice_s)[level] else None
 
 
-def shared_level(own: Demand, aim: Aim, allowance: Allowance, unmeasured_s: float) -> int | None:
+def shared_level(own: PhaseDemand, aim: Objective, allowance: Slack, unmeasured_s: float) -> int | None:
     """The level of a rank's next round, which no comparison will check for `unmeasured_s`. None if none is worth it."""
     belief, cost = own.belief, own.cost(aim)
     free = -np.expm1(-belief.bound.mean) <= allowance.rate
@@ -134,7 +134,7 @@ def shared_level(own: Demand, aim: Aim, allowance: Allowance, unmeasured_s: floa
     return max((level for level in usable if fits[level]), default=None)
 
 
-def fixed_level(demands: Sequence[Demand], unmeasured_s: float, aim: Aim, allowance: Allowance) -> int | None:
+def fixed_level(demands: Sequence[PhaseDemand], unmeasured_s: float, aim: Objective, allowance: Slack) -> int | None:
     """The best level that keeps the limit if the whole job runs at it. Work in no phase is taken at the bound."""
     longest = max(demands, key=lambda demand: demand.time_s)
     lost_s, cost = unmeasured_s * -np.expm1(-longest.belief.depths), np.zeros(len(longest.belief.depths))
@@ -146,6 +146,6 @@ def fixed_level(demands: Sequence[Demand], unmeasured_s: float, aim: Aim, allowa
     return level if cost[level] < 0 else None
 
 
-def hopeless(demand: Demand, aim: Aim) -> bool:
+def hopeless(demand: PhaseDemand, aim: Objective) -> bool:
     """Whether no level is believed to be worth taking, however much time is in hand."""
     return not np.isfinite(demand.cost(aim)).any()

@@ -1,17 +1,13 @@
-"""Reading one GPU for the tuner, cheaply enough to go on for days."""
+"""One GPU's watch and activity counters as the tuner's observations."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
-from orchestrator.gpu.device import SHORTEST_ACTIVITY_S, Activity, ActivityCounters, Gpu, State
-from orchestrator.tuning.records import Counters, Observation
+from orchestrator.gpu.device import SHORTEST_ACTIVITY_S, Activity, ActivityCounters, Gpu, GpuState
+from orchestrator.meter.watch import GpuWatch, Stretch
+from orchestrator.tuning.records import Observation
 
 MOSTLY_BUSY_PCT = 50.0
-LEAST_BUFFERED = 3
-"""With fewer samples from the driver's buffer than this, polling says more. Some cards keep one a second."""
-LONGEST_COVERED_S = 2.4
-"""The buffer holds this much. After a longer silence, as when the tuner was suspended, only the counter knows."""
 COUNTER_PERIOD_S = 60.0
 """One read of the energy counter costs more than all else that is read here, so it only serves to bridge silences."""
 
@@ -21,7 +17,7 @@ def mean_of_known(values: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
-def working_clocks_mhz(states: Sequence[State], activity: Activity | None) -> list[int]:
+def working_clocks_mhz(states: Sequence[GpuState], activity: Activity | None) -> list[int]:
     """The readings, less those that caught a card which is at work in a gap, in which its clock had dropped."""
     busy_mhz = [state.graphics_mhz for state in states if state.graphics_mhz and state.utilization_pct != 0]
     if not busy_mhz and activity and (activity.graphics_pct or 0.0) >= MOSTLY_BUSY_PCT:
@@ -38,13 +34,11 @@ class CardReader:
         self._read_s = 0.0
         self.energy_j: float | None = None
         """Since the start."""
-        self._states: list[State] = []
-        self._counter_offset_j: float | None = None
-        self._counter_read_s = -math.inf
+        self._watch = GpuWatch(gpu, COUNTER_PERIOD_S)
+        self.poll = self._watch.poll
 
     def start(self, now_s: float) -> None:
-        self._align_counter(now_s)
-        self.gpu.drain()
+        self._watch.read(now_s)
         self._read_s = now_s
 
     def open_counters(self) -> None:
@@ -57,44 +51,30 @@ class CardReader:
     def unread_s(self, now_s: float) -> float:
         return now_s - self._read_s
 
-    def poll(self) -> None:
-        self._states.append(self.gpu.state())
-
-    def _align_counter(self, now_s: float) -> None:
-        counter_j = self.gpu.energy_j()
-        self._counter_offset_j = None if counter_j is None else counter_j - (self.energy_j or 0.0)
-        self._counter_read_s = now_s
-
-    def _energy_since_j(self, duration_s: float, states: list[State]) -> float | None:
-        buffered_w = [power_w for _, power_w in self.gpu.drain()]
-        if duration_s > LONGEST_COVERED_S:
-            if self._counter_offset_j is None or (counter_j := self.gpu.energy_j()) is None:
-                return None
-            missed_j = counter_j - self._counter_offset_j - (self.energy_j or 0.0)
-            return missed_j if missed_j > 0 else None
-        if len(buffered_w) >= LEAST_BUFFERED:
-            return fmean(buffered_w) * duration_s
-        power_w = mean_of_known(state.power_w for state in states)
-        return None if power_w is None else power_w * duration_s
+    def _stretch_to(self, end_s: float) -> Stretch:
+        """The counter's steps would be noise in so short a time, so it serves only where sampling has failed."""
+        watch = self._watch
+        stretch, sampled_j = watch.sample(end_s), watch.so_far.energy_j
+        if stretch.energy_j is None or watch.is_due_to_count(end_s):
+            watch.count(end_s)
+        if stretch.energy_j is None and (missed_j := watch.so_far.energy_j - sampled_j) > 0:
+            return stretch._replace(energy_j=missed_j)
+        return stretch
 
     def observe(self, end_s: float) -> Observation:
         """What the card did since the call before. It is now `end_s`."""
         start_s, self._read_s = self._read_s, end_s
         activity = self.counters.read() if self.counters and end_s - start_s >= SHORTEST_ACTIVITY_S else None
-        self.poll()
-        states, self._states = self._states, []
-        energy_j = self._energy_since_j(end_s - start_s, states)
+        states, energy_j = self._stretch_to(end_s)
         if energy_j is not None:
             self.energy_j = (self.energy_j or 0.0) + energy_j
-        if end_s > self._counter_read_s + COUNTER_PERIOD_S:
-            self._align_counter(end_s)
         clocks_mhz = working_clocks_mhz(states, activity)
         return Observation(
             start_s,
             end_s,
             energy_j,
             achieved_mhz=mean_of_known(clocks_mhz),
-            counters=Counters(**activity._asdict()) if activity else Counters(),
+            counters=activity or Activity(),
             memory_util_pct=mean_of_known(state.memory_utilization_pct for state in states),
             gpu_util_pct=mean_of_known(state.utilization_pct for state in states),
             last_mhz=clocks_mhz[-1] if clocks_mhz else None,

@@ -1,16 +1,23 @@
-"""Lines that tell a person what the tuner sees and does."""
+"""What the tuner sees and does, as lines for a person and as rows of CSV."""
 
-from collections.abc import Callable
+import contextlib
+import csv
+from collections.abc import Callable, Iterable
 
+from orchestrator.gpu.device import Activity
+from orchestrator.meter.activity import Signal
 from orchestrator.tuning.card import mean_of_known
 from orchestrator.tuning.kind import doubt_text
 from orchestrator.tuning.ledger import Z_95
 from orchestrator.tuning.loop import Loop
-from orchestrator.tuning.records import Decision, JobKind, Observation, Signal, State
+from orchestrator.tuning.records import Decision, JobKind, Observation, TunerState
 from orchestrator.tuning.signals import systematic_error
-from orchestrator.tuning.trace import pace_of
 from orchestrator.units import duration_text, number_text, some_of
 
+COLUMNS = (
+    *("start_s", "end_s", "phase", "state", "signal", "pace", "graphics_mhz", "power_limit_w"),
+    *("energy_j", "achieved_mhz", "work", "latency_s", "memory_util_pct", "gpu_util_pct", *Activity._fields),
+)
 PERIOD_S = 5.0
 PACE_UNITS = {Signal.DRAM: "% of bandwidth"}
 MISSING_AFTER_S = 30.0
@@ -18,6 +25,45 @@ MISSING_AFTER_S = 30.0
 EXAMPLE_DEPTH = 0.1
 """A signal's error grows as the clock is lowered. It is told for this much."""
 EXAMPLE_READING_PCT = 50.0
+
+
+def pace_of(signal: Signal | None, seen: Observation) -> float | None:
+    """In the signal's own unit. For a server it is the rate at which its clients' work is done."""
+    if signal in (Signal.WORK, Signal.BUSY_TIME, Signal.LATENCY):
+        return None if seen.work is None else seen.work / seen.duration_s
+    return seen.counters.dram_pct if signal is Signal.DRAM else None
+
+
+class ObservationCsv:
+    """`fd` is the open file called `name`."""
+
+    def __init__(self, fd: int, name: str) -> None:
+        self._name = name
+        self.failure: str | None = None
+        self._file = open(fd, "w", newline="", buffering=1)  # noqa: SIM115
+        self._writer = csv.writer(self._file)
+        self._write(COLUMNS)
+
+    def add(self, seen: Observation, decision: Decision) -> None:
+        if self.failure:
+            return
+        row = (
+            *(seen.start_s, seen.end_s, decision.phase, decision.state, decision.signal),
+            *(pace_of(decision.signal, seen), seen.setting.graphics_mhz, seen.setting.power_limit_w),
+            *(seen.energy_j, seen.achieved_mhz, seen.work, seen.latency_s, seen.memory_util_pct, seen.gpu_util_pct),
+            *seen.counters,
+        )
+        self._write(round(cell, 4) if isinstance(cell, float) else cell for cell in row)
+
+    def _write(self, row: Iterable[object]) -> None:
+        try:
+            self._writer.writerow(row)
+        except OSError as error:
+            self.failure = f"The trace in {self._name} is cut short: {error.strerror}."
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
 
 
 def uncertainty_text(signal: Signal) -> str:
@@ -45,7 +91,7 @@ class Commentary:
             self._tell(text)
 
     def __call__(self, seen: Observation, decision: Decision) -> None:
-        if decision.state is State.REFUSED:
+        if decision.state is TunerState.REFUSED:
             self._say_once(f"Not tuning: {decision.reason}.")
         if self._loop.tuner.evidence.worked_s >= MISSING_AFTER_S and not self._has_checked:
             self._has_checked = True

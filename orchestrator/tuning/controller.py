@@ -8,15 +8,15 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
+from orchestrator.meter.activity import Signal
 from orchestrator.records import Json, Setting
 from orchestrator.tuning import ledger, ranks, veto
 from orchestrator.tuning import memory as memories
 from orchestrator.tuning.goals import Requirements, aim_of
-from orchestrator.tuning.guards import Guards, Settling
 from orchestrator.tuning.kind import Evidence, doubt_text
 from orchestrator.tuning.ladder import BASELINE, Ladder
 from orchestrator.tuning.learner import Learner
-from orchestrator.tuning.ledger import Z_95, Entry, Figure, Ledger
+from orchestrator.tuning.ledger import Z_95, Figure, Ledger, LedgerEntry
 from orchestrator.tuning.phases import IDLE, Detector, Placed
 from orchestrator.tuning.records import (
     CALM_PERIOD_S,
@@ -25,15 +25,15 @@ from orchestrator.tuning.records import (
     JobKind,
     Observation,
     Options,
-    Outcome,
     Peers,
-    Signal,
     Span,
-    State,
+    TunerState,
+    TuningResult,
 )
-from orchestrator.tuning.signals import LABELS, Verdict, work_done
+from orchestrator.tuning.signals import LABELS, SignalVerdict, work_done
 from orchestrator.tuning.timeline import Timeline
 from orchestrator.tuning.traits import Mean
+from orchestrator.tuning.veto import Guards, Settling
 from orchestrator.units import some_of
 
 REST_S = 2.0
@@ -43,8 +43,8 @@ LONGEST_GAP_S = 5.0
 NO_POWER = "the card reports no power or no clock, so nothing is changed"
 NO_KNOB = "no setting takes, so nothing is changed"
 DISTRUST = {
-    Verdict.CONTRADICTED: "At times {} disagreed with the card's other counters, so neither was trusted.",
-    Verdict.FLAT: "At times {} did not fall even at a very low clock, so it was not trusted.",
+    SignalVerdict.CONTRADICTED: "At times {} disagreed with the card's other counters, so neither was trusted.",
+    SignalVerdict.FLAT: "At times {} did not fall even at a very low clock, so it was not trusted.",
 }
 
 
@@ -75,7 +75,7 @@ class Tuner:
         self._baseline_paces: dict[int, tuple[Signal, Mean]] = {}
         self._retired_comparisons = 0
         self._notes: dict[str, None] = {}
-        self._decision = Decision(Setting(), State.WATCHING, "starting")
+        self._decision = Decision(Setting(), TunerState.WATCHING, "starting")
         self._time_s = self._baseline_s = 0.0
         self._energy_j: float | None = None
         self._signal_s: dict[Signal | None, float] = defaultdict(float)
@@ -181,24 +181,28 @@ class Tuner:
             learner.close()
         number = self._detector.current
         if not number:
-            return Decision(Setting(), State.WATCHING if number is None else State.IDLE, "only watching", number)
+            return Decision(
+                Setting(), TunerState.WATCHING if number is None else TunerState.IDLE, "only watching", number
+            )
         learner = self._learner(number)
         if learner.ready:
             learner.renew()
-        return Decision(Setting(), State.WATCHING, "only watching", number, learner.reported_signal)
+        return Decision(Setting(), TunerState.WATCHING, "only watching", number, learner.reported_signal)
 
     def _decide(self, seen: Observation) -> Decision:
         number, baseline = self._detector.current, self._ladder.baseline
         if number == IDLE:
-            return Decision(baseline, State.IDLE, "the GPU is idle", IDLE)
+            return Decision(baseline, TunerState.IDLE, "the GPU is idle", IDLE)
         if number is None:
-            return Decision(baseline, State.WATCHING, "learning the job at the baseline")
+            return Decision(baseline, TunerState.WATCHING, "learning the job at the baseline")
         learner = self._learner(number)
         if unmet := self.requirements.unmet:
             self._notes[f"The GPU was at the baseline whenever {unmet} was not known to hold."] = None
             learner.back_off()
             learner.rest_s = REST_S
-            return Decision(baseline, State.BASELINE, f"{unmet} is not known to hold", number, learner.reported_signal)
+            return Decision(
+                baseline, TunerState.BASELINE, f"{unmet} is not known to hold", number, learner.reported_signal
+            )
         if learner.ready and self.evidence.known:
             self._propose(number, learner, seen)
         if self._vetoed(learner):
@@ -209,10 +213,10 @@ class Tuner:
                 self._propose(number, learner, seen)
         return self._explained(number, learner, seen)
 
-    def _entry(self) -> Entry:
+    def _entry(self) -> LedgerEntry:
         return self._ledger.total(self.evidence.kind, self.evidence.queueing)
 
-    def _allowance(self, learner: Learner) -> veto.Allowance:
+    def _allowance(self, learner: Learner) -> veto.Slack:
         of_latency = learner.signal is Signal.LATENCY and learner.account.trusted
         allowance = veto.allowance(self._entry(), self.evidence, self._aim.limit, of_latency)
         shares_baselines = self.evidence.peers is Peers.SCHEDULED and self.evidence.kind is JobKind.BATCH
@@ -258,26 +262,26 @@ class Tuner:
         if self.evidence.peers is not Peers.NONE and ranks.at_baseline(seen):
             level = BASELINE
         if level != BASELINE:
-            state, reason = State.TUNED, "the best setting that the limit allows"
+            state, reason = TunerState.TUNED, "the best setting that the limit allows"
         elif learner.round:
-            state, reason = State.BASELINE, "comparing with the baseline"
+            state, reason = TunerState.BASELINE, "comparing with the baseline"
         elif not self._options.clocks_mhz and not self._options.caps_w:
-            state, reason = State.WATCHING, "only watching"
+            state, reason = TunerState.WATCHING, "only watching"
         elif not self._ladder.values:
-            state, reason = State.REFUSED, NO_KNOB
+            state, reason = TunerState.REFUSED, NO_KNOB
         elif learner.belief:
-            state, reason = State.BASELINE, "no setting is worth its slowdown just now"
+            state, reason = TunerState.BASELINE, "no setting is worth its slowdown just now"
         elif learner.traits.baseline_s < LONGEST_GAP_S or learner.comparisons:
-            state, reason = State.WATCHING, "learning this phase at the baseline"
+            state, reason = TunerState.WATCHING, "learning this phase at the baseline"
         else:
-            state, reason = State.REFUSED, NO_POWER
-        if state is State.REFUSED:
+            state, reason = TunerState.REFUSED, NO_POWER
+        if state is TunerState.REFUSED:
             self._notes[f"For some or all of the job, {reason}."] = None
         if learner.signal and (distrust := DISTRUST.get(learner.account.trust.verdict)):
             self._notes[distrust.format(LABELS[learner.signal])] = None
         return Decision(self._ladder.setting(level), state, reason, number, learner.reported_signal)
 
-    def _slowdown(self, entry: Entry, signal: Signal | None) -> Figure:
+    def _slowdown(self, entry: LedgerEntry, signal: Signal | None) -> Figure:
         evidence = self.evidence
         if evidence.kind is JobKind.BATCH:
             figure = ledger.slowdown(entry, self._time_s)
@@ -315,7 +319,7 @@ class Tuner:
         low_pct, pct, high_pct = (100 * (saved_j + errors * error_j) / baseline_j for errors in (-Z_95, 0, Z_95))
         return _Fixed(setting, Figure(pct, (low_pct, high_pct)), (baseline_j - saved_j) / self._time_s)
 
-    def outcome(self, metered_j: float | None = None) -> Outcome:
+    def outcome(self, metered_j: float | None = None) -> TuningResult:
         """`metered_j` is the job's energy, where that is known for more of its time than the observations cover."""
         entry, energy_j = self._entry(), metered_j or self._energy_j
         comparisons = self._retired_comparisons + sum(learner.comparisons for learner in self._learners.values())
@@ -324,7 +328,7 @@ class Tuner:
         saving = ledger.saving(entry, energy_j) if comparisons and energy_j else None
         held_s = sum(seen.duration_s for seen in self._detector.held_back if seen.setting == self._ladder.baseline)
         fixed = self._fixed()
-        return Outcome(
+        return TuningResult(
             time_s=self._time_s,
             energy_j=energy_j,
             baseline_s=self._baseline_s + held_s,

@@ -21,7 +21,7 @@ RAISED = {"units_per_s": (0, 1)}
 """Each objective as powers of energy and time, for a fixed amount of work."""
 
 
-class Aim(NamedTuple):
+class Objective(NamedTuple):
     energy: float
     time: float
     """The weights of log energy and log time in what is minimised."""
@@ -29,7 +29,7 @@ class Aim(NamedTuple):
     """The slowdown allowed, as a share."""
 
 
-def aim_of(options: Options, server: bool = False) -> Aim:
+def aim_of(options: Options, server: bool = False) -> Objective:
     goal = options.goal
     weights = (RAISED if goal.maximize else LOWERED).get(goal.objective)
     if weights is None:
@@ -39,7 +39,7 @@ def aim_of(options: Options, server: bool = False) -> Aim:
         )
     if server and goal.objective == "power":
         weights = LOWERED["energy"]
-    return Aim(*weights, options.max_slowdown_pct / 100)
+    return Objective(*weights, options.max_slowdown_pct / 100)
 
 
 class Requirements:

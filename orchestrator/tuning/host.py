@@ -14,8 +14,8 @@ import psutil
 from orchestrator import processes
 from orchestrator.gpu.device import Gpu
 from orchestrator.job.family import Family
-from orchestrator.sweep.neighbours import Claims
-from orchestrator.tuning.records import Host, Peers
+from orchestrator.job.neighbours import Claims
+from orchestrator.tuning.records import HostActivity, Peers
 from orchestrator.users import caller_uid
 
 Environment = Mapping[str, str]
@@ -112,7 +112,7 @@ class JobProcesses:
         self._earlier = {client.pid for gpu in gpus for client in gpu.clients() or ()}
         self._listed: dict[str, dict[int, bool]] = {}
         self._sharing: dict[str, set[int]] = {}
-        self._host = Host()
+        self._host = HostActivity()
         self._launched: list[Environment] = []
         self._most_on_gpus = 0
 
@@ -144,10 +144,10 @@ class JobProcesses:
             if launched not in self._launched:
                 self._launched = [*self._launched, launched][-MOST_RANKS:]
 
-    def read(self, uuids: Collection[str]) -> Host:
+    def read(self, uuids: Collection[str]) -> HostActivity:
         """What the processes on these GPUs, and the rest of the job, have done since the call before."""
         if self.family is None:
-            return Host()
+            return HostActivity()
         on_gpus = {pid for uuid in uuids for pid in self._sharing.get(uuid, ())}
         if self.family.rescan(on_gpus):
             self._note_ranks(self.family.environments(), len(on_gpus))
@@ -157,7 +157,9 @@ class JobProcesses:
                 peers = (
                     Peers.UNSYNCHRONISED if ranks.on_other_nodes and not clock_is_synchronised() else Peers.SCHEDULED
                 )
-            self._host = Host(listens=None if ports is None else may_serve(ports, ranks, environments), peers=peers)
+            self._host = HostActivity(
+                listens=None if ports is None else may_serve(ports, ranks, environments), peers=peers
+            )
         return self._host._replace(cpu_share=self.family.cpu_share(), epoch_offset_s=time.time() - time.monotonic())
 
 

@@ -6,7 +6,7 @@ can: the first sleeps or accepts connections, and the second computes.
 
 import math
 
-from orchestrator.tuning.records import IDLE_BELOW_PCT, Host, JobKind, Observation, Peers
+from orchestrator.tuning.records import IDLE_BELOW_PCT, HostActivity, JobKind, Observation, Peers
 
 EVIDENCE_S = 2.4
 """How much work must be seen before a job can count as a batch job."""
@@ -41,7 +41,7 @@ def doubt_text(doubt: str) -> str:
 class Evidence:
     def __init__(self, server: bool | None) -> None:
         self._server = server
-        self._host = Host()
+        self._host = HostActivity()
         self.busy_s = 0.0
         self.worked_s = 0.0
         """The time in which the GPU was not idle."""

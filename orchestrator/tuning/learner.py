@@ -4,20 +4,20 @@ import math
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from orchestrator.meter.activity import Signal
 from orchestrator.tuning import ranks
-from orchestrator.tuning.guards import CAP_SETTLE_S
 from orchestrator.tuning.kind import ALWAYS, Evidence
 from orchestrator.tuning.ladder import BASELINE, Ladder
-from orchestrator.tuning.ledger import Account, Ledger, effect_of
-from orchestrator.tuning.records import PERIOD_S, JobKind, Observation, Options, Peers, PhaseSummary, Signal
-from orchestrator.tuning.rounds import Contrast, Design, Leeway, Round, Step, contrast
-from orchestrator.tuning.signals import Verdict, systematic_error
+from orchestrator.tuning.ledger import BeliefAccount, Ledger, effect_of
+from orchestrator.tuning.records import PERIOD_S, JobKind, Observation, Options, Peers, PhaseSummary
+from orchestrator.tuning.rounds import Contrast, Design, JudgedObservation, Round, Tolerance, contrast
+from orchestrator.tuning.signals import SignalVerdict, systematic_error
 from orchestrator.tuning.traits import OVERDUE, Mean, Traits, bound_share
-from orchestrator.tuning.veto import CAUTION
+from orchestrator.tuning.veto import CAP_SETTLE_S, CAUTION
 
 if TYPE_CHECKING:
     from orchestrator.tuning.belief import Belief, Residual
-    from orchestrator.tuning.budget import Demand
+    from orchestrator.tuning.budget import PhaseDemand
 
 WATCH_S = 1.0
 """The least time at the baseline from which a phase's signal, clock and power are judged."""
@@ -56,7 +56,7 @@ class Learner:
         self._server = evidence.kind is JobKind.REQUESTS
         self._peers = evidence.peers
         self.traits = Traits(self._server)
-        self.account = Account(evidence.kind, None, None)
+        self.account = BeliefAccount(evidence.kind, None, None)
         self.round: Round | None = None
         self.rest_s = 0.0
         self.time_s = 0.0
@@ -108,19 +108,19 @@ class Learner:
         """How deep its signal should be tried next. A level that deep would break any requirement that binds."""
         return self.account.trust.probe_depth if self._deepest_allowed == math.inf else None
 
-    def demand(self) -> "Demand | None":
+    def demand(self) -> "PhaseDemand | None":
         if (belief := self.belief) is None:
             return None
-        from orchestrator.tuning.budget import LONGEST_STEP, Demand
+        from orchestrator.tuning.budget import LONGEST_STEP, PhaseDemand
 
         step = LONGEST_STEP if self._peers is Peers.NONE else ranks.LONGEST_STEP
         deepest = min(self._deepest_allowed, self.deepest_measured + step)
         trust = self.account.trust
-        if trust.verdict is Verdict.TRUSTED:
+        if trust.verdict is SignalVerdict.TRUSTED:
             time, dispute = belief.time, max(0.0, trust.dispute)
-            return Demand(self.working_s, belief, time, time, deepest, dispute, self._cut_short)
-        hoped = belief.time if self.signal and trust.verdict is Verdict.UNPROVEN else belief.bound
-        return Demand(self.working_s, belief, belief.bound, hoped, deepest, 0.0, self._cut_short)
+            return PhaseDemand(self.working_s, belief, time, time, deepest, dispute, self._cut_short)
+        hoped = belief.time if self.signal and trust.verdict is SignalVerdict.UNPROVEN else belief.bound
+        return PhaseDemand(self.working_s, belief, belief.bound, hoped, deepest, 0.0, self._cut_short)
 
     def worst_loss(self, level: int, in_doubt: bool) -> float:
         """The most of the time that a level may lose. While the phase is in doubt, only the bound is known."""
@@ -176,7 +176,7 @@ class Learner:
     def _open_account(self, signal: Signal | None, belief: "Belief | None") -> None:
         old = self.account
         self._ledger.close(old)
-        self.account = Account(old.kind, signal, belief, has_bound=self._peers is Peers.NONE)
+        self.account = BeliefAccount(old.kind, signal, belief, has_bound=self._peers is Peers.NONE)
         if signal is old.signal:
             self.account.trust = old.trust
 
@@ -219,7 +219,9 @@ class Learner:
 
     def add(self, seen: Observation, level: int | None, settled_s: float, typical: bool) -> None:
         working_s, round_ = self._evidence.working_s(seen), self.round
-        step = Step(seen, level, settled_s + self._in_flight_s, working_s, self._bound_s(seen, level, working_s))
+        step = JudgedObservation(
+            seen, level, settled_s + self._in_flight_s, working_s, self._bound_s(seen, level, working_s)
+        )
         self.time_s += seen.duration_s
         self.working_s += working_s
         self.rest_s -= seen.duration_s
@@ -290,7 +292,7 @@ class Learner:
         self.account.effect = effect_of(belief, level, slowed, drawn, error)
         if not self._server:
             noises = (curve.noise_variance**0.5 for curve in (belief.time, belief.power))
-            round_.leeway = Leeway(*(max(LEAST_CHANGE, ALARM * noise) for noise in noises))
+            round_.leeway = Tolerance(*(max(LEAST_CHANGE, ALARM * noise) for noise in noises))
 
     def _learn_pace(self, belief: "Belief", round_: Round, pace: Contrast, bound: float) -> "Residual":
         slices, trust = round_.slices, self.account.trust

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from statistics import NormalDist
 from typing import TYPE_CHECKING, NamedTuple
 
-from orchestrator.tuning.records import JobKind, Signal
+from orchestrator.meter.activity import Signal
+from orchestrator.tuning.records import JobKind
 from orchestrator.tuning.rounds import Round, Spent
-from orchestrator.tuning.signals import Trust, Verdict
+from orchestrator.tuning.signals import SignalVerdict, Trust
 
 if TYPE_CHECKING:
     from orchestrator.tuning.belief import Belief, Residual
@@ -24,7 +25,7 @@ PROVISIONAL_ROUNDS = 10
 """A signal that loses its trust loses the refunds of this many rounds. Earlier ones were confirmed by those after."""
 
 
-class Estimate(NamedTuple):
+class LedgerEstimate(NamedTuple):
     value: float = 0.0
     variance: float = 0.0
     systematic: float = 0.0
@@ -35,28 +36,28 @@ class Estimate(NamedTuple):
     above: float = 0.0
     """How much lower and higher the truth may lie for reasons that are no noise, as it does under a bound."""
 
-    def plus(self, other: "Estimate") -> "Estimate":
-        return Estimate(*map(float.__add__, self, other))
+    def plus(self, other: "LedgerEstimate") -> "LedgerEstimate":
+        return LedgerEstimate(*map(float.__add__, self, other))
 
-    def times(self, factor: float) -> "Estimate":
+    def times(self, factor: float) -> "LedgerEstimate":
         value, variance, systematic, believed, below, above = self
-        return Estimate(
+        return LedgerEstimate(
             value * factor, variance * factor**2, systematic * factor, believed * factor, below * factor, above * factor
         )
 
 
 @dataclass(frozen=True)
-class Entry:
-    lost_s: Estimate = Estimate()
-    saved_j: Estimate = Estimate()
+class LedgerEntry:
+    lost_s: LedgerEstimate = LedgerEstimate()
+    saved_j: LedgerEstimate = LedgerEstimate()
     most_lost_s: float = 0.0
     """The clock's bound. It is infinite where there is none."""
     squared_s: float = 0.0
     fourth_s: float = 0.0
     """Sums of powers of the time that each comparison stands for. They say how many comparisons really count."""
 
-    def __add__(self, other: "Entry") -> "Entry":
-        return Entry(
+    def __add__(self, other: "LedgerEntry") -> "LedgerEntry":
+        return LedgerEntry(
             self.lost_s.plus(other.lost_s),
             self.saved_j.plus(other.saved_j),
             self.most_lost_s + other.most_lost_s,
@@ -64,14 +65,14 @@ class Entry:
             self.fourth_s + other.fourth_s,
         )
 
-    def error(self, estimate: Estimate) -> float:
+    def error(self, estimate: LedgerEstimate) -> float:
         """The standard error, widened as Student's t is at 95% for the few comparisons behind it."""
         freedom = GUESSED_FREEDOM + (self.squared_s**2 / self.fourth_s if self.fourth_s else 0.0)
         # The first two terms of t's expansion in 1/freedom, which save importing SciPy.
         widening = 1 + (Z_95**2 + 1) / (4 * freedom) + (5 * Z_95**4 + 16 * Z_95**2 + 3) / (96 * freedom**2)
         return math.hypot(widening * math.sqrt(estimate.variance), estimate.systematic, estimate.believed)
 
-    def interval(self, estimate: Estimate) -> tuple[float, float]:
+    def interval(self, estimate: LedgerEstimate) -> tuple[float, float]:
         half = Z_95 * self.error(estimate)
         return estimate.value - estimate.below - half, estimate.value + estimate.above + half
 
@@ -80,50 +81,52 @@ class Entry:
         """The most time that may have been lost: the top of the interval, unless the bound is lower."""
         return max(self.lost_s.value, min(self.interval(self.lost_s)[1], self.most_lost_s))
 
-    def queued(self, factor: float) -> "Entry":
+    def queued(self, factor: float) -> "LedgerEntry":
         """With the lost time as requests may have felt it: anything from once to `factor` times as much."""
         lost_s = self.lost_s.times(factor)
         least_s = self.lost_s.value - self.lost_s.below
         lost_s = lost_s._replace(below=max(lost_s.below, lost_s.value - least_s))
-        return Entry(lost_s, self.saved_j, self.most_lost_s * factor, self.squared_s, self.fourth_s)
+        return LedgerEntry(lost_s, self.saved_j, self.most_lost_s * factor, self.squared_s, self.fourth_s)
 
 
 class Entries(NamedTuple):
     """One stretch of time, entered both ways."""
 
-    bounded: Entry = Entry()
-    measured: Entry = Entry()
+    bounded: LedgerEntry = LedgerEntry()
+    measured: LedgerEntry = LedgerEntry()
 
     def plus(self, other: "Entries") -> "Entries":
         return Entries(self.bounded + other.bounded, self.measured + other.measured)
 
 
-class Effect(NamedTuple):
+class LevelEffect(NamedTuple):
     """What one comparison says of each second and each joule at its level."""
 
-    lost: Estimate
-    saved: Estimate
-    baseline_power: Estimate
+    lost: LedgerEstimate
+    saved: LedgerEstimate
+    baseline_power: LedgerEstimate
     """Over the power at the level."""
 
 
-def _exponential(believed_log: float, miss: Estimate) -> Estimate:
+def _exponential(believed_log: float, miss: LedgerEstimate) -> LedgerEstimate:
     """exp(-x) is expanded about the belief, because the exponential of a noisy log is too large on average."""
-    return Estimate(1 - miss.value, miss.value**2 + miss.variance, miss.systematic).times(math.exp(-believed_log))
+    return LedgerEstimate(1 - miss.value, miss.value**2 + miss.variance, miss.systematic).times(math.exp(-believed_log))
 
 
-def effect_of(belief: "Belief", level: int, time: "Residual | None", power: "Residual | None", error: float) -> Effect:
+def effect_of(
+    belief: "Belief", level: int, time: "Residual | None", power: "Residual | None", error: float
+) -> LevelEffect:
     """`error` is the signal's systematic one. With no signal the pace is left to the bound."""
-    power_miss = Estimate(power.mean, power.variance) if power else Estimate()
-    time_miss = Estimate(time.mean, time.variance, error) if time else Estimate()
+    power_miss = LedgerEstimate(power.mean, power.variance) if power else LedgerEstimate()
+    time_miss = LedgerEstimate(time.mean, time.variance, error) if time else LedgerEstimate()
     kept = _exponential(float(belief.time.mean[level]), time_miss)
     energy_miss = power_miss if belief.server else power_miss.plus(time_miss)
     needed = _exponential(float(belief.log_energy(belief.time)[level]), energy_miss)
     baseline_power = _exponential(float(belief.power.mean[level]), power_miss)
-    return Effect(kept._replace(value=1 - kept.value), needed._replace(value=needed.value - 1), baseline_power)
+    return LevelEffect(kept._replace(value=1 - kept.value), needed._replace(value=needed.value - 1), baseline_power)
 
 
-class Account:
+class BeliefAccount:
     """The part of the ledger that rests on one belief about one phase."""
 
     def __init__(self, kind: JobKind, signal: Signal | None, belief: "Belief | None", has_bound: bool = True) -> None:
@@ -134,7 +137,7 @@ class Account:
         self.trust = Trust(signal)
         self.unmatched: dict[int, Spent] = defaultdict(Spent)
         """What passed at each level outside any comparison, such as just after a change of phase."""
-        self.effect: Effect | None = None
+        self.effect: LevelEffect | None = None
         """Of the round in progress."""
         self._has_bound = has_bound and signal is not Signal.LATENCY
         self._refunded = self._charged = self._provisional_sum = Entries()
@@ -143,7 +146,7 @@ class Account:
 
     @property
     def trusted(self) -> bool:
-        return self.trust.verdict is Verdict.TRUSTED
+        return self.trust.verdict is SignalVerdict.TRUSTED
 
     def close(self, round_: Round) -> None:
         if self.effect is None:
@@ -182,30 +185,33 @@ class Account:
         # Where the second signal shows more, or less, the interval reaches to what that one says.
         more, less = max(dispute, 0.0), max(-dispute, 0.0)
         lost_s, saved_j = bounded.most_lost_s, bounded.saved_j.above
-        doubt = Entry(
-            Estimate(below=less * lost_s, above=more * lost_s), Estimate(below=more * saved_j, above=less * saved_j)
+        doubt = LedgerEntry(
+            LedgerEstimate(below=less * lost_s, above=more * lost_s),
+            LedgerEstimate(below=more * saved_j, above=less * saved_j),
         )
         return Entries(bounded, measured + doubt)
 
-    def _bounded(self, spent: Spent, baseline_j: Estimate) -> Entry:
+    def _bounded(self, spent: Spent, baseline_j: LedgerEstimate) -> LedgerEntry:
         """`baseline_j` is what the baseline would have drawn in the same time."""
         lost_share = 0.0 if self.kind is JobKind.REQUESTS or not spent.time_s else spent.bound_s / spent.time_s
         least_j = baseline_j.times(1 - lost_share)
         saved_j = least_j._replace(value=least_j.value - spent.energy_j, above=baseline_j.value * lost_share)
-        return Entry(Estimate(spent.bound_s, below=spent.bound_s), saved_j, spent.bound_s)
+        return LedgerEntry(LedgerEstimate(spent.bound_s, below=spent.bound_s), saved_j, spent.bound_s)
 
     def _most_lost_s(self, spent: Spent) -> float:
         return spent.bound_s if self._has_bound else math.inf
 
-    def _compared(self, spent: Spent, effect: Effect) -> Entries:
-        weight = Entry(squared_s=spent.time_s**2, fourth_s=spent.time_s**4)
-        measured = Entry(effect.lost.times(spent.time_s), effect.saved.times(spent.energy_j), self._most_lost_s(spent))
+    def _compared(self, spent: Spent, effect: LevelEffect) -> Entries:
+        weight = LedgerEntry(squared_s=spent.time_s**2, fourth_s=spent.time_s**4)
+        measured = LedgerEntry(
+            effect.lost.times(spent.time_s), effect.saved.times(spent.energy_j), self._most_lost_s(spent)
+        )
         return Entries(self._bounded(spent, effect.baseline_power.times(spent.energy_j)) + weight, measured + weight)
 
     def _believed(self, unmatched: dict[int, Spent]) -> Entries:
         total = sum(unmatched.values(), Spent())
         if (belief := self.belief) is None:  # the power is not known either, so no saving is claimed
-            bounded = self._bounded(total, Estimate(total.energy_j))
+            bounded = self._bounded(total, LedgerEstimate(total.energy_j))
             return Entries(bounded, bounded)
         seconds = {level: spent.time_s for level, spent in unmatched.items()}
         joules = {level: spent.energy_j for level, spent in unmatched.items()}
@@ -215,12 +221,12 @@ class Account:
         lost_s = sum(-time_s * math.expm1(-log_time[level]) for level, time_s in seconds.items())
         saved_j = sum(energy_j * math.expm1(-log_energy[level]) for level, energy_j in joules.items())
         baseline_j = sum(energy_j * math.exp(-log_power[level]) for level, energy_j in joules.items())
-        measured = Entry(
-            Estimate(lost_s, believed=math.sqrt(belief.time.variance_of(seconds))),
-            Estimate(saved_j, believed=math.sqrt(energy_variance)),
+        measured = LedgerEntry(
+            LedgerEstimate(lost_s, believed=math.sqrt(belief.time.variance_of(seconds))),
+            LedgerEstimate(saved_j, believed=math.sqrt(energy_variance)),
             self._most_lost_s(total),
         )
-        return Entries(self._bounded(total, Estimate(baseline_j, believed=math.sqrt(power_variance))), measured)
+        return Entries(self._bounded(total, LedgerEstimate(baseline_j, believed=math.sqrt(power_variance))), measured)
 
 
 class _Heading(NamedTuple):
@@ -235,18 +241,18 @@ class Ledger:
 
     def __init__(self) -> None:
         self._closed: dict[_Heading, Entries] = defaultdict(Entries)
-        self._open: dict[Account, Entries] = {}
+        self._open: dict[BeliefAccount, Entries] = {}
 
-    def update(self, account: Account, round_: Round | None) -> None:
+    def update(self, account: BeliefAccount, round_: Round | None) -> None:
         self._open[account] = account.entries(round_)
 
-    def close(self, account: Account) -> None:
+    def close(self, account: BeliefAccount) -> None:
         self._open.pop(account, None)
         heading = _heading_of(account)
         self._closed[heading] = self._closed[heading].plus(account.entries(None))
 
-    def total(self, kind: JobKind, queueing: float) -> Entry:
-        total = Entry()
+    def total(self, kind: JobKind, queueing: float) -> LedgerEntry:
+        total = LedgerEntry()
         opened = ((_heading_of(account), entries) for account, entries in self._open.items())
         for heading, entries in (*self._closed.items(), *opened):
             if kind is JobKind.BATCH or heading.of_latency:
@@ -258,7 +264,7 @@ class Ledger:
         return total
 
 
-def _heading_of(account: Account) -> _Heading:
+def _heading_of(account: BeliefAccount) -> _Heading:
     return _Heading(account.kind, account.signal is Signal.LATENCY and account.trusted)
 
 
@@ -267,7 +273,7 @@ class Figure(NamedTuple):
     ci_pct: tuple[float, float]
 
 
-def slowdown(entry: Entry, time_s: float, queueing: float = 1.0) -> Figure:
+def slowdown(entry: LedgerEntry, time_s: float, queueing: float = 1.0) -> Figure:
     """The time lost over the time that the same work would have taken at the baseline."""
 
     def pct(lost_s: float) -> float:
@@ -278,7 +284,7 @@ def slowdown(entry: Entry, time_s: float, queueing: float = 1.0) -> Figure:
     return Figure(pct(entry.lost_s.value), (pct(least_s), pct(entry.charged_s)))
 
 
-def saving(entry: Entry, energy_j: float) -> Figure:
+def saving(entry: LedgerEntry, energy_j: float) -> Figure:
     def pct(saved_j: float) -> float:
         return 100 * (1 - energy_j / max(energy_j + saved_j, energy_j / 100))
 

@@ -5,15 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from orchestrator.analysis.goal import goal_text
+from orchestrator.answers.goal import goal_text
 from orchestrator.hardware import GpuInfo
 from orchestrator.knobs import GRAPHICS_CLOCK, POWER_LIMIT
-from orchestrator.lease.records import SAVED_ON, Account
+from orchestrator.leases.records import SAVED_ON, Account
+from orchestrator.meter.activity import Signal
 from orchestrator.records import Json, Setting
 from orchestrator.spec.model import Goal
 from orchestrator.tuning.controller import Tuner
-from orchestrator.tuning.observer import Observer, Wait
-from orchestrator.tuning.records import Decision, Observation, Options, Signal
+from orchestrator.tuning.observer import JobObserver, Wait
+from orchestrator.tuning.records import Decision, Observation, Options
 from orchestrator.tuning.signals import LABELS
 from orchestrator.tuning.stored import Tuning
 
@@ -29,7 +30,7 @@ def described(goal: Goal) -> str:
     return goal_text(goal.model_copy(update={"max_slowdown_pct": Options(goal=goal).max_slowdown_pct}))
 
 
-class Offer(NamedTuple):
+class Settable(NamedTuple):
     """What may be set."""
 
     gpus: Sequence[GpuInfo]
@@ -37,7 +38,7 @@ class Offer(NamedTuple):
     """The values of each knob."""
 
 
-def options_for(goal: Goal, offer: Offer, server: bool | None) -> Options:
+def options_for(goal: Goal, offer: Settable, server: bool | None) -> Options:
     """No cap above the limit found is offered."""
     gpus, choices = offer
     caps_w: set[float] = set()
@@ -50,12 +51,12 @@ def options_for(goal: Goal, offer: Offer, server: bool | None) -> Options:
     return Options(clocks_mhz, sorted(map(float, caps_w)), goal, len(gpus), server)
 
 
-class Setter(Protocol):
+class LeaseSetter(Protocol):
     @property
     def setting(self) -> Setting:
         """What is in force now."""
 
-    def offer(self, gpus: Sequence[GpuInfo]) -> Offer | None:
+    def offer(self, gpus: Sequence[GpuInfo]) -> Settable | None:
         """What may be set on the GPUs on which the job now works. None while they are not ours."""
 
     def apply(self, setting: Setting) -> None:
@@ -67,10 +68,10 @@ class Loop:
 
     def __init__(
         self,
-        observer: Observer,
+        observer: JobObserver,
         goal: Goal,
         server: bool | None,
-        setter: Setter | None,
+        setter: LeaseSetter | None,
         recall: Callable[[GpuInfo], Json | None] = lambda gpu: None,
         dry_run: bool | None = None,
     ) -> None:
@@ -78,7 +79,7 @@ class Loop:
         self.tuner = Tuner(Options(goal=goal, server=server))
         self._goal, self._server, self._setter, self._recall = goal, server, setter, recall
         self._dry_run = setter is None if dry_run is None else dry_run
-        self._offer: Offer | None = None
+        self._offer: Settable | None = None
         self._asked = Setting()
         self._power_w: float | None = None
 
@@ -97,7 +98,7 @@ class Loop:
             for follow in followers:
                 follow(seen, decision)
 
-    def _take(self, offer: Offer | None) -> None:
+    def _take(self, offer: Settable | None) -> None:
         """A lease that has ended, or only just begun, leaves the GPUs as they were found."""
         self._offer, self._asked = offer, Setting()
         if offer:

@@ -7,19 +7,20 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from orchestrator.analysis.answer import Effect, Estimate
+from orchestrator.answers.answer import Effect, Estimate
 from orchestrator.clock import VirtualClock
-from orchestrator.gpu.device import Activity, Gpu, GpuInfo, State
+from orchestrator.gpu.device import Activity, Gpu, GpuState
 from orchestrator.gpu.simulated.cards import Load
 from orchestrator.gpu.simulated.simulator import SimulatedGpu, leakage_factor
 from orchestrator.gpu.writes import writes_for
+from orchestrator.hardware import GpuInfo
 from orchestrator.knobs import every_knob
-from orchestrator.meter.pace.activity import mean_activity
+from orchestrator.meter.activity import mean_activity
 from orchestrator.records import Setting
 from orchestrator.tuning.card import CardReader
-from orchestrator.tuning.loop import Offer
-from orchestrator.tuning.observer import Observer
-from orchestrator.tuning.records import Host
+from orchestrator.tuning.loop import Settable
+from orchestrator.tuning.observer import JobObserver
+from orchestrator.tuning.records import HostActivity
 
 EPOCHS = 12
 COUNTER_NOISE = 0.01
@@ -32,7 +33,7 @@ COUNTERS = {"h100": "GPM", "a100": "DCGM", "v100": "DCGM"}
 """A P100 has neither, so only the clock's bound is known."""
 
 
-class Phase(NamedTuple):
+class ModelledPhase(NamedTuple):
     step: Load | None
     """None leaves the GPU idle."""
     time_s: float
@@ -40,10 +41,10 @@ class Phase(NamedTuple):
     tensor_pct: float = 0.0
 
 
-LOADING = Phase(None, 20.0)
-TRAINING = Phase(Load(compute_s=0.085, memory_s=0.1, fixed_s=0.025, activity=0.6), 240.0, tensor_pct=35.0)
-EVALUATION = Phase(Load(compute_s=0.004, memory_s=0.003, fixed_s=0.007, activity=0.5), 45.0, tensor_pct=3.0)
-CHECKPOINT = Phase(None, 12.0)
+LOADING = ModelledPhase(None, 20.0)
+TRAINING = ModelledPhase(Load(compute_s=0.085, memory_s=0.1, fixed_s=0.025, activity=0.6), 240.0, tensor_pct=35.0)
+EVALUATION = ModelledPhase(Load(compute_s=0.004, memory_s=0.003, fixed_s=0.007, activity=0.5), 45.0, tensor_pct=3.0)
+CHECKPOINT = ModelledPhase(None, 12.0)
 PHASES = (LOADING, *EPOCHS * (TRAINING, EVALUATION, CHECKPOINT))
 
 
@@ -60,7 +61,7 @@ class ModelledGpu(SimulatedGpu):
     top_step_s = math.inf
     """How long a step of the phase takes at the top clocks."""
 
-    def begin(self, phase: Phase) -> None:
+    def begin(self, phase: ModelledPhase) -> None:
         self.phase = phase
         if phase.step is not None:
             top_mhz = (self.card.graphics_mhz[-1], self.card.memory_mhz[0])
@@ -80,7 +81,7 @@ class ModelledGpu(SimulatedGpu):
             dram_pct=FULL_TRAFFIC_PCT * step.memory_s / time_s,
         )
 
-    def state(self) -> State:
+    def state(self) -> GpuState:
         state, activity = super().state(), self.activity()
         return state._replace(
             utilization_pct=round(activity.graphics_pct or 0), memory_utilization_pct=round(activity.dram_pct or 0)
@@ -112,7 +113,9 @@ class ModelledCounters:
 class ModelledJob:
     """Its GPUs work in step, at the pace of the slowest."""
 
-    def __init__(self, model: str, gpus: Sequence[GpuInfo], seed: int = 0, phases: Sequence[Phase] = PHASES) -> None:
+    def __init__(
+        self, model: str, gpus: Sequence[GpuInfo], seed: int = 0, phases: Sequence[ModelledPhase] = PHASES
+    ) -> None:
         self._twin = functools.partial(ModelledJob, model, gpus, seed, phases)
         self.clock = VirtualClock()
         self.gpus = [ModelledGpu(model, gpu.index, self.clock, seed) for gpu in gpus]
@@ -120,7 +123,7 @@ class ModelledJob:
         self.counters = [ModelledCounters(COUNTERS[model], noise) if model in COUNTERS else None for _ in gpus]
         self.energy_j = 0.0
         self.setting = Setting()
-        self.offered: Offer | None = Offer([gpu.info for gpu in self.gpus], every_choice(gpus[0]))
+        self.offered: Settable | None = Settable([gpu.info for gpu in self.gpus], every_choice(gpus[0]))
         self._phases = deque(phases)
         self._written: set[str] = set()
         self._begin_phase()
@@ -155,21 +158,21 @@ class ModelledJob:
                 self._begin_phase()
         return not self._phases
 
-    def observer(self) -> Observer:
+    def observer(self) -> JobObserver:
         counters = dict(zip(self.gpus, self.counters, strict=True))
         cards = [CardReader(gpu, counters.get) for gpu in self.gpus]  # type: ignore[arg-type]
-        observer = Observer(cards, True, self, None, self.clock)
+        observer = JobObserver(cards, True, self, None, self.clock)
         observer.start()
         return observer
 
     def uses(self, gpu: Gpu) -> bool:
         return True
 
-    def read(self, uuids: Sequence[str]) -> Host:
+    def read(self, uuids: Sequence[str]) -> HostActivity:
         """Its host spins while it waits for the GPU, as CUDA's does by default."""
-        return Host(cpu_share=1.0, listens=False)
+        return HostActivity(cpu_share=1.0, listens=False)
 
-    def offer(self, gpus: Sequence[GpuInfo]) -> Offer | None:
+    def offer(self, gpus: Sequence[GpuInfo]) -> Settable | None:
         return self.offered
 
     def apply(self, setting: Setting) -> None:

@@ -7,8 +7,8 @@ from orchestrator.clock import Clock
 from orchestrator.gpu.device import Gpu
 from orchestrator.records import Setting
 from orchestrator.tuning.card import CardReader
-from orchestrator.tuning.records import PERIOD_S, Host, Observation, as_one
-from orchestrator.tuning.sources.source import Source, Told
+from orchestrator.tuning.records import PERIOD_S, HostActivity, Observation, as_one
+from orchestrator.tuning.sources.source import JobReport, PaceSource
 
 POLLS_WITH_COUNTERS = 2
 POLLS_WITHOUT_COUNTERS = 5
@@ -27,12 +27,12 @@ class Processes(Protocol):
     def uses(self, gpu: Gpu) -> bool:
         """Whether the GPU lists a process of the job's now."""
 
-    def read(self, uuids: Sequence[str]) -> Host: ...
+    def read(self, uuids: Sequence[str]) -> HostActivity: ...
 
 
-class Observer:
+class JobObserver:
     def __init__(
-        self, cards: Sequence[CardReader], named: bool, processes: Processes, source: Source | None, clock: Clock
+        self, cards: Sequence[CardReader], named: bool, processes: Processes, source: PaceSource | None, clock: Clock
     ) -> None:
         """`cards` are all that the job may use. If the user `named` them, each is its own, listed there or not."""
         self.source = source
@@ -74,7 +74,7 @@ class Observer:
             if poll < polls:
                 for card in working:
                     card.poll()
-        told = self.source.take() if self.source else Told()
+        told = self.source.take() if self.source else JobReport()
         start_s, each = self._start_s, self._read_cards()
         seen = self._together(each) if each else Observation(start_s, self._start_s, None, gpu_util_pct=0.0)
         self._find_cards()

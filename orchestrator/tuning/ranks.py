@@ -6,7 +6,7 @@ slow. All of them therefore compare at the same moments of the wall clock.
 
 from orchestrator.tuning.ladder import BASELINE
 from orchestrator.tuning.records import PERIOD_S, Observation
-from orchestrator.tuning.rounds import Design, Round, Step
+from orchestrator.tuning.rounds import Design, JudgedObservation, Round
 
 ROUND_S = 14.0
 SLICE_S = 2.0
@@ -77,7 +77,7 @@ class SharedRound(Round):
     def interrupt(self) -> None:
         self._interrupted = True
 
-    def add(self, step: Step, stall: bool) -> bool:
+    def add(self, step: JudgedObservation, stall: bool) -> bool:
         seen = step.seen
         self._now_s = seen.end_s
         if self._missed or self.compared:

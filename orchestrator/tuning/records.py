@@ -7,6 +7,8 @@ from enum import StrEnum
 from statistics import fmean
 from typing import NamedTuple
 
+from orchestrator.gpu.device import Activity
+from orchestrator.meter.activity import Signal
 from orchestrator.records import Setting
 from orchestrator.spec.model import Goal
 
@@ -19,7 +21,7 @@ With a longer period, a change of phase could take over 3 s to find.
 """
 IDLE_BELOW_PCT = 0.5
 SURELY_BUSY_PCT = 20.0
-"""Counters that read zero while utilisation is this high are dead, as DCGM's can be after a fault."""
+"""Activity that read zero while utilisation is this high are dead, as DCGM's can be after a fault."""
 
 
 @dataclass(frozen=True)
@@ -41,20 +43,6 @@ class Options:
         return DEFAULT_SLOWDOWN_PCT if self.goal.max_slowdown_pct is None else self.goal.max_slowdown_pct
 
 
-class Counters(NamedTuple):
-    """GPM's or DCGM's means over an observation, from 0 to 100."""
-
-    graphics_pct: float | None = None
-    sm_pct: float | None = None
-    dram_pct: float | None = None
-    occupancy_pct: float | None = None
-    integer_pct: float | None = None
-    tensor_pct: float | None = None
-    fp64_pct: float | None = None
-    fp32_pct: float | None = None
-    fp16_pct: float | None = None
-
-
 class JobKind(StrEnum):
     BATCH = "batch"
     """The limit is on its running time."""
@@ -72,7 +60,7 @@ class Peers(StrEnum):
     """It is, and their wall clocks may differ from ours."""
 
 
-class Host(NamedTuple):
+class HostActivity(NamedTuple):
     """What the job's processes did during an observation."""
 
     cpu_share: float | None = None
@@ -94,7 +82,7 @@ class Observation(NamedTuple):
     setting: Setting = Setting()
     """The last one that was applied successfully."""
     achieved_mhz: float | None = None
-    counters: Counters = Counters()
+    counters: Activity = Activity()
     memory_util_pct: float | None = None
     gpu_util_pct: float | None = None
     """It tells busy from idle, and is never taken for the pace."""
@@ -108,7 +96,7 @@ class Observation(NamedTuple):
     """Fresh values of the names that the goal's `require` uses."""
     last_mhz: float | None = None
     """The clock at `end_s`. It shows when a new setting has taken effect."""
-    host: Host = Host()
+    host: HostActivity = HostActivity()
 
     @property
     def duration_s(self) -> float:
@@ -136,14 +124,14 @@ class Observation(NamedTuple):
             seen = self._replace(
                 energy_j=energy_j,
                 achieved_mhz=achieved_mhz,
-                counters=Counters(*map(_plausible, self.counters)),
+                counters=Activity(*map(_plausible, self.counters)),
                 memory_util_pct=memory_util_pct,
                 gpu_util_pct=gpu_util_pct,
                 work=work,
                 latency_s=_plausible(self.latency_s),
             )
         if (seen.gpu_util_pct or 0.0) >= SURELY_BUSY_PCT and (seen.busy_pct or 0.0) < IDLE_BELOW_PCT:
-            return seen._replace(counters=Counters())
+            return seen._replace(counters=Activity())
         return seen
 
 
@@ -163,28 +151,13 @@ def as_one(gpus: Sequence[Observation]) -> Observation:
         energy_j=None if mean_j is None else mean_j * len(gpus),
         achieved_mhz=_mean_of_all([gpu.achieved_mhz for gpu in gpus]),
         last_mhz=_mean_of_all([gpu.last_mhz for gpu in gpus]),
-        counters=Counters(*map(_mean_of_all, zip(*(gpu.counters for gpu in gpus), strict=True))),
+        counters=Activity(*map(_mean_of_all, zip(*(gpu.counters for gpu in gpus), strict=True))),
         memory_util_pct=_mean_of_all([gpu.memory_util_pct for gpu in gpus]),
         gpu_util_pct=_mean_of_all([gpu.gpu_util_pct for gpu in gpus]),
     )
 
 
-class Signal(StrEnum):
-    """What stands for the pace."""
-
-    WORK = "work"
-    DRAM = "dram"
-    LATENCY = "latency"
-    BUSY_TIME = "busy_time"
-    """How `WORK` and `DRAM` are reported for a server, where they are taken for each second that the GPU is busy."""
-    ARITHMETIC = "arithmetic"
-    """It only checks another signal."""
-    ACTIVITY = "activity"
-    MEMORY_UTIL = "memory_util"
-    """These two can hide a slowdown, and are never relied on. Tunings that release 0.2 stored name them."""
-
-
-class State(StrEnum):
+class TunerState(StrEnum):
     WATCHING = "watching"
     """Learning a phase at the baseline, or there is nothing to set."""
     TUNED = "tuned"
@@ -198,7 +171,7 @@ class State(StrEnum):
 class Decision(NamedTuple):
     setting: Setting
     """What should be in force from now on. `Setting()` is the GPU as it was found."""
-    state: State
+    state: TunerState
     reason: str
     """For people. It changes no more often than the setting does."""
     phase: int | None = None
@@ -219,7 +192,7 @@ class PhaseSummary:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TuningResult:
     """The whole job so far against its own baseline slices, exploration included. Intervals are 95%, low and high."""
 
     time_s: float

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from orchestrator.meter.activity import Signal
 from orchestrator.tuning.ladder import BASELINE
-from orchestrator.tuning.records import Observation, Signal
+from orchestrator.tuning.records import Observation
 from orchestrator.tuning.signals import work_done
 
 ODD_SLICES = 2
@@ -43,7 +44,7 @@ class Rate:
         return self._squared_steps / (2 * (self._parts - 1) * self._parts * self.value**2)
 
 
-class Step(NamedTuple):
+class JudgedObservation(NamedTuple):
     """An observation, with what the controller has worked out about it."""
 
     seen: Observation
@@ -70,7 +71,7 @@ class _Pace(Rate):
         self.reported_s: float | None = None
         self._working = Rate()
 
-    def take(self, step: Step) -> None:
+    def take(self, step: JudgedObservation) -> None:
         seen = step.seen
         if self.signal is Signal.WORK:
             self._take_report(step)
@@ -84,7 +85,7 @@ class _Pace(Rate):
             self.add(amount, step.working_s)
             self.measured_s += seen.duration_s
 
-    def _take_report(self, step: Step) -> None:
+    def _take_report(self, step: JudgedObservation) -> None:
         seen = step.seen
         if seen.work is None:  # some of the count was lost
             self.reported_s = None
@@ -120,7 +121,7 @@ class Slice:
             if pace:
                 pace.reported_s = None
 
-    def add(self, step: Step) -> None:
+    def add(self, step: JudgedObservation) -> None:
         seen, pace = step.seen, self.pace
         timed = pace is None or pace.signal is not Signal.WORK or pace.reported_s is not None
         if seen.start_s >= step.settled_s and timed:
@@ -167,7 +168,7 @@ class Spent:
     energy_j: float = 0.0
     bound_s: float = 0.0
 
-    def add(self, step: Step, share: float) -> None:
+    def add(self, step: JudgedObservation, share: float) -> None:
         """`share` is the part of the observation that was not a stall."""
         self.time_s += share * step.working_s
         self.energy_j += share * (step.seen.energy_j or 0.0)
@@ -177,7 +178,7 @@ class Spent:
         return Spent(self.time_s + other.time_s, self.energy_j + other.energy_j, self.bound_s + other.bound_s)
 
 
-class Leeway(NamedTuple):
+class Tolerance(NamedTuple):
     """How far the logs of pace and power may move in a hold before the comparison no longer speaks for it."""
 
     pace: float = math.inf
@@ -197,7 +198,7 @@ class Design(NamedTuple):
     witness: Signal | None
     server: bool
     slice_s: float
-    patience_s: float
+    timeout_s: float
     """A slice that is not full after this long never will be, since its signal has stopped."""
 
 
@@ -209,7 +210,7 @@ class Round:
         self.slices: list[Slice] = []
         """Those that are complete: three make the comparison."""
         self.spent = Spent()
-        self.leeway = Leeway()
+        self.leeway = Tolerance()
         self._open = self._new_slice()
         self._waited_s = 0.0
         self._restarted = False
@@ -233,7 +234,7 @@ class Round:
 
     @property
     def finished(self) -> bool:
-        return (self.compared and self.hold_s <= 0) or self.changed or self._waited_s > self.design.patience_s
+        return (self.compared and self.hold_s <= 0) or self.changed or self._waited_s > self.design.timeout_s
 
     def interrupt(self) -> None:
         """Another phase came between. Start again once, but go on after that, or a short phase would never be done."""
@@ -242,7 +243,7 @@ class Round:
             self.slices, self._open = [], self._new_slice()
             self._restarted, self._waited_s = True, 0.0
 
-    def add(self, step: Step, stall: bool) -> bool:
+    def add(self, step: JudgedObservation, stall: bool) -> bool:
         """True when this completes the comparison."""
         self._waited_s += step.seen.duration_s
         if self.compared:

@@ -7,7 +7,8 @@ only once a second one has agreed with it, or it has been seen to fall with the 
 import math
 from enum import Enum, auto
 
-from orchestrator.tuning.records import Observation, Signal
+from orchestrator.meter.activity import Signal
+from orchestrator.tuning.records import Observation
 
 LEAST_DRAM_PCT = 2.0
 """Below this, traffic that is not the job's own, and the counter's resolution, are a large part of the reading."""
@@ -94,7 +95,7 @@ class _Slope:
         return math.sqrt(self._variances / self.points / self._xx) if self._xx else math.inf
 
 
-class Verdict(Enum):
+class SignalVerdict(Enum):
     UNPROVEN = auto()
     TRUSTED = auto()
     CONTRADICTED = auto()
@@ -117,7 +118,7 @@ class Trust:
     @property
     def probe_depth(self) -> float | None:
         """How deep to look next for a response from a signal that has shown none."""
-        due = self.verdict is Verdict.UNPROVEN and self._silent_rounds >= ROUNDS_BEFORE_PROBING
+        due = self.verdict is SignalVerdict.UNPROVEN and self._silent_rounds >= ROUNDS_BEFORE_PROBING
         return PROBE_DEPTHS[min(self._probes, len(PROBE_DEPTHS) - 1)] if due else None
 
     def add_response(self, bound: float, slowed: float, variance: float, probing: bool) -> None:
@@ -153,16 +154,16 @@ class Trust:
                 slope.add(bound, excess, max(variance, LEAST_DIFFERENCE_NOISE**2))
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> SignalVerdict:
         if self._signal is None:
-            return Verdict.UNPROVEN
+            return SignalVerdict.UNPROVEN
         difference = self._recent_difference
         # Latency also holds waiting and the host's work, so it need not move as the GPU's own work does.
         if self._signal is not Signal.LATENCY and abs(difference.value) > DISAGREEMENT + SIGNIFICANT * difference.error:
-            return Verdict.CONTRADICTED
+            return SignalVerdict.CONTRADICTED
         if difference.points or self._proof is not None:
-            return Verdict.TRUSTED
-        return Verdict.FLAT if self._is_flat else Verdict.UNPROVEN
+            return SignalVerdict.TRUSTED
+        return SignalVerdict.FLAT if self._is_flat else SignalVerdict.UNPROVEN
 
     @property
     def dispute(self) -> float:

@@ -4,16 +4,16 @@ from dataclasses import dataclass, field
 
 from pydantic import TypeAdapter, ValidationError
 
-from orchestrator.analysis.answer import Effect, Estimate
+from orchestrator.answers.answer import Effect, Estimate
 from orchestrator.errors import InputError
-from orchestrator.lease.records import LeaseRecord
+from orchestrator.leases.records import LeaseRecord
 from orchestrator.records import Json
-from orchestrator.tuning.records import Outcome, Span
+from orchestrator.tuning.records import Span, TuningResult
 
 
 @dataclass(frozen=True)
 class Tuning:
-    outcome: Outcome
+    outcome: TuningResult
     goal: str
     max_slowdown_pct: float
     signal_text: str | None

@@ -2,8 +2,9 @@
 
 from collections import defaultdict, deque
 
+from orchestrator.meter.activity import Signal
 from orchestrator.tuning.kind import ALWAYS
-from orchestrator.tuning.records import Observation, Signal
+from orchestrator.tuning.records import Observation
 from orchestrator.tuning.rounds import report_time_s
 from orchestrator.tuning.signals import LEAST_ARITHMETIC_PCT, LEAST_DRAM_PCT, arithmetic_pct
 
@@ -48,7 +49,7 @@ class Mean:
             self.value = value if self.value is None else self.value + share * (value - self.value)
 
 
-class Reports:
+class ArrivalRate:
     """How often something arrives while a phase runs."""
 
     def __init__(self) -> None:
@@ -82,8 +83,8 @@ class Traits:
         self.baseline_s = 0.0
         self._clocks_mhz: deque[float] = deque(maxlen=CLOCKS_KEPT)
         self._dips = Mean(2 * MEMORY_S)
-        self.work = Reports()
-        self.latencies = Reports()
+        self.work = ArrivalRate()
+        self.latencies = ArrivalRate()
 
     def mean(self, name: str) -> float | None:
         return self._means[name].value

@@ -20,7 +20,7 @@ log = logging.getLogger("sweepctl")
 
 
 @dataclass(frozen=True)
-class Outcome(Generic[T]):
+class Cached(Generic[T]):
     value: T | None = None
     problem: str | None = None
     current: bool = False
@@ -47,18 +47,18 @@ class Cache:
         """Take a turn on the same thread, and keep nothing."""
         return self._worker.submit(work).result()
 
-    def get(self, key: Hashable, version: Hashable, work: Callable[[], T], patience_s: float = 0.0) -> Outcome[T]:
+    def get(self, key: Hashable, version: Hashable, work: Callable[[], T], timeout_s: float = 0.0) -> Cached[T]:
         """The result for this version if it comes in time, or else the last one. Waiting for it cuts a rest short."""
         with self._lock:
             entry = self._entries[key] = self._entries.pop(key, _Entry())  # the latest asked for goes last
             if len(self._entries) > MOST_KEPT:
                 del self._entries[next(iter(self._entries))]
-            if self._is_due(entry, version, awaited=patience_s > 0):
+            if self._is_due(entry, version, awaited=timeout_s > 0):
                 entry.job = self._worker.submit(self._fill, entry, version, work)
         if entry.job:
-            wait([entry.job], max(0.0, patience_s))
+            wait([entry.job], max(0.0, timeout_s))
         with self._lock:
-            return Outcome(entry.value, entry.problem, entry.version == version and entry.problem is None)
+            return Cached(entry.value, entry.problem, entry.version == version and entry.problem is None)
 
     def _is_due(self, entry: _Entry, version: Hashable, awaited: bool) -> bool:
         if entry.job is None:

@@ -7,16 +7,18 @@ from dataclasses import dataclass
 from functools import partial
 
 from orchestrator import units
-from orchestrator.analysis.caveats import ORIGINS
-from orchestrator.app import filtering, history, previews, savings
-from orchestrator.app.overview import Work, daemon_now, overview
-from orchestrator.app.previews import Preview
+from orchestrator.answers.caveats import ORIGINS
 from orchestrator.errors import InputError, suggest
-from orchestrator.gpu.monitor import Monitor
+from orchestrator.leases import savings
+from orchestrator.meter.monitor import Monitor
 from orchestrator.records import ENDED, State
+from orchestrator.results import listing
 from orchestrator.results.sources import find_study
 from orchestrator.status import Status
-from orchestrator.ui.cache import Cache, Outcome
+from orchestrator.ui import previews
+from orchestrator.ui.cache import Cache, Cached
+from orchestrator.ui.overview import KINDS, Work, daemon_now, kind_of, overview, search
+from orchestrator.ui.previews import Preview
 from orchestrator.ui.rendering import Renderer
 
 PAGE_ROWS = 50
@@ -25,13 +27,13 @@ MOST_QUEUE_ROWS = 20
 SAVINGS_PERIOD = "30d"
 SAVINGS_FRESH_S = 15
 TUNING_FRESH_S = 5
-FIRST_PATIENCE_S = 3.0
+FIRST_TIMEOUT_S = 3.0
 """How long a page that is opened waits for its results. One that is only being refreshed does not wait."""
 PERIODS = {"": "any time", "24h": "the last 24 hours", "7d": "the last 7 days", "30d": "the last 30 days"}
 
 
 @dataclass(frozen=True)
-class Asked:
+class PageRequest:
     query: Mapping[str, str]
     sweeps: Sequence[str] = ()
     """The ids that are ticked."""
@@ -48,8 +50,8 @@ class Asked:
         return units.finite(text)
 
     @property
-    def patience_s(self) -> float:
-        return 0.0 if self.refreshing else FIRST_PATIENCE_S
+    def timeout_s(self) -> float:
+        return 0.0 if self.refreshing else FIRST_TIMEOUT_S
 
 
 def _version(work: Work) -> Hashable:
@@ -63,20 +65,20 @@ class Pages:
     def __init__(self, renderer: Renderer, monitor: Monitor) -> None:
         self._render, self._monitor, self._cache = renderer.render, monitor, Cache()
 
-    def _preview(self, work: Work, with_charts: bool, patience_s: float) -> Outcome[Preview] | None:
+    def _preview(self, work: Work, with_charts: bool, timeout_s: float) -> Cached[Preview] | None:
         """None for what has no results beyond its record."""
         read: Callable[[], Preview]
         if isinstance(work, Status):
             read = partial(previews.of_sweep, work.id, with_charts)
-        elif history.kind_of(work) == "tuning" and with_charts:
+        elif kind_of(work) == "tuning" and with_charts:
             read = partial(previews.of_tuning, work.id)
         else:
             return None
-        return self._cache.get((work.id, with_charts), _version(work), read, patience_s)
+        return self._cache.get((work.id, with_charts), _version(work), read, timeout_s)
 
-    def now(self, asked: Asked) -> str:
+    def now(self, asked: PageRequest) -> str:
         found = overview(self._monitor.look())
-        deadline_s = time.monotonic() + asked.patience_s
+        deadline_s = time.monotonic() + asked.timeout_s
         panels = [work for work in found.running if _has_curves(work)][:MOST_PANELS]
         latest = [] if panels else [work for work in found.ended if work.state == State.DONE and _has_curves(work)][:1]
         recent = None
@@ -100,18 +102,18 @@ class Pages:
             why_no_charts=previews.why_no_charts(),
         )
 
-    def sweep(self, asked: Asked) -> str:
+    def sweep(self, asked: PageRequest) -> str:
         status = find_study(asked.id).statuses[-1]
         study = self._cache.get(
-            ("study", status.id), status.state, partial(previews.study_of, status.id), asked.patience_s
+            ("study", status.id), status.state, partial(previews.study_of, status.id), asked.timeout_s
         )
         return self._work(status, asked, study.value.statuses if study.value else [])
 
-    def lease(self, asked: Asked) -> str:
+    def lease(self, asked: PageRequest) -> str:
         return self._work(previews.lease_with_id(asked.id), asked, [])
 
-    def _work(self, work: Work, asked: Asked, study: list[Status]) -> str:
-        outcome = self._preview(work, True, asked.patience_s)
+    def _work(self, work: Work, asked: PageRequest, study: list[Status]) -> str:
+        outcome = self._preview(work, True, asked.timeout_s)
         return self._render(
             "work.html",
             work=work,
@@ -122,17 +124,15 @@ class Pages:
             reports=previews.why_no_reports() is None,
         )
 
-    def history(self, asked: Asked) -> str:
+    def history(self, asked: PageRequest) -> str:
         state, since = asked.text("state"), asked.text("since")
         if state is not None and state not in set(State):
             raise InputError(f"state: {state[:60]!r} is not known. {suggest(state, map(str, State))}")
         try:
-            wanted = filtering.Filter(
-                states=[state] if state else (), since=filtering.start_of(since) if since else None
-            )
+            wanted = listing.Filter(states=[state] if state else (), since=listing.start_of(since) if since else None)
         except ValueError as error:
             raise InputError(f"since: {error}.") from None
-        found = history.search(asked.text("q") or "", asked.text("kind"), wanted)
+        found = search(asked.text("q") or "", asked.text("kind"), wanted)
         pages = max(1, math.ceil(len(found) / PAGE_ROWS))
         page = min(pages, max(1, int(asked.number("page") or 1)))
         rows = found[(page - 1) * PAGE_ROWS : page * PAGE_ROWS]
@@ -145,13 +145,13 @@ class Pages:
             page=page,
             pages=pages,
             ticked=asked.sweeps,
-            kinds={"": "any kind"} | {kind: f"{kind}s" for kind in history.KINDS},
+            kinds={"": "any kind"} | {kind: f"{kind}s" for kind in KINDS},
             states={"": "any state"} | {str(state): str(state) for state in State},
             periods=PERIODS,
             reports=previews.why_no_reports() is None,
         )
 
-    def savings(self, asked: Asked) -> str:
+    def savings(self, asked: PageRequest) -> str:
         found = savings.savings(asked.text("since"), asked.number("price"), asked.number("co2"))
         groups = {"user": found.totals.by_user, "name": found.totals.by_name, "GPU": found.totals.by_gpu}
         ordered = {title: savings.largest_first(group) for title, group in groups.items()}
@@ -159,17 +159,17 @@ class Pages:
             "savings.html", daemon=daemon_now(), query=asked.query, found=found, groups=ordered, periods=PERIODS
         )
 
-    def compare(self, asked: Asked) -> str:
+    def compare(self, asked: PageRequest) -> str:
         ids = asked.sweeps
         return self._render("compare.html", ids=ids, preview=self._cache.once(partial(previews.of_comparison, ids)))
 
-    def sweep_report(self, asked: Asked) -> str:
+    def sweep_report(self, asked: PageRequest) -> str:
         return self._report(partial(previews.sweep_report, asked.id, whole_study=False))
 
-    def study_report(self, asked: Asked) -> str:
+    def study_report(self, asked: PageRequest) -> str:
         return self._report(partial(previews.sweep_report, asked.id, whole_study=True))
 
-    def tuning_report(self, asked: Asked) -> str:
+    def tuning_report(self, asked: PageRequest) -> str:
         return self._report(partial(previews.tuning_report, asked.id))
 
     def _report(self, write: Callable[[], str]) -> str:
@@ -179,4 +179,4 @@ class Pages:
 
 
 def _has_curves(work: Work) -> bool:
-    return history.kind_of(work) != "lease"
+    return kind_of(work) != "lease"

@@ -12,15 +12,14 @@ import jinja2
 from markupsafe import Markup, escape
 
 from orchestrator import __version__, units
-from orchestrator.analysis.goal import goal_text
-from orchestrator.app.history import kind_of
-from orchestrator.app.overview import Work
-from orchestrator.gpu.monitor import HISTORY_S, STALE_S
-from orchestrator.gpu.throttle import Throttle
+from orchestrator.answers.goal import goal_text
+from orchestrator.gpu.device import Throttle
+from orchestrator.leases.records import lease_note
+from orchestrator.meter.monitor import HISTORY_S, STALE_S
 from orchestrator.records import without_output
-from orchestrator.report import wording
-from orchestrator.report.status_text import lease_note, sweep_note
-from orchestrator.status import Status, model_of
+from orchestrator.report import tables
+from orchestrator.status import Status, model_of, sweep_note
+from orchestrator.ui.overview import Work, kind_of
 
 THROTTLES = {
     Throttle.POWER_CAP: "at its power limit",
@@ -101,7 +100,7 @@ class Renderer:
         )
         texts = (units.cell_text, units.duration_text, units.energy_text, units.number_text, units.percent_text)
         ours = (when, with_code, note, place, model_of, throttles, trace_lines, trace_span_s)
-        environment.filters.update({f.__name__: f for f in (*texts, *ours, kind_of, goal_text, wording.basis)})
+        environment.filters.update({f.__name__: f for f in (*texts, *ours, kind_of, goal_text, tables.basis)})
         environment.globals.update(link=self.link, token=token, now=time.time, zone=lambda: time.strftime("%Z"))
         environment.globals.update(host=socket.gethostname(), version=__version__, kwh_text=kwh_text)
         environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}

@@ -11,10 +11,10 @@ from importlib import resources
 
 from aiohttp import web
 
-from orchestrator.app.previews import vega_library
 from orchestrator.errors import DeniedError, InputError, NotFoundError, SweepctlError
-from orchestrator.gpu.monitor import Monitor
-from orchestrator.ui.pages import Asked, Pages
+from orchestrator.meter.monitor import Monitor
+from orchestrator.ui.pages import PageRequest, Pages
+from orchestrator.ui.previews import vega_library
 from orchestrator.ui.rendering import Renderer
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -55,10 +55,10 @@ def _page_script() -> str:
     return resources.files(__package__).joinpath("templates/page.js").read_text(encoding="utf-8")
 
 
-def _page(write: Callable[[Asked], str], policy: str = PAGE_POLICY) -> Handler:
+def _page(write: Callable[[PageRequest], str], policy: str = PAGE_POLICY) -> Handler:
     async def handle(request: web.Request) -> web.Response:
         ticked = list(dict.fromkeys(request.query.getall("sweep", ())))
-        asked = Asked(request.query, ticked, request.match_info.get("id", ""), REFRESH_HEADER in request.headers)
+        asked = PageRequest(request.query, ticked, request.match_info.get("id", ""), REFRESH_HEADER in request.headers)
         return _response(await asyncio.to_thread(write, asked), policy=policy)
 
     return handle

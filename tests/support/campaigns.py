@@ -4,11 +4,11 @@ import random
 from dataclasses import dataclass
 
 from orchestrator.records import SITTING, RunStatus, Sweep
-from orchestrator.search.history import FIRST_SITTING, History, Sitting
-from orchestrator.search.strategies import strategy_for
 from orchestrator.spec.extension import Additions, plan_extension
-from orchestrator.spec.load import validate
-from orchestrator.sweep.result import blank_run
+from orchestrator.sweep.measuring.result import blank_run
+from orchestrator.sweep.measuring.runner import strategy_for
+from orchestrator.sweep.search.history import FIRST_SITTING, History, Sitting
+from orchestrator.validation import validate
 from tests.support.simulated import plan_of
 
 TOP_MHZ = 1980

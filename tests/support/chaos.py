@@ -28,7 +28,7 @@ SWEEP = {"graphics_mhz": "600:1800:300", "power_limit_w": [300, 500]}
 RUNS = 11
 DRIVER_TIMEOUT_S = 4
 CONFIG = f"driver_timeout = {DRIVER_TIMEOUT_S}\n{WE_MAY_HOLD}"
-HOLDER = "orchestrator.scheduler.holder"
+HOLDER = "orchestrator.leases.holder"
 HELD_W = 550
 TENANTS = (("exec", "--clock", 1200, "--cap", 500, "--wait"), ("tune",))
 TENANTS_JOB = "echo >>starts; until test -e go; do standin job 1 1 500; done; echo >>ends"

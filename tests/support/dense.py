@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.interpolate import make_lsq_spline
 
-from orchestrator.analysis.curve import along_curves
-from orchestrator.analysis.effects import change
-from orchestrator.analysis.points import points_of
-from orchestrator.analysis.quantities import ENERGY, TIME
+from orchestrator.answers.curve import along_curves
+from orchestrator.answers.effects import change
+from orchestrator.answers.points import points_of
+from orchestrator.answers.quantities import ENERGY, TIME
 from orchestrator.records import Run
 
 COLUMNS = {ENERGY: "energy_j", TIME: "time_s"}

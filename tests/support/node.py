@@ -5,12 +5,12 @@ import os
 import time
 from datetime import UTC, datetime
 
-from orchestrator.daemon.client import TIMEOUT_S, Client
+from orchestrator.transport import TIMEOUT_S, Client
 
 BOTH = {"graphics_mhz": [900], "power_limit_w": [400]}
 GATED = ["sh", "-c", "until test -e go; do sleep 0.05; done; sleep 0.1"]
 LATER = {"start_at": "2100-01-01 00:00"}
-RUNNER = "orchestrator.sweep.runner"
+RUNNER = "orchestrator.sweep.measuring.runner"
 GROUP, FIRST, SECOND = 61000, 61001, 61002
 OPEN_TO_USERS = f'socket_group = "{GROUP}"\n'
 WE_MAY_HOLD = f"[policy]\nhold_users = [{os.geteuid()}]\n"

@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from orchestrator.gpu.device import Activity
 from orchestrator.gpu.simulated.cards import CARDS, Load
 from orchestrator.records import Setting
-from orchestrator.tuning.records import Counters, Host, Observation, Peers
+from orchestrator.tuning.records import HostActivity, Observation, Peers
 
 REFRESH_S = 0.1
 """The energy counter moves only this often."""
 AS_FOUND = Setting()
-COMPUTING = Host(cpu_share=1.0, listens=False)
+COMPUTING = HostActivity(cpu_share=1.0, listens=False)
 """As CUDA's default has it: the host computes, or spins while it waits for the GPU."""
 
 
@@ -28,7 +29,7 @@ class Response(NamedTuple):
     """1 at the baseline."""
     power_w: float
     clock_mhz: float
-    counters: Counters
+    counters: Activity
     memory_util_pct: float
     gpu_util_pct: float | None = None
     """Where it is not the engine's busy share."""
@@ -58,7 +59,7 @@ def modelled(card_name, load, pipes=(14.0, 13.0, 2.0)):
         pace, busy = found.time_s / now.time_s, 1 - load.fixed_s / now.time_s
         integer, tensor, fp32 = (pipe * pace * found.graphics_mhz / now.graphics_mhz for pipe in pipes)
         dram = 90 * load.memory_s / now.time_s
-        counters = Counters(100 * busy, 92 * busy, dram, 50 * busy, integer, tensor, 0.0, fp32, 0.0)
+        counters = Activity(100 * busy, 92 * busy, dram, 50 * busy, integer, tensor, 0.0, fp32, 0.0)
         return Response(pace, now.power_w, now.graphics_mhz, counters, min(100, 1.3 * dram))
 
     return respond
@@ -70,7 +71,7 @@ def idle(card_name):
     @cache
     def respond(setting):
         clock_mhz = setting.graphics_mhz or card.graphics_mhz[-1]
-        return Response(1.0, card.idle_w(clock_mhz), clock_mhz, Counters(*[0.0] * 9), 0.0)
+        return Response(1.0, card.idle_w(clock_mhz), clock_mhz, Activity(*[0.0] * 9), 0.0)
 
     return respond
 
@@ -97,7 +98,7 @@ class Job:
     has_counters: bool = True
     switch_s: float = 0.05
     """A new setting takes effect this long after it is asked for."""
-    host: Host = COMPUTING
+    host: HostActivity = COMPUTING
     distort: Callable[[Observation, float], Observation] | None = None
     """What is wrong with its readings. It takes an honest observation and the true pace."""
     time_s: float = 0.0
@@ -175,7 +176,7 @@ class Job:
                 if self.steps % 1 < piece_s * rate:
                     reported_s = self.time_s - self.steps % 1 / rate
         scale = shown / (self.time_s - start_s)
-        counters = Counters(*[total * scale for total in sums])
+        counters = Activity(*[total * scale for total in sums])
         unshown_j, self._unshown_j = self._unshown_j, self.time_s % REFRESH_S * response.power_w * draw
         seen = Observation(
             start_s,
@@ -183,7 +184,7 @@ class Job:
             max(0.0, self.energy_j - start_j + unshown_j - self._unshown_j),
             setting,
             clock / (self.time_s - start_s),
-            counters if self.has_counters else Counters(),
+            counters if self.has_counters else Activity(),
             min(100, round(memory_util * scale)),
             min(100, round(gpu_util / (self.time_s - start_s))),
             int(self.steps) - steps if self.step_s else None,
@@ -282,11 +283,11 @@ class Server:
             energy_j,
             setting,
             busy * response.clock_mhz + (1 - busy) * rest.clock_mhz,
-            Counters(busy * response.counters.graphics_pct, *(shown * pct for pct in response.counters[1:])),
+            Activity(busy * response.counters.graphics_pct, *(shown * pct for pct in response.counters[1:])),
             gpu_util_pct=round(busy * response.counters.graphics_pct),
             work=len(finished) if self._tells_latency else None,
             latency_s=fmean(finished) if finished and self._tells_latency else None,
-            host=Host(cpu_share, listens=self._host == "polling"),
+            host=HostActivity(cpu_share, listens=self._host == "polling"),
         )
 
     run = Job.run
@@ -316,7 +317,7 @@ class Ranks:
         self._respond, self._rest, self._left_s = respond, rest, baseline_s
         self._starts_s, self._shares, self._spins = starts_s, shares, spins
         self.random = random.Random(seed)
-        self._host = Host(1.0 if spins else 0.02, False, peers, self.random.uniform(0, 1e6))
+        self._host = HostActivity(1.0 if spins else 0.02, False, peers, self.random.uniform(0, 1e6))
         self._switch_ticks = [self.random.randint(1, 5) for _ in shares]
         self.times_s = [0.0 for _ in shares]
         self.energies_j = [0.0 for _ in shares]
@@ -384,7 +385,7 @@ class Ranks:
     def _observation(self, start, end, sums, setting, last_mhz):
         duration_s, scatter = (end - start) * self.TICK_S, self.random.gauss(1, 0.02)
         energy_j, clock, busy, *others = sums
-        counters = Counters(busy / duration_s, *(scatter * total / duration_s for total in others))
+        counters = Activity(busy / duration_s, *(scatter * total / duration_s for total in others))
         return Observation(
             start * self.TICK_S,
             end * self.TICK_S,

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from orchestrator.analysis.best import recommend
+from orchestrator.answers.best import recommend
 from orchestrator.records import Run, Setting, Sweep
 from orchestrator.results.loaded import Results
 from orchestrator.spec.model import Goal

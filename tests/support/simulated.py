@@ -2,17 +2,17 @@
 
 import functools
 
-from orchestrator.analysis.best import recommend
+from orchestrator.answers.best import recommend
 from orchestrator.gpu.simulated import cards, simulator
 from orchestrator.records import Sweep
-from orchestrator.search.history import History
-from orchestrator.spec.load import validate
 from orchestrator.spec.model import Spec
 from orchestrator.spec.plan import make_plan
 from orchestrator.sweep.channel import Channel
 from orchestrator.sweep.jobs.simulated import load_of
-from orchestrator.sweep.runner import carry_out
-from orchestrator.sweep.setup import simulated_measurer
+from orchestrator.sweep.measuring.runner import carry_out
+from orchestrator.sweep.measuring.setup import simulated_measurer
+from orchestrator.sweep.search.history import History
+from orchestrator.validation import validate
 
 
 def plan_of(model="v100", **keys):
@@ -24,7 +24,7 @@ def timed_runs_of(plan, seed=0, adjust=lambda gpu: None):
     channel = Channel(None, None)
     runs = []
     measurer = simulated_measurer(plan, plan.gpus[0].uuid.split("-")[1], seed, channel)
-    adjust(measurer.custodies[0].gpu)
+    adjust(measurer.meter.samplers[0].gpu)
     carry_out(plan, seed, History(plan.spec), measurer, lambda result: runs.append(result.run), channel)
     return runs, measurer.meter.clock.now()
 

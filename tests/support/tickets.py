@@ -1,10 +1,10 @@
 """Tickets as a submission to a simulated daemon makes them."""
 
 from orchestrator.processes import Identity
-from orchestrator.scheduler import admission
-from orchestrator.spec.load import validate
 from orchestrator.spec.model import Spec
 from orchestrator.spec.policy import Config
+from orchestrator.sweep import admission
+from orchestrator.validation import validate
 
 
 def tickets_of(spool, key=None, foreground=False, **keys):

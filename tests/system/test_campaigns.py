@@ -13,7 +13,8 @@ import sqlalchemy as sa
 
 from orchestrator.daemon.surveys import FRESH_S
 from orchestrator.records import Run, Sweep
-from orchestrator.store import editing, lookup, maintenance
+from orchestrator.store import lookup, maintenance
+from orchestrator.store import store as editing
 from orchestrator.store.store import Store
 from tests.conftest import needs_root
 from tests.support.borrower import borrower

@@ -48,7 +48,7 @@ def test_a_signal_pauses_and_restores(machine, number):
         assert len(machine.rows("test", "--all")) == 2
 
 
-@pytest.mark.parametrize("victim", ["orchestrator.cli", "orchestrator.sweep.runner"])
+@pytest.mark.parametrize("victim", ["orchestrator.cli", "orchestrator.sweep.measuring.runner"])
 def test_the_survivor_of_a_kill_restores(machine, victim):
     run = machine.start("run", machine.spec(["sh", "-c", "setsid sleep 60 & sleep 60"], sweep=BOTH))
     machine.wait_until_changed()
@@ -209,7 +209,7 @@ def test_a_restore_that_succeeds_without_effect_is_no_restore(machine, call):
     restore = """
 import json
 from orchestrator.gpu import journal, probe
-print(json.dumps(probe.restore(*journal.journalled_uuids(), patience_s=0).to_json()))
+print(json.dumps(probe.restore(*journal.journalled_uuids(), timeout_s=0).to_json()))
 """
     report = machine.python(restore)
     assert report["state"] == "failed" and "did not return" in report["message"] and machine.journals()

@@ -36,7 +36,9 @@ def test_submit_wait_and_read_while_gpus_run_side_by_side(machine):
     assert [machine.cli("export", ids[0], "--what", what).stdout for what in ("runs", "samples")] == through_socket
 
 
-@pytest.mark.parametrize("victim", ["orchestrator.cli", "orchestrator.sweep.runner", "orchestrator.", "SIGTERM"])
+@pytest.mark.parametrize(
+    "victim", ["orchestrator.cli", "orchestrator.sweep.measuring.runner", "orchestrator.", "SIGTERM"]
+)
 def test_a_restart_repeats_only_the_interrupted_run(machine, victim):
     daemon = machine.daemon()
     third_blocks = "echo >> count; test $(wc -l < count) != 3 || sleep 60; sleep 0.1"
@@ -50,7 +52,7 @@ def test_a_restart_repeats_only_the_interrupted_run(machine, victim):
     )
     before = machine.client().call("sweeps", "test", "runs")
     daemon.terminate() if victim == "SIGTERM" else machine.kill(machine.processes(victim))
-    if victim != "orchestrator.sweep.runner":
+    if victim != "orchestrator.sweep.measuring.runner":
         daemon.wait()
         machine.daemon()
     assert machine.reach("done")["runs_done"] == 6
@@ -153,7 +155,7 @@ def test_a_driver_call_that_hangs_or_crashes_costs_one_run(machine, action):
     machine.daemon()
     machine.submit(machine.spec(GATED, sweep=BOTH))
     machine.wait_until_changed()
-    (runner,) = machine.processes("orchestrator.sweep.runner")
+    (runner,) = machine.processes("orchestrator.sweep.measuring.runner")
     machine.fault("GetClockInfo", action, times=1)
     the_other_gpu_works(machine)
     until(lambda: not runner.is_running())

@@ -9,9 +9,9 @@ import time
 
 import pytest
 
-from orchestrator.app.executing import WATCHER
+from orchestrator.applying.executing import WATCHER
 from orchestrator.errors import InputError
-from orchestrator.lease.kept import RETRY_S
+from orchestrator.leases.borrower import RETRY_S
 from tests.support.lease_kills import LeaseKills
 from tests.support.node import WE_MAY_HOLD
 from tests.support.standin import CRASH, HANG, until

@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from orchestrator.report import latex
-from orchestrator.report.latex import Column, Number
+from orchestrator.report import paper
+from orchestrator.report.paper import Number, PaperColumn
 from tests.conftest import REPOSITORY
 from tests.support.manual import blocks
 
@@ -60,7 +60,9 @@ def test_the_manual_s_three_commands_give_a_figure_and_a_table_that_compile(mach
 def test_any_text_and_any_number_compile_and_stay_what_they_are(tmp_path):
     texts = [r"\input{/nowhere}", "[1cm] 50% & #1 $x^2$", '*a--b <c|d> ~"`', "Zürich 中\x00\nµs", "}{"]
     numbers = [Number(1.7e308, 1e308), Number(5e-324), Number(-0.5, 0.011), Number(0), None]
-    (tmp_path / "t.tex").write_text(latex.tabular([Column("[a]", "%", texts), Column("b_c", "", numbers)], ["100%"]))
+    (tmp_path / "t.tex").write_text(
+        paper.tabular([PaperColumn("[a]", "%", texts), PaperColumn("b_c", "", numbers)], ["100%"])
+    )
     words = compiled(tmp_path, r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{t}\end{document}")
     for text in (r"\input{/nowhere}", "[1cm] 50% & #1 $x^2$", "*a--b <c|d> ~", "U+4E2D", "}{", "1.70 ± 1.00", "100%"):
         assert text in words

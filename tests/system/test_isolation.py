@@ -10,7 +10,7 @@ import pytest
 from orchestrator.daemon.connections import MOST_PER_USER
 from orchestrator.errors import DeniedError, InputError
 from orchestrator.processes import alive
-from orchestrator.scheduler.hook import MOST_AT_ONCE
+from orchestrator.sweep.scheduling.hook import MOST_AT_ONCE
 from tests.conftest import needs_root
 from tests.support.node import BOTH, FIRST, GATED, LATER, OPEN_TO_USERS, SECOND, User, clock_time, go
 from tests.support.standin import until
@@ -105,7 +105,7 @@ def test_end_commands_take_turns_and_leave_nothing_behind(machine):
         machine.client().call("sweeps", sweep, "cancel", body={})
     children = machine.root / "children"
     until(lambda: children.exists() and len(children.read_text().split()) >= MOST_AT_ONCE)
-    assert len(machine.processes("orchestrator.scheduler.hook")) == MOST_AT_ONCE
+    assert len(machine.processes("orchestrator.sweep.scheduling.hook")) == MOST_AT_ONCE
     go(machine)
     for sweep in sweeps:
         until(lambda id=sweep: "on_end ended with status 0" in machine.client().call("sweeps", id, "log")["text"])

@@ -44,7 +44,7 @@ for step in (
     lambda: custody.apply(Setting(boost_mv=0)),
     custody.restore,
     lambda: custody.apply(Setting(boost_mv=40)),
-    lambda: recover(gpu, journal, patience_s=0),
+    lambda: recover(gpu, journal, retry_s=0),
 ):
     step()
     seen += gpu.controls().values["boost"]

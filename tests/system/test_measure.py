@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.gpu.device import GpuInfo, select
+from orchestrator.gpu.device import select
+from orchestrator.hardware import GpuInfo
 from tests.conftest import needs_root
 from tests.support.standin import STALL
 

@@ -10,20 +10,19 @@ import pytest
 from aiohttp import web
 
 from orchestrator.daemon.api import application
-from orchestrator.daemon.client import Client
-from orchestrator.daemon.holds import Holds
+from orchestrator.daemon.holds import HoldsTask
 from orchestrator.errors import InputError
 from orchestrator.gpu import probe
 from orchestrator.hardware import GpuInfo
 from orchestrator.paths import Home
 from orchestrator.records import ACTIVE, Run
-from orchestrator.scheduler import supervisor as supervising
-from orchestrator.scheduler.queue import Queue
-from orchestrator.scheduler.runner_process import Ending
-from orchestrator.scheduler.site import Site
-from orchestrator.scheduler.spool import Spool
+from orchestrator.spec.policy import Site
 from orchestrator.store.store import Store
-from orchestrator.sweep.messages import Outcome, Progress
+from orchestrator.sweep.messages import RunnerOutcome, RunProgress
+from orchestrator.sweep.scheduling import supervisor
+from orchestrator.sweep.scheduling.queue import RecordedQueue
+from orchestrator.sweep.scheduling.runner_process import Ending
+from orchestrator.transport import Client
 
 HOUR_S, DAY_S = 3600, 86400
 NOON = datetime(2100, 3, 1, 12, tzinfo=UTC).timestamp()
@@ -41,10 +40,10 @@ class Node:
         self.supervisor = None
 
     async def start(self):
-        site, queue = Site(self.home.config), Queue(Spool(self.home), Store(self.url))
-        self.supervisor = supervising.Supervisor(self.home, site, queue, self.url)
+        site, queue = Site(self.home.config), RecordedQueue(self.home, Store(self.url))
+        self.supervisor = supervisor.Supervisor(self.home, site, queue, self.url)
         await queue.adopt_spool(lambda _: True)
-        self._api = web.AppRunner(application(self.supervisor, Holds(self.home, site, None), None))
+        self._api = web.AppRunner(application(self.supervisor, queue, HoldsTask(self.home, site, None), None))
         self._serving = asyncio.create_task(self.supervisor.serve())
         await self._api.setup()
         await web.UnixSite(self._api, str(self.home.socket)).start()
@@ -82,12 +81,12 @@ def test_each_night_runs_once_inside_its_hours_under_the_right_name(postgres_ser
             assert gpu.driver == cards[gpu.uuid].driver
             ran.append((gpu.uuid[-1], now[0], self.order.spec["name"], self.order.deadline, self.order.sweep_id))
             store.add_run(self.order.sweep_id, Run(), ())
-            self._hear(Progress(1, took_s=1))
-            return Ending(Outcome.DONE, None, {})
+            self._hear(RunProgress(1, took_s=1))
+            return Ending(RunnerOutcome.DONE, None, {})
 
     monkeypatch.setenv("SWEEPCTL_CUSTODY_DIR", str(tmp_path / "custody"))
     monkeypatch.setattr(time, "time", lambda: now[0])
-    monkeypatch.setattr(supervising, "RunnerProcess", Runner)
+    monkeypatch.setattr(supervisor, "RunnerProcess", Runner)
     monkeypatch.setattr("orchestrator.daemon.surveys.FRESH_S", 0)
     monkeypatch.setattr(probe, "survey", lambda _, wanted: [copy.deepcopy(cards[uuid]) for uuid in wanted])
     deleted, renamed = set(), set()

@@ -8,10 +8,10 @@ import time
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.lease.records import LeaseKind, LeaseRecord
+from orchestrator.leases.records import LeaseKind, LeaseRecord
+from orchestrator.leases.store import put_lease
 from orchestrator.records import State
 from orchestrator.store.database import Database
-from orchestrator.store.leases import put_lease
 from tests.conftest import needs_root
 from tests.support.borrower import borrower
 from tests.support.chaos import HOLDER

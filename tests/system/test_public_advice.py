@@ -8,11 +8,11 @@ from collections import defaultdict
 import pytest
 
 from orchestrator import load
-from orchestrator.analysis.advice import advise
-from orchestrator.analysis.budget import WORTH_MIXING, plan_budget
-from orchestrator.app.importing import Hints, import_table
-from orchestrator.app.studying import mix_of
-from tests.unit.app.studies import home  # noqa: F401
+from orchestrator.answers.advice import advise
+from orchestrator.answers.budget import WORTH_MIXING, plan_budget
+from orchestrator.importing.importer import Hints, import_table
+from orchestrator.results.studying import mix_of
+from tests.unit.cli.studies import home  # noqa: F401
 
 KNOBS = ("memory_mhz", "power_limit_w", "graphics_mhz")
 CAP_TABLES = [f"{card}-zeus" for card in ("a40", "p100", "rtx6000", "v100")]

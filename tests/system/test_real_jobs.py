@@ -78,7 +78,7 @@ from orchestrator.meter.meter import Meter
 from orchestrator.processes import Identity
 from orchestrator.spec.workload import Workload
 from orchestrator.sweep.channel import Channel
-from orchestrator.sweep.jobs.printing import PrintingJob
+from orchestrator.sweep.jobs.continuous import PrintingJob
 from orchestrator.sweep.jobs.job import Request
 from orchestrator.sweep.jobs.run_dirs import RunDirs
 script = "printf loading; sleep 1.5; echo; echo iteration 1; standin burn 0 2.5; echo step 1; sleep 1; echo step 2; sleep 60"
@@ -87,8 +87,8 @@ os.system("standin set 0 busy 0")
 events, channel = [], Channel(None, None)
 channel.emit = lambda event: events.append(dataclasses.asdict(event))
 meter = Meter(backend_for().open([0]), Clock(), tick=channel.check)
-job = PrintingJob(host.Host(workload, Identity.of_caller(), meter, channel, "t", RunDirs(pathlib.Path("r"), 1), {{}}), 0)
-job.prepare(Request({{}}, "run", 0, 0))
+job = PrintingJob(host.JobHost(workload, Identity.of_caller(), meter, channel, "t", RunDirs(pathlib.Path("r"), 1), {{}}), 0)
+job.prepare(RunRequest({{}}, "run", 0, 0))
 job.close()
 print(json.dumps(events))
 """)

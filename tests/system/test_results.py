@@ -14,7 +14,7 @@ import pytest
 from typer.testing import CliRunner
 
 from orchestrator.cli import build_app
-from orchestrator.results.derived import own_store
+from orchestrator.store.archive import own_store
 from tests.conftest import reachable_folder
 from tests.support import standin
 from tests.support.runs import repeats, sweep_of

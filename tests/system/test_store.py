@@ -14,13 +14,12 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from orchestrator.errors import InputError
-from orchestrator.lease.records import Account, LeaseKind, LeaseRecord
-from orchestrator.lease.selection import Selection
+from orchestrator.errors import InputError, RejectedError
+from orchestrator.leases.records import Account, LeaseKind, LeaseRecord, Selection
+from orchestrator.leases.store import put_lease, read_leases
 from orchestrator.paths import shipped
 from orchestrator.records import Run, Sample, Sweep
 from orchestrator.store import database, maintenance, schema
-from orchestrator.store.leases import put_lease, read_leases
 from orchestrator.store.store import Store
 
 NAME = "x'); DROP TABLE runs; -- ü"
@@ -134,7 +133,7 @@ def test_a_value_that_cannot_be_stored_is_missing_or_refused_but_is_no_outage(st
     store.add_run("new", Run(energy_j=math.inf, metrics={"m": math.nan}, details={"d": [-math.inf]}), SAMPLES)
     (run,) = store.runs("new")
     assert (run.energy_j, run.metrics, run.details) == (None, {"m": None}, {"d": [None]})
-    with pytest.raises(database.RejectedError):
+    with pytest.raises(RejectedError):
         store.add_run("new", Run(repeat=1), [Sample(0, 0, 2**70)])
     assert store.sweep("new").runs_done == 1
 

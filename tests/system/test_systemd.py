@@ -98,7 +98,7 @@ def test_the_unit_restores_after_a_kill_and_after_a_stop_and_then_finishes(machi
     machine.submit(machine.spec(["sh", "-c", script], sweep={"graphics_mhz": [900], "power_limit_w": [400]}))
     machine.wait_until_changed()
     calls = len(machine.calls())
-    machine.kill(machine.processes("sweepctl daemon") + machine.processes("orchestrator.sweep.runner"))
+    machine.kill(machine.processes("sweepctl daemon") + machine.processes("orchestrator.sweep.measuring.runner"))
     until(lambda: systemctl("show", "--value", "-p", "SubState", UNIT) == "auto-restart")
     assert machine.calls()[calls : calls + 2] == ["ResetGpuLockedClocks 0 0", "SetPowerManagementLimit 650000 0"]
     machine.wait_until_changed()

@@ -14,7 +14,7 @@ from itertools import pairwise
 import pytest
 
 from orchestrator import boot
-from orchestrator.app.tuning import WATCHER
+from orchestrator.tuning.wrapper import WATCHER
 from tests.support.standin import HANG, job_command, until
 
 GPU_LOST = 15

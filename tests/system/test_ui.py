@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from orchestrator import boot
-from orchestrator.gpu import monitor
+from orchestrator.meter import monitor
 from tests.conftest import needs_root
 from tests.support.browser import PHONE, Browser, NoSandboxError
 from tests.support.node import FIRST, OPEN_TO_USERS, WE_MAY_HOLD, as_user

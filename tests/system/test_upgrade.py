@@ -11,12 +11,11 @@ import sqlalchemy as sa
 from alembic import command, config
 
 from orchestrator.errors import UnavailableError
-from orchestrator.lease.records import LeaseKind, LeaseRecord
-from orchestrator.lease.selection import Selection
+from orchestrator.leases.records import LeaseKind, LeaseRecord, Selection
+from orchestrator.leases.store import put_lease, read_leases
 from orchestrator.paths import shipped
 from orchestrator.store import schema
 from orchestrator.store.database import Database
-from orchestrator.store.leases import put_lease, read_leases
 from tests.conftest import REPOSITORY
 from tests.support.node import BOTH
 

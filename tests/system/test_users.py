@@ -78,7 +78,7 @@ def test_root_opens_no_path_that_a_user_names(node):
     assert "cannot enter" not in node.json("status", "test", **as_user(node, SECOND))["reason"]
     claim = f"""
 from pathlib import Path
-from orchestrator.daemon.client import Client
+from orchestrator.transport import Client
 Client(Path("{node.home}/sweepctl.sock")).call("sweeps", body={{"spec": {{}}, "run_as": {{"uid": 0, "gid": 0, "groups": []}}}})
 """
     assert "Only root" in subprocess.run([sys.executable, "-c", claim], capture_output=True, text=True, **first).stderr

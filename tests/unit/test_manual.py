@@ -9,9 +9,10 @@ import typer
 from typer.testing import CliRunner
 
 from orchestrator.cli import build_app
-from orchestrator.spec.load import parse_document, read_document, validate
+from orchestrator.spec.load import parse_document, read_document
 from orchestrator.spec.model import Spec
 from orchestrator.spec.policy import Config
+from orchestrator.validation import validate
 from tests.conftest import REPOSITORY
 from tests.support.manual import PAGES, blocks
 from tests.support.released.interface import spec_keys

@@ -6,17 +6,17 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from orchestrator.analysis.best import recommend
-from orchestrator.analysis.goal_changes import GoalChanges
-from orchestrator.app import previews
-from orchestrator.app.best_settings import best_for
-from orchestrator.app.choosing import Wish, choose
+from orchestrator.answers.best import recommend
+from orchestrator.answers.goal_changes import GoalChanges
+from orchestrator.applying.choosing import AskedSetting, choose
 from orchestrator.cli import build_app
 from orchestrator.errors import InputError
 from orchestrator.hardware import GpuInfo
 from orchestrator.report.html import report_page
-from orchestrator.results.derived import own_store
 from orchestrator.results.loaded import load
+from orchestrator.results.recommending import best_for
+from orchestrator.store.archive import own_store
+from orchestrator.ui import previews
 from tests.support.campaigns import campaign
 
 GPU = GpuInfo(0, "GPU-0", "H100", "580")
@@ -56,7 +56,10 @@ def test_every_command_agrees_on_the_setting_the_figures_and_the_warnings(seed, 
         assert all(warning in text for warning in warnings)
 
     if not best["found"]:
-        for apply in (lambda: choose(Wish(best=name), [GPU]), lambda: best_for(name, GoalChanges(), [GPU], print)):
+        for apply in (
+            lambda: choose(AskedSetting(best=name), [GPU]),
+            lambda: best_for(name, GoalChanges(), [GPU], print),
+        ):
             with pytest.raises(InputError, match="No setting of"):
                 apply()
         return
@@ -67,7 +70,7 @@ def test_every_command_agrees_on_the_setting_the_figures_and_the_warnings(seed, 
     assert advice["setting"] == best["setting"] and same(advice, best, FIGURES[:2])
     held_warnings = []
     (held,) = best_for(name, GoalChanges(), [GPU], held_warnings.append)
-    choice = choose(Wish(best=name), [GPU])
+    choice = choose(AskedSetting(best=name), [GPU])
     assert held.setting.graphics_mhz == choice.setting.get("graphics_mhz") == mhz
     assert mhz is None or choice.expected.saving_pct == best["energy_saving_pct"]
     for passed_on in (advice["warnings"], held_warnings, choice.warnings):

@@ -7,16 +7,15 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from orchestrator import units
-from orchestrator.daemon.requests import Submission
-from orchestrator.errors import InputError
+from orchestrator.daemon.queueing import Submission
+from orchestrator.errors import InputError, RunFailure
 from orchestrator.importing.logs import read_log
 from orchestrator.importing.series import summarise
 from orchestrator.importing.table import read_table
 from orchestrator.spec import model
-from orchestrator.spec.load import validate
 from orchestrator.spec.rules import LONGEST, Rule
 from orchestrator.sweep.jobs.builtin import parse_reply
-from orchestrator.sweep.jobs.job import RunFailure
+from orchestrator.validation import validate
 from tests.support.simulated import plan_of
 
 

@@ -7,9 +7,11 @@ from collections.abc import Collection, Mapping, Sequence
 
 from orchestrator import boot
 from orchestrator.gpu import probe
-from orchestrator.gpu.device import ActivityCounters, Gpu, GpuInfo, UnknownOrderError, Value, counters_of, matching
-from orchestrator.gpu.nvidia import rights, spelling
-from orchestrator.knobs import APPLICATION_CLOCKS
+from orchestrator.gpu.device import ActivityCounters, Gpu, UnknownOrderError, counters_of, matching
+from orchestrator.gpu.nvidia import spelling
+from orchestrator.gpu.nvidia.rights import privileged
+from orchestrator.hardware import GpuInfo
+from orchestrator.knobs import APPLICATION_CLOCKS, Value
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 ORDER = "CUDA_DEVICE_ORDER"
@@ -45,6 +47,14 @@ def _seen_by_cuda(env: Mapping[str, str]) -> list[str]:
 class NvidiaBackend:
     def survey(self, timeout_s: float = probe.TIMEOUT_S, wanted: Sequence[int | str] | None = None) -> list[GpuInfo]:
         return probe.survey(timeout_s, wanted)
+
+    def start(self, wanted: Sequence[int | str] | None = None) -> tuple[list[str], bool]:
+        from orchestrator.gpu.nvidia import nvml
+
+        count = nvml.start()
+        if wanted is not None and all(nvml.can_address(one, count) for one in wanted):
+            return list(dict.fromkeys(map(str, wanted))), True
+        return list(map(str, range(count))), False
 
     def open(self, wanted: Sequence[int | str] | None = None, with_clocks: bool = True) -> Sequence[Gpu]:
         from orchestrator.gpu.nvidia import nvml
@@ -99,7 +109,7 @@ class NvidiaBackend:
         return boot.command("orchestrator.gpu.nvidia.load", str(duration_s))
 
     def lacking_rights(self, gpu: GpuInfo) -> str | None:
-        if gpu.refusal is None and not rights.privileged():
+        if gpu.refusal is None and not privileged():
             return "this process lacks CAP_SYS_ADMIN"
         return gpu.refusal
 

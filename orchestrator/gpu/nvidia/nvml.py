@@ -13,31 +13,29 @@ from orchestrator.errors import InputError
 from orchestrator.gpu import journal
 from orchestrator.gpu.device import (
     ActivityCounters,
-    Client,
     Controls,
     GpuError,
-    GpuInfo,
     GpuLostError,
+    GpuProcess,
+    GpuState,
     RefusedError,
-    State,
     Throttle,
     UnsupportedError,
-    Value,
     Writes,
     select_each,
+    throttle_of,
 )
 from orchestrator.gpu.nvidia.gpm import open_gpm
 from orchestrator.gpu.nvidia.rights import refusal_for
 from orchestrator.gpu.nvidia.spelling import SPELLINGS, call_text
-from orchestrator.gpu.rights import NEEDS_ROOT, forbidden
-from orchestrator.gpu.throttle import throttle_of
-from orchestrator.knobs import APPLICATION_CLOCKS, LIMIT
+from orchestrator.gpu.rights import NEEDS_ROOT, refusal_to_sweep
+from orchestrator.hardware import GpuInfo
+from orchestrator.knobs import APPLICATION_CLOCKS, LIMIT, Value
 
 UNREADABLE_NAME = "NVIDIA GPU with an unreadable name"
 STRAY_LIMITS = 3
 """A reading of over this many times the card's highest limit is the sensor's mistake. Real peaks stay under two."""
 STRAY_WITHOUT_LIMIT_W = 4000.0
-
 # NVML's numbers, which older bindings do not all name.
 _UNSUPPORTED = (3, 13, 26)  # not supported, function not found, deprecated
 _BAD_VALUE = (2, 24)  # invalid argument, frequency not supported
@@ -50,7 +48,6 @@ _UNKNOWN_ARCHITECTURE = 0xFFFFFFFF
 _POWER_INSTANT = 186
 _COMPUTE_MODES = {0: "default", 1: "exclusive thread", 2: "prohibited", 3: "exclusive process"}
 _VALUE_FIELDS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
-
 _WHOLE_UUID = re.compile(r"GPU-[0-9a-f]+(-[0-9a-f]+){3}-[0-9a-f]{12}")
 _WITH_CPU = re.compile(r"\bG[HB]\d00\b")
 """The counter of such a module covers its CPU too."""
@@ -84,7 +81,7 @@ class NvmlGpu:
         self._most_w = STRAY_LIMITS * max(limits_w) if limits_w else STRAY_WITHOUT_LIMIT_W
 
     def write(self, control: str, value: Value | None) -> None:
-        if reason := forbidden(self._uuid):
+        if reason := refusal_to_sweep(self._uuid):
             raise RefusedError(f"{self.info}: {reason}.")
         spelling = SPELLINGS.get(control)
         function = spelling and (spelling.resetter if value is None else spelling.setter)
@@ -212,14 +209,14 @@ class NvmlGpu:
             temperature_c = self._get(nv.nvmlDeviceGetTemperatureV, nv.NVML_TEMPERATURE_GPU)
         return temperature_c or None
 
-    def state(self) -> State:
+    def state(self) -> GpuState:
         get = self._get
         rates = get(nv.nvmlDeviceGetUtilizationRates)
         reasons = get(nv.nvmlDeviceGetCurrentClocksEventReasons)
         if reasons is None:
             reasons = get(nv.nvmlDeviceGetCurrentClocksThrottleReasons)
         short_of_power = reasons is not None and throttle_of(reasons) & _POWER_THROTTLES
-        return State(
+        return GpuState(
             t_s=time.monotonic(),
             power_w=self._draw_w(self._instant_mw() if self._has_instant else get(nv.nvmlDeviceGetPowerUsage)),
             graphics_mhz=get(nv.nvmlDeviceGetClockInfo, nv.NVML_CLOCK_SM) or None,
@@ -261,15 +258,15 @@ class NvmlGpu:
         memory = self._get(nv.nvmlDeviceGetMemoryInfo, nv.nvmlMemory_v2) or self._get(nv.nvmlDeviceGetMemoryInfo)
         return bool(memory and memory.used > _LEAST_CONTEXT_BYTES)
 
-    def clients(self) -> list[Client] | None:
+    def clients(self) -> list[GpuProcess] | None:
         computing = self._get(nv.nvmlDeviceGetComputeRunningProcesses)
         if computing is None:
             return None
         # Under MPS the first list may show only the server.
         computing += self._get(nv.nvmlDeviceGetMPSComputeRunningProcesses) or []
         drawing = self._get(nv.nvmlDeviceGetGraphicsRunningProcesses) or []
-        clients = {process.pid: Client(process.pid, graphics=True) for process in drawing}
-        clients |= {process.pid: Client(process.pid) for process in computing}
+        clients = {process.pid: GpuProcess(process.pid, graphics=True) for process in drawing}
+        clients |= {process.pid: GpuProcess(process.pid) for process in computing}
         return list(clients.values())
 
 
@@ -280,8 +277,9 @@ def start() -> int:
         return int(nv.nvmlDeviceGetCount())
     except nv.NVMLError as error:
         raise InputError(
-            f"No NVIDIA GPU can be reached ({error}). Install or load the driver and check `sweepctl doctor`. "
-            "Without a GPU, init, plan and run work with `--simulate h100`."
+            f"No NVIDIA GPU can be reached ({error})",
+            "Install or load the driver and check `sweepctl doctor`. "
+            "Without a GPU, init, plan and run work with `--simulate h100`.",
         ) from None
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from orchestrator.gpu.rights import NEEDS_ROOT, forbidden
+from orchestrator.gpu.rights import NEEDS_ROOT, refusal_to_sweep
 
 _CAP_SYS_ADMIN = 21
 
@@ -21,6 +21,6 @@ def _kernel_drives(uuid: str) -> bool:
 
 
 def refusal_for(uuid: str) -> str | None:
-    if reason := forbidden(uuid):
+    if reason := refusal_to_sweep(uuid):
         return reason
     return NEEDS_ROOT if not privileged() and _kernel_drives(uuid) else None

@@ -3,8 +3,9 @@
 import shlex
 from typing import NamedTuple
 
-from orchestrator.gpu.device import GpuInfo, UnsupportedError, Value
-from orchestrator.knobs import APPLICATION_CLOCKS, GRAPHICS_LOCK, LIMIT, MEMORY_LOCK, UNKNOWN
+from orchestrator.gpu.device import UnsupportedError
+from orchestrator.hardware import GpuInfo
+from orchestrator.knobs import APPLICATION_CLOCKS, GRAPHICS_LOCK, LIMIT, MEMORY_LOCK, UNKNOWN, Value
 from orchestrator.records import Origin
 
 

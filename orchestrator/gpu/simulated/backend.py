@@ -4,10 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 
 from orchestrator.clock import Clock, VirtualClock
 from orchestrator.errors import InputError, suggest
-from orchestrator.gpu.device import ActivityCounters, Gpu, GpuInfo, Value, counters_of, select_each
+from orchestrator.gpu.device import ActivityCounters, Gpu, counters_of, select_each
 from orchestrator.gpu.nvidia import spelling
 from orchestrator.gpu.simulated import cards
 from orchestrator.gpu.simulated.simulator import SimulatedGpu
+from orchestrator.hardware import GpuInfo
+from orchestrator.knobs import Value
 
 
 class SimulatedBackend:
@@ -21,6 +23,9 @@ class SimulatedBackend:
             raise InputError(f"--simulate: {self._model!r} is not known. {suggest(self._model, cards.CARDS)}")
         present = cards.survey(self._model)
         return present if wanted is None else select_each(present, wanted)
+
+    def start(self, wanted: Sequence[int | str] | None = None) -> tuple[list[str], bool]:
+        return [gpu.uuid for gpu in self.survey(wanted=wanted)], True
 
     def open(self, wanted: Sequence[int | str] | None = None, with_clocks: bool = True) -> list[SimulatedGpu]:
         return [SimulatedGpu(self._model, gpu.index, self._clock, self._seed) for gpu in self.survey(wanted=wanted)]

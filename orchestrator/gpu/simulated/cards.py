@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from orchestrator.gpu.device import GpuInfo
+from orchestrator.hardware import GpuInfo
 
 IDLE_ACTIVITY = 0.027
 
@@ -19,7 +19,7 @@ class Load(NamedTuple):
     """Switching activity of the cores; 1 is a double-precision GEMM."""
 
 
-class Operating(NamedTuple):
+class OperatingPoint(NamedTuple):
     graphics_mhz: int
     time_s: float
     power_w: float
@@ -27,7 +27,7 @@ class Operating(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Card:
+class CardModel:
     name: str
     graphics_mhz: tuple[int, ...]
     memory_mhz: tuple[int, ...]
@@ -76,7 +76,7 @@ class Card:
     def idle_w(self, graphics_mhz: int) -> float:
         return self._core_w(graphics_mhz, IDLE_ACTIVITY)
 
-    def operate(self, load: Load, graphics_mhz: int, memory_mhz: int, limit_w: float) -> Operating:
+    def operate(self, load: Load, graphics_mhz: int, memory_mhz: int, limit_w: float) -> OperatingPoint:
         """The steady state: the highest clock at or below the request that fits under the limit."""
         memory_share = memory_mhz / self.memory_mhz[0]
         memory_s = load.memory_s / memory_share
@@ -91,7 +91,7 @@ class Card:
             power_w = self._core_w(clock, activity) + self.memory_w * memory_share * memory_s / time_s
             if power_w <= limit_w:
                 break
-        return Operating(clock, time_s, power_w, clock < graphics_mhz)
+        return OperatingPoint(clock, time_s, power_w, clock < graphics_mhz)
 
 
 def _ladder(low_mhz: int, high_mhz: int, steps: int) -> tuple[int, ...]:
@@ -99,25 +99,25 @@ def _ladder(low_mhz: int, high_mhz: int, steps: int) -> tuple[int, ...]:
 
 
 CARDS = {
-    "h100": Card(
+    "h100": CardModel(
         "NVIDIA H100 80GB HBM3", _ladder(345, 1980, 109), (2619, 1593), (200, 700),
         static_w=100, dynamic_w=502, knee=0.70, voltage_slope=1.0, memory_w=257,
         tflops={"fp64": 62, "fp32": 49.5, "tf32": 430, "fp16": 870, "bf16": 870},
         terabytes_per_s=3.09, memory_gib=80, refresh_s=0.1,
     ),
-    "a100": Card(
+    "a100": CardModel(
         "NVIDIA A100-PCIE-40GB", _ladder(210, 1410, 80), (1215,), (100, 250),
         static_w=32.2, dynamic_w=107, knee=0.761, voltage_slope=1.58, memory_w=90,
         tflops={"fp64": 19, "fp32": 19, "tf32": 140, "fp16": 280, "bf16": 280},
         terabytes_per_s=1.38, memory_gib=40, refresh_s=0.1,
     ),
-    "v100": Card(
+    "v100": CardModel(
         "Tesla V100-PCIE-32GB", _ladder(135, 1380, 166), (877,), (125, 250),
         static_w=22, dynamic_w=205, knee=0.80, voltage_slope=0.6, memory_w=30,
         tflops={"fp64": 6.8, "fp32": 13.6, "tf32": 13.6, "fp16": 95}, terabytes_per_s=0.82, memory_gib=32,
         refresh_s=0.02,
     ),
-    "p100": Card(
+    "p100": CardModel(
         "Tesla P100-PCIE-16GB", _ladder(544, 1328, 62), (715,), (125, 250),
         static_w=30, dynamic_w=135, knee=0.72, voltage_slope=0.85, memory_w=45,
         tflops={"fp64": 4.4, "fp32": 8.8, "tf32": 8.8, "fp16": 17}, terabytes_per_s=0.55, memory_gib=16, refresh_s=0.02,
@@ -133,7 +133,7 @@ POOR_POWER_FACTOR = 1.2
 """A real fleet has a tail, so one card's cores draw this much more. Under the same limit, it runs slower."""
 
 
-def card_of(model: str, index: int) -> Card:
+def card_of(model: str, index: int) -> CardModel:
     """GPU 0 is the model itself. Each other card differs from it, and always in the same way."""
     card = CARDS[model]
     if index == 0:

@@ -7,10 +7,9 @@ from collections.abc import Callable
 
 from orchestrator import knobs
 from orchestrator.clock import Clock
-from orchestrator.gpu.device import Client, Controls, State, Throttle, UnsupportedError, Value, Writes
-from orchestrator.gpu.simulated.cards import Load, Operating, card_of
-from orchestrator.gpu.throttle import bits_of
-from orchestrator.knobs import APPLICATION_CLOCKS, GRAPHICS_LOCK, LIMIT, control_named, every_control
+from orchestrator.gpu.device import Controls, GpuProcess, GpuState, Throttle, UnsupportedError, Writes, bits_of
+from orchestrator.gpu.simulated.cards import Load, OperatingPoint, card_of
+from orchestrator.knobs import APPLICATION_CLOCKS, GRAPHICS_LOCK, LIMIT, Value, control_named, every_control
 
 TICK_S = 0.02
 SENSOR_LAG_S = 0.012
@@ -24,7 +23,7 @@ SAMPLE_NOISE = 0.004
 RUN_POWER_NOISE = 0.005
 RUN_TIME_NOISE = 0.002
 
-Effect = Callable[[Operating, Value], Operating]
+Effect = Callable[[OperatingPoint, Value], OperatingPoint]
 """What a control's value does to the steady state under load."""
 _effects: dict[str, Effect] = {}
 
@@ -70,7 +69,7 @@ class SimulatedGpu:
         if self._too_hot:
             asked_mhz = min(asked_mhz, card.graphics_mhz[len(card.graphics_mhz) // 2])
         if self._load is None:
-            self.operating = Operating(asked_mhz, math.inf, card.idle_w(asked_mhz), False)
+            self.operating = OperatingPoint(asked_mhz, math.inf, card.idle_w(asked_mhz), False)
             return
         steady = card.operate(self._load, asked_mhz, self._memory_mhz, self._limit_mw() / 1000)
         for control, effect in _effects.items():
@@ -134,12 +133,12 @@ class SimulatedGpu:
         readable = {name: value for name, value in self._values.items() if control_named(name).readable}
         return Controls(readable, self._limit_mw())
 
-    def state(self) -> State:
+    def state(self) -> GpuState:
         self._advance()
         throttle = Throttle.POWER_CAP if self.operating.capped else Throttle.NONE
         if self._too_hot:
             throttle |= Throttle.THERMAL
-        return State(
+        return GpuState(
             t_s=self._t_s,
             power_w=self._shown_w,
             graphics_mhz=self.operating.graphics_mhz,
@@ -162,5 +161,5 @@ class SimulatedGpu:
     def has_contexts(self) -> bool:
         return False
 
-    def clients(self) -> list[Client] | None:
+    def clients(self) -> list[GpuProcess] | None:
         return []

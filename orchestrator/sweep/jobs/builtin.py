@@ -6,11 +6,12 @@ import os
 from collections import deque
 
 from orchestrator import boot
+from orchestrator.errors import RunFailure
 from orchestrator.records import Json, Params
 from orchestrator.spec import builtins
-from orchestrator.sweep.jobs.host import Child, Host
+from orchestrator.sweep.jobs.host import JobHost, JobProcess
 from orchestrator.sweep.jobs.hosted import HostedJob
-from orchestrator.sweep.jobs.job import Measured, Request, RunFailure
+from orchestrator.sweep.jobs.job import Measured, RunRequest
 from orchestrator.units import finite
 
 VERSION = 1
@@ -43,20 +44,20 @@ def parse_reply(line: bytes) -> Json:
 class BuiltinJob(HostedJob):
     sustained = True
 
-    def __init__(self, host: Host, seed: int) -> None:
+    def __init__(self, host: JobHost, seed: int) -> None:
         super().__init__(host, seed)
-        self._worker: Child | None = None
+        self._worker: JobProcess | None = None
         self._prepared: Params | None = None
         self._lines: deque[bytes] = deque()
         self._partial = b""
 
-    def _spawn(self, request: Request) -> None:
+    def _spawn(self, request: RunRequest) -> None:
         their_in, self._requests = os.pipe()
         self._replies, their_out = os.pipe()
         argv = boot.command("workloads.worker", str(their_in), str(their_out))
         launch = self.host.launch([], self.lasting_values(request))._replace(argv=argv)
         try:
-            self._worker = Child(self.host, "the worker", launch, pass_fds=(their_in, their_out))
+            self._worker = JobProcess(self.host, "the worker", launch, pass_fds=(their_in, their_out))
         except RunFailure:
             self._close_pipes()
             raise
@@ -91,7 +92,7 @@ class BuiltinJob(HostedJob):
             raise RunFailure(f"the worker said {reply['event'][:40]!r} in place of {event!r}")
         return reply
 
-    def start(self, request: Request) -> None:
+    def start(self, request: RunRequest) -> None:
         if self._worker is None or self._worker.exited:
             self.abort()
             self._spawn(request)
@@ -104,7 +105,7 @@ class BuiltinJob(HostedJob):
     def load(self) -> None:
         self._send("warm")
 
-    def measure(self, request: Request) -> Measured:
+    def measure(self, request: RunRequest) -> Measured:
         self._send("measure", least_s=request.least_s)
         self._await("started")
         self.meter.mark()

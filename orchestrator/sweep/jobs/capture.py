@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import regex
 
-from orchestrator.sweep.extract import plain
+from orchestrator.job.lines import SEARCH_TIMEOUT_S, plain
 
-SEARCH_TIMEOUT_S = 0.25
 _LINE_REACH = 4096
 """How much of a line is kept on either side of a match."""
 _QUOTED_BYTES = 2000

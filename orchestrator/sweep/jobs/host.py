@@ -12,6 +12,9 @@ import psutil
 import regex
 
 from orchestrator import processes
+from orchestrator.errors import RunFailure
+from orchestrator.job.lines import LineSplitter, TimedLines
+from orchestrator.job.terminal import open_output, terminal_environment
 from orchestrator.meter.meter import Meter
 from orchestrator.processes import MARKER, Identity
 from orchestrator.records import LAST_LINES, Scalar
@@ -19,10 +22,8 @@ from orchestrator.spec.template import fill, placeholders
 from orchestrator.spec.workload import Metric, Workload
 from orchestrator.sweep.channel import Channel
 from orchestrator.sweep.jobs.capture import Capture
-from orchestrator.sweep.jobs.job import Request, RunFailure
-from orchestrator.sweep.jobs.lines import Heard, LineSplitter
+from orchestrator.sweep.jobs.job import RunRequest
 from orchestrator.sweep.jobs.run_dirs import RunDirs
-from orchestrator.sweep.jobs.terminal import open_output, terminal_environment
 
 LOGGED_BYTES = 16_384
 READ_BYTES = 1 << 20
@@ -44,7 +45,7 @@ def _line_pattern(metric: Metric) -> str:
     return metric.regex or "[\"']" + regex.escape((metric.key or "").split(".")[0])
 
 
-class Host:
+class JobHost:
     """What the processes of one sweep share."""
 
     def __init__(
@@ -62,7 +63,7 @@ class Host:
         self.meter = meter
         self.channel = channel
         self.run_dirs = run_dirs
-        self.children: set[Child] = set()
+        self.children: set[JobProcess] = set()
         self.markers = (f"{token}/{number}" for number in itertools.count())
         self.env = {**gpu_env, "PYTHONUNBUFFERED": "1"}
         self.limit_bytes = round(workload.output_limit_mb * 1e6)
@@ -83,7 +84,7 @@ class Host:
             self._cautioned.add(subject)
             self.channel.caution(text)
 
-    def values(self, request: Request) -> Values:
+    def values(self, request: RunRequest) -> Values:
         run_dir = self.run_dirs.make(request.name, self.identity) if "run_dir" in self._wanted else ""
         return {"seed": request.seed, "port": self._port, "run_dir": str(run_dir), **request.params}
 
@@ -98,7 +99,7 @@ class Host:
     def run(self, label: str, argv: Sequence[str] | None, values: Values) -> None:
         """Run one of the commands around the measurement, if the spec has it."""
         if argv:
-            with Child(self, label, self.launch(argv, values)) as child:
+            with JobProcess(self, label, self.launch(argv, values)) as child:
                 child.wait()
 
     def kill_all(self) -> None:
@@ -120,14 +121,14 @@ def _no_doubt() -> None:
     return None
 
 
-class Child:
+class JobProcess:
     def __init__(
         self,
-        host: Host,
+        host: JobHost,
         label: str,
         launch: Launch,
         *,
-        listener: Callable[[Heard], None] | None = None,
+        listener: Callable[[TimedLines], None] | None = None,
         terminal: bool = False,
         pass_fds: Sequence[int] = (),
         identity: Identity | None = None,
@@ -158,7 +159,7 @@ class Child:
         host.meter.readers[self._fd] = self._read
         host.children.add(self)
 
-    def __enter__(self) -> "Child":
+    def __enter__(self) -> "JobProcess":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -188,7 +189,7 @@ class Child:
             self._deliver(self._lines.flush())
         return len(data) >= READ_BYTES
 
-    def _deliver(self, pieces: list[Heard]) -> None:
+    def _deliver(self, pieces: list[TimedLines]) -> None:
         for heard in pieces:
             if heard.finished:
                 self._keep(heard.raw)

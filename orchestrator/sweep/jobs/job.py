@@ -3,20 +3,13 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from orchestrator.meter.meter import Window
+from orchestrator.errors import RunFailure
+from orchestrator.meter.trace import Window
 from orchestrator.records import Json, Params
 from orchestrator.sweep.extract import Output
 
 
-class RunFailure(Exception):
-    """This attempt gave no measurement."""
-
-    def __init__(self, message: str, unsupported: bool = False) -> None:
-        super().__init__(message)
-        self.unsupported = unsupported
-
-
-class Request(NamedTuple):
+class RunRequest(NamedTuple):
     params: Params
     name: str
     """Unique to this attempt, and safe as a file name."""
@@ -42,16 +35,16 @@ class Job:
     """Whether `load` starts a load that runs on into the window."""
     never_rests = False
 
-    def prepare(self, request: Request) -> None:
+    def prepare(self, request: RunRequest) -> None:
         """Everything that stays outside the window: starting, loading, compiling."""
 
     def load(self) -> None:
         """Put the GPU under the load that will be measured."""
 
-    def measure(self, request: Request) -> Measured:
+    def measure(self, request: RunRequest) -> Measured:
         raise RunFailure("this job measures nothing")
 
-    def finish(self, request: Request) -> None:
+    def finish(self, request: RunRequest) -> None:
         """After the window and the sensor's tail, whether or not the run succeeded."""
 
     def abort(self) -> None:

@@ -2,13 +2,14 @@
 
 import math
 
-from orchestrator.gpu.simulated.cards import Card, Load
+from orchestrator.errors import RunFailure
+from orchestrator.gpu.simulated.cards import CardModel, Load
 from orchestrator.gpu.simulated.simulator import SimulatedGpu
 from orchestrator.meter.meter import Meter
 from orchestrator.records import Params
 from orchestrator.spec import builtins
 from orchestrator.spec.workload import Workload
-from orchestrator.sweep.jobs.job import Job, Measured, Request, RunFailure
+from orchestrator.sweep.jobs.job import Job, Measured, RunRequest
 
 ANY_COMMAND = Load(compute_s=0.6, memory_s=0.8, fixed_s=0.1, activity=0.7)
 GEMM_ACTIVITY = {"fp64": 1.0, "fp32": 0.59, "tf32": 1.3, "fp16": 1.52, "bf16": 1.52}
@@ -21,7 +22,7 @@ SYNC_S = 8e-6
 TRANSFER_BYTES_PER_S = 12e9
 
 
-def load_of(card: Card, name: str, params: Params) -> Load:
+def load_of(card: CardModel, name: str, params: Params) -> Load:
     """A built-in workload's place on the card's roofline."""
     workload = builtins.find(name)(params)
     cost = workload.cost()
@@ -46,7 +47,7 @@ class SimulatedJob(Job):
         self._meter = meter
         self._load = ANY_COMMAND
 
-    def prepare(self, request: Request) -> None:
+    def prepare(self, request: RunRequest) -> None:
         if self._workload.builtin:
             self._load = load_of(self._gpus[0].card, *builtins.resolve(self._workload.builtin, request.params))
 
@@ -54,7 +55,7 @@ class SimulatedJob(Job):
         for gpu in self._gpus:
             gpu.run(self._load)
 
-    def measure(self, request: Request) -> Measured:
+    def measure(self, request: RunRequest) -> Measured:
         meter = self._meter
         time_s = max(gpu.operating.time_s for gpu in self._gpus)
         executions = max(1, math.ceil(request.least_s / time_s))

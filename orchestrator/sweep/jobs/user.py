@@ -2,15 +2,14 @@
 
 from typing import NamedTuple
 
+from orchestrator.errors import RunFailure
 from orchestrator.gpu.journal import journal_folder
+from orchestrator.job.lines import TimedLines, matches, plain, settled_matches
 from orchestrator.meter import marks
-from orchestrator.meter.meter import Window
+from orchestrator.meter.trace import Window
 from orchestrator.spec.template import fill
-from orchestrator.sweep.extract import plain
-from orchestrator.sweep.jobs.host import Child, Host, Launch, Values
+from orchestrator.sweep.jobs.host import JobHost, JobProcess, Launch, Values
 from orchestrator.sweep.jobs.hosted import HostedJob
-from orchestrator.sweep.jobs.job import RunFailure
-from orchestrator.sweep.jobs.lines import Heard, matches, settled_matches
 
 _READ_FILE = 'test -f "$1" && stat -L -c "%i %s %y" -- "$1" && head -c "$2" -- "$1"'
 
@@ -24,7 +23,7 @@ class MetricFile(NamedTuple):
 class Listener:
     """Follows one execution's output: the windows that its markers open and close, and what is printed inside."""
 
-    def __init__(self, host: Host, reader: marks.MarkReader) -> None:
+    def __init__(self, host: JobHost, reader: marks.MarkReader) -> None:
         self._meter = host.meter
         self._markers = host.workload.markers
         self._reader = reader
@@ -45,7 +44,7 @@ class Listener:
     def _awaited(self) -> str | None:
         return self._markers.start if self.opened_s is None else self._markers.end
 
-    def hear(self, heard: Heard) -> None:
+    def hear(self, heard: TimedLines) -> None:
         if not (self._markers.start or self._markers.end):
             self._reader.read()
             if self._reader.inside and heard.finished:
@@ -90,7 +89,7 @@ def _line_end(text: str, position: int) -> int:
 
 
 class UserJob(HostedJob):
-    def __init__(self, host: Host, seed: int) -> None:
+    def __init__(self, host: JobHost, seed: int) -> None:
         super().__init__(host, seed)
         # Not under the home, which the workload's user may be unable to enter: its marks would be lost in silence.
         pipe = journal_folder() / f"{host.run_dirs.folder.name}.marks"
@@ -106,8 +105,8 @@ class UserJob(HostedJob):
         launch = Launch(
             ["/bin/sh", "-c", _READ_FILE, "sh", path, str(limit_bytes)], env | {"PATH": "/usr/bin:/bin"}, cwd
         )
-        pieces: list[Heard] = []
-        with Child(self.host, "reading a file", launch, listener=pieces.append, logged=False) as child:
+        pieces: list[TimedLines] = []
+        with JobProcess(self.host, "reading a file", launch, listener=pieces.append, logged=False) as child:
             try:
                 child.wait()
             except RunFailure:

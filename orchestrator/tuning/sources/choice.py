@@ -8,9 +8,9 @@ from pathlib import Path
 from orchestrator.errors import InputError
 from orchestrator.job.relay import Copies
 from orchestrator.processes import Identity
-from orchestrator.spec.load import validate
 from orchestrator.spec.workload import Progress
-from orchestrator.tuning.sources.source import Source
+from orchestrator.tuning.sources.source import PaceSource
+from orchestrator.validation import validate
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class PaceOptions:
         """Python would keep its lines back for minutes when they go to a pipe or a file."""
         return {"PYTHONUNBUFFERED": "1"} if self.progress is not None and "PYTHONUNBUFFERED" not in os.environ else {}
 
-    def open(self, copies: Copies, metric_names: Collection[str], attached: bool) -> Source | None:
+    def open(self, copies: Copies, metric_names: Collection[str], attached: bool) -> PaceSource | None:
         """`metric_names` are those that the goal's rules use."""
         if self.progress is not None:
             from orchestrator.tuning.sources.printed import FollowedWork

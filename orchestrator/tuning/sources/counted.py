@@ -8,19 +8,17 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
+from orchestrator.job.numbers import is_usable
+from orchestrator.job.terminal import PIPE_BYTES
 from orchestrator.meter import marks
 from orchestrator.processes import Identity
-from orchestrator.sweep.jobs.terminal import PIPE_BYTES
-from orchestrator.sweep.numbers import is_usable
-from orchestrator.tuning.sources.listener import listen, start_thread
-from orchestrator.tuning.sources.source import Source
-from orchestrator.units import finite, some_of
+from orchestrator.tuning.sources.source import PaceSource, listen, start_thread
+from orchestrator.units import some_of
 
-LONGEST_LINE = 4096
 MOST_NAMES = 20
 
 
-class Counts(Source):
+class Counts(PaceSource):
     """Without a name, a job's count is its work as long as it keeps only one that the goal does not use."""
 
     def __init__(self, name: str | None, metric_names: Collection[str] = ()) -> None:
@@ -28,7 +26,7 @@ class Counts(Source):
         self._wanted = name
         self._metric_names = metric_names
         self._names: list[str] = []
-        self._unfinished = b""
+        self._parser = marks.MarkParser()
 
     @property
     def _work_name(self) -> str | None:
@@ -36,13 +34,9 @@ class Counts(Source):
 
     def hear(self, data: bytes, t_s: float, behind: bool = False) -> None:
         """A job waits for room in this pipe, so nothing is lost when we are `behind`."""
-        *lines, unfinished = (self._unfinished + data).split(b"\n")
-        self._unfinished = unfinished[-LONGEST_LINE:]
-        for line in lines:
-            kind, _, rest = line.decode(errors="replace").partition(" ")
-            text, _, name = rest.partition(" ")
-            if kind == "metric" and (amount := finite(text)) is not None and is_usable(amount):
-                self._take(name[: marks.LONGEST_NAME], amount, t_s)
+        for kind, amount, name in self._parser.marks_in(data):
+            if kind == "metric" and is_usable(amount):
+                self._take(name, amount, t_s)
 
     def _take(self, name: str, amount: float, t_s: float) -> None:
         if name in self._metric_names:

@@ -8,25 +8,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from orchestrator.errors import InputError
-from orchestrator.sweep.jobs.job import RunFailure
-from orchestrator.sweep.jobs.lines import Heard, LineSplitter
-from orchestrator.sweep.jobs.progress import ProgressCounter, Reached
-from orchestrator.tuning.sources.listener import MOST_BYTES, Hear, listen, start_thread
-from orchestrator.tuning.sources.source import Source
+from orchestrator.errors import InputError, RunFailure
+from orchestrator.job.lines import LineSplitter, TimedLines
+from orchestrator.job.progress import CountIncrease, ProgressCounter
+from orchestrator.tuning.sources.source import MOST_BYTES, Hear, PaceSource, listen, start_thread
 
 LOG_PERIOD_S = 0.05
 """How often a log is looked at, and so how well a line's time is known."""
 
 
-class PrintedWork(Source):
+class PrintedWork(PaceSource):
     def __init__(self, pattern: str, place: str) -> None:
         super().__init__()
         self.label = f"the progress in {place}"
         self._pattern = pattern
         self._place = place
         self._counter = ProgressCounter(pattern)
-        self._reached: Reached | None = None
+        self._reached: CountIncrease | None = None
         self._failure: str | None = None
         self._fell_behind = False
         self._hearing = threading.Lock()
@@ -47,7 +45,7 @@ class PrintedWork(Source):
 
         return hear
 
-    def _take_lines(self, lines: Sequence[Heard]) -> None:
+    def _take_lines(self, lines: Sequence[TimedLines]) -> None:
         try:
             for heard in lines:
                 self._counter.hear(heard)

@@ -14,8 +14,7 @@ from urllib.parse import urlsplit
 from prometheus_client.parser import text_string_to_metric_families
 
 from orchestrator.errors import InputError
-from orchestrator.tuning.sources.listener import start_thread
-from orchestrator.tuning.sources.source import Source
+from orchestrator.tuning.sources.source import PaceSource, start_thread
 
 KNOWN_COUNTERS = ("vllm:generation_tokens_total", "sglang:generation_tokens_total", "tgi_request_generated_tokens_sum")
 """The tokens that vLLM, SGLang and Text Generation Inference have produced."""
@@ -33,7 +32,7 @@ Totals = Mapping[str, float]
 """Each series' name, with the sum over its labels."""
 
 
-class Page(NamedTuple):
+class MetricsUrl(NamedTuple):
     host: str
     port: int
     path: str
@@ -50,7 +49,7 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def page_at(text: str) -> Page:
+def page_at(text: str) -> MetricsUrl:
     """From a port, HOST:PORT or a URL."""
     remedy = "Give a port, or a URL like http://localhost:8000/metrics."
     address = f"localhost:{text}" if text.isdigit() else text
@@ -62,10 +61,10 @@ def page_at(text: str) -> Page:
     if url.scheme != "http" or not _is_loopback(url.hostname or "") or not re.fullmatch(r"[!-~]+", text):
         raise InputError(f"--metrics: {text[:200]!r} is not plain HTTP on this machine's loopback. {remedy}")
     path = url.path if url.path.strip("/") else "/metrics"
-    return Page(url.hostname or "", port or http.client.HTTP_PORT, f"{path}?{url.query}" if url.query else path)
+    return MetricsUrl(url.hostname or "", port or http.client.HTTP_PORT, f"{path}?{url.query}" if url.query else path)
 
 
-def fetch(page: Page) -> str:
+def fetch(page: MetricsUrl) -> str:
     """No proxy is asked and no redirection is followed, so nothing leaves the machine."""
     connection = http.client.HTTPConnection(page.host, page.port, timeout=TIMEOUT_S)
     try:
@@ -94,7 +93,7 @@ def seconds_in_unit_of(name: str) -> float | None:
     return SECONDS_IN.get(name.rpartition("_")[2], 1.0 if _TIME.search(name) else None)
 
 
-class PageReader(Source):
+class PageReader(PaceSource):
     """Turns one page after another into what happened between them."""
 
     def __init__(self, work_name: str | None, latency_name: str | None, metric_names: Collection[str] = ()) -> None:
@@ -186,7 +185,7 @@ class ScrapedWork(PageReader):
     """The page need not be there yet: a server takes minutes to load its model."""
 
     def __init__(
-        self, page: Page, work_name: str | None, latency_name: str | None, metric_names: Collection[str]
+        self, page: MetricsUrl, work_name: str | None, latency_name: str | None, metric_names: Collection[str]
     ) -> None:
         super().__init__(work_name, latency_name, metric_names)
         self._page = page

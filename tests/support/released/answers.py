@@ -20,7 +20,7 @@ from orchestrator.cli import build_app
 
 FINISHED = ("finished", "simulated", "adaptive", "imported")
 UNFINISHED = ("paused", "unsaved", "killed", "queued", "later")
-PATIENCE_S = 120
+TIMEOUT_S = 120
 TABLE = "graphics_mhz,time_s,power_w,score\n900,2.0,200,7\n900,2.1,201,7\n1500,1.5,300,9\n1500,1.6,301,9\n"
 REGION = """
 import json, time, orchestrator
@@ -144,7 +144,7 @@ def request(machine, line, body=None):
     connection = http.client.HTTPConnection("localhost")
     connection.sock = socket.socket(socket.AF_UNIX)
     try:
-        connection.sock.settimeout(PATIENCE_S)
+        connection.sock.settimeout(TIMEOUT_S)
         connection.sock.connect(str(machine.home / "sweepctl.sock"))
         connection.request(method, path, json.dumps(body or {}) if method == "POST" else None)
         response = connection.getresponse()
@@ -154,7 +154,7 @@ def request(machine, line, body=None):
 
 
 def reach(machine, name, state):
-    deadline_s = time.monotonic() + PATIENCE_S
+    deadline_s = time.monotonic() + TIMEOUT_S
     while (status := request(machine, f"GET /v1/sweeps/{name}")["200"])["state"] != state:
         assert time.monotonic() < deadline_s and status["state"] != "failed", status
         time.sleep(0.1)
@@ -170,7 +170,7 @@ def start_daemon(machine):
 
 
 def metric_names(address):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address, timeout=PATIENCE_S) as response:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address, timeout=TIMEOUT_S) as response:
         return {"/metrics": re.findall(r"^# TYPE (\w+)", response.read().decode(), re.M)}
 
 

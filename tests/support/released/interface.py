@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import re
+import typing
 from pathlib import Path
 
 import typer
@@ -116,7 +117,7 @@ def python_names(results, imported_too=True):
         assigned = re.findall(r"^([A-Za-z]\w*)(?::.*)? = ", inspect.getsource(module), re.M)
         for name, value in vars(module).items():
             label = f"{module.__name__}.{name}"
-            if name.startswith("_"):
+            if name.startswith("_") or typing.is_typeddict(value):
                 continue
             if _is_ours(value) and (isinstance(value, type) or inspect.isfunction(value)):
                 found[label] = _parameters(value)

@@ -17,8 +17,8 @@ from typer.testing import CliRunner
 
 from orchestrator import boot
 from orchestrator.cli import build_app
-from orchestrator.daemon.client import Client
 from orchestrator.errors import UnavailableError
+from orchestrator.transport import Client
 from tests.support.standin.profiles import PROFILES
 
 HERE = Path(__file__).parent

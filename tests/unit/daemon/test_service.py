@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from orchestrator.daemon import service
+from orchestrator.daemon import main
 from orchestrator.errors import InputError
 from orchestrator.paths import Home
 
@@ -16,5 +16,5 @@ def test_a_group_that_the_daemon_may_not_give_its_socket_to_is_named_with_the_re
     monkeypatch.setattr(os, "chown", refuse)  # root is never refused
     home = Home.at(tmp_path)
     with pytest.raises(InputError, match=r"only root or a member of '61000'.*remove socket_group"):
-        service._listen(home, "61000")
+        main._listen(home, "61000")
     assert not home.socket.exists()

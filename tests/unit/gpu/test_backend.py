@@ -4,10 +4,10 @@ from dataclasses import asdict, replace
 
 import pytest
 
+from orchestrator.answers.usage import instructions_for
 from orchestrator.gpu.backend import backend_for
 from orchestrator.gpu.custody import Custody
-from orchestrator.gpu.device import GpuInfo
-from orchestrator.gpu.instructions import instructions_for
+from orchestrator.hardware import GpuInfo
 from orchestrator.records import Setting, Sweep
 from tests.unit.gpu.test_custody import RecordingGpu
 

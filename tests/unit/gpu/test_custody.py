@@ -117,7 +117,7 @@ def test_a_put_back_that_fails_keeps_the_journal(gpu, journal):
     gpu.meddle("power_limit", (680_000,))
     gpu.error = GpuError("unknown error")
     with pytest.raises(RestoreError, match="NOT restored"):
-        custody.restore(patience_s=0)
+        custody.restore(retry_s=0)
     custody.release()
     assert journal.read().undo == {"power_limit": (650_000,)}
 
@@ -126,20 +126,20 @@ def test_a_put_back_that_fails_keeps_the_journal(gpu, journal):
 def test_after_a_kill_only_a_holder_that_changed_something_has_other_knobs_put_back(gpu, journal, setting, limit_mw):
     Custody(gpu, journal, TOKEN).apply(setting)
     gpu.meddle("power_limit", (680_000,))
-    assert recover(gpu, journal, patience_s=0) == (not setting.untouched)
+    assert recover(gpu, journal, retry_s=0) == (not setting.untouched)
     assert gpu.controls().values["power_limit"] == (limit_mw,) and not journal.path.exists()
 
 
 def test_a_holder_without_a_token_has_no_process_ended(gpu, journal, ended):
     Custody(gpu, journal, None).apply(CLOCK)
-    assert recover(gpu, journal, patience_s=0)
+    assert recover(gpu, journal, retry_s=0)
     assert ended == [] and gpu.calls[-1] == ("graphics_lock", None)
 
 
 @pytest.mark.parametrize("token", ["", "a", " " * 20, 7, [], TOKEN])
 def test_only_a_real_token_ends_processes_and_the_settings_return_either_way(gpu, journal, ended, token):
     journal.path.write_text(json.dumps({"boot_id": boot_id(), "token": token, "undo": {"power_limit": [650_000]}}))
-    assert recover(gpu, journal, patience_s=0)
+    assert recover(gpu, journal, retry_s=0)
     assert gpu.calls == [("power_limit", (650_000,))]
     assert ended == ([TOKEN] if token == TOKEN else [])
 
@@ -162,7 +162,7 @@ def test_every_truncation_of_a_journal_is_a_clear_error_that_frees_the_lock(gpu,
         journal.path.write_bytes(content)
         with pytest.raises(DamagedJournalError, match="delete the file"):
             Custody(gpu, journal, TOKEN)
-    report = restore_here(gpu.info.uuid, patience_s=0)
+    report = restore_here(gpu.info.uuid, retry_s=0)
     assert report.state == RestoreState.FAILED and str(journal.path) in report.message
     assert gpu.calls == [] and journal.path.exists()
 
@@ -188,7 +188,7 @@ def test_a_card_under_a_temporary_setting_is_described_by_its_own_values(gpu, jo
 def test_a_locked_gpu_is_told_apart_by_whose_journal_it_has(
     journal, monkeypatch, writer_pid, dead_token, state, abandoned
 ):
-    monkeypatch.setattr("orchestrator.gpu.recovery.LOCK_PATIENCE_S", 0)
+    monkeypatch.setattr("orchestrator.gpu.recovery.LOCK_TIMEOUT_S", 0)
     journal.lock()
     journal.write(Entry(boot_id(), TOKEN, {"graphics_lock": None}, pid=writer_pid))
     report = restore_here(journal.uuid, 0, dead_token)

@@ -9,8 +9,8 @@ from orchestrator.gpu import journal as journals
 from orchestrator.gpu import standing
 from orchestrator.gpu.custody import Custody
 from orchestrator.gpu.device import GpuError
-from orchestrator.gpu.holding import Keeping, keep_here
 from orchestrator.gpu.journal import Journal
+from orchestrator.gpu.recovery import KeepState, keep_here
 from orchestrator.gpu.undoing import recover
 from orchestrator.gpu.writes import undo_for
 from orchestrator.records import Setting
@@ -53,12 +53,12 @@ def keep(gpu, setting, source=SOURCE):
 
 
 def test_a_hold_stays_without_a_journal_and_its_release_returns_to_what_was_first_found(gpu):
-    assert keep(gpu, HELD).state == Keeping.CHANGED
+    assert keep(gpu, HELD).state == KeepState.CHANGED
     assert gpu.now == ((400_000,), (345, 1200)) and journals.journalled_uuids() == []
     keep(gpu, Setting(power_limit_w=500))
     assert gpu.now == ((500_000,), None)
     keep(gpu, Setting())
-    assert gpu.now == (FOUND_MW, None) and standing.read(gpu.info.uuid) == standing.Standing()
+    assert gpu.now == (FOUND_MW, None) and standing.read(gpu.info.uuid) == standing.HeldSetting()
 
 
 @pytest.mark.parametrize("dies", [False, True])
@@ -90,10 +90,10 @@ def test_a_held_cap_is_the_ceiling_and_the_printed_way_back_leads_to_the_hold(gp
 def test_a_hold_is_set_again_only_when_it_was_lost(gpu):
     keep(gpu, HELD)
     gpu.calls.clear()
-    assert keep(gpu, HELD).state == Keeping.UNCHANGED and gpu.calls == []
+    assert keep(gpu, HELD).state == KeepState.UNCHANGED and gpu.calls == []
     gpu.write("power_limit", (700_000,))
     gpu.write("graphics_lock", None)
-    assert keep(gpu, HELD).state == Keeping.RENEWED and gpu.now == ((400_000,), (345, 1200))
+    assert keep(gpu, HELD).state == KeepState.RENEWED and gpu.now == ((400_000,), (345, 1200))
 
 
 def test_a_gpu_in_custody_or_held_by_another_installation_is_left_alone(gpu):
@@ -101,7 +101,7 @@ def test_a_gpu_in_custody_or_held_by_another_installation_is_left_alone(gpu):
     with pytest.raises(DeniedError, match="another installation"):
         keep(gpu, Setting(), source="/other")
     custody = Custody(gpu, Journal(gpu.info.uuid), None)
-    assert keep(gpu, Setting()).state == Keeping.BUSY
+    assert keep(gpu, Setting()).state == KeepState.BUSY
     custody.release()
     assert gpu.now == ((400_000,), (345, 1200))
 
@@ -116,7 +116,7 @@ def test_a_change_that_fails_half_way_leaves_the_earlier_hold(gpu, monkeypatch):
         write(control, value)
 
     monkeypatch.setattr(gpu, "write", no_other_lock)
-    assert keep(gpu, Setting(graphics_mhz=900, power_limit_w=300)).state == Keeping.FAILED
+    assert keep(gpu, Setting(graphics_mhz=900, power_limit_w=300)).state == KeepState.FAILED
     assert gpu.now == ((400_000,), (345, 1200)) and standing.read(gpu.info.uuid).setting == HELD
 
 
@@ -148,4 +148,4 @@ def test_after_a_kill_at_any_write_the_card_agrees_with_the_record(gpu, monkeypa
 def test_a_limit_that_an_update_has_put_out_of_range_returns_to_the_highest_left(gpu):
     keep(gpu, HELD)
     gpu.info.max_limit_w = 600
-    assert keep(gpu, Setting()).state == Keeping.CHANGED and gpu.now == ((600_000,), None)
+    assert keep(gpu, Setting()).state == KeepState.CHANGED and gpu.now == ((600_000,), None)

@@ -8,23 +8,24 @@ from dataclasses import replace
 import pytest
 
 from orchestrator.errors import SweepctlError
-from orchestrator.gpu import journal as journals
-from orchestrator.gpu import lock_signs, probe, standing, undoing
+from orchestrator.gpu import journal, lock_signs, probe, standing, undoing
 from orchestrator.gpu.custody import Custody
-from orchestrator.gpu.device import Controls, GpuError, GpuInfo, State
-from orchestrator.gpu.holding import keep_here
+from orchestrator.gpu.device import Controls, GpuError, GpuState
 from orchestrator.gpu.journal import Journal
-from orchestrator.gpu.layers import Found, effective
+from orchestrator.gpu.layers import AsFound, effective
+from orchestrator.gpu.recovery import keep_here
+from orchestrator.hardware import GpuInfo
+from orchestrator.holds import keeper
+from orchestrator.holds.keeper import Caller, HoldKeeper
+from orchestrator.holds.records import HoldRequest
 from orchestrator.paths import Home
 from orchestrator.records import Setting
-from orchestrator.scheduler import gate, holds_keeper
-from orchestrator.scheduler.holds_keeper import Caller, HoldKeeper, Wish
-from orchestrator.scheduler.site import Site
-from orchestrator.spec.policy import knob_values
+from orchestrator.spec import gate
+from orchestrator.spec.policy import Site, knob_values
 
 UUID = "GPU-0000"
 CLOCKS_MHZ = list(range(345, 1981, 15))
-CALLER = Caller(os.geteuid(), [])
+CALLER = Caller.this_process()
 
 
 class Card:
@@ -38,7 +39,7 @@ class Card:
         """As a new process finds it."""
         info = GpuInfo(0, UUID, "Model", "580", {2619: CLOCKS_MHZ}, 2619, 200, 700, 700, self.limit_w)
         info = replace(info, **self._described)
-        self.info = journals.without_temporary_changes(info, journals.own_values(info))
+        self.info = journal.without_temporary_changes(info, journal.own_values(info))
         return self
 
     def write(self, control, value):
@@ -54,7 +55,7 @@ class Card:
     def state(self):
         low_mhz, high_mhz = self.lock or (345, 1980)
         clock_mhz = min(high_mhz, self.reach_mhz) if self.busy else low_mhz
-        return State(0, 100, clock_mhz, 2619, 50, 100 * self.busy, 0)
+        return GpuState(0, 100, clock_mhz, 2619, 50, 100 * self.busy, 0)
 
     def clients(self):
         return []
@@ -63,7 +64,7 @@ class Card:
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
     monkeypatch.setattr(lock_signs, "STEADY_PERIOD_S", 0)
-    monkeypatch.setattr(holds_keeper, "FOLLOW_PATIENCE_S", 0)
+    monkeypatch.setattr(keeper, "FOLLOW_TIMEOUT_S", 0)
     monkeypatch.setattr(undoing, "end_marked", lambda token: None)
     monkeypatch.setattr(os, "fsync", lambda fd: None)
 
@@ -102,7 +103,7 @@ class Node:
 
     def hold(self):
         setting, duration_s = self.some_setting(), self.rng.choice([None, 100, 200])
-        self.keeper.place([Wish(UUID, setting.to_json())], duration_s, CALLER)
+        self.keeper.place([HoldRequest(UUID, setting.to_json())], duration_s, CALLER)
         if duration_s is None:
             self.standing_w = setting.power_limit_w
         else:
@@ -163,7 +164,7 @@ class Node:
 
     def boot_with_a_late_driver(self):
         self.end()
-        for record in journals.journal_folder().iterdir():
+        for record in journal.journal_folder().iterdir():
             record.unlink()
         self.card.limit_w, self.card.lock, self.own_w, self.own_lock_mhz = 650, None, 650, None
         self.card.raised_to_w.clear()
@@ -215,7 +216,7 @@ def test_no_cap_passes_the_layers_and_the_card_ends_as_its_last_owner_left_it(tm
     node.end()
     node.release()
     assert (node.card.limit_w, node.card.lock and node.card.lock[1]) == (node.own_w, node.own_lock_mhz), done
-    assert journals.journalled_uuids() == [] and node.keeper.holdings().holds == []
+    assert journal.journalled_uuids() == [] and node.keeper.holdings().holds == []
 
 
 @pytest.mark.parametrize(
@@ -251,5 +252,5 @@ def test_a_limit_that_is_lowered_and_given_back_during_a_lease_is_followed_both_
 
 def test_memory_at_its_top_clock_is_not_locked():
     gpu = GpuInfo(0, UUID, "Model", "580", {7001: [210], 14001: [210]})
-    locks = [effective(gpu, Found({}), {}, {"memory_lock": (7001, mhz)})["memory_lock"] for mhz in (7001, 14001)]
+    locks = [effective(gpu, AsFound({}), {}, {"memory_lock": (7001, mhz)})["memory_lock"] for mhz in (7001, 14001)]
     assert locks == [(7001, 7001), None]

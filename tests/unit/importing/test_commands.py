@@ -6,11 +6,11 @@ import shlex
 import pytest
 from typer.testing import CliRunner
 
-from orchestrator.app.importing import Hints, import_folder, import_table
 from orchestrator.cli import build_app
 from orchestrator.errors import InputError
-from orchestrator.results.derived import own_store
+from orchestrator.importing.importer import Hints, import_folder, import_table
 from orchestrator.results.loaded import load
+from orchestrator.store.archive import own_store
 from tests.conftest import REPOSITORY
 from tests.support.manual import blocks
 from tests.unit.importing.test_tables import CASES

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.app.importing import Hints, analyze
 from orchestrator.errors import InputError
 from orchestrator.importing import source
+from orchestrator.importing.importer import Hints, analyze
 from orchestrator.importing.logs import read_log
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from orchestrator.analysis import phases
-from orchestrator.analysis.phases import find_bursts
+from orchestrator.answers import phases
+from orchestrator.answers.phases import find_bursts
 from orchestrator.importing.logs import read_log
 from orchestrator.importing.series import summarise
 

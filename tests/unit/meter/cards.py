@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from orchestrator.clock import VirtualClock
-from orchestrator.gpu.device import GpuInfo, State
+from orchestrator.gpu.device import GpuState
 from orchestrator.gpu.simulated.cards import Load
 from orchestrator.gpu.simulated.simulator import SimulatedGpu
+from orchestrator.hardware import GpuInfo
 
 RECORDINGS = Path(__file__).parent / "recordings"
 LOAD = Load(0.5, 1.0, 0.0, 0.2)
@@ -34,7 +35,7 @@ class RecordedGpu:
     def state(self):
         _, power_w, _, busy_pct = self._row()
         busy_pct = None if "utilisation" in self._without else int(busy_pct)
-        return State(self.clock.now(), power_w, 1980, 2619, 45, busy_pct, None)
+        return GpuState(self.clock.now(), power_w, 1980, 2619, 45, busy_pct, None)
 
     def energy_j(self):
         return None if "counter" in self._without else self._row()[2]

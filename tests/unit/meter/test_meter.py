@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from orchestrator.clock import VirtualClock
-from orchestrator.gpu.device import State
+from orchestrator.gpu.device import GpuState
 from orchestrator.gpu.simulated.simulator import SimulatedGpu, leakage_factor
 from orchestrator.meter import trace
 from orchestrator.meter.energy import SENSOR_LAG_S, snapshot_error_s
 from orchestrator.meter.meter import Meter
 from orchestrator.meter.rapl import CpuMeter
-from orchestrator.sweep.steady import is_steady
+from orchestrator.sweep.measuring.measurer import is_steady
 from tests.unit.meter.cards import LOAD, RECORDINGS, RecordedGpu, finish, read_h100, simulated, sleep_until
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -337,7 +337,7 @@ def test_ringing_under_a_cap_is_not_steady_until_it_dies_down():
     t_s = np.arange(0, 10, 0.02)
     ringing.add_power(list(zip(t_s, 700 + 200 * np.exp(-t_s / 2) * np.cos(t_s * 3.6), strict=True)))
     for moment_s in t_s[::5]:
-        ringing.add_state(State(moment_s, 700, 1700, 2619, 60, 100, 4))
+        ringing.add_state(GpuState(moment_s, 700, 1700, 2619, 60, 100, 4))
     assert [is_steady(ringing, 0, now_s) for now_s in (1, 2, 3.5, 8)] == [False, False, False, True]
 
 

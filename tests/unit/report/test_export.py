@@ -8,8 +8,8 @@ import json
 import pytest
 
 from orchestrator import knobs
-from orchestrator.app.reading import export_of
 from orchestrator.report.export import TEXT_WRITERS
+from orchestrator.report.reading import export_of
 from tests.support.runs import BASELINE, repeats, results_of
 
 ACTIVE = {"active_time_s": 0.5, "active_energy_j": 60.0}

@@ -5,13 +5,12 @@ from xml.etree import ElementTree
 
 import pytest
 
-from orchestrator.app.plotting import catalogue_of, font_families, size_pt
-from orchestrator.app.subjects import subjects_of
 from orchestrator.errors import InputError, SweepctlWarning
 from orchestrator.records import Sample
 from orchestrator.report import rendering, tables
 from orchestrator.report.layout import Style
-from orchestrator.report.subject import View
+from orchestrator.report.plotting import catalogue_of, font_families, size_pt
+from orchestrator.report.subject import View, subjects_of
 from tests.support.runs import CURVE, repeats, results_of
 
 ENERGY = "energy-vs-graphics_mhz"

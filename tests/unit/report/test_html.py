@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator.analysis.compare import compare
+from orchestrator.answers.compare import compare
 from orchestrator.report.html import comparison_page, report_page
 from tests.support.runs import BASELINE, CURVE, repeats, results_of
 

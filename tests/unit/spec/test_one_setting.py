@@ -3,7 +3,7 @@ import pytest
 from orchestrator.errors import InputError
 from orchestrator.gpu.simulated import cards
 from orchestrator.records import Setting
-from orchestrator.spec.one_setting import one_setting
+from orchestrator.spec.settings import one_setting
 
 H100 = cards.survey("h100")[0]
 

@@ -9,11 +9,12 @@ from orchestrator import units
 from orchestrator.errors import InputError
 from orchestrator.gpu.simulated import cards
 from orchestrator.knobs import GRAPHICS_CLOCK, POWER_LIMIT
-from orchestrator.spec.load import parse_document, read_document, validate
+from orchestrator.spec.load import parse_document, read_document
 from orchestrator.spec.model import Spec
 from orchestrator.spec.plan import make_plan
 from orchestrator.spec.rules import Rule
 from orchestrator.spec.starter import json_schema, starter
+from orchestrator.validation import validate
 from tests.conftest import REPOSITORY
 from tests.support.simulated import plan_of
 

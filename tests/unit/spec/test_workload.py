@@ -3,8 +3,8 @@
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.spec.load import validate
 from orchestrator.spec.model import Spec
+from orchestrator.validation import validate
 
 RATE = {"metrics": {"speed": {"regex": r"(\d+)"}}}
 PROGRESS = {"progress": {"regex": "step"}}

@@ -11,12 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tqdm import tqdm
 
+from orchestrator.job.lines import plain
+from orchestrator.job.numbers import Units
 from orchestrator.records import Run
 from orchestrator.spec.workload import Workload
 from orchestrator.sweep import extract as extracting
-from orchestrator.sweep.extract import Output, extract, plain
-from orchestrator.sweep.metric_rules import judge_metrics
-from orchestrator.sweep.numbers import Units
+from orchestrator.sweep.extract import Output, extract
+from orchestrator.sweep.measuring.verdict import judge_metrics
 
 
 def judged(text, metric, name="x", units=None, run=None, **keys):

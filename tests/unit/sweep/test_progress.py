@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tqdm import tqdm
 
-from orchestrator.sweep.jobs.lines import LineSplitter
-from orchestrator.sweep.jobs.progress import ProgressCounter
+from orchestrator.job.lines import LineSplitter
+from orchestrator.job.progress import ProgressCounter
 
 ANY_BAR = r"(\d+)/\d+ \["
 

@@ -5,10 +5,10 @@ import pytest
 from orchestrator.paths import Home
 from orchestrator.records import Run, Sweep
 from orchestrator.store.store import Store
-from orchestrator.sweep import recorder
 from orchestrator.sweep.channel import Channel
 from orchestrator.sweep.extract import Output
-from orchestrator.sweep.result import Result
+from orchestrator.sweep.measuring import recorder
+from orchestrator.sweep.measuring.result import Result
 
 
 @pytest.mark.parametrize("bound", ["limit", "disk"])

@@ -1,9 +1,9 @@
 import pytest
 
+from orchestrator.job.numbers import Units
 from orchestrator.spec.workload import Workload
-from orchestrator.sweep import tokens
+from orchestrator.sweep import extract as tokens
 from orchestrator.sweep.extract import Output, extract
-from orchestrator.sweep.numbers import Units
 
 JOB = Workload.model_validate({"command": "job"})
 OLLAMA = """total duration:       4.9s

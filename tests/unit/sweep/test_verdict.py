@@ -4,24 +4,24 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.gpu.device import Controls, GpuInfo, State, Throttle
+from orchestrator.gpu.device import Controls, GpuState, Throttle, bits_of
 from orchestrator.gpu.reach import remember, with_reach
-from orchestrator.gpu.throttle import bits_of
+from orchestrator.hardware import GpuInfo
 from orchestrator.paths import Home
 from orchestrator.records import Run
-from orchestrator.sweep.reach import reachable_mhz
-from orchestrator.sweep.verdict import Observation, gpu_flags
+from orchestrator.sweep.measuring.reach import reachable_mhz
+from orchestrator.sweep.measuring.verdict import RunObservation, gpu_flags
 
 GEFORCE = GpuInfo(0, "GPU-1", "GeForce", "580", {9751: list(range(210, 3106, 15))}, 9751)
 FOUND = Controls({"power_limit": (600_000,)}, 600_000)
 
 
 def loaded(graphics_mhz, memory_mhz=9501, throttle=Throttle.NONE, enforced_mw=None):
-    return State(0.0, 300.0, graphics_mhz, memory_mhz, 60, 100, bits_of(throttle), enforced_mw)
+    return GpuState(0.0, 300.0, graphics_mhz, memory_mhz, 60, 100, bits_of(throttle), enforced_mw)
 
 
 def flags_of(writes, states):
-    return gpu_flags(Observation(writes, FOUND, FOUND, FOUND, states, 300.0, 30.0, GEFORCE))
+    return gpu_flags(RunObservation(writes, FOUND, FOUND, FOUND, states, 300.0, 30.0, GEFORCE))
 
 
 @pytest.mark.parametrize(

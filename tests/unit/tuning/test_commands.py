@@ -6,14 +6,15 @@ from dataclasses import replace
 import pytest
 from typer.testing import CliRunner
 
-from orchestrator.app.tunings import find_tuning
 from orchestrator.cli import build_app, watching
 from orchestrator.errors import DeniedError, InputError, NotFoundError
-from orchestrator.lease.records import LeaseKind
+from orchestrator.leases.finding import find
+from orchestrator.leases.records import LeaseKind
+from orchestrator.leases.service import check_tuning_deletable
 from orchestrator.records import Setting
-from orchestrator.report.tuning_text import closing_lines, evidence_sentence
-from orchestrator.scheduler.housekeeping import check_tuning_deletable
 from orchestrator.tuning import modelled
+from orchestrator.tuning.text import closing_lines, evidence_sentence
+from orchestrator.tuning.tunings import tuning_of
 from orchestrator.users import user_name
 
 NAME = "<b>job</b>"
@@ -74,7 +75,7 @@ def test_a_file_named_for_another_format_is_refused_before_the_job(option, name,
 
 
 def test_a_loss_at_the_baseline_is_explained():
-    stored = find_tuning(tune()["id"]).tuning
+    stored = tuning_of(find(tune()["id"])).tuning
     phases = tuple(replace(phase, setting=Setting()) for phase in stored.outcome.phases)
     lost = replace(stored, outcome=replace(stored.outcome, comparisons=1, energy_saving_pct=-0.5, phases=phases))
     assert "1 comparison with" in evidence_sentence(lost) and "the loss is" in evidence_sentence(lost)
@@ -82,7 +83,7 @@ def test_a_loss_at_the_baseline_is_explained():
 
 
 def test_a_tuning_that_still_runs_says_so():
-    stored = find_tuning(tune()["id"])
+    stored = tuning_of(find(tune()["id"]))
     assert "still running" not in closing_lines(stored.lease, stored.tuning)[0]
     assert "still running" in closing_lines(replace(stored.lease, ended_at=None), stored.tuning)[0]
 
@@ -113,7 +114,7 @@ def test_a_tuning_is_deleted_once_that_is_agreed_and_then_starts_no_job():
 
 
 def test_only_its_owner_or_root_deletes_a_tuning_and_no_other_lease_is_deleted():
-    lease = replace(find_tuning(tune()["id"]).lease, owner=user_name(4242))
+    lease = replace(tuning_of(find(tune()["id"])).lease, owner=user_name(4242))
     for uid in (0, 4242):
         check_tuning_deletable(lease, uid)
     with pytest.raises(DeniedError, match="belongs to"):

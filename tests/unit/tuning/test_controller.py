@@ -5,12 +5,14 @@ import pickle
 import pytest
 
 from orchestrator.errors import InputError
+from orchestrator.gpu.device import Activity
 from orchestrator.gpu.simulated.cards import CARDS, Load
+from orchestrator.meter.activity import Signal
 from orchestrator.records import Setting
 from orchestrator.spec.model import Goal
 from orchestrator.tuning import phases, timeline
 from orchestrator.tuning.controller import Tuner
-from orchestrator.tuning.records import Counters, Options, Signal, State
+from orchestrator.tuning.records import Options, TunerState
 from tests.support.paced import AS_FOUND, COMPUTE, IDLE, MEMORY, Job, Stage, best_fixed_pct, modelled
 
 CLOCKS = CARDS["h100"].graphics_mhz
@@ -110,7 +112,7 @@ def test_each_phase_keeps_its_own_setting_and_idle_has_none():
     decisions = run_altered(job, tuner, lambda seen: seen)
     compute, memory = tuner.outcome().phases
     assert memory.setting.graphics_mhz < 1400 < compute.setting.graphics_mhz
-    assert {decision.setting for decision in decisions if decision.state is State.IDLE} == {AS_FOUND}
+    assert {decision.setting for decision in decisions if decision.state is TunerState.IDLE} == {AS_FOUND}
     assert job.slowdown_pct <= 5.5
     assert job.saving_pct > best_clock_pct(job.stages, 5)
     assert_honest(tuner, job)
@@ -186,7 +188,7 @@ def test_without_power_or_a_clock_it_says_so_and_changes_nothing(missing):
     tuner, job = tuner_for(), Job([Stage(COMPUTE, 20)])
     last = run_altered(job, tuner, lambda seen: seen._replace(**{missing: None, "last_mhz": None}))[-1]
     assert job.settings == [AS_FOUND]
-    assert last.state is State.REFUSED
+    assert last.state is TunerState.REFUSED
     assert "no power or no clock" in tuner.outcome().notes[0]
     assert (tuner.outcome().energy_saving_pct, tuner.outcome().tuned) == (None, False)
 
@@ -200,7 +202,7 @@ def test_when_the_count_stops_the_counters_take_over():
 def test_progress_once_a_minute_is_enough():
     tuner = tuner_for()
     job = Job([Stage(COMPUTE, 2400)], period_s=1, step_s=60, drift=0.003)
-    run_altered(job, tuner, lambda seen: seen._replace(counters=Counters(), memory_util_pct=None))
+    run_altered(job, tuner, lambda seen: seen._replace(counters=Activity(), memory_util_pct=None))
     assert job.slowdown_pct <= 5.5
     assert job.saving_pct > 0.6 * best_clock_pct(job.stages, 5)
     assert_honest(tuner, job)
@@ -220,7 +222,7 @@ def test_when_nothing_takes_it_stops_asking():
     tuner, job = tuner_for(), Job([Stage(COMPUTE, 40)])
     while not job.finished:
         decision = tuner.observe(job.advance(AS_FOUND))
-    assert (decision.setting, decision.state) == (AS_FOUND, State.REFUSED)
+    assert (decision.setting, decision.state) == (AS_FOUND, TunerState.REFUSED)
 
 
 def test_after_the_lease_it_only_watches_and_keeps_its_account():
@@ -259,7 +261,7 @@ def test_bad_readings_leave_every_figure_finite():
         name = job.random.choice(["energy_j", "achieved_mhz", "work", "gpu_util_pct", "counters"])
         bad = job.random.choice([None, math.nan, math.inf, -1.0])
         if job.random.random() < 0.1:
-            return seen._replace(**{name: Counters(*[bad] * 9) if name == "counters" else bad})
+            return seen._replace(**{name: Activity(*[bad] * 9) if name == "counters" else bad})
         return seen
 
     run_altered(job, tuner, spoil)

@@ -6,22 +6,23 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.app.tunings import Stored
-from orchestrator.gpu.device import Activity, State
+from orchestrator.gpu.device import Activity, GpuState
 from orchestrator.gpu.simulated.cards import CARDS, Load
+from orchestrator.meter.activity import Signal
 from orchestrator.records import Setting
-from orchestrator.report.tuning_text import limit_sentence
 from orchestrator.spec.model import Goal
 from orchestrator.tuning.card import working_clocks_mhz
 from orchestrator.tuning.commentary import Commentary
 from orchestrator.tuning.controller import Tuner
-from orchestrator.tuning.guards import Settling
 from orchestrator.tuning.host import Ranks as Found
 from orchestrator.tuning.host import may_serve, ranks_in
-from orchestrator.tuning.records import Counters, Host, JobKind, Observation, Options, Peers, Signal
-from orchestrator.tuning.signals import Trust, Verdict
+from orchestrator.tuning.records import HostActivity, JobKind, Observation, Options, Peers
+from orchestrator.tuning.signals import SignalVerdict, Trust
 from orchestrator.tuning.stored import Tuning
+from orchestrator.tuning.text import limit_sentence
 from orchestrator.tuning.traits import Traits
+from orchestrator.tuning.tunings import StoredTuning
+from orchestrator.tuning.veto import Settling
 from tests.support.paced import (
     AS_FOUND,
     COMPUTE,
@@ -58,7 +59,7 @@ def with_counters(seen, **changes):
 
 
 def alone(seen):
-    return seen._replace(counters=Counters(*seen.counters[:3]))
+    return seen._replace(counters=Activity(*seen.counters[:3]))
 
 
 def flat_traffic(seen, pace):
@@ -70,14 +71,14 @@ MISREADINGS = {
     "a count that shows half of it": (0.02, lambda seen, pace: seen._replace(work=seen.work / pace**0.5)),
     "such a count with no counters": (
         0.02,
-        lambda seen, pace: seen._replace(work=seen.work / pace, counters=Counters()),
+        lambda seen, pace: seen._replace(work=seen.work / pace, counters=Activity()),
     ),
     "flat traffic": (None, flat_traffic),
     "flat traffic with nothing to check it": (None, lambda seen, pace: alone(flat_traffic(seen, pace))),
     "traffic that shows half": (None, lambda seen, pace: flat_traffic(seen, pace**0.5)),
     "frozen counters": (None, lambda seen, pace: seen._replace(counters=COMPUTE(AS_FOUND).counters)),
-    "dead counters": (None, lambda seen, pace: seen._replace(counters=Counters(*[0.0] * 9))),
-    "flat memory utilisation": (None, lambda seen, pace: seen._replace(counters=Counters(), memory_util_pct=40)),
+    "dead counters": (None, lambda seen, pace: seen._replace(counters=Activity(*[0.0] * 9))),
+    "flat memory utilisation": (None, lambda seen, pace: seen._replace(counters=Activity(), memory_util_pct=40)),
     "SM activity that hides it": (
         None,
         lambda seen, pace: with_counters(alone(seen), dram_pct=0.2, sm_pct=60 / pace),
@@ -172,7 +173,7 @@ def test_a_server_whose_latency_is_read_may_use_the_limit():
 
 def test_a_server_that_closes_its_socket_as_it_ends_was_still_a_server():
     def closing(seen, pace):
-        return seen._replace(host=Host(1.0, listens=seen.end_s < 17))
+        return seen._replace(host=HostActivity(1.0, listens=seen.end_s < 17))
 
     tuner = tuner_for()
     assert Job([Stage(COMPUTE, 20)], distort=closing).tuned_by(tuner).settings == [AS_FOUND]
@@ -181,30 +182,30 @@ def test_a_server_that_closes_its_socket_as_it_ends_was_still_a_server():
 
 def test_a_server_that_is_never_idle_is_left_alone():
     tuner = tuner_for()
-    job = Job([Stage(COMPUTE, 120)], host=Host(1.0, listens=True)).tuned_by(tuner)
+    job = Job([Stage(COMPUTE, 120)], host=HostActivity(1.0, listens=True)).tuned_by(tuner)
     assert job.settings == [AS_FOUND] and "accepts connections" in tuner.outcome().notes[0]
 
 
 @pytest.mark.parametrize(
     ("busy", "host", "server_flag", "kind"),
     [
-        (1.0, Host(0.0, False), None, JobKind.BATCH),
-        (0.4, Host(1.0, False), None, JobKind.BATCH),
-        (0.7, Host(0.3, False), None, JobKind.BATCH),
-        (0.5, Host(0.5, False), None, JobKind.REQUESTS),
-        (0.5, Host(0.0, False), None, JobKind.REQUESTS),
-        (1.0, Host(), None, JobKind.REQUESTS),
-        (0.5, Host(0.0, True), False, JobKind.BATCH),
-        (1.0, Host(1.0, False), True, JobKind.REQUESTS),
-        (0.5, Host(0.0, False, Peers.SCHEDULED), None, JobKind.BATCH),
+        (1.0, HostActivity(0.0, False), None, JobKind.BATCH),
+        (0.4, HostActivity(1.0, False), None, JobKind.BATCH),
+        (0.7, HostActivity(0.3, False), None, JobKind.BATCH),
+        (0.5, HostActivity(0.5, False), None, JobKind.REQUESTS),
+        (0.5, HostActivity(0.0, False), None, JobKind.REQUESTS),
+        (1.0, HostActivity(), None, JobKind.REQUESTS),
+        (0.5, HostActivity(0.0, True), False, JobKind.BATCH),
+        (1.0, HostActivity(1.0, False), True, JobKind.REQUESTS),
+        (0.5, HostActivity(0.0, False, Peers.SCHEDULED), None, JobKind.BATCH),
     ],
 )
 def test_a_job_is_a_batch_job_on_evidence(busy, host, server_flag, kind):
     tuner = Tuner(Options(server=server_flag))
     for at in range(20):
-        tuner.observe(Observation(at / 2, at / 2 + 0.5, 100.0, counters=Counters(100 * busy), host=host))
+        tuner.observe(Observation(at / 2, at / 2 + 0.5, 100.0, counters=Activity(100 * busy), host=host))
     for at in range(20, 200):  # whatever it does after its last work
-        tuner.observe(Observation(at / 2, at / 2 + 0.5, 50.0, counters=Counters(0.0), host=Host(0.0, False)))
+        tuner.observe(Observation(at / 2, at / 2 + 0.5, 50.0, counters=Activity(0.0), host=HostActivity(0.0, False)))
     assert tuner.outcome().job_kind is kind
 
 
@@ -297,9 +298,9 @@ def test_a_response_that_lower_clocks_do_not_repeat_was_chance():
     trust = Trust(Signal.DRAM)
     for slowed in (0.0, 0.06):
         trust.add_response(0.25, slowed, 1e-4, probing=False)
-    assert trust.verdict is Verdict.TRUSTED
+    assert trust.verdict is SignalVerdict.TRUSTED
     trust.add_response(0.4, 0.0, 1e-4, probing=False)
-    assert trust.verdict is Verdict.UNPROVEN
+    assert trust.verdict is SignalVerdict.UNPROVEN
 
 
 def test_what_the_job_never_gave_is_told_within_a_minute_of_work():
@@ -317,7 +318,7 @@ def test_the_answer_of_a_tuning_that_an_earlier_release_stored_keeps_its_limit()
     tuner = tuner_for()
     Job([Stage(COMPUTE, 300)]).tuned_by(tuner)
     outcome = replace(tuner.outcome(), tuned=None, setting=Setting(1500))
-    stored = Stored(None, Tuning(outcome, "", 5.0, None, (), tuple(tuner.timeline())))
+    stored = StoredTuning(None, Tuning(outcome, "", 5.0, None, (), tuple(tuner.timeline())))
     assert 1980 / 1.05 <= stored.recommended().graphics_mhz < 1980 / 1.04
 
 
@@ -332,6 +333,6 @@ def test_with_no_signal_work_that_a_cap_holds_at_two_clocks_is_charged_from_the_
 
 
 def test_a_clock_that_is_read_in_a_gap_between_two_steps_is_not_the_clock_of_the_work():
-    busy, gap, waiting = (State(0, 100, mhz, 2619, 50, pct, 0) for mhz, pct in ((1500, 100), (345, 0), (1980, 0)))
+    busy, gap, waiting = (GpuState(0, 100, mhz, 2619, 50, pct, 0) for mhz, pct in ((1500, 100), (345, 0), (1980, 0)))
     assert working_clocks_mhz([busy, gap, waiting], None) == [1500, 1980]
     assert working_clocks_mhz([gap], Activity(graphics_pct=97)) == [] and working_clocks_mhz([gap], None) == [345]

@@ -7,13 +7,13 @@ import pytest
 
 from orchestrator.errors import InputError
 from orchestrator.gpu.backend import backend_for
-from orchestrator.lease.records import LARGEST_SUMMARY_BYTES, LeaseKind, LeaseRecord
+from orchestrator.leases.records import LARGEST_SUMMARY_BYTES, LeaseKind, LeaseRecord
+from orchestrator.meter.activity import Signal
 from orchestrator.records import Setting, State
 from orchestrator.spec.model import Goal
 from orchestrator.tuning.commentary import Commentary
-from orchestrator.tuning.loop import Loop, Offer, options_for
+from orchestrator.tuning.loop import Loop, Settable, options_for
 from orchestrator.tuning.modelled import CHECKPOINT, EVALUATION, TRAINING, ModelledJob
-from orchestrator.tuning.records import Signal
 from orchestrator.tuning.stored import tuning_in
 
 SHORT = (TRAINING._replace(time_s=120), EVALUATION._replace(time_s=20), CHECKPOINT, TRAINING._replace(time_s=60))
@@ -133,6 +133,6 @@ def test_the_counter_bridges_a_suspension_and_without_one_the_energy_is_unknown(
 def test_caps_stay_within_policy_and_the_limit_found_and_include_the_ceiling():
     (gpu,) = backend_for("h100").survey(wanted=[0])
     gpu.power_limit_w = 650
-    caps_w = options_for(Goal(max_power=433.5), Offer([gpu], {"power_limit_w": [301, 500, 700]}), None).caps_w
+    caps_w = options_for(Goal(max_power=433.5), Settable([gpu], {"power_limit_w": [301, 500, 700]}), None).caps_w
     assert (caps_w[0], caps_w[-1]) == (301, 650)
     assert 433 in caps_w

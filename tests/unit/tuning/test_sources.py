@@ -11,20 +11,20 @@ from orchestrator.tuning.sources.choice import PaceOptions
 from orchestrator.tuning.sources.counted import Counts
 from orchestrator.tuning.sources.printed import LogFollower, PrintedWork
 from orchestrator.tuning.sources.scraped import PageReader, page_at, seconds_in_unit_of
-from orchestrator.tuning.sources.source import Told
+from orchestrator.tuning.sources.source import JobReport
 
 
 def test_printed_work_is_unknown_then_counted_and_zero_between_lines():
     source = PrintedWork(r"step (\d+)", "a log")
     hear = source.hearer()
     hear(b"loading\nstep 100\n", 1.0)
-    assert source.take() == Told(), "a resumed job's first count is no work"
+    assert source.take() == JobReport(), "a resumed job's first count is no work"
     hear(b"step 110\n", 2.0)
     hear(b"step 120\nstep 1", 3.0)
-    assert source.take() == Told(10, 3.0)
-    assert source.take() == Told(0, None)
+    assert source.take() == JobReport(10, 3.0)
+    assert source.take() == JobReport(0, None)
     hear(b"30\n", 4.0)
-    assert source.take() == Told(10, 4.0)
+    assert source.take() == JobReport(10, 4.0)
     assert source.notes() == []
 
 
@@ -33,7 +33,7 @@ def test_a_count_that_starts_again_is_never_negative_work():
     hear = source.hearer()
     for t_s, step in enumerate([1, 2, 3, 4, 1, 2, 3, 4]):
         hear(b"step %d\n" % step, t_s)
-    assert source.take() == Told(4, 7)
+    assert source.take() == JobReport(4, 7)
 
 
 def test_a_real_progress_bar_is_counted():
@@ -45,7 +45,7 @@ def test_a_real_progress_bar_is_counted():
             drawn = screen.tell()
             bar.update(7)
             hear(screen.getvalue()[drawn:].encode(), t_s)
-    assert source.take() == Told(7 * 48, 49)
+    assert source.take() == JobReport(7 * 48, 49)
 
 
 @pytest.mark.parametrize(
@@ -92,9 +92,9 @@ def test_a_jobs_only_count_is_its_work_and_a_second_makes_that_unknown():
     source = Counts(None, {"loss"})
     source.hear(b"begin 1.0 epoch\nmetric 32.0 images\nmetric 0.5 loss\nmetric nan images\nmetric 3", 1.0)
     source.hear(b"2.0 images\n", 2.0)
-    assert source.take() == Told(64, 2.0, metrics={"loss": 0.5})
+    assert source.take() == JobReport(64, 2.0, metrics={"loss": 0.5})
     source.hear(b"metric 1 errors\nmetric 32 images\n", 3.0)
-    assert source.take() == Told()
+    assert source.take() == JobReport()
     assert "--work" in source.notes()[0]
 
 
@@ -126,14 +126,14 @@ def test_a_servers_tokens_latency_and_gauges_are_read_between_two_pages():
     reader = PageReader(None, "vllm:e2e_request_latency_seconds", {"vllm_num_requests_waiting"})
     server.latency.observe(100)
     reader.read(server.page(), 1.0)
-    assert reader.take() == Told(metrics={"vllm_num_requests_waiting": 0})
+    assert reader.take() == JobReport(metrics={"vllm_num_requests_waiting": 0})
     server.tokens.labels("0", "another").inc(30)
     server.tokens.labels("1", "another").inc(12)
     server.waiting.set(3)
     for latency_s in (0.2, 0.4):
         server.latency.observe(latency_s)
     reader.read(server.page(), 1.5)
-    assert reader.take() == Told(42, 1.5, pytest.approx(0.3), {"vllm_num_requests_waiting": 3})
+    assert reader.take() == JobReport(42, 1.5, pytest.approx(0.3), {"vllm_num_requests_waiting": 3})
     reader.read(server.page(), 2.0)
     assert reader.take()[:3] == (0, None, None), "no request finished, so there is no latency"
     assert reader.notes() == []

@@ -10,15 +10,14 @@ from types import SimpleNamespace
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
-from orchestrator.app.leasing import record_lease
-from orchestrator.gpu.device import Client
-from orchestrator.gpu.device import State as Readings
-from orchestrator.gpu.monitor import Reading, Seen, Watched
+from orchestrator.gpu.device import GpuProcess
+from orchestrator.gpu.device import GpuState as Readings
 from orchestrator.hardware import GpuInfo
-from orchestrator.lease.records import Account, LeaseKind, LeaseRecord
-from orchestrator.paths import Home
+from orchestrator.leases.leasing import record_lease
+from orchestrator.leases.records import Account, LeaseKind, LeaseRecord
+from orchestrator.meter.monitor import Reading, Seen, Watched
 from orchestrator.records import Setting, State, Sweep
-from orchestrator.results.sources import Local
+from orchestrator.store.archive import own_store
 from orchestrator.ui import pages, server
 from orchestrator.ui.rendering import trace_lines, with_code
 from tests.support.runs import CURVE
@@ -30,7 +29,7 @@ HOSTILE = "<img src=x onerror=alert(1)>'\"{{ 7 * 7 }}</script>"
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("SWEEPCTL_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(pages, "FIRST_PATIENCE_S", 60)
+    monkeypatch.setattr(pages, "FIRST_TIMEOUT_S", 60)
     return tmp_path / "home"
 
 
@@ -75,7 +74,7 @@ def sweep(number, name="clocks", **fields):
 
 def measured(number, name="clocks", **fields):
     made = sweep(number, name, runs_done=len(CURVE), runs_planned=len(CURVE), **fields)
-    Local(Home.find()).store.add_whole(made, [(run, ()) for run in CURVE])
+    own_store().add_whole(made, [(run, ()) for run in CURVE])
     return made.id
 
 
@@ -166,7 +165,7 @@ def test_a_thousand_sweeps_are_paged_and_searched_and_ticks_are_kept(ask):
         "state": State.FAILED,
     }
     many = [sweep(number, f"job-{number}", **(tagged if number % 100 == 7 else {})) for number in range(1000)]
-    Local(Home.find()).store.add_sweeps(many)
+    own_store().add_sweeps(many)
     lease(1, "job-tuned", LeaseKind.TUNE)
     assert len(names(ask("/"))) <= 9
     assert names(ask("/history")) == ["job-tuned", *(f"job-{number}" for number in range(999, 950, -1))]
@@ -180,7 +179,7 @@ def test_a_thousand_sweeps_are_paged_and_searched_and_ticks_are_kept(ask):
 
 def test_what_has_just_ended_is_shown_however_long_the_queue_behind_it(ask):
     queued = [sweep(number, "queued", state=State.QUEUED) for number in range(1, 300)]
-    Local(Home.find()).store.add_sweeps([sweep(0, "first", state=State.FAILED, ended_at=2e9), *queued])
+    own_store().add_sweeps([sweep(0, "first", state=State.FAILED, ended_at=2e9), *queued])
     page = ask("/")
     assert names(page) == ["queued"] * 20 + ["first"] and "279 more" in page
 
@@ -212,7 +211,7 @@ def test_a_reading_that_is_missing_is_not_shown_as_zero_nor_a_gpu_as_free(ask, s
         )
 
     seen.gpus.extend([watched(0, None, *[None] * 6), watched(1, [], 30.0, 405, 715, 41, 0, 0x20)])
-    seen.gpus.append(watched(2, [Client(2**22 + 1)], *[None] * 6))
+    seen.gpus.append(watched(2, [GpuProcess(2**22 + 1)], *[None] * 6))
     text = words(ask("/"))
     assert "GPU 0 P100 – W last 1 min clock – memory – busy – temp. –" in text
     assert "GPU 1 P100 free 30 W last 1 min clock 405 MHz memory 715 MHz busy 0% temp. 41 °C slowed by heat" in text

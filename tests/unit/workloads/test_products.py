@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from orchestrator.errors import RunFailure
 from orchestrator.gpu.simulated.cards import CARDS
-from orchestrator.sweep.jobs.job import RunFailure
 from orchestrator.sweep.jobs.simulated import load_of
 from tests.support.simulated import plan_of, runs_of
 from workloads.base import UnsupportedError

@@ -1,1 +1,0 @@
-"""Pure functions from runs and traces to answers."""

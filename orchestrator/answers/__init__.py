@@ -1,0 +1,1 @@
+"""Pure analysis: from runs to points, intervals and the answer."""

@@ -1,1 +1,0 @@
-"""What each command does, callable from Python. Nothing here prints or exits."""

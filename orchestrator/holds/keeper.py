@@ -1,0 +1,317 @@
+"""Making each GPU agree with the holds on file. Release, expiry, a restart and a reboot take one path."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from orchestrator.errors import DeniedError, InputError, SweepctlError, UnavailableError
+from orchestrator.gpu import probe, standing
+from orchestrator.gpu.journal import Journal
+from orchestrator.gpu.layers import stacked
+from orchestrator.gpu.recovery import KeepReport, KeepState
+from orchestrator.hardware import GpuInfo
+from orchestrator.holds.records import Hold, HoldFiles, Holdings, HoldRequest, HoldState, HoldStatus, OnFile, uuid_in
+from orchestrator.knobs import GRAPHICS_LOCK
+from orchestrator.paths import Home
+from orchestrator.records import Setting
+from orchestrator.spec import gate
+from orchestrator.spec.policy import Site, knob_values
+from orchestrator.spec.settings import in_flags, one_setting
+from orchestrator.store.spool import Spool
+from orchestrator.users import Caller, user_name
+
+CLAIM = "holds"
+CLAIM_TIMEOUT_S = 40.0
+"""Longer than a look at a hung GPU takes by default, and shorter than a client waits."""
+RETRY_S = 5.0
+"""After a failure, as when the driver loads later in the boot than the daemon."""
+FOLLOW_TIMEOUT_S = 10.0
+"""How long `hold` and `release` wait for a lease to follow them, or for a sweep to give way."""
+log = logging.getLogger("sweepctl")
+
+
+def _surprises(hold: Hold, replaced: Hold | None, card: GpuInfo) -> Iterator[str]:
+    """Where the card is not simply at the hold that was just made."""
+    cap_w, clock_mhz = hold.setting.power_limit_w, hold.setting.graphics_mhz
+    if cap_w and card.ceiling_w and card.ceiling_w < cap_w:
+        yield f"{card} stays at {card.ceiling_w:g} W while a lower limit is in force."
+    if clock_mhz and (now_mhz := card.held.get(GRAPHICS_LOCK.name, [clock_mhz])[-1]) != clock_mhz:
+        yield f"{card} stays at {now_mhz} MHz while a timed hold, or someone else's lock, is in force."
+    if cap_w is None and replaced and replaced.setting.power_limit_w:
+        yield f"The hold that this replaces had a cap of {replaced.setting.power_limit_w:g} W. Add --cap to keep it."
+
+
+class HoldKeeper:
+    """Every method may wait for the driver, except `holdings` and `is_due`."""
+
+    def __init__(self, home: Home, site: Site) -> None:
+        self._files, self._spool, self._site = HoldFiles(home), Spool(home), site
+        self._source = str(self._files.folder.resolve())
+        self._cards: dict[str, GpuInfo] = {}
+        """As they are beneath their holds."""
+        self._troubles: dict[str, str] = {}
+        self._suspended: dict[str, str] = {}
+        """Why, by the names of the holds' files."""
+        self._in_use: set[str] = set()
+        """GPUs that must change, and that someone else has in custody."""
+        self._renewed: set[str] = set()
+        self._policy = site.config.policy
+        self._due_s = 0.0
+        self._next_expiry_at: float | None = None
+
+    def _stands(self, uuid: str) -> bool:
+        """Whether what is wanted on the GPU is set."""
+        wanted, now = standing.wanted(uuid), standing.read_quietly(uuid)
+        return wanted is None or wanted.setting == now.setting
+
+    def _status(self, name: str, hold: Hold) -> HoldStatus:
+        uuid = hold.gpu_uuid
+        trouble = self._troubles.get(uuid)
+        if uuid in self._in_use and not self._stands(uuid):
+            trouble = f"{Journal(uuid).holder() or 'another process'} has the GPU, and has not given way"
+        if hold.over:
+            return HoldStatus(hold, HoldState.ENDING, trouble)
+        if name in self._suspended:
+            return HoldStatus(hold, HoldState.SUSPENDED, self._suspended[name])
+        now = standing.read_quietly(uuid)
+        if trouble or now.source != self._source or not self._stands(uuid):
+            return HoldStatus(hold, HoldState.UNSET, trouble)
+        return HoldStatus(hold, HoldState.HELD)
+
+    def holdings(self) -> Holdings:
+        on_file = self._files.read()
+        statuses = [self._status(name, hold) for name, hold in on_file.holds.items()]
+        return Holdings(sorted(statuses, key=lambda status: status.hold.gpu), list(on_file.damaged.values()))
+
+    def is_due(self) -> bool:
+        return (
+            time.monotonic() >= self._due_s
+            or (self._next_expiry_at is not None and time.time() >= self._next_expiry_at)
+            or self._site.config.policy is not self._policy
+            or any(self._stands(uuid) or not Journal(uuid).is_locked() for uuid in list(self._in_use))
+        )
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Among the daemon's threads, and any `hold` or `release` that root began while the daemon was away."""
+        deadline_s = time.monotonic() + CLAIM_TIMEOUT_S
+        while (claim := self._spool.claim(CLAIM)) is None:
+            if time.monotonic() > deadline_s:
+                raise UnavailableError("Another change to the holds still waits for the driver. Try again shortly.")
+            time.sleep(0.05)
+        with claim:
+            yield
+
+    def _check_right(self, caller: Caller | Hold, replaced: Hold | None = None) -> None:
+        if not self._site.config.policy.may_hold(caller.uid, caller.gids):
+            raise DeniedError(
+                f"Site policy does not let {user_name(caller.uid)} make or release holds. Use sudo, ask to be in "
+                "hold_users or hold_groups, or apply the setting to one job with `sweepctl exec`."
+            )
+        if replaced is not None and replaced.uid == 0 and caller.uid != 0:
+            raise DeniedError(f"{replaced.gpu} is held by root, so only root may change or release its hold.")
+
+    def _admit(self, setting: Setting, card: GpuInfo) -> None:
+        # Root's own hold too is the daemon's to set again, so it is judged as the daemon would.
+        with in_flags():
+            demand = gate.Demand([card], knob_values([setting]), through_daemon=True, is_hold=True)
+            gate.admit(demand, self._site.config)
+
+    def _keep(self, uuids: Collection[str]) -> list[KeepReport]:
+        """Whoever has a GPU in custody follows its holds meanwhile."""
+        config, free = self._site.config, [uuid for uuid in uuids if not Journal(uuid).is_locked()]
+        return probe.keep(free, config.policy.return_lock_mhz, config.driver_timeout_s) if free else []
+
+    def _survey(self, uuids: Sequence[str]) -> dict[str, str]:
+        """Describe the cards that are new to us. Returns why any could not be."""
+        if not (unknown := [uuid for uuid in uuids if uuid not in self._cards]):
+            return {}
+        try:
+            found = probe.full_survey(self._site.config.driver_timeout_s, unknown)
+        except SweepctlError as error:
+            return dict.fromkeys(unknown, str(error))
+        self._cards |= {gpu.uuid: standing.beneath_hold(gpu) for gpu in found.gpus}
+        absent = "The GPU is not present. Release the hold if it is gone for good."
+        return {uuid: found.problems.get(uuid, absent) for uuid in unknown if uuid not in self._cards}
+
+    def _allowed(self, name: str, hold: Hold) -> Setting:
+        """What policy leaves of a hold. One whose card has not answered yet counts as it was made."""
+        card = self._cards.get(hold.gpu_uuid)
+        try:
+            self._check_right(hold)
+            setting = hold.setting
+            if card is not None:
+                card = standing.beneath_hold(card)  # someone else may have moved its own limit since
+                setting = self._site.config.policy.lowered(setting, [card])
+                self._admit(setting, card)
+        except InputError as refusal:
+            if self._suspended.get(name) != str(refusal):
+                log.warning("the hold on %s is suspended: %s", hold.gpu_uuid, refusal)
+            self._suspended[name] = str(refusal)
+            return Setting()
+        self._suspended.pop(name, None)
+        return setting
+
+    def _publish(self, on_file: OnFile) -> tuple[dict[str, Setting], dict[str, str]]:
+        """Put on record what should stand on each GPU. Returns that, and why it cannot be for the others."""
+        records = {uuid: standing.wanted(uuid) or standing.read_quietly(uuid) for uuid in standing.recorded_uuids()}
+        uuids = {uuid for uuid, record in records.items() if record.source == self._source}
+        uuids |= {hold.gpu_uuid for hold in on_file.holds.values()}
+        wanted, troubles = {}, {}
+        for uuid in uuids - {*map(uuid_in, on_file.damaged)}:
+            setting = stacked(self._allowed(name, hold) for name, hold in on_file.of(uuid).items() if not hold.over)
+            try:
+                standing.want(uuid, standing.Wanted(self._source, setting))
+                wanted[uuid] = setting
+            except (SweepctlError, OSError) as error:
+                troubles[uuid] = str(error)
+        return wanted, troubles
+
+    def publish(self) -> None:
+        """With no call to the driver, see that whoever takes a GPU from now on sets its holds first."""
+        on_file = self._files.read()
+        if any(standing.wanted(hold.gpu_uuid) is None for hold in on_file.holds.values()):
+            self._publish(on_file)
+
+    def _note(self, reports: Sequence[KeepReport], wanted: Mapping[str, Setting], troubles: dict[str, str]) -> None:
+        for report in reports:
+            uuid, setting = report.uuid, wanted[report.uuid]
+            if report.state == KeepState.FAILED:
+                troubles[uuid] = report.message
+            elif report.state == KeepState.CHANGED:
+                log.info("%s is %s", uuid, "no longer held" if setting.untouched else f"held at {setting}")
+            elif report.state == KeepState.RENEWED and uuid not in self._renewed:
+                log.warning("%s seemed to have lost its hold of %s, and it was set again", uuid, setting)
+        for uuid, trouble in troubles.items():
+            if self._troubles.get(uuid) != trouble:
+                log.error("the hold on %s cannot be kept: %s", uuid, trouble)
+        self._renewed = {report.uuid for report in reports if report.state == KeepState.RENEWED}
+        self._troubles = troubles
+
+    def _settle(self) -> None:
+        on_file, self._policy, began_at = self._files.read(), self._site.config.policy, time.time()
+        absences = self._survey(sorted({hold.gpu_uuid for hold in on_file.holds.values() if not hold.over}))
+        wanted, troubles = self._publish(on_file)
+        due = [uuid for uuid, setting in wanted.items() if not setting.untouched or not self._stands(uuid)]
+        self._note(self._keep({*due} - {*absences}), wanted, absences | troubles)
+        self._in_use = {uuid for uuid in wanted if not self._stands(uuid)} - {*self._troubles}
+        expiries_at = []
+        for name, hold in on_file.holds.items():
+            if hold.expires_at is not None and hold.expires_at > began_at:
+                expiries_at.append(hold.expires_at)
+            elif hold.over and self._stands(hold.gpu_uuid):
+                self._files.remove(name)
+        self._next_expiry_at = min(expiries_at, default=None)
+        period_s = self._site.config.hold_check_period_s
+        self._due_s = time.monotonic() + (min(period_s, RETRY_S) if self._troubles else period_s)
+
+    def _settle_and_wait(self) -> None:
+        self._settle()
+        deadline_s = time.monotonic() + FOLLOW_TIMEOUT_S
+        while self._in_use and time.monotonic() < deadline_s:
+            time.sleep(0.05)
+            if self.is_due():
+                self._settle()
+
+    def check(self) -> None:
+        self._due_s, self._next_expiry_at = time.monotonic() + RETRY_S, None  # in case this look fails
+        with self._alone():
+            self._settle()
+
+    def _draft(
+        self, asked_hold: HoldRequest, card: GpuInfo, caller: Caller, duration_s: float | None, told: list[str]
+    ) -> Hold:
+        setting, now = one_setting(asked_hold.setting, [card], told.append), time.time()
+        if setting.untouched:
+            raise InputError("A hold needs a setting. Give --clock, --memory, --cap or --best.")
+        if card.refusal:
+            raise DeniedError(f"{card} cannot be changed: {card.refusal}.")
+        if card.persistence is False:
+            told.append(
+                f"Persistence mode is off on {card}, so the driver drops the setting whenever the GPU is idle, and a "
+                "job may start without it. Start nvidia-persistenced."
+            )
+        expires_at = None if duration_s is None else now + duration_s
+        self._admit(setting, card)
+        return Hold(
+            card.uuid,
+            str(card),
+            setting,
+            caller.uid,
+            caller.gids,
+            user_name(caller.uid),
+            now,
+            expires_at,
+            asked_hold.sweep,
+        )
+
+    def _make_stand(self, holds: Sequence[Hold], earlier: OnFile) -> None:
+        try:
+            for hold in holds:
+                self._files.save(hold.file_name, hold)
+            self._settle_and_wait()
+            if failure := next(filter(None, (self._troubles.get(hold.gpu_uuid) for hold in holds)), None):
+                raise InputError(failure)
+        except SweepctlError:
+            for name in (hold.file_name for hold in holds):
+                if name in earlier.holds:
+                    self._files.save(name, earlier.holds[name])
+                else:
+                    self._files.remove(name)
+            self._settle_and_wait()
+            raise
+        for hold in holds:
+            log.info("%s holds %s at %s", hold.owner, hold.gpu_uuid, hold.setting)
+
+    def place(self, requests: Sequence[HoldRequest], duration_s: float | None, caller: Caller) -> Holdings:
+        """All of them, or none. A timed hold lies over the others, and any other takes the standing one's place."""
+        self._check_right(caller)
+        found = probe.full_survey(self._site.config.driver_timeout_s, [asked_hold.gpu for asked_hold in requests])
+        told: list[str] = []
+        with self._alone():
+            earlier, holds = self._files.read(), {}
+            self._keep([gpu.uuid for gpu in found.gpus if earlier.of(gpu.uuid)])  # to learn what others have set
+            for asked_hold in requests:
+                card = standing.beneath_hold(*found.chosen([asked_hold.gpu]))
+                for other in earlier.of(card.uuid).values():
+                    self._check_right(caller, other)
+                holds[card.uuid], self._cards[card.uuid] = self._draft(asked_hold, card, caller, duration_s, told), card
+            self._make_stand(list(holds.values()), earlier)
+        for uuid, hold in holds.items():
+            told += _surprises(hold, earlier.holds.get(hold.file_name), standing.with_hold(self._cards[uuid]))
+        return Holdings([self._status(hold.file_name, hold) for hold in holds.values()], told)
+
+    def _named(self, gpus: Sequence[int | str] | None, on_file: set[str]) -> list[str]:
+        """A whole UUID needs no driver, so the hold of a card that has been taken out can be released."""
+        if gpus is None:
+            return sorted(on_file)
+        others = [gpu for gpu in gpus if gpu not in on_file]
+        present = probe.survey(self._site.config.driver_timeout_s, others) if others else []
+        return sorted(on_file & {*gpus, *(gpu.uuid for gpu in present)})
+
+    def release(self, gpus: Sequence[int | str] | None, caller: Caller) -> Holdings:
+        """Every hold of these GPUs, or of all."""
+        self._check_right(caller)
+        with self._alone():
+            on_file = self._files.read()
+            uuids = self._named(gpus, {*map(uuid_in, [*on_file.holds, *on_file.damaged])})
+            ended = {name: hold for uuid in uuids for name, hold in on_file.of(uuid).items()}
+            for hold in ended.values():
+                self._check_right(caller, hold)
+            for name in (name for name in on_file.damaged if uuid_in(name) in uuids):
+                if caller.uid != 0:
+                    raise DeniedError(f"{on_file.damaged[name]} It may be root's, so only root may do that.")
+                self._files.remove(name)
+            for name, hold in ended.items():
+                ended[name] = replace(hold, expires_at=time.time())
+                self._files.save(name, ended[name])
+                log.info("%s releases %s", user_name(caller.uid), hold.gpu_uuid)
+            self._settle_and_wait()
+            left = self._files.read().holds
+        statuses = [
+            self._status(name, hold) if name in left else HoldStatus(hold, HoldState.RELEASED)
+            for name, hold in ended.items()
+        ]
+        return Holdings(statuses, [])

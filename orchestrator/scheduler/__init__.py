@@ -1,1 +1,0 @@
-"""Deciding what may run, and when: admission, the queue and its transitions."""

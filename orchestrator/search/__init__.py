@@ -1,1 +1,0 @@
-"""Choosing the next run: a grid, or an adaptive search."""

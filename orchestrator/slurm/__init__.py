@@ -1,0 +1,1 @@
+"""Slurm places the work: sweeps as jobs, and a setting for each job that asks."""

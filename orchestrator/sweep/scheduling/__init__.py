@@ -1,0 +1,1 @@
+"""Deciding what runs when: the queue, its supervisor and its transitions."""

@@ -1,0 +1,1 @@
+"""Choosing the next run. It is all pure."""
