@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 # Most tests wait on real processes, so more of them than cores can run at once.
-JOBS ?= 4
+JOBS ?= 5
 # Or every process compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -123,6 +123,11 @@ def main() -> None:
     sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    run_command()
+
+
+def run_command() -> None:
+    """Carry out `sys.argv`, and exit with its status."""
     warnings.simplefilter("default", SweepctlWarning)
     warnings.showwarning = lambda message, *_, **__: output.warn(str(message))
     try:

@@ -31,14 +31,14 @@ def _write_table(
             raise InputError("Parquet is binary. Name a file with -o.")
         data = exported(subjects, what, failed_too, columns)
         with output.replacing(path, "wb") if path else contextlib.nullcontext(sys.stdout.buffer) as binary_file:
-            write_parquet(binary_file, data.columns, data.rows, data.types)
+            write_parquet(binary_file, data)
         return
     with output.replacing(path) if path else contextlib.nullcontext(sys.stdout) as text_file:
         if form == "latex":
             text_file.write(latex_of(subjects, what, failed_too, columns))
         else:
             data = exported(subjects, what, failed_too, columns)
-            TEXT_WRITERS[form](text_file, data.columns, data.rows)
+            TEXT_WRITERS[form](text_file, data)
 
 
 def export(

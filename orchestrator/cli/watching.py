@@ -57,7 +57,7 @@ def _listed_leases(wanted: listing.Filter, everything: bool) -> list[LeaseRecord
 
 def _list_leases(wanted: listing.Filter, everything: bool, as_json: bool) -> None:
     if everything or as_json or wanted != listing.NO_FILTER:
-        leases = [lease for lease in leasing.recorded_leases(Selection(since=wanted.since)) if wanted.passes(lease)]
+        leases = [lease for lease in leasing.each_recorded(Selection(since=wanted.since)) if wanted.passes(lease)]
     else:
         leases = Selection().among([*_active_leases(), *leasing.recorded_leases(Selection(limit=RECENT_LEASES + 1))])
     if as_json:

@@ -1,11 +1,14 @@
 """Getting a lease, from the daemon or on local custody, and asking the leases service for the records of others."""
 
 import contextlib
+import heapq
+import itertools
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
 from orchestrator.errors import (
@@ -22,6 +25,7 @@ from orchestrator.gpu.journal import still_changed
 from orchestrator.hardware import GpuInfo
 from orchestrator.leases.borrower import KeptLease, Lease, Lender
 from orchestrator.leases.daemon_lender import DaemonLender
+from orchestrator.leases.packed import PAGE, unpack
 from orchestrator.leases.records import LONGEST_NAME, LeaseKind, LeaseRecord, Selection, Terms
 from orchestrator.paths import Home
 from orchestrator.records import State
@@ -146,20 +150,34 @@ def _services() -> list[Transport]:
     return transports(home, own_routes)
 
 
-def _listed(selection: Selection, timeout_s: float, **more: int) -> list[LeaseRecord]:
-    query = {name: value for name, value in vars(selection).items() if value is not None} | more
-    each = [list(map(LeaseRecord.from_json, one.call("leases", timeout_s=timeout_s, **query))) for one in _services()]
-    return each[0] if len(each) == 1 else selection.among(lease for some in reversed(each) for lease in some)
+def _recorded_by(service: Transport, selection: Selection, timeout_s: float) -> Iterator[LeaseRecord]:
+    query = {name: value for name, value in vars(selection).items() if value is not None}
+    while page := unpack(service.call("lease-rows", timeout_s=timeout_s, **query)):
+        yield from page
+        if len(page) < PAGE:
+            return
+        query |= {"before_at": page[-1].created_at, "before_id": page[-1].id}
+
+
+def each_recorded(selection: Selection, timeout_s: float = TIMEOUT_S) -> Iterator[LeaseRecord]:
+    """The daemon's, and those in the caller's own home, newest first. Only a page of them is in memory at a time."""
+    each, place = (
+        [_recorded_by(service, selection, timeout_s) for service in _services()],
+        attrgetter("created_at", "id"),
+    )
+    if len(each) > 1:  # both may have the same database
+        each = [(next(same) for _, same in itertools.groupby(heapq.merge(*each, key=place, reverse=True), place))]
+    return itertools.islice(each[0], selection.limit)
 
 
 def recorded_leases(selection: Selection, timeout_s: float = TIMEOUT_S) -> list[LeaseRecord]:
-    """The daemon's, and those in the caller's own home. Newest first."""
-    return _listed(selection, timeout_s)
+    return list(each_recorded(selection, timeout_s))
 
 
 def active_leases() -> list[LeaseRecord]:
     """Those on this node that are in force or waiting. No database is opened."""
-    return _listed(Selection(), ACTIVE_TIMEOUT_S, active=1)
+    listed = (one for service in _services() for one in service.call("leases", active=1, timeout_s=ACTIVE_TIMEOUT_S))
+    return Selection().among(map(LeaseRecord.from_json, listed))
 
 
 def own_in_force(name: str) -> list[LeaseRecord]:
@@ -199,7 +217,7 @@ def delete_tuning(lease: LeaseRecord, confirm: Callable[[], bool]) -> bool:
     if not confirm():
         return False
     for service in _services():
-        if service.call("leases", id=lease.id):
+        if service.call("lease-rows", id=lease.id):
             service.call("leases", lease.id, "delete", body={})
     return True
 

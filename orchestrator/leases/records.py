@@ -1,6 +1,5 @@
 """What is asked for, granted and accounted, and which records a reader wants."""
 
-import contextlib
 import secrets
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -152,9 +151,10 @@ class LenderReadings:
     @classmethod
     def of(cls, account: Account) -> "LenderReadings | None":
         """None for a record whose lender took no readings."""
-        with contextlib.suppress(KeyError, TypeError):
+        try:
             return cls(**account.summary[LENT])
-        return None
+        except (KeyError, TypeError):
+            return None
 
     def entered_in(self, account: Account) -> Account:
         """A saving that no work on these GPUs can have made is left out."""

@@ -3,14 +3,15 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from datetime import datetime
+from typing import NamedTuple
 
 from orchestrator import units
 from orchestrator.errors import InputError
-from orchestrator.leases.leasing import recorded_leases
-from orchestrator.leases.records import SAVED_ON, Account, LeaseKind, LeaseRecord, LenderReadings, Selection
+from orchestrator.leases.leasing import each_recorded
+from orchestrator.leases.records import SAVED_ON, LeaseKind, LeaseRecord, LenderReadings, Selection
 from orchestrator.records import Json
 
 JOULES_PER_KWH = 3.6e6
@@ -30,24 +31,32 @@ class Total:
     saved_ci_kwh: tuple[float, float] | None = (0.0, 0.0)
     """The ends are summed as they are, since leases that rest on one sweep share its error. None if any lacks them."""
 
-    def add(self, account: Account, time_share: float, energy_share: float = 1.0, saving_share: float = 1.0) -> None:
+    def add(self, use: "_Use", energy_share: float = 1.0, saving_share: float = 1.0) -> None:
+        hours, energy_kwh, saved_kwh, interval_kwh = use
         self.leases += 1
-        if account.time_s is not None:
-            self.hours += time_share * account.time_s / 3600
-        if account.energy_j is None:
+        self.hours += hours
+        if energy_kwh is None:
             self.unmetered += 1
         else:
-            self.energy_kwh += time_share * energy_share * account.energy_j / JOULES_PER_KWH
-        if account.saved_j is None or not saving_share:
+            self.energy_kwh += energy_share * energy_kwh
+        if saved_kwh is None or not saving_share:
             return
-        scale = time_share * saving_share / JOULES_PER_KWH
         self.estimated += 1
-        self.saved_kwh += scale * account.saved_j
-        if self.saved_ci_kwh is None or account.saved_ci_j is None:
+        self.saved_kwh += saving_share * saved_kwh
+        if self.saved_ci_kwh is None or interval_kwh is None:
             self.saved_ci_kwh = None
         else:
-            (low_kwh, high_kwh), (low_j, high_j) = self.saved_ci_kwh, account.saved_ci_j
-            self.saved_ci_kwh = (low_kwh + scale * low_j, high_kwh + scale * high_j)
+            low_kwh, high_kwh = self.saved_ci_kwh
+            self.saved_ci_kwh = (low_kwh + saving_share * interval_kwh[0], high_kwh + saving_share * interval_kwh[1])
+
+
+class _Use(NamedTuple):
+    """What one lease counts for in the period."""
+
+    hours: float
+    energy_kwh: float | None
+    saved_kwh: float | None
+    saved_ci_kwh: tuple[float, float] | None
 
 
 def _totals() -> dict[str, Total]:
@@ -70,20 +79,26 @@ def _share_since(lease: LeaseRecord, since: float | None) -> float:
     return min(1.0, max(0.0, (lease.granted_at + time_s - since) / time_s))
 
 
-def _as_lent(lease: LeaseRecord) -> Account:
-    """The account, with no more time and energy than its lender saw while the lease was in force."""
-    account = lease.account
-    if (lent := LenderReadings.of(account)) is None:
-        return account
-    time_s = None if account.time_s is None else min(account.time_s, lent.time_s)
-    if account.energy_j is None:
-        return replace(account, time_s=time_s)
-    by_gpu = {uuid: min(seen_j, account.gpu_energy_j.get(uuid, seen_j)) for uuid, seen_j in lent.energy_j.items()}
-    return replace(account, time_s=time_s, energy_j=min(account.energy_j, sum(by_gpu.values())), gpu_energy_j=by_gpu)
+def _use_of(lease: LeaseRecord, since: float | None) -> tuple[_Use, dict[str, float]]:
+    """With each GPU's joules. It has no more time and energy than its lender saw while the lease was in force."""
+    account, lent = lease.account, LenderReadings.of(lease.account)
+    time_s, energy_j, told_j = account.time_s or 0.0, account.energy_j, account.gpu_energy_j
+    by_gpu = {uuid: 0.0 if lent else told_j.get(uuid, 0.0) for uuid in lease.uuids}
+    if lent:
+        time_s = min(time_s, lent.time_s)
+        by_gpu |= {uuid: min(seen_j, told_j.get(uuid, seen_j)) for uuid, seen_j in lent.energy_j.items()}
+        energy_j = energy_j and min(energy_j, sum(by_gpu.values()))
+    share = _share_since(lease, since)
+    kwh_a_joule, interval_j = share / JOULES_PER_KWH, account.saved_ci_j
+    return _Use(
+        share * time_s / 3600,
+        energy_j and kwh_a_joule * energy_j,
+        account.saved_j and kwh_a_joule * account.saved_j,
+        interval_j and (kwh_a_joule * interval_j[0], kwh_a_joule * interval_j[1]),
+    ), by_gpu
 
 
-def _shares(account: Account, uuids: Sequence[str]) -> dict[str, float]:
-    by_gpu = {uuid: account.gpu_energy_j.get(uuid, 0.0) for uuid in uuids}
+def _shares(by_gpu: dict[str, float]) -> dict[str, float]:
     total_j = sum(by_gpu.values())
     return {uuid: energy_j / total_j if total_j > 0 else 1 / len(by_gpu) for uuid, energy_j in by_gpu.items()}
 
@@ -94,15 +109,14 @@ def total_up(leases: Iterable[LeaseRecord], since: float | None = None) -> Total
     for lease in leases:
         if lease.simulated or lease.granted_at is None:
             continue
-        account, time_share, lent = _as_lent(lease), _share_since(lease, since), LenderReadings.of(lease.account)
+        use, by_gpu = _use_of(lease, since)
         for total in (totals.overall, totals.by_user[lease.owner], totals.by_name[lease.name]):
-            total.add(account, time_share)
-        uuids = list(dict.fromkeys([*lease.uuids, *(lent.energy_j if lent else ())]))
-        saved_on = account.summary.get(SAVED_ON)
-        savers = [uuid for uuid in uuids if isinstance(saved_on, list) and uuid in saved_on]
-        saving_shares = _shares(account, savers or uuids)
-        for uuid, share in _shares(account, uuids).items():
-            totals.by_gpu[uuid].add(account, time_share, share, saving_shares.get(uuid, 0.0))
+            total.add(use)
+        shares = saving_shares = _shares(by_gpu)
+        if isinstance(saved_on := lease.account.summary.get(SAVED_ON), list):
+            saving_shares = _shares({uuid: by_gpu[uuid] for uuid in by_gpu if uuid in saved_on} or by_gpu)
+        for uuid, share in shares.items():
+            totals.by_gpu[uuid].add(use, share, saving_shares.get(uuid, 0.0))
     return totals
 
 
@@ -167,6 +181,6 @@ def savings(
         if value is not None and not (math.isfinite(value) and 0 <= value <= 1e9):
             raise InputError(f"{option}: give a number from 0 to a billion, for each kWh.")
     start = None if since is None else _start_of_period(since)
-    leases = recorded_leases(Selection(name=name, owner=user, since=start))
-    leases = [lease for lease in leases if lease.kind != LeaseKind.SWEEP]  # their energy is in their runs
+    recorded = each_recorded(Selection(name=name, owner=user, since=start))
+    leases = (lease for lease in recorded if lease.kind != LeaseKind.SWEEP)  # their energy is in their runs
     return Savings(total_up(leases, start), start, price, co2_g_per_kwh)

@@ -1,9 +1,11 @@
 """The leases service: the records of leases, in the spool while they may change and then in the database."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
 from orchestrator.errors import DeniedError, InputError, NotFoundError, SweepctlError, UnavailableError
+from orchestrator.leases.packed import PAGE, PackedLease, merged, unpack
 from orchestrator.leases.records import LeaseKind, LeaseRecord, Selection
 from orchestrator.leases.spool import LeaseSpool
 from orchestrator.records import Json
@@ -13,8 +15,10 @@ from orchestrator.units import finite
 from orchestrator.users import user_name
 
 LARGEST_LIMIT = 2**31 - 1
-PAGE = 1000
 QUICK_S = 1.0
+TIMEOUT_S = 30.0
+MOST_WHOLE = 2
+"""Of the records with their details that one request gets: enough to show that the start of an id is ambiguous."""
 
 
 async def flush_lease_spool(spool: LeaseSpool, archive: Archive) -> None:
@@ -47,10 +51,12 @@ def _still_open(lease: LeaseRecord) -> InputError:
 
 def _selection(request: Request) -> Selection:
     query, limit = request.query, min(request.number("limit", 0), LARGEST_LIMIT)
-    if "since" in query and finite(query["since"]) is None:
-        raise InputError("since must be a time in seconds since 1970.")
+    for name in ("since", "before_at"):
+        if name in query and finite(query[name]) is None:
+            raise InputError(f"{name} must be a time in seconds since 1970.")
     named = {name: query.get(name) for name in ("id", "name", "kind", "owner")}
-    return Selection(**named, since=finite(query.get("since")), limit=limit if limit > 0 else None, before=None)
+    before = (float(query["before_at"]), query.get("before_id", "")) if "before_at" in query else None
+    return Selection(**named, since=finite(query.get("since")), limit=limit if limit > 0 else None, before=before)
 
 
 class LeasesService:
@@ -61,6 +67,7 @@ class LeasesService:
     def routes(self) -> list[Route]:
         return [
             Route("GET", "leases", self.listing),
+            Route("GET", "lease-rows", self.rows),
             Route("GET", "leases/{id}", self.one),
             Route("POST", "leases/{id}/delete", self.delete),
         ]
@@ -69,36 +76,34 @@ class LeasesService:
         """All that the database may lack. They are read first, since one may move there at any moment."""
         return [*(entry.record for entry in self._spool.read_others()), *self._lent_here()]
 
-    async def _stored(self, selection: Selection, timeout_s: float = 30.0) -> list[LeaseRecord]:
-        if not self._archive.has_database:
-            return []
-        from orchestrator.leases.store import read_leases
+    async def _page(self, selection: Selection) -> list[PackedLease]:
+        """A lease that is in force can be found by its id while the database is away."""
+        archive, recent, stored = self._archive, selection.among(self._recent()), []
+        if archive.has_database:
+            from orchestrator.leases.store import packed_leases
 
-        return await self._archive.ask(read_leases, self._archive.store.database, selection, timeout_s=timeout_s)
+            timeout_s = QUICK_S if selection.id and recent else TIMEOUT_S
+            with contextlib.suppress(UnavailableError) if selection.id and recent else contextlib.nullcontext():
+                stored = await archive.ask(packed_leases, archive.store.database, selection, timeout_s=timeout_s)
+        return merged(stored, recent, selection.limit)
 
-    async def _with_id(self, selection: Selection) -> list[LeaseRecord]:
-        """A lease that is in force can be found while the database is away."""
-        recent = self._recent()
-        try:
-            return selection.among([*await self._stored(selection, QUICK_S), *recent])
-        except UnavailableError:
-            if found := selection.among(recent):
-                return found
-            raise
+    async def rows(self, request: Request) -> list[PackedLease]:
+        """One page of the listing."""
+        selection = _selection(request)
+        return await self._page(
+            replace(selection, limit=min(selection.limit or PAGE, MOST_WHOLE if selection.id else PAGE))
+        )
 
     async def listing(self, request: Request) -> list[Json] | Pages:
-        selection = _selection(request)
+        selection = replace(_selection(request), id=None)
         if request.number("active", 0):
             return [lease.to_json() for lease in selection.among(self._recent()) if lease.ended_at is None]
-        if selection.id is not None:
-            return [lease.to_json() for lease in await self._with_id(replace(selection, limit=2))]
         return self._pages(selection)
 
     async def _pages(self, selection: Selection) -> Pages:
-        left, recent = selection.limit or LARGEST_LIMIT, self._recent()
+        left = selection.limit or LARGEST_LIMIT
         while left:
-            selection = replace(selection, limit=min(left, PAGE))
-            page = selection.among([*await self._stored(selection), *recent])
+            page = unpack(await self._page(replace(selection, limit=min(left, PAGE))))
             yield [lease.to_json() for lease in page]
             if len(page) < PAGE:
                 return
@@ -106,7 +111,7 @@ class LeasesService:
 
     async def _named(self, request: Request) -> LeaseRecord:
         start = request.path["id"]
-        found = await self._with_id(Selection(id=start, limit=2))
+        found = unpack(await self._page(Selection(id=start, limit=MOST_WHOLE)))
         if not found:
             raise NotFoundError(f"There is no lease {start[:40]}.")
         if len(found) > 1:

@@ -2,6 +2,7 @@
 
 import sqlalchemy as sa
 
+from orchestrator.leases.packed import JSON_FIELDS, LEASE_FIELDS, PackedLease
 from orchestrator.leases.records import LeaseRecord, Selection
 from orchestrator.store.database import Database
 from orchestrator.store.schema import leases
@@ -12,9 +13,12 @@ def put_lease(database: Database, lease: LeaseRecord) -> None:
     put_row(database, leases, lease.to_json())
 
 
-def read_leases(database: Database, selection: Selection) -> list[LeaseRecord]:
+def packed_leases(database: Database, selection: Selection) -> list[PackedLease]:
     """Newest first."""
-    columns = [column for column in leases.c if selection.id or column.name != "details"]
+    stored = {
+        name: sa.cast(leases.c[name], sa.Text) if name in JSON_FIELDS else leases.c[name] for name in LEASE_FIELDS
+    }
+    columns = (stored if selection.id else stored | {"details": sa.literal("{}")}).values()
     query = sa.select(*columns).order_by(leases.c.created_at.desc(), leases.c.id.desc()).limit(selection.limit)
     if selection.id is not None:
         query = query.where(leases.c.id.startswith(storable_text(selection.id), autoescape=True))
@@ -28,7 +32,7 @@ def read_leases(database: Database, selection: Selection) -> list[LeaseRecord]:
         query = query.where(leases.c.created_at <= created_at)
         query = query.where((leases.c.created_at < created_at) | (leases.c.id < lease_id))
     with database.reading() as connection:
-        return [LeaseRecord.from_json(dict(row)) for row in connection.execute(query).mappings()]
+        return list(map(tuple, connection.execute(query).all()))
 
 
 def delete_lease(database: Database, lease_id: str) -> None:

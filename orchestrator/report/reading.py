@@ -2,8 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
 from orchestrator.answers.answer import Recommendation
@@ -11,36 +10,10 @@ from orchestrator.answers.best import NothingValidError
 from orchestrator.answers.compare import Comparison
 from orchestrator.answers.fleet import Fleet, fleet_of
 from orchestrator.answers.projection import Projection, YearlyUse, project
-from orchestrator.answers.quantities import unit_of_work
 from orchestrator.errors import InputError
-from orchestrator.meter import trace
 from orchestrator.records import Json, Run
 from orchestrator.report.formats import only_winner
-from orchestrator.results.loaded import Results, our_active_columns, point_rows, run_columns
-
-
-@dataclass
-class Export:
-    columns: list[str]
-    rows: Iterable[Json]
-    types: dict[str, str] = field(default_factory=dict)
-    """Arrow's names for the columns' types, where they are known without reading the rows."""
-
-
-def export_of(results: Results, what: str, failed_too: bool = False) -> Export:
-    """The runs, points or samples."""
-    if what == "samples":
-        columns = ["run_id", "simulated", *trace.COLUMNS]
-        types = dict.fromkeys(columns, "int64") | {"simulated": "bool", "t_s": "float64", "power_w": "float64"}
-        return Export(columns, results.sample_rows(), types)
-    if what == "points":
-        unit = unit_of_work(results.sweep)
-        rows = [row | {"work_unit": row.get("work_unit", unit)} for row in results.points]
-        names = dict.fromkeys(name for row in rows for name in row)
-        ours = our_active_columns(results.sweep, results.attempts)
-        return Export([*(name for name in names if name not in ours), *ours] if rows else ["sweep"], rows)
-    rows = results.run_rows(failed_too)
-    return Export(list(rows[0]) if rows else run_columns(results.sweep, results.attempts), rows)
+from orchestrator.results.loaded import Results, point_rows
 
 
 def find_run(results: Results, run_id: int) -> Run:

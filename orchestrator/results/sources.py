@@ -78,9 +78,13 @@ class Source:
             after = page[-1][1].id or 0
 
     def samples(self, run_id: int) -> Iterator[Sample]:
+        return (Sample._make(row) for page in self.sample_pages(run_id) for row in page)
+
+    def sample_pages(self, run_id: int) -> Iterator[list[Sequence[Any]]]:
+        """Each row has the fields of `Sample`."""
         gpu, t_us = -1, 0
         while page := self.transport.call("runs", run_id, "samples", gpu=gpu, t_us=t_us):
-            yield from map(Sample._make, page)
+            yield page
             if len(page) < packed.SAMPLES_IN_A_PAGE:
                 return
             gpu, t_us = page[-1][:2]

@@ -266,21 +266,21 @@ class Store:
             yield from page
             after_id = page[-1].id or 0
 
-    def samples_page(self, run_id: int, after: tuple[int, int] | None) -> list[Sample]:
+    def samples_page(self, run_id: int, after: tuple[int, int] | None) -> list[SampleFields]:
         """Samples in order, after a (gpu, t_us) position."""
         query = sa.select(*(samples.c[name] for name in Sample._fields)).where(samples.c.run_id == run_id)
         if after:
             position = sa.tuple_(sa.literal(after[0]), sa.literal(after[1], sa.BigInteger))
             query = query.where(sa.tuple_(samples.c.gpu, samples.c.t_us) > position)
         with self.database.reading() as connection:
-            rows = connection.execute(query.order_by(samples.c.gpu, samples.c.t_us).limit(packed.SAMPLES_IN_A_PAGE))
-            return list(map(Sample._make, rows))
+            result = connection.execute(query.order_by(samples.c.gpu, samples.c.t_us).limit(packed.SAMPLES_IN_A_PAGE))
+            return result.cursor.fetchall()  # type: ignore[return-value]  # whole numbers need none of its row objects
 
     def samples(self, run_id: int) -> Iterator[Sample]:
         after = None
         while page := self.samples_page(run_id, after):
-            yield from page
-            after = page[-1][:2]
+            yield from map(Sample._make, page)
+            after = Sample._make(page[-1])[:2]
 
     def relabel(self, sweep_id: str, name: str | None, retag: Callable[[list[str]], list[str]]) -> Labelled:
         """Give a sweep another name, unless that is None, and the tags that `retag` makes of its own."""

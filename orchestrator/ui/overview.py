@@ -175,7 +175,7 @@ def search(words: str, kind: str | None, wanted: Filter) -> list[Work]:
     if kind in (None, "sweep"):
         found += listing.listing(everything=True, wanted=wanted).statuses
     if kind != "sweep":
-        leases = filter(wanted.passes, leasing.recorded_leases(Selection()))
+        leases = filter(wanted.passes, leasing.each_recorded(Selection()))
         found += [lease for lease in leases if lease.kind != LeaseKind.SWEEP and kind in (None, kind_of(lease))]
     each_word = words.casefold().split()
     return sorted((w for w in found if all(_has(w, word) for word in each_word)), key=lambda work: -work.created_at)

@@ -13,8 +13,7 @@ import sqlalchemy as sa
 
 from orchestrator.daemon.surveys import FRESH_S
 from orchestrator.records import Run, Sweep
-from orchestrator.store import lookup, maintenance
-from orchestrator.store import store as editing
+from orchestrator.store import maintenance
 from orchestrator.store.store import Store
 from tests.conftest import needs_root
 from tests.support.borrower import borrower
@@ -110,7 +109,7 @@ def test_odd_text_in_one_sweep_breaks_no_listing_in_any_encoding(postgres_server
         "größe": labels["tags"],
         "plain": None,
     }
-    assert [sweep.id for sweep in lookup.find(store, "größe", "root")] == ["odd"]
+    assert [sweep.id for sweep in store.find("größe", "root")] == ["odd"]
     maintenance.backup(store, tmp_path / "backup.db")
     assert Store(f"sqlite:///{tmp_path}/backup.db").sweep("odd").provenance == ODD | labels
 
@@ -134,7 +133,7 @@ def filled(url, count):
 def test_a_backup_leaves_out_a_sweep_that_is_deleted_while_it_runs(database_url, tmp_path, monkeypatch, deleted):
     store = filled(database_url, 3)
     samples = store.samples
-    monkeypatch.setattr(store, "samples", lambda run_id: editing.delete(store, deleted) or samples(run_id))
+    monkeypatch.setattr(store, "samples", lambda run_id: store.delete(deleted) or samples(run_id))
     maintenance.backup(store, tmp_path / "backup.db")
     assert {sweep.id for sweep in Store(f"sqlite:///{tmp_path}/backup.db").sweeps()} == {"s0", "s1", "s2"} - {deleted}
 
@@ -151,9 +150,9 @@ def test_copies_may_run_at_once_and_a_later_one_brings_the_later_labels(database
     target = Store(database_url)
     with target.database.reading() as connection:
         assert connection.scalar(sa.text("SELECT count(*) FROM runs")) == 60
-    editing.relabel(source, "s0", "renamed", lambda _: ["paper"])
-    editing.relabel(source, "s1", "earlier", list)
-    editing.relabel(target, "s1", "later", list)
+    source.relabel("s0", "renamed", lambda _: ["paper"])
+    source.relabel("s1", "earlier", list)
+    target.relabel("s1", "later", list)
     assert maintenance.copy(source, target).updated == 1
     assert (target.sweep("s0").name, target.sweep("s0").provenance["tags"]) == ("renamed", ["paper"])
     assert target.sweep("s1").name == "later"

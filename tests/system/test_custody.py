@@ -209,7 +209,7 @@ def test_a_restore_that_succeeds_without_effect_is_no_restore(machine, call):
     restore = """
 import json
 from orchestrator.gpu import journal, probe
-print(json.dumps(probe.restore(*journal.journalled_uuids(), timeout_s=0).to_json()))
+print(json.dumps(probe.restore(*journal.journalled_uuids(), retry_s=0).to_json()))
 """
     report = machine.python(restore)
     assert report["state"] == "failed" and "did not return" in report["message"] and machine.journals()

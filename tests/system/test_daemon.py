@@ -279,7 +279,7 @@ def test_two_nodes_share_one_postgres(machine, postgres_server):
     machine.reach("done", machine.submit(machine.spec(name="here")))
     machine.finish(run)
     assert len(machine.rows("there")) == len(machine.json("export", "here", env=other)) == 1
-    assert "not submitted on this node" in machine.cli("cancel", "there", status=2).stderr
+    assert "not started on this node" in machine.cli("cancel", "there", status=2).stderr
 
 
 def test_site_policy(machine):

@@ -184,7 +184,7 @@ def test_exec_loads_neither_numpy_nor_the_controller(machine):
     process = start_job(machine, "--cap", 300)
     [watcher] = machine.processes(WATCHER)
     assert not any("numpy" in mapped.path or "pydantic" in mapped.path for mapped in watcher.memory_maps())
-    assert "app.executing" in done.stderr and "numpy" not in done.stderr and "tuning" not in done.stderr
+    assert "applying.executing" in done.stderr and "numpy" not in done.stderr and "tuning" not in done.stderr
     end_job(machine, process)
 
 

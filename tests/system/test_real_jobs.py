@@ -79,7 +79,7 @@ from orchestrator.processes import Identity
 from orchestrator.spec.workload import Workload
 from orchestrator.sweep.channel import Channel
 from orchestrator.sweep.jobs.continuous import PrintingJob
-from orchestrator.sweep.jobs.job import Request
+from orchestrator.sweep.jobs.job import RunRequest
 from orchestrator.sweep.jobs.run_dirs import RunDirs
 script = "printf loading; sleep 1.5; echo; echo iteration 1; standin burn 0 2.5; echo step 1; sleep 1; echo step 2; sleep 60"
 workload = Workload.model_validate({{"command": ["sh", "-c", script], "progress": {{"regex": "step ([0-9]+)"}}}})

@@ -15,11 +15,13 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from orchestrator.errors import InputError, RejectedError
+from orchestrator.leases.packed import unpack
 from orchestrator.leases.records import Account, LeaseKind, LeaseRecord, Selection
-from orchestrator.leases.store import put_lease, read_leases
+from orchestrator.leases.store import packed_leases, put_lease
 from orchestrator.paths import shipped
 from orchestrator.records import Run, Sample, Sweep
 from orchestrator.store import database, maintenance, schema
+from orchestrator.store.database import SchemaError
 from orchestrator.store.store import Store
 
 NAME = "x'); DROP TABLE runs; -- ü"
@@ -51,7 +53,7 @@ def test_a_run_comes_back_as_it_went_in(store):
     )
     store.add_run("new", run, SAMPLES)
     assert list(store.runs("new")) == [run] and list(store.samples(run.id)) == SAMPLES
-    assert (store.sweep(NAME).id, store.sweep(NAME).runs_done) == ("new", 1)
+    assert [(sweep.id, sweep.runs_done) for sweep in store.find(NAME, "ann")] == [("new", 1)]
 
 
 def test_a_run_is_never_doubled_and_never_half_saved(store):
@@ -114,7 +116,7 @@ for repeat in range(30):
 def test_a_newer_database_is_refused_untouched(store, database_url):
     with store.database.writing() as connection:
         connection.execute(sa.text("UPDATE alembic_version SET version_num = '9999'"))
-    with pytest.raises(InputError, match="newer sweepctl"):
+    with pytest.raises(SchemaError, match="newer sweepctl"):
         Store(database_url).add_sweeps([Sweep("more", "x")])
     assert store.database.revision() == "9999" and len(store.sweeps()) == 2
 
@@ -125,7 +127,7 @@ def test_the_stored_fixture_of_each_release_opens_whole(tmp_path, database_url):
     target = Store(database_url)
     assert maintenance.copy(Store(f"sqlite:///{tmp_path}/old.db"), target) == (1, 0, 0, 0)
     assert maintenance.copy(Store(f"sqlite:///{tmp_path}/old.db"), target) == (0, 0, 1, 0)
-    runs = list(target.runs(target.sweep("fixture").id))
+    runs = list(target.runs(target.find("fixture", "ann")[0].id))
     assert [run.graphics_mhz for run in runs] == [900, None] and all(list(target.samples(run.id)) for run in runs)
 
 
@@ -186,7 +188,7 @@ def test_leases_are_copied_and_backed_up_whole_and_followed_to_their_end(node, s
     assert [maintenance.copy(store, node).leases for _ in range(2)] == [1, 0]
     maintenance.backup(store, tmp_path / "backup.db")
     for copy in (node, Store(f"sqlite:///{tmp_path}/backup.db")):
-        assert read_leases(copy.database, Selection(id="l1")) == [lease]
+        assert unpack(packed_leases(copy.database, Selection(id="l1"))) == [lease]
 
 
 def test_backup_thin_and_prune(store, tmp_path):

@@ -1,5 +1,6 @@
 """Building the stand-in NVML library, and a machine that runs the real command line against it."""
 
+import contextlib
 import csv
 import gc
 import io
@@ -9,14 +10,17 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
+import threading
 import time
+import warnings
 from pathlib import Path
+from unittest import mock
 
 import psutil
-from typer.testing import CliRunner
 
 from orchestrator import boot
-from orchestrator.cli import build_app
+from orchestrator.cli import output, run_command
 from orchestrator.errors import UnavailableError
 from orchestrator.transport import Client
 from tests.support.standin.profiles import PROFILES
@@ -27,6 +31,8 @@ HANG, CRASH, IGNORE, STALL = -1, -2, -3, -4
 NOT_SUPPORTED, NO_PERMISSION, UNKNOWN = 3, 4, 999
 QUICK = {"settle": 0.25, "warmup_runs": 0, "min_measure": 0, "steady_timeout": 0}
 """With less settling, a setting's step in power lies so near a short window that the run may rightly be suspect."""
+NEED_A_PROCESS = {"exec", "tune", "measure", "profile", "daemon", "ui", "slurm", "slurm-job"}
+"""These load the driver themselves, take over their process, or end it as their job ended."""
 CONTROLS = ("limit_mw", "lock_mhz", "memory_lock_mhz", "app_memory_mhz", "app_graphics_mhz")
 
 
@@ -50,11 +56,54 @@ def job_command(*words):
 
 
 def until(condition, timeout_s=40, what="the condition"):
-    deadline_s = time.monotonic() + timeout_s
+    """It looks less often as time passes, since looking takes the cores from what it waits for."""
+    began_s = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline_s, f"{what} did not hold within {timeout_s} s"
-        time.sleep(0.02)
+        waited_s = time.monotonic() - began_s
+        assert waited_s < timeout_s, f"{what} did not hold within {timeout_s} s"
+        time.sleep(min(0.1, 0.02 + waited_s / 10))
     return value
+
+
+def _checked(done, status):
+    assert "Traceback" not in (done.stderr or ""), done.stderr
+    assert status is None or done.returncode == status, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+@contextlib.contextmanager
+def _redirected(fd, name):
+    """One of our standard streams into a file, for our children too."""
+    with tempfile.TemporaryFile("w+", errors="replace") as file:
+        saved = os.dup(fd)
+        os.dup2(file.fileno(), fd)
+        try:
+            with mock.patch.object(sys, name, file):
+                yield file
+        finally:
+            os.dup2(saved, fd)
+            os.close(saved)
+
+
+def run_here(words, env, folder):
+    """The command line within this process. A new one would spend most of a second loading what this one has."""
+    with (
+        mock.patch.dict(os.environ, env, clear=True),
+        mock.patch.multiple(sys, argv=["sweepctl", *words], stdin=io.StringIO()),
+        mock.patch.object(output, "emitted", False),
+        contextlib.chdir(folder),
+        warnings.catch_warnings(),
+        _redirected(1, "stdout") as stdout,
+        _redirected(2, "stderr") as stderr,
+    ):
+        status = 0
+        try:
+            run_command()
+        except SystemExit as exited:
+            status = exited.code or 0
+        gc.collect()  # closes its database connections
+        texts = [stream.seek(0) or stream.read() for stream in (stdout, stderr)]
+    return subprocess.CompletedProcess(words, status, *texts)
 
 
 class Machine:
@@ -151,24 +200,23 @@ class Machine:
 
     def finish(self, process, status=0, timeout_s=120):
         stdout, stderr = process.communicate(timeout=timeout_s)
-        assert "Traceback" not in (stderr or ""), stderr
-        assert status is None or process.returncode == status, f"exit {process.returncode}\n{stdout}\n{stderr}"
-        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+        return _checked(subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr), status)
 
     def cli(self, *words, status=0, **options):
-        return self.finish(self.start(*words, **options), status)
+        """A command, run to its end. It gets a process of its own only if it may need one: see `NEED_A_PROCESS`."""
+        env = self.env | options.get("env", {})
+        is_plain = words and words[0] not in NEED_A_PROCESS and "--verify-control" not in words
+        has_own_code = env.get("PYTHONPATH") != os.environ.get("PYTHONPATH")
+        in_thread = threading.current_thread() is not threading.main_thread()
+        if not is_plain or has_own_code or in_thread or options.keys() - {"env"}:
+            return self.finish(self.start(*words, **options), status)
+        done = run_here(list(map(str, words)), env, self.root)
+        return _checked(done, status)
 
     def read(self, *words):
-        """A command that only reads results, run in this process: a new one would take most of a second to start."""
-        only_ours = dict.fromkeys(os.environ) | self.env
-        result = CliRunner().invoke(build_app(words[0]), list(map(str, words)), env=only_ours, catch_exceptions=False)
-        gc.collect()  # closes its database connections
-        assert result.exit_code == 0, result.output
-        return result.stdout
+        return self.cli(*words).stdout
 
     def json(self, command, *words, **options):
-        if command in ("export", "best", "show") and not options:
-            return json.loads(self.read(command, "--json", *words))
         return json.loads(self.cli(command, "--json", *words, **options).stdout)
 
     def python(self, code):

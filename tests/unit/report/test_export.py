@@ -8,8 +8,7 @@ import json
 import pytest
 
 from orchestrator import knobs
-from orchestrator.report.export import TEXT_WRITERS
-from orchestrator.report.reading import export_of
+from orchestrator.report.export import TEXT_WRITERS, export_of
 from tests.support.runs import BASELINE, repeats, results_of
 
 ACTIVE = {"active_time_s": 0.5, "active_energy_j": 60.0}
@@ -17,7 +16,7 @@ ACTIVE = {"active_time_s": 0.5, "active_energy_j": 60.0}
 
 def written(form, data):
     file = io.StringIO()
-    TEXT_WRITERS[form](file, data.columns, data.rows)
+    TEXT_WRITERS[form](file, data)
     return file.getvalue()
 
 
