@@ -75,7 +75,13 @@ def _sweeps(models, size, rng):
         named = {"name": f"job-{number % 300}", "owner": f"user{number % 40}", "host": f"node{number % 16}"}
         yield made(number, models.runs[:12], created_at=at, ended_at=at + 50, provenance=provenance, **named)
     for card in range(size.cards):
-        yield made(size.sweeps + card, models.runs, name="study", host=f"node{card // 8}", gpu_uuid=f"SIM-{card}")
+        yield made(
+            size.sweeps + card,
+            models.runs,
+            name="study",
+            host=f"node{card // 8}" if card >= 8 else models.sweep.host,
+            gpu_uuid=f"SIM-{card}",
+        )
 
 
 def _lease_rows(models, size, rng):

@@ -23,7 +23,7 @@ from benchmarks import history
 from benchmarks.common import show
 from orchestrator import boot
 from orchestrator.store.schema import leases
-from orchestrator.store.store import BRIEF
+from orchestrator.store.store import BRIEF, LISTED
 from orchestrator.transport import Client
 from tests.support.standin import until
 from tests.support.standin.postgres import Postgres
@@ -41,9 +41,12 @@ else:
 for query in queries:
     connection.execute(query).fetchall()
 """
-SWEEPS = f"SELECT {', '.join(column.name for column in BRIEF)}, provenance -> 'tags', provenance -> 'study' FROM sweeps"
+SWEEPS = (
+    f"SELECT {', '.join([*(one.name for one in BRIEF), *(f'provenance -> {key!r}' for key in LISTED)])} FROM sweeps"
+)
 LEASES = f"SELECT {', '.join(column.name for column in leases.c if column.name != 'details')} FROM leases"
 RECENT = " ORDER BY created_at DESC LIMIT 200"
+RECENT_SWEEPS = f"{SWEEPS} WHERE state NOT IN ('done', 'failed', 'cancelled') OR id IN (SELECT id FROM sweeps{RECENT})"
 MONTH = f" WHERE ended_at > {time.time() - 30 * 86400}"
 TUNINGS = f"{LEASES} WHERE kind = 'tune'"
 STUDY = (
@@ -55,14 +58,14 @@ SAMPLES = ("SELECT * FROM samples",)
 TUNING = ("SELECT * FROM leases WHERE name = 'tuned'",)
 
 COMMANDS = {
-    "status": (SWEEPS + RECENT, TUNINGS + RECENT),
+    "status": (RECENT_SWEEPS, TUNINGS + RECENT),
     "status study": STUDY[:1],
     "status --all": (SWEEPS, TUNINGS),
     "status --json": (SWEEPS,),
     "status --user user7": (SWEEPS, TUNINGS),
     "status --leases": (LEASES + RECENT,),
     "status --leases --json": (LEASES,),
-    "watch": (SWEEPS + RECENT,),
+    "watch": (RECENT_SWEEPS,),
     "wait study": STUDY[:1],
     "logs {card}": CARD,
     "savings": (LEASES,),
@@ -81,7 +84,7 @@ COMMANDS = {
 }
 THROUGH_THE_DAEMON = ("status", "status --json", "savings", "best study", "export {card} --what samples")
 ROUTES = {
-    "sweeps?limit=20": (SWEEPS + RECENT,),
+    "sweeps?limit=20": (RECENT_SWEEPS,),
     "sweeps?whole=1": (SWEEPS,),
     "sweeps/study/study": STUDY[:1],
     "sweeps/{card}/record": CARD,
@@ -92,7 +95,7 @@ ROUTES = {
     "leases/l0000000000": TUNING,
 }
 PAGES = {
-    "": (SWEEPS + RECENT, LEASES + RECENT, LEASES + MONTH),
+    "": (RECENT_SWEEPS, LEASES + RECENT, LEASES + MONTH),
     "history": (SWEEPS, LEASES),
     "history?q=user7": (SWEEPS, LEASES),
     "savings": (LEASES,),

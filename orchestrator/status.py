@@ -92,12 +92,14 @@ class Status:
     def of(cls, sweep: Sweep) -> Self:
         provenance = sweep.provenance
         indices = provenance.get("gpu_indices") or [gpu["index"] for gpu in provenance.get("gpus", ())]
-        listed = {
-            "tags": provenance.get("tags") or [],
-            "gpu_indices": indices,
-            "recurs_at": provenance.get("recurs_at"),
-        }
-        return cls.from_json(sweep.status() | listed)
+        return cls(
+            *(sweep.id, sweep.name, State(sweep.state), sweep.reason, sweep.origin, sweep.owner, sweep.host),
+            *(sweep.gpu_uuid, sweep.gpu_name, sweep.driver, sweep.seed, sweep.runs_planned, sweep.runs_done),
+            *(sweep.created_at, sweep.ended_at, sweep.simulated),
+            tags=provenance.get("tags") or [],
+            gpu_indices=indices,
+            recurs_at=provenance.get("recurs_at"),
+        )
 
     @classmethod
     def from_json(cls, data: Json) -> Self:

@@ -6,7 +6,7 @@ from orchestrator.leases.packed import JSON_FIELDS, LEASE_FIELDS, PackedLease
 from orchestrator.leases.records import LeaseRecord, Selection
 from orchestrator.store.database import Database
 from orchestrator.store.schema import leases
-from orchestrator.store.store import put_row, storable_text
+from orchestrator.store.store import put_row, starts_with, storable_text
 
 
 def put_lease(database: Database, lease: LeaseRecord) -> None:
@@ -21,7 +21,7 @@ def packed_leases(database: Database, selection: Selection) -> list[PackedLease]
     columns = (stored if selection.id else stored | {"details": sa.literal("{}")}).values()
     query = sa.select(*columns).order_by(leases.c.created_at.desc(), leases.c.id.desc()).limit(selection.limit)
     if selection.id is not None:
-        query = query.where(leases.c.id.startswith(storable_text(selection.id), autoescape=True))
+        query = query.where(starts_with(leases.c.id, storable_text(selection.id)))
     for name in ("name", "kind", "owner"):
         if (wanted := getattr(selection, name)) is not None:
             query = query.where(leases.c[name] == storable_text(wanted))

@@ -24,6 +24,7 @@ from orchestrator.results.loaded import Results, our_active_columns, run_columns
 if TYPE_CHECKING:
     import pyarrow as pa
 
+FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 ROWS_ON_A_PAGE = 50
 MOST_LATEX_ROWS = 2000
 """pdflatex holds a whole `tabular` in its memory."""
@@ -35,7 +36,7 @@ class Export:
     columns: list[str]
     rows: Iterable[Json]
     tables: "Iterator[pa.Table] | None" = None
-    """Samples come as Arrow's tables, since there are millions. `rows` reads the same, so only one of the two can be."""
+    """Samples come as Arrow's tables, since there are millions. `rows` draws on them, so read one or the other."""
 
 
 def _sample_tables(subject: Subject, label: str | None) -> "Iterator[pa.Table]":
@@ -66,7 +67,7 @@ def export_of(results: Results, what: str, failed_too: bool = False) -> Export:
         unit = unit_of_work(results.sweep)
         rows = [row | {"work_unit": row.get("work_unit", unit)} for row in results.points]
         names = dict.fromkeys(name for row in rows for name in row)
-        ours = our_active_columns(results.sweep, results.attempts)
+        ours = our_active_columns(results.sweep, ())
         return Export([*(name for name in names if name not in ours), *ours] if rows else ["sweep"], rows)
     rows = results.run_rows(failed_too)
     return Export(list(rows[0]) if rows else run_columns(results.sweep, results.attempts), rows)
@@ -80,9 +81,11 @@ def _text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def _csv_cell(value: Any) -> str:
+def _csv_cell(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula; a leading apostrophe keeps it text."""
-    return "'" + value if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else _text(value)
+    if value is None or type(value) is int:
+        return value  # the writer spells these itself, several times faster
+    return "'" + value if isinstance(value, str) and FORMULA.match(value) else _text(value)
 
 
 def _markdown_cell(value: Any) -> str:

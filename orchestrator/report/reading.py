@@ -41,7 +41,7 @@ def projection_of(recommendation: Recommendation, use: YearlyUse) -> Projection:
 def fleet_in(results: Results) -> Fleet | None:
     """None unless it has cards that can be compared."""
     with contextlib.suppress(InputError):
-        return fleet_of(results.cards())
+        return fleet_of(results.baseline_cards())
     return None
 
 

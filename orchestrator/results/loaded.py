@@ -1,6 +1,6 @@
 """A sweep's or a study's results, and the rows that exports and notebooks get of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
@@ -136,6 +136,10 @@ class Results:
         """Each sweep with its runs."""
         yield self.sweep, self._runs
 
+    def baseline_cards(self) -> Iterable[tuple[Sweep, list[Run]]]:
+        """Each sweep with at least its runs at the baseline, which are kept from any earlier reading."""
+        return self.cards()
+
     @cached_property
     def attempts(self) -> list[Run]:
         return [run for _, runs in self.cards() for run in runs]
@@ -227,6 +231,7 @@ class Study(Results):
             raise no_such_sweep(ids[-1])
         self.sweep = self.sweeps[-1]
         self._digest: Digest | None = None
+        self._baselines: list[tuple[Sweep, list[Run]]] = []
 
     def _batches(self) -> Iterator[list[Sweep]]:
         batch: list[Sweep] = []
@@ -238,12 +243,21 @@ class Study(Results):
         if batch:
             yield batch
 
+    def _runs_of(self, batch: list[Sweep]) -> list[tuple[Sweep, list[Run]]]:
+        runs: dict[str, list[Run]] = {sweep.id: [] for sweep in batch}
+        for sweep_id, run in self.source.runs_of(list(runs)):
+            runs[sweep_id].append(finite_run(run))
+        return [(sweep, runs[sweep.id]) for sweep in batch]
+
     def cards(self) -> Iterator[tuple[Sweep, list[Run]]]:
-        for batch in self._batches():
-            runs: dict[str, list[Run]] = {sweep.id: [] for sweep in batch}
-            for sweep_id, run in self.source.runs_of(list(runs)):
-                runs[sweep_id].append(finite_run(run))
-            yield from ((sweep, runs.pop(sweep.id)) for sweep in batch)
+        baselines = []
+        for batch in self.source.read_ahead(self._runs_of, self._batches()):
+            baselines += [(sweep, [run for run in runs if run.baseline]) for sweep, runs in batch]
+            yield from batch
+        self._baselines = baselines
+
+    def baseline_cards(self) -> Iterable[tuple[Sweep, list[Run]]]:
+        return self._baselines or self.cards()
 
     def _digested(self) -> Digest:
         self._digest = self._digest or Digest(self.cards())

@@ -1,8 +1,10 @@
 """Reading results from wherever the results service is, and finding the study that an id or a name means."""
 
+import itertools
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.errors import NotFoundError, SweepctlWarning, UnavailableError
 from orchestrator.paths import Home
@@ -11,6 +13,9 @@ from orchestrator.status import Listed, Status
 from orchestrator.store import packed
 from orchestrator.transport import Client, InProcess, Route, Transport, transports
 from orchestrator.users import caller_name
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class LogChunk(NamedTuple):
@@ -40,6 +45,15 @@ class Source:
     def daemon(self) -> Client | None:
         """The daemon that keeps these results. Whatever changes them must be sent there too."""
         return self.transport if isinstance(self.transport, Client) else None
+
+    def read_ahead(self, read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        """As `map`. A daemon is asked for the next while the caller works; a thread of our own would only slow both."""
+        if self.daemon is None:
+            yield from map(read, items)
+            return
+        with ThreadPoolExecutor(1, thread_name_prefix="read-ahead") as reader:
+            asked = itertools.chain((reader.submit(read, item) for item in items), [Future[R]()])
+            yield from (answer.result() for answer, _ in itertools.pairwise(asked))
 
     def statuses(self, limit: int) -> list[Status]:
         """The last `limit` sweeps, or with 0 all, and every unfinished one."""

@@ -1,5 +1,6 @@
 """Reading and writing sweeps, runs and samples."""
 
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -21,7 +22,7 @@ from orchestrator.store.schema import runs, samples, sweeps
 PAGE = 2000
 LONGEST_INDEXED_KEY = 2000
 """Postgres refuses an index entry of over 2,704 bytes."""
-BRIEF = [column for column in sweeps.c if column.name not in ("spec", "provenance")]
+BRIEF = [sweeps.c[field.name] for field in dataclasses.fields(Sweep) if field.name not in ("spec", "provenance")]
 LISTED = ("study", "tags", "gpu_indices", "labelled_at", "recurs_at")
 """The keys of a sweep's provenance that a listing has. The rest is bulky."""
 ESCAPE, MASKED_ESCAPE = "\\u", "\\b~u"
@@ -94,33 +95,40 @@ def _among(column: sa.Column[str], sweep_ids: Sequence[str]) -> sa.ColumnElement
     return column.in_([storable_text(sweep_id) for sweep_id in sweep_ids])
 
 
-def listed(connection: sa.Connection, key: str) -> sa.ColumnElement[str]:
-    """One key of a sweep's provenance, as JSON text in which ESCAPE is masked.
+def _masked_provenance(connection: sa.Connection) -> sa.ColumnElement[Any]:
+    """A sweep's provenance as a document in which ESCAPE is masked.
 
     To find any key, Postgres decodes every escape of the document. It refuses a NUL, half a surrogate pair, and what
     its own encoding lacks, so one user's odd file name would break every listing.
     """
     masked = sa.func.replace(sa.cast(sweeps.c.provenance, sa.Text), ESCAPE, MASKED_ESCAPE)
-    document = sa.type_coerce(masked, sa.JSON) if connection.dialect.name == "sqlite" else sa.cast(masked, sa.JSON)
-    return sa.cast(document[key], sa.Text)
+    return sa.type_coerce(masked, sa.JSON) if connection.dialect.name == "sqlite" else sa.cast(masked, sa.JSON)
+
+
+def _listed(connection: sa.Connection) -> sa.ColumnElement[str]:
+    """The values of LISTED as the text of one JSON array. Either way the document is parsed only once."""
+    document = _masked_provenance(connection)
+    if connection.dialect.name == "sqlite":
+        return sa.func.json_extract(document, *(f"$.{key}" for key in LISTED), type_=sa.Text)
+    keys = sa.func.json_to_record(document).table_valued(*(sa.column(key, sa.JSON) for key in LISTED))
+    values = keys.render_derived(with_types=True).c
+    return sa.select(sa.cast(sa.func.json_build_array(*values), sa.Text)).correlate(sweeps).scalar_subquery()
 
 
 def briefs(connection: sa.Connection, *conditions: sa.ColumnElement[bool], limit: int | None = None) -> list[Sweep]:
     """Newest first, with no spec and only the LISTED provenance."""
-    query = sa.select(*BRIEF, *(listed(connection, key) for key in LISTED)).where(*conditions)
-    names = [column.name for column in BRIEF]
-    found = []
-    for row in connection.execute(query.order_by(sweeps.c.created_at.desc()).limit(limit)):
-        values = json.loads(
-            f"[{','.join(text or 'null' for text in row[len(names) :])}]".replace(MASKED_ESCAPE, ESCAPE)
-        )
-        found.append(
-            Sweep(
-                **dict(zip(names, row, strict=False)),
-                provenance=cast(Provenance, dict(zip(LISTED, values, strict=True))),
-            )
-        )
-    return found
+    query = sa.select(_listed(connection), *BRIEF).where(*conditions)
+    rows = connection.execute(query.order_by(sweeps.c.created_at.desc()).limit(limit)).all()
+    listed = json.loads(f"[{','.join(row[0] for row in rows)}]".replace(MASKED_ESCAPE, ESCAPE))
+    return [
+        Sweep(*row[1:], provenance=cast(Provenance, dict(zip(LISTED, values, strict=True))))  # type: ignore[misc]
+        for row, values in zip(rows, listed, strict=True)
+    ]
+
+
+def starts_with(ids: sa.ColumnElement[str], start: str) -> sa.ColumnElement[bool]:
+    """For ids of small letters and digits. The range lets the index serve, which a pattern alone does not."""
+    return ids.between(start, start + "z" * 12) & ids.startswith(start, autoescape=True)
 
 
 def with_labels(spec: StoredSpec, provenance: Provenance, labels: Labelled) -> Json:
@@ -135,11 +143,13 @@ def _candidates(connection: sa.Connection, reference: str, caller: str) -> list[
     named = sweeps.c.name == reference
     for newest in briefs(connection, named, sweeps.c.owner == caller, limit=1) or briefs(connection, named, limit=1):
         if study := newest.provenance["study"]:
-            of_study = listed(connection, "study") == json.dumps(study).replace(ESCAPE, MASKED_ESCAPE)
+            of_study = sa.cast(_masked_provenance(connection)["study"], sa.Text) == json.dumps(study).replace(
+                ESCAPE, MASKED_ESCAPE
+            )
             return briefs(connection, named, sweeps.c.owner == newest.owner, of_study)
         return briefs(connection, named, sweeps.c.created_at > newest.created_at - lookup.ONE_SUBMISSION_S)
     if lookup.ID_PREFIX.fullmatch(reference):
-        return briefs(connection, sweeps.c.id.startswith(reference), limit=2)
+        return briefs(connection, starts_with(sweeps.c.id, reference), limit=2)
     return []
 
 
