@@ -90,7 +90,7 @@ def ask_until(port, end_s):
 
 def own_cpu_s(wrapper):
     """Of the wrapper and its watcher, without the job."""
-    ours = [wrapper, *(child for child in wrapper.children() if "tuned_lease" in " ".join(child.cmdline()))]
+    ours = [wrapper, *(child for child in wrapper.children() if "tuning.watcher" in " ".join(child.cmdline()))]
     return sum(time.clock_gettime(~process.pid << 3 | 2) for process in ours)
 
 

@@ -156,7 +156,7 @@ class Trial:
                 raise RuntimeError("the tuner observed nothing")
             time.sleep(0.1)
         wrapper = psutil.Process(self._tuner.pid)
-        (watcher,) = (child for child in wrapper.children() if "tuned_lease" in " ".join(child.cmdline()))
+        (watcher,) = (child for child in wrapper.children() if "tuning.watcher" in " ".join(child.cmdline()))
         print(go_s := time.monotonic(), file=self._job.stdin, flush=True)
         sleep_until(begin_s := go_s + WARM_UP_S)
         cpu_s = sum(sum(one.cpu_times()[:2]) for one in (wrapper, watcher))

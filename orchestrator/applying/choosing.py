@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from orchestrator.answers.goal_changes import GoalChanges
 from orchestrator.errors import InputError
 from orchestrator.hardware import GpuInfo
+from orchestrator.leases.estimate import Expectation
 from orchestrator.leases.finding import find
 from orchestrator.leases.records import Asked, LeaseKind, LeaseRecord, asked_for
-from orchestrator.leases.saving import Expectation
 from orchestrator.results.sources import FoundStudy
 
 

@@ -15,8 +15,8 @@ from orchestrator.hardware import GpuInfo
 from orchestrator.job.wrapper import Environment, Figures, WatcherReady, Wrapper, serve
 from orchestrator.leases import leasing
 from orchestrator.leases.borrower import KeptLease
+from orchestrator.leases.estimate import Saving, estimate
 from orchestrator.leases.records import SAVED_ON, Account, Grant, Terms
-from orchestrator.leases.saving import Saving, estimate
 from orchestrator.meter.watch import BackgroundWatch, used_since
 from orchestrator.records import Setting, Sum
 

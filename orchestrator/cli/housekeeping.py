@@ -117,7 +117,8 @@ def _delete_tuning(lease: LeaseRecord, yes: bool, as_json: bool) -> NoReturn:
     label = f"{lease.name} ({lease.id})"
 
     def ask() -> bool:
-        output.warn(f"This deletes {lease.owner}'s tuning {label} for good, and takes it out of `savings`.", "")
+        counted = "" if lease.simulated else ", and takes it out of `savings`"
+        output.warn(f"This deletes {lease.owner}'s tuning {label} for good{counted}.", "")
         return _agreed()
 
     gone = leasing.delete_tuning(lease, lambda: yes or ask())

@@ -168,4 +168,6 @@ def savings(
     elif found.totals.overall.leases:
         _print_savings(found)
     else:
-        output.say("No lease is on record for that. `sweepctl exec --best` and `sweepctl tune` make them.")
+        output.say(
+            "No lease of a real GPU is on record for that. `sweepctl exec --best` and `sweepctl tune` make them."
+        )

@@ -147,7 +147,9 @@ def wait(
     """
     timeout_s = output.parsed("--timeout", units.seconds, timeout)
     study = listing.Followed(sweep, find_study(sweep))
-    ended = study.wait(timeout_s)
+    ended = study.wait(
+        timeout_s, lambda paused: output.warn(f"{paused.label} is paused; waiting for a `sweepctl resume`.", "")
+    )
     statuses = study.statuses()
     if not ended:
         raise SweepctlError(f"Gave up waiting after {timeout}. " + "\n".join(map(progress_line, statuses)))

@@ -162,7 +162,7 @@ class BorrowedSweeps:
                     self._supervisor.stop(attendance.ticket, state)
 
     async def _lend(self, tickets: list[Ticket], caller: Caller, warnings: list[str]) -> Json:
-        """All of them, or with a refusal none."""
+        """If one of them is refused, none starts."""
         open_ones = [ticket for ticket in tickets if ticket.state not in FINAL]
         for ticket in open_ones:
             self._check(ticket, caller)

@@ -1,4 +1,4 @@
-"""The one `find`: what an id or a name means, whether that is a study, a lease or a tuning."""
+"""What an id or a name means, whether that is a study, a lease or a tuning."""
 
 from orchestrator.errors import InputError, NotFoundError
 from orchestrator.leases.leasing import own_in_force, recorded_leases

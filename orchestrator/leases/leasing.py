@@ -128,7 +128,7 @@ def kept_lease(terms: Terms, gpus: Sequence[GpuInfo], tell: Callable[[str], None
 
 
 def numbered(refusal: InputError, gpus: Sequence[GpuInfo]) -> InputError:
-    """A lender knows GPUs by their UUIDs, and the user by their numbers. The refusal of one may not be that of all."""
+    """A lender knows GPUs by their UUIDs, and the user by their numbers. The other GPUs may still be free."""
     refused = next((gpu for gpu in gpus if gpu.uuid == refusal.gpu), None)
     if refused is None:
         return refusal

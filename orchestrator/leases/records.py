@@ -140,7 +140,7 @@ class LenderReadings:
     highest_j: float = 0.0
     """What the GPUs would have used at their highest limits."""
     baseline: Json = field(default_factory=dict)
-    """The first GPU as it was found, as `saving.Baseline` has it."""
+    """The first GPU as it was found, as `gpu.standing.Baseline` has it."""
 
     def plus(self, later: "LenderReadings") -> "LenderReadings":
         energy_j = Counter(self.energy_j) + Counter(later.energy_j)

@@ -17,7 +17,7 @@ from orchestrator.users import user_name
 LARGEST_LIMIT = 2**31 - 1
 QUICK_S = 1.0
 TIMEOUT_S = 30.0
-MOST_WHOLE = 2
+MOST_WITH_DETAILS = 2
 """Of the records with their details that one request gets: enough to show that the start of an id is ambiguous."""
 
 
@@ -35,7 +35,7 @@ async def flush_lease_spool(spool: LeaseSpool, archive: Archive) -> None:
 
 
 def check_tuning_deletable(lease: LeaseRecord, uid: int) -> None:
-    """Only its record is at stake, so the owner recorded there will do."""
+    """Deleting it touches no GPU, so the owner in its record is trusted."""
     label = f"{lease.name} ({lease.id})"
     if lease.kind != LeaseKind.TUNE:
         raise InputError(f"{label} is no tuning. The records of other leases are kept.")
@@ -91,7 +91,7 @@ class LeasesService:
         """One page of the listing."""
         selection = _selection(request)
         return await self._page(
-            replace(selection, limit=min(selection.limit or PAGE, MOST_WHOLE if selection.id else PAGE))
+            replace(selection, limit=min(selection.limit or PAGE, MOST_WITH_DETAILS if selection.id else PAGE))
         )
 
     async def listing(self, request: Request) -> list[Json] | Pages:
@@ -111,7 +111,7 @@ class LeasesService:
 
     async def _named(self, request: Request) -> LeaseRecord:
         start = request.path["id"]
-        found = unpack(await self._page(Selection(id=start, limit=MOST_WHOLE)))
+        found = unpack(await self._page(Selection(id=start, limit=MOST_WITH_DETAILS)))
         if not found:
             raise NotFoundError(f"There is no lease {start[:40]}.")
         if len(found) > 1:

@@ -150,10 +150,14 @@ class Followed:
     def statuses(self) -> list[Status]:
         return [status for _, status in with_retries(self._look)]
 
-    def wait(self, timeout_s: float | None) -> bool:
+    def wait(self, timeout_s: float | None, on_pause: Callable[[Status], None]) -> bool:
         """Block until every sweep has ended, or is paused for good. False if the time ran out first."""
-        deadline_s = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
-        while not all(_has_stopped(*sweep) for sweep in with_retries(self._look)):
+        deadline_s, told = time.monotonic() + (math.inf if timeout_s is None else timeout_s), set()
+        while going_on := [status for source, status in with_retries(self._look) if not _has_stopped(source, status)]:
+            for status in going_on:
+                if status.state == State.PAUSED and status.id not in told:
+                    told.add(status.id)
+                    on_pause(status)
             if time.monotonic() > deadline_s:
                 return False
             time.sleep(POLL_S * math.sqrt(len(self._ids)))  # a large study costs more to ask about

@@ -194,7 +194,7 @@ class ResultsService:
         return await self.archive.ask(self.archive.store.samples_page, run_id, (gpu, request.number("t_us", 0)))
 
     async def _id_with_own_files(self, request: Request) -> str:
-        """Whoever could open the home's files needs no ticket to read them."""
+        """A caller who could open the home's files directly is not checked against a ticket."""
         sweep = (await self._find(request))[-1]
         if request.caller.has_our_rights and lookup.ID.fullmatch(sweep.id) and not Status.of(sweep).elsewhere:
             return sweep.id

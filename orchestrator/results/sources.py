@@ -151,7 +151,7 @@ def warn_if_anothers(reference: str, study: FoundStudy) -> None:
 
 
 def check_is_meant(reference: str, found: Listed) -> None:
-    """Anyone can take any name, and their answer may be for quite another job."""
+    """Refuse another user's result that was chosen by name, since it may be for quite another job."""
     if _is_anothers_name(reference, found):
         raise NotFoundError(
             f"--best: you have nothing named {reference!r}. To apply {found.owner}'s, give its id: {found.id}."

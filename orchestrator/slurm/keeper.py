@@ -3,8 +3,10 @@
 import contextlib
 import os
 import queue
+import re
 import signal
 import time
+from pathlib import Path
 
 from orchestrator.applying.choosing import Choice
 from orchestrator.applying.metered_lease import LOOK_S, MeteredLease
@@ -18,8 +20,18 @@ from orchestrator.spec import gate
 from orchestrator.spec.policy import knob_values, load_config
 from orchestrator.spec.settings import in_flags, one_setting
 
+IN_A_STEP = re.compile(r"/step_\w+")
 ASK_SLURM_S = 300.0
 """Only a job whose epilog never runs needs this, so the controller is asked seldom."""
+
+
+def leave_the_jobs_cgroups(listing: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> None:
+    """With PrologFlags=RunInJob the prolog runs in a step of the job, and Slurm kills all that it leaves there."""
+    for line in listing.read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if IN_A_STEP.search(group):
+            with contextlib.suppress(OSError):  # the job then loses its setting, and the holder puts the GPU back
+                (root / controllers.removeprefix("name=") / "cgroup.procs").write_text(str(os.getpid()))
 
 
 def _lease_for(files: JobFiles) -> MeteredLease:
@@ -53,6 +65,7 @@ def _keep(lease: MeteredLease, job: str, stops: "queue.SimpleQueue[int]") -> Non
 
 def main() -> None:
     """A line on standard output lets the prolog, and so the job, go on."""
+    leave_the_jobs_cgroups()
     files = JobFiles()
     stops: queue.SimpleQueue[int] = queue.SimpleQueue()
     signal.signal(signal.SIGTERM, lambda number, _: stops.put(number))

@@ -12,7 +12,7 @@ from orchestrator.sweep.messages import LONGEST_TEXT
 Prose = Annotated[str, Field(max_length=2 * LONGEST_TEXT)]
 Word = Annotated[str, Field(max_length=200)]
 Clock = Annotated[StrictInt, Field(ge=0, le=100_000)]
-LETTERS_IN_A_PIECE = 128 << 10
+PIECE_CHARACTERS = 128 << 10
 """JSON takes up to 12 bytes for a letter, and a request may have 2 MiB."""
 
 

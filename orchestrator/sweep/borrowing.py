@@ -15,7 +15,7 @@ from orchestrator.spec.building import check_programs, with_usable_gpus
 from orchestrator.spec.model import Spec
 from orchestrator.spec.policy import Config, Site
 from orchestrator.store.tickets import Ticket
-from orchestrator.sweep.borrowed_reports import LETTERS_IN_A_PIECE, FoundCard, LiveStatus, StoredStatus
+from orchestrator.sweep.borrowed_reports import PIECE_CHARACTERS, FoundCard, LiveStatus, StoredStatus
 from orchestrator.sweep.caller import context
 from orchestrator.sweep.scheduling.foreground import Foreground
 from orchestrator.sweep.scheduling.queue import Queue
@@ -36,14 +36,14 @@ class DaemonOffer(NamedTuple):
     client: Client
     allows_leases: bool
 
-    def suits(self, spec: Spec) -> bool:
+    def can_lend_all_for(self, spec: Spec) -> bool:
         """Whether all that the sweep needs can be borrowed."""
         needs_site_sensor = any(not sensor.command for sensor in spec.sensors.values())
         return not needs_site_sensor and (self.allows_leases or not _needs_setters(spec))
 
-    def is_for(self, spec: Spec) -> bool:
+    def should_lend_for(self, spec: Spec) -> bool:
         """A sweep that changes no setting can do without, and keeps to its caller's own sensors and database."""
-        return _needs_setters(spec) or (self.suits(spec) and not os.environ.get("SWEEPCTL_DATABASE_URL"))
+        return _needs_setters(spec) or (self.can_lend_all_for(spec) and not os.environ.get("SWEEPCTL_DATABASE_URL"))
 
 
 def _daemon_with_more_rights(home: Home) -> Client | None:
@@ -62,7 +62,7 @@ def find_lender(home: Home) -> DaemonOffer | None:
 def needs_daemons_queue(spec: Spec) -> bool:
     """Whether a sweep can run neither on the caller's own rights nor on those that they can borrow."""
     lender = find_lender(Home.find())
-    return not lender.suits(spec) if lender else _daemon_with_more_rights(Home.find()) is not None
+    return not lender.can_lend_all_for(spec) if lender else _daemon_with_more_rights(Home.find()) is not None
 
 
 class _ReportingQueue(Queue):
@@ -88,7 +88,7 @@ class _ReportingQueue(Queue):
         try:
             with self.home.log(sweep_id).open("rb") as file:
                 file.seek(sent_bytes if sent_bytes <= file.seek(0, os.SEEK_END) else 0)  # it was rotated
-                return file.read(LETTERS_IN_A_PIECE), file.tell()
+                return file.read(PIECE_CHARACTERS), file.tell()
         except OSError:
             return b"", sent_bytes
 
@@ -99,7 +99,7 @@ class _ReportingQueue(Queue):
             report = body | {"log": text.decode(errors="replace")}
             answer = self._client.call("borrowed", sweep_id, "report", body=report, timeout_s=REPORT_TIMEOUT_S)
             self._log_sent_bytes[sweep_id] = end
-            if len(text) < LETTERS_IN_A_PIECE:
+            if len(text) < PIECE_CHARACTERS:
                 wanted: str | None = answer["wanted"]
                 return wanted
 

@@ -19,7 +19,7 @@ from orchestrator.paths import Home
 from orchestrator.records import Json, Run, Sample, Setting
 from orchestrator.results.sources import Source
 from orchestrator.spec.model import Spec
-from orchestrator.sweep.borrowed_reports import LETTERS_IN_A_PIECE
+from orchestrator.sweep.borrowed_reports import PIECE_CHARACTERS
 from orchestrator.sweep.channel import BEAT_S, Channel, Interrupted
 from orchestrator.sweep.measuring import runner
 from orchestrator.sweep.measuring.measurer import run_name
@@ -86,7 +86,7 @@ class DaemonSink:
         path = self._home.output(sweep_id, name)
         with path.open() as file:
             path.unlink()
-            for number, text in enumerate(iter(lambda: file.read(LETTERS_IN_A_PIECE), "")):
+            for number, text in enumerate(iter(lambda: file.read(PIECE_CHARACTERS), "")):
                 self._post(sweep_id, "outputs", {"name": name, "first": number == 0, "text": text})
 
 

@@ -16,7 +16,7 @@ def _is_unicode(text: str) -> bool:
 
 
 def context(**more: Any) -> Json:
-    """Where and how workloads are to run for us, as `service.Context` takes it. Who we are, the kernel says."""
+    """Where and how workloads are to run for us, as `service.Context` takes it. The socket tells who we are."""
     from orchestrator.processes import Identity
 
     caller = Identity.of_caller()
@@ -43,7 +43,7 @@ class StudyOutcome:
     source: Source
     """Where its results are."""
     ran_here: bool = False
-    """Otherwise it lacks nothing, or goes on in the daemon."""
+    """False if it was complete already, or goes on in the daemon."""
     refused: bool = False
     signal: int | None = None
     """The signal that interrupted it, if one did."""

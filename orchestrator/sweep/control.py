@@ -145,7 +145,10 @@ def label(reference: str, name: str | None = None, add: Sequence[str] = (), remo
     from orchestrator.results.housekeeping import Labels
     from orchestrator.validation import validate
 
-    body = validate(Labels, {"name": name, "add": list(add), "remove": list(remove)}, "The change").model_dump()
+    typed_as = {f"{key}.{at}": "tag" for key in ("add", "remove") for at in range(len(add) + len(remove))}
+    body = validate(
+        Labels, {"name": name, "add": list(add), "remove": list(remove)}, "The change", typed_as
+    ).model_dump()
     return _statuses(
         _housekeeping(find_study(reference)).call("sweeps", reference, "labels", body=body, user=caller_name())
     )

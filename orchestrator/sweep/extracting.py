@@ -13,10 +13,10 @@ from orchestrator.results.loaded import Results
 from orchestrator.spec.model import WORK_METRICS, Spec
 from orchestrator.spec.workload import Workload
 from orchestrator.store.archive import own_store
-from orchestrator.sweep.extract import Output, counted_as, extract, recognised, with_tokens
 from orchestrator.sweep.measuring import verdict
 from orchestrator.sweep.measuring.measurer import run_name
 from orchestrator.sweep.measuring.verdict import METRIC_FLAGS, judge_metrics
+from orchestrator.sweep.metrics import Output, counted_as, extract, recognised, with_tokens
 
 _CORRECTABLE_KEYS = ("metrics", "work", "rate", "valid_if")
 

@@ -103,7 +103,7 @@ def _as_run_would_find(gpus: list[GpuInfo], spec: Spec) -> list[GpuInfo]:
     from orchestrator.sweep import borrowing
 
     lender = borrowing.find_lender(Home.find())
-    if lender is None or not lender.suits(spec):
+    if lender is None or not lender.can_lend_all_for(spec):
         return gpus
     return [replace(gpu, refusal=None) if gpu.refusal == NEEDS_ROOT else gpu for gpu in gpus]
 

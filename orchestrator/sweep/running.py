@@ -133,7 +133,7 @@ def run_spec(
     """With a `key`, the sweeps that an earlier call with that key began are resumed."""
     observer = observer or Observer()
     lender = None if simulate else borrowing.find_lender(Home.find())
-    if lender is not None and lender.is_for(spec):
+    if lender is not None and lender.should_lend_for(spec):
         return _supervise_borrowed(borrowing.begin(lender.client, spec, observer.warn, key, study_id), observer)
     return run_on_own_rights(spec, simulate, observer, key, study_id)
 

@@ -79,7 +79,7 @@ class Supervision(Protocol):
         """Do work whose time and memory a user's spec decides."""
 
     async def start(self, tickets: list[Ticket], tie: ProcessId | None) -> None:
-        """All of them, or with a refusal none."""
+        """If one of them is refused, none starts."""
 
     async def stop(self, tickets: list[Ticket], state: State) -> None: ...
 
@@ -140,7 +140,7 @@ class SweepsService:
         return await self._answer(request.caller, tickets)
 
     async def go_on(self, tickets: list[Ticket], caller: Caller, context: Context, fresh_env: bool = False) -> None:
-        """Resume all of them, or with a refusal none."""
+        """Resume these sweeps. If one is refused, none starts."""
         identity, supervision = context.identity(caller), self._supervision
         for ticket in tickets:
             check_resumable(ticket.label, ticket.state)
@@ -153,7 +153,7 @@ class SweepsService:
         await supervision.start(tickets, context.tie(caller))
 
     async def extend(self, request: Request) -> Json:
-        """All the study's sweeps on this node, or with a refusal none."""
+        """Extend the study's sweeps on this node. If one is refused, none changes."""
         archive, caller = self._archive, request.caller
         async with archive.user_locks[caller.uid]:
             asked = await request.body(_Extension)

@@ -7,9 +7,9 @@ from orchestrator.answers.goal_changes import GoalChanges
 from orchestrator.errors import InputError
 from orchestrator.gpu.standing import Baseline
 from orchestrator.hardware import GpuInfo
+from orchestrator.leases.estimate import Expectation
 from orchestrator.leases.leasing import lease_now, recorded_leases
 from orchestrator.leases.records import LeaseKind, LeaseRecord, LenderReadings, Selection
-from orchestrator.leases.saving import Expectation
 from orchestrator.meter.activity import Signal
 from orchestrator.records import Json, Setting
 from orchestrator.tuning.stored import Tuning, tuning_in
@@ -57,7 +57,7 @@ class StoredTuning:
         return outcome.setting if outcome.tuned is not None else self._within_limit(outcome.setting)
 
     def _within_limit(self, setting: Setting) -> Setting:
-        """Release 0.2 stored the longest phase's setting. Unless that is known to keep the limit, the bound does."""
+        """Release 0.2 stored the longest phase's setting. If that may pass the limit, give one that cannot."""
         outcome, limit_pct = self.tuning.outcome, self.tuning.max_slowdown_pct
         if outcome.signal in (Signal.WORK, Signal.DRAM, Signal.LATENCY) and all(
             phase.setting == setting and (phase.slowdown_pct or 0.0) <= limit_pct for phase in outcome.phases
@@ -87,7 +87,7 @@ def tuning_of(lease: LeaseRecord) -> StoredTuning:
 
 
 def earlier_tuning(name: str, gpu: GpuInfo) -> StoredTuning | None:
-    """The caller's newest of this name that learned something, on this model of card. A model's never serves a card."""
+    """The caller's newest of this name that learned something, on this model of card, and simulated only if it is."""
     for lease in recorded_leases(Selection(name=name, kind=LeaseKind.TUNE, owner=caller_name(), limit=MOST_EARLIER)):
         same_card = (lease.gpu_name, lease.origin) == (gpu.name, gpu.origin)
         if same_card and lease.account.saved_j is not None:

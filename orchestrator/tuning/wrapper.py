@@ -1,4 +1,4 @@
-"""`sweepctl tune`, as the wrapper sees it. Only bad flags keep the job from running. `tuned_lease` is the watcher."""
+"""`sweepctl tune`, as the wrapper sees it. Only bad flags keep the job from running. `watcher.py` does the tuning."""
 
 import contextlib
 import os

@@ -335,7 +335,7 @@ def kill_the_holder(chaos):
 
 
 def kill_the_tenants_watcher(chaos):
-    chaos.machine.kill(chaos.machine.processes("metered_lease") + chaos.machine.processes("tuned_lease"))
+    chaos.machine.kill(chaos.machine.processes("metered_lease") + chaos.machine.processes("tuning.watcher"))
     chaos.end_tenant()
     chaos.start_tenant()
 

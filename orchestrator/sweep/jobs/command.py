@@ -10,10 +10,10 @@ from orchestrator.job.lines import TimedLines, settled_matches
 from orchestrator.meter.marks import MOST_REGIONS
 from orchestrator.meter.trace import Window
 from orchestrator.spec.template import fill
-from orchestrator.sweep.extract import Output
 from orchestrator.sweep.jobs.host import JobHost, JobProcess, Launch, Values
 from orchestrator.sweep.jobs.job import Measured, RunRequest
 from orchestrator.sweep.jobs.user import Listener, UserJob
+from orchestrator.sweep.metrics import Output
 
 MOST_KEPT_BYTES = 32 << 20
 MOST_TIME_PER_WINDOW_TIME = 15

@@ -10,10 +10,10 @@ from orchestrator.job.progress import CountIncrease, ProgressCounter
 from orchestrator.meter.activity import UNITS_OF_WORK, Signal
 from orchestrator.meter.trace import Window
 from orchestrator.records import Run
-from orchestrator.sweep.extract import Output
 from orchestrator.sweep.jobs.host import UNMATCHED_AFTER_S, JobHost, JobProcess, Launch
 from orchestrator.sweep.jobs.job import Measured, RunRequest
 from orchestrator.sweep.jobs.user import Listener, UserJob
+from orchestrator.sweep.metrics import Output
 
 MOST_BROKEN_WINDOWS = 8
 """An evaluation or a new epoch breaks a window, and the next begins at once. So many in a row mean that none fits."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from orchestrator.errors import RunFailure
 from orchestrator.meter.trace import Window
 from orchestrator.records import Json, Params
-from orchestrator.sweep.extract import Output
+from orchestrator.sweep.metrics import Output
 
 
 class RunRequest(NamedTuple):

@@ -16,13 +16,13 @@ from orchestrator.processes import Identity
 from orchestrator.records import LAST_LINES, Run
 from orchestrator.spec.model import ExtraSensor, Spec
 from orchestrator.sweep.channel import Channel
-from orchestrator.sweep.extract import Counting, counted_as, extract, recognised, with_tokens
 from orchestrator.sweep.jobs.host import JobHost, JobProcess, Launch
 from orchestrator.sweep.jobs.job import Measured
 from orchestrator.sweep.measuring import verdict
 from orchestrator.sweep.measuring.setter import AppliedToGpu
 from orchestrator.sweep.measuring.verdict import judge_metrics
 from orchestrator.sweep.messages import Counted
+from orchestrator.sweep.metrics import Counting, counted_as, extract, recognised, with_tokens
 
 TIMEOUT_S = 10.0
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

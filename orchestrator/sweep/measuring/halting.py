@@ -1,4 +1,4 @@
-"""Ending a sweep early: when `search.within` is used up, or when it only wastes the night."""
+"""Ending a sweep early: when `search.within` is used up, or when its runs keep failing."""
 
 import contextlib
 import time

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from orchestrator.records import Run, Sample
-from orchestrator.sweep.extract import Output
+from orchestrator.sweep.metrics import Output
 from orchestrator.sweep.search.history import Step
 
 

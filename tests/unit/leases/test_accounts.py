@@ -7,8 +7,8 @@ import pytest
 
 from orchestrator.gpu.standing import Baseline
 from orchestrator.hardware import GpuInfo
+from orchestrator.leases.estimate import Expectation, estimate
 from orchestrator.leases.records import SAVED_ON, Account, LeaseKind, LeaseRecord, LenderReadings
-from orchestrator.leases.saving import Expectation, estimate
 from orchestrator.leases.savings import total_up
 from orchestrator.records import Origin, State, Sum
 

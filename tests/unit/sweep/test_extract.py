@@ -15,9 +15,9 @@ from orchestrator.job.lines import plain
 from orchestrator.job.numbers import Units
 from orchestrator.records import Run
 from orchestrator.spec.workload import Workload
-from orchestrator.sweep import extract as extracting
-from orchestrator.sweep.extract import Output, extract
+from orchestrator.sweep import metrics as extracting
 from orchestrator.sweep.measuring.verdict import judge_metrics
+from orchestrator.sweep.metrics import Output, extract
 
 
 def judged(text, metric, name="x", units=None, run=None, **keys):

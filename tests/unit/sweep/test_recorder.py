@@ -6,9 +6,9 @@ from orchestrator.paths import Home
 from orchestrator.records import Run, Sweep
 from orchestrator.store.store import Store
 from orchestrator.sweep.channel import Channel
-from orchestrator.sweep.extract import Output
 from orchestrator.sweep.measuring import recorder
 from orchestrator.sweep.measuring.result import Result
+from orchestrator.sweep.metrics import Output
 
 
 @pytest.mark.parametrize("bound", ["limit", "disk"])

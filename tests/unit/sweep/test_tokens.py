@@ -2,8 +2,8 @@ import pytest
 
 from orchestrator.job.numbers import Units
 from orchestrator.spec.workload import Workload
-from orchestrator.sweep import extract as tokens
-from orchestrator.sweep.extract import Output, extract
+from orchestrator.sweep import metrics
+from orchestrator.sweep.metrics import Output, extract
 
 JOB = Workload.model_validate({"command": "job"})
 OLLAMA = """total duration:       4.9s
@@ -30,11 +30,11 @@ common_perf_print:        eval time =    4800.00 ms /   500 runs   (    9.60 ms 
     ],
 )
 def test_one_answer_gives_its_rate_and_several_their_tokens(output, expected):
-    workload = tokens.with_tokens(JOB, tokens.recognised(JOB, output))
+    workload = metrics.with_tokens(JOB, metrics.recognised(JOB, output))
     assert extract(workload.metrics, [Output(output)], Units()).values == expected
     assert [workload.rate or workload.work] == list(expected)
 
 
 def test_a_spec_that_counts_its_own_work_is_left_alone():
     own = Workload.model_validate({"command": "job", "metrics": {"n": {"regex": "(1)"}}, "work": "n"})
-    assert tokens.recognised(own, OLLAMA) is None and tokens.recognised(JOB, "eval loss: 3") is None
+    assert metrics.recognised(own, OLLAMA) is None and metrics.recognised(JOB, "eval loss: 3") is None
