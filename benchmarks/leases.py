@@ -20,7 +20,7 @@ WATCH_S = 20
 SETTING = ("--gpus", "0", "--clock", "900", "--cap", "300")
 BEST = ("--gpus", "0", "--best", "test")
 ACCOUNTS_A_DAY = round(86400 / ACCOUNT_PERIOD_S)
-PROCESSES = {"watcher": "metered_lease", "holder": "scheduler.holder", "daemon": "cli daemon"}
+PROCESSES = {"watcher": "metered_lease", "holder": "leases.holder", "daemon": "cli daemon"}
 LAUNCHER = "import os, sys, pynvml; pynvml.nvmlInit(); os.execvp(sys.argv[1], sys.argv[1:])"
 HURRIED_HOLDER = """
 import sys

@@ -31,7 +31,7 @@ class LedgerEstimate(NamedTuple):
     systematic: float = 0.0
     """A standard error that repeats from one comparison to the next, and so does not average out."""
     believed: float = 0.0
-    """The standard error of the time that no comparison measured. The prior may be wrong about every phase alike, so it adds up too."""
+    """The standard error of the time that no comparison measured, which only the belief speaks for."""
     below: float = 0.0
     above: float = 0.0
     """How much lower and higher the truth may lie for reasons that are no noise, as it does under a bound."""

@@ -181,7 +181,7 @@ def test_the_prolog_gives_a_job_its_setting_and_the_epilog_returns_to_the_hold(m
     held = machine.controls()
     seen = json.loads(with_comment(slurm, user, "nightly sweepctl:clock=1.2GHz,cap=80%"))
     assert (seen["lock_mhz"], seen["limit_mw"]) == (1200, 400_000)
-    assert machine.controls() == held and machine.calls(1) == [] and machine.processes("slurm_keeper") == []
+    assert machine.controls() == held and machine.calls(1) == [] and machine.processes("slurm.keeper") == []
     if with_daemon:
         (lease,) = machine.client().call("leases")
         assert (lease["owner"], lease["state"]) == (pwd.getpwuid(NOBODY).pw_name, "done") and lease["energy_j"] > 0
