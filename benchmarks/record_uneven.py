@@ -1,4 +1,4 @@
-"""On a GPU, read-only: record uneven PyTorch jobs for `benchmarks.tuner.uneven` to replay.
+"""On a GPU, read-only: record uneven PyTorch jobs for `benchmarks.tuner.control held-out` to replay.
 
     python -m benchmarks.record_uneven FOLDER [KIND ...]
 

@@ -1,10 +1,12 @@
-"""The tuner on jobs whose truth is known, beside Zeus's procedure and a fixed cap of 70%.
+"""The tuner on jobs whose truth is known, beside the procedures of Zeus and GEEPAFS, and a fixed cap of 70%.
 
 `kept` is the share of jobs that ended no more than half a point past the limit, and `worst` the most by which any
 passed it. `of best` is the mean saving over that of the best fixed setting within the limit, found with hindsight,
 and `least` the lowest such share of any job that had 2% or more to save.
 `covered` is how often the 95% intervals of the slowdown and of the saving held the truth.
 `false` is how many jobs were said to have kept the limit, and ended more than half a point past it.
+GEEPAFS's best setting is chosen for each job with hindsight, among bounds from a fifth of the limit to twice it.
+`behind` is how many jobs it kept the limit on and saved more than sweepctl.
 The recorded jobs need the public table under SWEEPCTL_DATA.
 """
 
@@ -17,7 +19,7 @@ from typing import NamedTuple
 
 from benchmarks.common import show
 from benchmarks.tuner import hostile, jobs
-from benchmarks.tuner.peers import zeus
+from benchmarks.tuner.peers import geepafs, zeus
 from orchestrator.meter.activity import Signal
 from orchestrator.records import Setting
 from orchestrator.spec.model import Goal
@@ -29,6 +31,7 @@ GRACE_PCT = 0.5
 WORTHWHILE_PCT = 2.0
 FIXED_CAP = 0.7
 CAP_STEPS = 50
+GEEPAFS_BOUNDS = (2.0, 1.0, 0.6, 0.2)
 GOOD_SIGNALS = (Signal.WORK, Signal.DRAM)
 
 
@@ -40,6 +43,9 @@ class Suite(NamedTuple):
 
 
 SUITES = {
+    "uneven": Suite(jobs.uneven, peers=True),
+    "held-out": Suite(partial(jobs.uneven, stems=jobs.HELD_OUT), peers=True),
+    "overlapped": Suite(partial(jobs.uneven, stems=jobs.ROUGH + jobs.HELD_OUT, hidden=(0.0, 1.0)), peers=True),
     "recorded": Suite(jobs.recorded, peers=True),
     "simulated": Suite(jobs.simulated, peers=True),
     "counted": Suite(partial(jobs.simulated, counts=True)),
@@ -65,6 +71,19 @@ class Trial(NamedTuple):
     """Each method's true slowdown and saving."""
 
 
+def _geepafs(case, limit_pct):
+    """With the limit as its bound, and with the bound that saves most within the limit, or else passes it least."""
+    runs = {share: geepafs(case.make(), case.clocks_mhz, share * limit_pct) for share in GEEPAFS_BOUNDS}
+    results = {share: (job.slowdown_pct, job.saving_pct) for share, job in runs.items()}
+    kept = [result for result in results.values() if result[0] <= limit_pct + GRACE_PCT]
+    return results[1.0], max(kept, key=lambda result: result[1], default=min(results.values()))
+
+
+def _is_behind(one, limit_pct):
+    slowdown_pct, saving_pct = one.results.get("GEEPAFS at its best", (0.0, -100.0))
+    return slowdown_pct <= limit_pct + GRACE_PCT and saving_pct >= one.results["sweepctl"][1]
+
+
 def trial(suite, seed):
     case = suite.case(seed)
     low_w, high_w = case.limits_w
@@ -84,6 +103,8 @@ def trial(suite, seed):
     if suite.peers:
         peer = zeus(case, suite.limit_pct)
         results["Zeus"] = (peer.slowdown_pct, peer.saving_pct)
+        if suite.has_clocks:
+            results["GEEPAFS"], results["GEEPAFS at its best"] = _geepafs(case, suite.limit_pct)
         results["70% cap"] = at_fixed(job.stages, Setting(power_limit_w=FIXED_CAP * high_w))
     best_pct = 0.0 if isinstance(job, Server) else best_fixed_pct(job.stages, settings, suite.limit_pct)
     return Trial(case.name, best_pct, tuner.outcome(), results)
@@ -114,6 +135,7 @@ def row(label, trials, limit_pct, method="sweepctl"):
         "covered %": f"{_covered(trials, 0)} / {_covered(trials, 1)}" if ours else "",
         "shown kept %": f"{100 * fmean(one.outcome.limit_kept is True for one in trials):.0f}" if ours else "",
         "false": sum(bool(one.outcome.limit_kept) for one in past) if ours else "",
+        "behind": sum(_is_behind(one, limit_pct) for one in trials) if ours else "",
     }
 
 
@@ -135,9 +157,11 @@ def main():
     parser.add_argument("--seeds", type=int, default=500)
     parser.add_argument("--first-seed", type=int, default=10_000, help="the method was developed on seeds below this")
     parser.add_argument("--limit", type=float, help="the slowdown allowed, in percent")
+    parser.add_argument("--alone", action="store_true", help="leave out the peers")
     given = parser.parse_args()
     for name in given.suites or SUITES:
         suite = SUITES[name]._replace(limit_pct=given.limit or SUITES[name].limit_pct)
+        suite = suite._replace(peers=suite.peers and not given.alone)
         with ProcessPoolExecutor() as pool:
             seeds = range(given.first_seed, given.first_seed + given.seeds)
             report(name, suite, list(pool.map(partial(trial, suite), seeds)))

@@ -5,6 +5,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +13,15 @@ import numpy as np
 from benchmarks.common import DATA
 from orchestrator.gpu.device import Activity
 from orchestrator.gpu.simulated.cards import CARDS, Load
+from tests.support import replayed
 from tests.support.paced import Job, Response, Stage, idle, modelled
 
 HOUR_S = 3600
+ROUGH = [DATA / "rough" / name for name in ("accumulate", "finetune", "rollout")]
+HELD_OUT = [
+    Path(__file__).parents[1] / "recordings" / name for name in ("diffusion", "embedding", "recommender", "segmentation")
+]
+"""These were recorded by `benchmarks.record_uneven`, and played no part in developing the method."""
 SMOOTHING_MHZ = 60
 A100_LIMITS_W = (100, 400)
 """Of the SXM card. The recording has no caps, so one is taken to give the highest clock whose power fits."""
@@ -151,3 +158,13 @@ def short(seed):
     card = rng.choice(["h100", "a100", "v100"])
     stages = [Stage(idle(card), 1.0), Stage(some_work(rng, card)[0], 119.0)]
     return Case(card, lambda **more: Job(stages, seed, **more), CARDS[card].graphics_mhz, CARDS[card].limits_w)
+
+
+def uneven(seed, stems=ROUGH, hidden=(0.0, 0.0), baseline_s=HOUR_S, **fields):
+    """A real job's recording, with a response to the clock that is drawn for each seed."""
+    stem, rng = stems[seed % len(stems)], random.Random(f"uneven {seed}")
+    stages = replayed.stages_of(replayed.recording(stem), replayed.some_physics(rng, hidden), seed, baseline_s)
+    fields["switch_s"] = rng.uniform(0.01, 0.1)
+    return Case(
+        stem.name, lambda **more: replayed.replay(stages, seed, **fields | more), replayed.CLOCKS_MHZ, replayed.LIMITS_W
+    )

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -415,5 +416,8 @@ def at_fixed(stages, setting):
 
 def best_fixed_pct(stages, settings, limit_pct):
     """The greatest saving of any one setting within the limit."""
-    results = [at_fixed(stages, setting) for setting in (AS_FOUND, *settings)]
+    times_s = Counter()
+    for stage in stages:
+        times_s[stage.respond] += stage.baseline_s
+    results = [at_fixed([Stage(*kind) for kind in times_s.items()], setting) for setting in (AS_FOUND, *settings)]
     return max(saving for slowdown, saving in results if slowdown <= limit_pct)
