@@ -19,7 +19,8 @@ from tests.support.paced import Job, Response, Stage, idle, modelled
 HOUR_S = 3600
 ROUGH = [DATA / "rough" / name for name in ("accumulate", "finetune", "rollout")]
 HELD_OUT = [
-    Path(__file__).parents[1] / "recordings" / name for name in ("diffusion", "embedding", "recommender", "segmentation")
+    Path(__file__).parents[1] / "recordings" / name
+    for name in ("diffusion", "embedding", "recommender", "segmentation")
 ]
 """These were recorded by `benchmarks.record_uneven`, and played no part in developing the method."""
 SMOOTHING_MHZ = 60
