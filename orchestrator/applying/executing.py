@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 
 from orchestrator import units
 from orchestrator.answers.goal_changes import GoalChanges
@@ -41,6 +42,7 @@ class ExecOptions:
     kind: LeaseKind = LeaseKind.EXEC
     program: str = "job"
     """What names the lease if neither the user nor a sweep does."""
+    summary: Path | None = None
 
 
 @dataclass

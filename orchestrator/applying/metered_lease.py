@@ -12,6 +12,7 @@ from orchestrator.gpu.backend import backend_for
 from orchestrator.gpu.standing import Baseline
 from orchestrator.gpu.writes import UNENFORCED_RATIO
 from orchestrator.hardware import GpuInfo
+from orchestrator.job.summary import LiveSummary
 from orchestrator.job.wrapper import Environment, Figures, WatcherReady, Wrapper, serve
 from orchestrator.leases import leasing
 from orchestrator.leases.borrower import KeptLease
@@ -187,6 +188,9 @@ def _watch(wrapper: Wrapper) -> None:
         metered = MeteredLease(terms, choice, gpus, wrapper.tell)
     if request.gpus is not None:
         wrapper.send(Environment(backend_for().job_environment(gpus, "index", os.environ)))
+    summary, running = LiveSummary(request.summary), {"exit_status": None, "killed_by": None}
+    summary.write(running | metered.outcome.to_json())
+    wrapper.send(Environment(summary.variables))
     wrapper.send(Figures(metered.outcome))
     wrapper.send(WatcherReady())
     offered_s = 0.0
@@ -195,6 +199,7 @@ def _watch(wrapper: Wrapper) -> None:
         if metered.outcome.time_s != offered_s:
             offered_s = metered.outcome.time_s
             wrapper.offer(Figures(metered.outcome))
+            summary.write(running | metered.outcome.to_json())
     assert wrapper.ended
     wrapper.send(Figures(metered.finish(wrapper.ended.exit_status, saw_the_end=not wrapper.has_died), final=True))
 

@@ -7,7 +7,7 @@ import typer
 
 from orchestrator import units
 from orchestrator.cli import output
-from orchestrator.cli.output import Json, Maximize, MaxPower, MaxSlowdown, Minimize, Require, SweepName
+from orchestrator.cli.output import Json, Maximize, MaxPower, MaxSlowdown, Minimize, Require, RestOfNode, SweepName
 from orchestrator.errors import InputError
 
 if TYPE_CHECKING:
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 Per = Annotated[list[str] | None, typer.Option(metavar="PARAM", help="One answer for each value of this parameter.")]
 SameWork = Annotated[bool, typer.Option("--same-work", help="The parameters do not change the work, so they compete.")]
-RestOfNode = Annotated[str | None, typer.Option(metavar="WATTS", help="What the rest of the node draws, for each GPU.")]
 CARDS_SHOWN = 16
 MOST_LINES = 4
 """Of nvidia-smi. A study's are longer, and `--format` prints them."""

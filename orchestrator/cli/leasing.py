@@ -23,7 +23,7 @@ JobGpus = Annotated[
     typer.Option("--gpu", "--gpus", metavar="N,…", help="Indices or UUIDs; the job then sees only these."),
 ]
 Wait = Annotated[bool, typer.Option("--wait", help="Queue for a busy GPU before the job starts.")]
-Summary = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the figures here as JSON.")]
+Summary = Annotated[Path | None, typer.Option(metavar="FILE", help="Keep the figures here as JSON.")]
 Attach = Annotated[
     list[str] | None, typer.Option(metavar="NAME|PID", help="Another user's GPU process that is this job's.")
 ]
@@ -85,6 +85,7 @@ def exec_(
         wait=wait,
         duration_s=output.parsed("--for", units.seconds, duration),
         attach=[int(word) if word.isdecimal() else word for word in attach or ()],
+        summary=summary,
     )
     executed = executing.execute(command or [], request, tell_beside_job)
     tell_beside_job(_outcome_text(executed.outcome))

@@ -8,13 +8,16 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Annotated, Any
+from typing import IO, TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from orchestrator.errors import InputError, suggest
 from orchestrator.paths import drafted
 from orchestrator.units import cell_text
+
+if TYPE_CHECKING:
+    pass
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 SweepName = Annotated[
@@ -30,6 +33,7 @@ Maximize = Annotated[str | None, typer.Option(metavar="METRIC", help="A metric t
 MaxSlowdown = Annotated[str | None, typer.Option(metavar="5%", help="The most slowdown allowed, or none.")]
 MaxPower = Annotated[str | None, typer.Option(metavar="WATTS", help="The most mean power allowed, or none.")]
 Require = Annotated[list[str] | None, typer.Option(metavar="RULE", help="A limit such as 'p99_ms < 200'.")]
+RestOfNode = Annotated[str | None, typer.Option(metavar="WATTS", help="What the rest of the node draws, for each GPU.")]
 
 
 def printable(text: str) -> str:

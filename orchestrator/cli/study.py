@@ -6,8 +6,8 @@ import typer
 
 from orchestrator import units
 from orchestrator.cli import output
-from orchestrator.cli.answers import MOST_GPUS, RestOfNode, amount
-from orchestrator.cli.output import Json
+from orchestrator.cli.answers import MOST_GPUS, amount
+from orchestrator.cli.output import Json, RestOfNode
 from orchestrator.errors import InputError
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from orchestrator import units
 from orchestrator.cli import endings, output
 from orchestrator.cli.holding import For
 from orchestrator.cli.leasing import Attach, JobGpus, Summary, Wait, tell_beside_job
-from orchestrator.cli.output import MaxPower, Require
+from orchestrator.cli.output import MaxPower, Require, RestOfNode
 from orchestrator.errors import InputError
 from orchestrator.leases.records import LeaseRecord
 
@@ -83,6 +83,10 @@ def tune(
         str | None, typer.Option(metavar="NAME", help="The counter there, or measure()'s count, that is the work.")
     ] = None,
     latency: Annotated[str | None, typer.Option(metavar="NAME", help="Bound this histogram or gauge there.")] = None,
+    slo: Annotated[
+        list[str] | None, typer.Option(metavar="OBJECTIVE", help="A percentile there, like 'ttft p99 < 500ms'.")
+    ] = None,
+    rest_of_node: RestOfNode = None,
     server: Annotated[
         bool | None, typer.Option("--server/--no-server", help="Whether it serves requests. By default, as it behaves.")
     ] = None,
@@ -96,7 +100,7 @@ def tune(
     \b
     sweepctl tune --max-slowdown 5% -- python train.py
     sweepctl tune --dry-run --pid 4242
-    sweepctl tune --metrics 8000 -- vllm serve MODEL
+    sweepctl tune --metrics 8000 --slo 'ttft p99 < 500ms' -- vllm serve MODEL
     sweepctl tune --simulate h100 --report tuning.html
     """
     from orchestrator.answers.goal_changes import GoalChanges
@@ -115,7 +119,9 @@ def tune(
         name=name,
         gpus=None if gpus is None else gpus.split(","),
         goal=GoalChanges(minimize, maximize, max_slowdown, max_power, require or None),
-        pace=PaceOptions(progress, log, metrics, work, latency, server),
+        pace=PaceOptions(progress, log, metrics, work, latency, server, tuple(slo or ())),
+        rest_of_node_w=output.parsed("--rest-of-node", units.watts, rest_of_node) or 0.0,
+        summary=summary,
         dry_run=dry_run,
         fresh=fresh,
         wait=wait,

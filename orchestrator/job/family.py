@@ -142,10 +142,10 @@ class Family:
                         pids.add(parent.pid)
         return pids
 
-    def listening_ports(self) -> set[int] | None:
+    def listening_ports(self, with_parents: bool = True) -> set[int] | None:
         """The TCP ports on which it accepts connections. None if a process may not be inspected."""
         sockets = {}
-        for pid in self._with_parents():
+        for pid in self._with_parents() if with_parents else self._members:
             try:
                 sockets[pid] = _socket_inodes(pid)
             except OSError:

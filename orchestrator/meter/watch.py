@@ -71,9 +71,10 @@ class GpuWatch:
         """With the samples since the counter was last read."""
         return self.sum.plus(self._sampled)
 
-    def poll(self) -> None:
+    def poll(self) -> GpuState:
         """Take a reading for the next `sample`. It raises GpuError."""
         self._states.append(self._gpu.state())
+        return self._states[-1]
 
     def _plausible(self, powers_w: Iterable[float | None]) -> list[float]:
         return [power_w for power_w in powers_w if power_w and power_w <= self._highest_w]

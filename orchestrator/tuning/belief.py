@@ -143,7 +143,7 @@ class LevelCurve:
 class Belief:
     def __init__(self, values: list[float], reference: float, is_clock: bool, server: bool, busy_share: float) -> None:
         """`reference` is the clock, or the power, at the baseline. Levels above it change nothing."""
-        self.reference = reference
+        self.reference, self.busy_share = reference, busy_share
         self.depths = np.maximum(0, np.log(reference / np.array(values)))
         time, power = priors(is_clock, server)
         self.time, self.power = LevelCurve(time.at(self.depths)), LevelCurve(power.at(self.depths))

@@ -43,14 +43,17 @@ class PhaseDemand(NamedTuple):
     deepest: float
     """The greatest depth that it may take now."""
     dispute: float = 0.0
-    """The share of the bound that is charged on top, because a second signal shows more slowdown."""
+    """The share of the bound that is charged on top, because a second signal shows more slowdown. It is negative
+    where the card's gaps are known to hide some."""
     cut_short: int = 0
     """How many comparisons running the veto has ended. Each makes the next wait for twice as much time in hand."""
+    rest_share: float = 0.0
+    """The share of the baseline's power that the rest of the node draws."""
 
     @property
     def loss(self) -> np.ndarray:
         """The share of the time that each level loses."""
-        return -np.expm1(-np.maximum(self.time.mean, 0) - np.clip(self.dispute, -1, 1) * self.belief.bound.mean)
+        return -np.expm1(-np.maximum(self.time.mean + np.clip(self.dispute, -1, 1) * self.belief.bound.mean, 0))
 
     @property
     def worst_loss(self) -> np.ndarray:
@@ -59,10 +62,17 @@ class PhaseDemand(NamedTuple):
         worst = self.time.mean + CAUTION * self.time.deviation + self.dispute * bound.mean
         return -np.expm1(-np.clip(worst, 0, bound.mean + bound.deviation))
 
+    def change(self, aim: Objective, time: LevelCurve) -> np.ndarray:
+        """In the log of the objective, at each level."""
+        log_energy = self.belief.log_energy(time)
+        if self.rest_share:
+            log_energy = np.log((1 - self.rest_share) * np.exp(log_energy) + self.rest_share * np.exp(time.mean))
+        return np.asarray(aim.energy * log_energy + aim.time * time.mean)
+
     def cost(self, aim: Objective) -> np.ndarray:
         """The change in the objective at each level. It is infinite where the level is not worth taking."""
         belief, time = self.belief, self.hoped
-        cost = aim.energy * belief.log_energy(time) + aim.time * time.mean
+        cost = self.change(aim, time)
         cost -= OPTIMISM * np.hypot(aim.energy * belief.power.deviation, (aim.energy + aim.time) * time.deviation)
         return np.where((belief.depths > 0) & (belief.depths <= self.deepest) & (cost < -LEAST_GAIN), cost, np.inf)
 
@@ -140,7 +150,7 @@ def fixed_level(demands: Sequence[PhaseDemand], unmeasured_s: float, aim: Object
     lost_s, cost = unmeasured_s * -np.expm1(-longest.belief.depths), np.zeros(len(longest.belief.depths))
     for demand in demands:
         lost_s += demand.time_s * demand.worst_loss
-        cost += demand.time_s * (aim.energy * demand.belief.log_energy(demand.time) + aim.time * demand.time.mean)
+        cost += demand.time_s * demand.change(aim, demand.time)
     cost = np.where((lost_s <= allowance.rate * allowance.job_s) & np.isfinite(longest.cost(aim)), cost, np.inf)
     level = int(cost.argmin())
     return level if cost[level] < 0 else None

@@ -1,5 +1,6 @@
 """One GPU's watch and activity counters as the tuner's observations."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
@@ -8,6 +9,7 @@ from orchestrator.meter.watch import GpuWatch, Stretch
 from orchestrator.tuning.records import Observation
 
 MOSTLY_BUSY_PCT = 50.0
+STIRRED_POWER = 1.06
 COUNTER_PERIOD_S = 60.0
 """One read of the energy counter costs more than all else that is read here, so it only serves to bridge silences."""
 
@@ -36,6 +38,20 @@ class CardReader:
         """Since the start."""
         self._watch = GpuWatch(gpu, COUNTER_PERIOD_S)
         self.poll = self._watch.poll
+        self._rest: tuple[int | None, float] = (None, math.inf)
+        """The idle card's clock, and the least that it has drawn at that clock."""
+
+    def stirs(self) -> bool:
+        """Take a reading of an idle card, and say whether it shows work. Power does so sooner than utilisation."""
+        state = self.poll()
+        clock_mhz, least_w = self._rest
+        if state.power_w and (state.graphics_mhz != clock_mhz or state.power_w < least_w):
+            self._rest = (state.graphics_mhz, state.power_w)
+        is_drawing = (state.power_w or 0.0) > STIRRED_POWER * self._rest[1]
+        if is_drawing or state.utilization_pct:
+            self._rest = (None, math.inf)
+            return True
+        return False
 
     def start(self, now_s: float) -> None:
         self._watch.read(now_s)

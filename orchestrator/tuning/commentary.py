@@ -20,6 +20,7 @@ COLUMNS = (
 )
 PERIOD_S = 5.0
 PACE_UNITS = {Signal.DRAM: "% of bandwidth"}
+LEAST_GAP_TOLD_S = 1.0
 MISSING_AFTER_S = 30.0
 """What the job has not said after this much work on the GPU, it probably never will."""
 EXAMPLE_DEPTH = 0.1
@@ -81,6 +82,7 @@ class Commentary:
         self._tell = tell
         self._running = running
         self._has_checked = False
+        self._gap_s = 0.0
         self._said: set[str] = set()
         self._recent: list[Observation] = []
         self._decision: Decision | None = None
@@ -99,6 +101,9 @@ class Commentary:
         if not self._running:
             return
         self._tell_kind()
+        self._tell_wake(seen)
+        if (source_ := self._loop.observer.source) and source_.engine_name:
+            self._say_once(f"The metrics page is {source_.engine_name}'s.")
         if decision.signal:
             source = self._loop.signal_text(decision.signal)
             self._say_once(f"The pace comes from {source}, {uncertainty_text(decision.signal)}.")
@@ -110,6 +115,13 @@ class Commentary:
         if seen.end_s - self._recent[0].start_s >= PERIOD_S - seen.duration_s / 2:
             self._tell(f"{self._heading(decision)}: {', '.join(self._figures(decision))}")
             self._recent = []
+
+    def _tell_wake(self, seen: Observation) -> None:
+        gap_s, self._gap_s = self._gap_s, self._loop.tuner.parking.gap_s
+        if gap_s >= LEAST_GAP_TOLD_S and not self._gap_s:
+            self._tell(
+                f"{duration_text(self._loop.observer.time_s)} woke after {duration_text(gap_s + seen.duration_s)} idle"
+            )
 
     def _tell_missing(self) -> None:
         source = self._loop.observer.source
@@ -136,9 +148,22 @@ class Commentary:
     def _figures(self, decision: Decision) -> list[str]:
         figures = []
         pace = mean_of_known(pace_of(decision.signal, seen) for seen in self._recent)
-        if decision.signal and pace is not None:
+        if (
+            decision.signal
+            and pace is not None
+            and not any(seen.served and seen.served.tokens is not None for seen in self._recent)
+        ):
             figures.append(f"pace {number_text(pace)}{PACE_UNITS.get(decision.signal, ' a second')}")
-        power_w = mean_of_known(seen.energy_j / seen.duration_s for seen in self._recent if seen.energy_j is not None)
+        if served := [seen.served for seen in self._recent if seen.served]:
+            time_s, now = self._recent[-1].end_s - self._recent[0].start_s, served[-1]
+            if tokens := [one.tokens for one in served if one.tokens is not None]:
+                figures.append(f"{number_text(sum(tokens) / time_s)} tokens a second")
+            figures += [
+                f"{count:g} {name}"
+                for name, count in (("running", now.running), ("waiting", now.waiting))
+                if count is not None
+            ]
+        power_w = mean_of_known(seen.power_w for seen in self._recent)
         figures.append("power unknown" if power_w is None else f"{power_w:.0f} W")
         if clock_mhz := mean_of_known(seen.achieved_mhz for seen in self._recent):
             figures.append(f"{clock_mhz:.0f} MHz")

@@ -1,11 +1,12 @@
 """The tuner: a pure function of the observations that it has been given.
 
-Each phase's learner, or the schedule that ranks share, proposes a level. The veto holds it to the limit, going by the
-ledger.
+A policy proposes a level: each phase's learner, the schedule that ranks share, parking, or a server's objectives. The
+veto holds it to the limit, going by the ledger.
 """
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 from orchestrator.meter.activity import Signal
@@ -17,7 +18,8 @@ from orchestrator.tuning.kind import Evidence, doubt_text
 from orchestrator.tuning.ladder import BASELINE, Ladder
 from orchestrator.tuning.learner import Learner
 from orchestrator.tuning.ledger import Z_95, Figure, Ledger, LedgerEntry
-from orchestrator.tuning.phases import IDLE, Detector, Placed
+from orchestrator.tuning.parking import RISING_PERIOD_S, Parking
+from orchestrator.tuning.phases import IDLE, Phases, Placed
 from orchestrator.tuning.records import (
     CALM_PERIOD_S,
     PERIOD_S,
@@ -31,6 +33,7 @@ from orchestrator.tuning.records import (
     TuningResult,
 )
 from orchestrator.tuning.signals import LABELS, SignalVerdict, work_done
+from orchestrator.tuning.slo import SloPolicy
 from orchestrator.tuning.timeline import Timeline
 from orchestrator.tuning.traits import Mean
 from orchestrator.tuning.veto import Guards, Settling
@@ -67,9 +70,14 @@ class Tuner:
         self._ladder = Ladder(options)
         self._guards = Guards(options)
         self._settling = Settling()
-        self._detector = Detector()
+        self._detector = Phases()
+        self._detector.expects_rhythm = any(phase.is_rhythm for phase in self._remembered)
         self._timeline = Timeline()
         self._ledger = Ledger()
+        self.parking = Parking()
+        self._slos = SloPolicy(options.slos) if options.slos else None
+        self._tokens = 0.0
+        self._only_watching = True
         self._learners: dict[int, Learner] = {}
         self._learning_as = (self.evidence.kind, self.evidence.peers)
         self._baseline_paces: dict[int, tuple[Signal, Mean]] = {}
@@ -88,6 +96,7 @@ class Tuner:
         if options != self._options:
             self._options, self._guards, self.requirements.gpus = options, Guards(options), options.gpus
             self._remembered = self._remembered or memories.read(memory)
+            self._detector.expects_rhythm = any(phase.is_rhythm for phase in self._remembered)
             self._start_again(Ladder(options))
 
     def observe(self, seen: Observation, may_set: bool = True) -> Decision:
@@ -106,17 +115,45 @@ class Tuner:
             self._learning_as = (self.evidence.kind, self.evidence.peers)
             self._aim = aim_of(self._options, self.evidence.kind is JobKind.REQUESTS)
             self._start_again(self._ladder)
+        if self.evidence.busy_s or not seen.is_idle:
+            counted_s = self.evidence.busy_s if self.evidence.kind is JobKind.REQUESTS else self.evidence.earning_s
+            if self.parking.add(seen, counted_s):
+                seen = seen._replace(parked=True)
+        self._add_served(seen)
         for placed in self._detector.place(seen):
             self._take(placed)
         if may_set and (failure := self._guards.check(seen, self._decision.setting, self._ladder)):
             self._notes[failure[1]] = None
             self._start_again(failure[0])
-        self._decision = self._decide(seen) if may_set else self._watch()
+        self._only_watching = not may_set or not self._ladder.values
+        parked = self._park(seen) if may_set else None
+        if parked is None:
+            self.parking.withdraw()
+        self._decision = parked or (self._decide(seen) if may_set else self._watch())
         return self._decision
+
+    def _add_served(self, seen: Observation) -> None:
+        self._tokens += (seen.served.tokens or 0.0) if seen.served else 0.0
+        if self._slos:
+            at_baseline = seen.setting == self._ladder.baseline
+            self._slos.add(seen, at_baseline)
+            if not seen.parked and self._slos.is_heard:
+                self._slos.account.add(seen, at_baseline)
+
+    @property
+    def awaits_work(self) -> bool:
+        """Whether the next observation should end on the first sign of work. A dry run does that to show each wake."""
+        return self.parking.is_resting and (self.parking.level is not None or self._only_watching)
 
     @property
     def period_s(self) -> float:
         """How long the next observation should be."""
+        if self.parking.is_rising:
+            return RISING_PERIOD_S
+        if self.parking.level is not None:
+            return PERIOD_S if self.parking.level == BASELINE else CALM_PERIOD_S
+        if self._slos or (self.parking.is_worthwhile and not self._only_watching):
+            return PERIOD_S
         number = self._detector.current
         round_ = self._learners[number].round if number in self._learners else None
         in_doubt = number is None or self._detector.held_back or (round_ and not round_.compared)
@@ -136,7 +173,10 @@ class Tuner:
         if level == BASELINE:
             self._baseline_s += seen.duration_s
         pace = None
-        if number != IDLE:
+        if seen.parked or not self._options.limits_slowdown:
+            if number in self._learners:
+                self._learners[number].interrupt()
+        elif number != IDLE:
             learner = self._learner(number)
             learner.add(seen, level, settled_s, typical and not late)
             self._signal_s[learner.reported_signal] += seen.duration_s
@@ -174,6 +214,8 @@ class Tuner:
     def _start_again(self, ladder: Ladder) -> None:
         for number in list(self._learners):
             self._retire(number)
+        if ladder is not self._ladder:
+            self.parking.withdraw()
         self._ladder = ladder
 
     def _watch(self) -> Decision:
@@ -189,7 +231,50 @@ class Tuner:
             learner.renew()
         return Decision(Setting(), TunerState.WATCHING, "only watching", number, learner.reported_signal)
 
+    def _park(self, seen: Observation) -> Decision | None:
+        """A rank's wake would hold up the others, and a rule of `require` cannot be judged with no work."""
+        ladder, evidence, parking = self._ladder, self.evidence, self.parking
+        serves = evidence.kind is JobKind.REQUESTS
+        if not (parking.is_resting and ladder.is_clock and ladder.values and evidence.known and self._aim.energy):
+            return None
+        if (
+            evidence.peers is not Peers.NONE
+            or self.requirements.rules
+            or not (serves or self._detector.current == IDLE)
+        ):
+            return None
+        stake_s, above = math.inf, BASELINE
+        if self._slos:
+            stake_s = self._slos.wake_stake_s
+            above = BASELINE if self._options.limits_slowdown else self._slos.level(ladder)
+        if self._options.limits_slowdown:
+            slack = veto.allowance(self._entry(), evidence, self._aim.limit, self._wake_queueing)
+            stake_s = min(stake_s, parking.stake_s(slack.in_hand_s, slack.rate if serves else None))
+        mean_w = (self._energy_j or 0.0) / self._time_s + self._options.rest_of_node_w * self._options.gpus
+        level = parking.propose(ladder, stake_s, mean_w, above)
+        if level is None:
+            return None
+        if level == BASELINE:
+            return Decision(ladder.baseline, TunerState.IDLE, "comparing idle power with the baseline", IDLE)
+        return Decision(ladder.setting(level), TunerState.PARKED, "the GPU is idle", IDLE)
+
+    def _serve(self, slos: SloPolicy) -> Decision:
+        """The objectives are the only limit."""
+        ladder, number = self._ladder, self._detector.current
+        unmet = self.requirements.unmet
+        if reason := slos.holds_back or (unmet and f"{unmet} is not known to hold"):
+            return Decision(ladder.baseline, TunerState.BASELINE, reason, number)
+        if not ladder.values:
+            return Decision(ladder.baseline, TunerState.REFUSED, NO_KNOB, number)
+        if slos.account.wants_baseline:
+            return Decision(ladder.baseline, TunerState.BASELINE, "comparing with the baseline", number)
+        if (level := slos.level(ladder) if self._aim.energy else BASELINE) == BASELINE:
+            return Decision(ladder.baseline, TunerState.BASELINE, "the objectives leave no room just now", number)
+        return Decision(ladder.setting(level), TunerState.TUNED, "the lowest setting that the objectives allow", number)
+
     def _decide(self, seen: Observation) -> Decision:
+        if self._slos and not self._options.limits_slowdown:
+            return self._serve(self._slos)
         number, baseline = self._detector.current, self._ladder.baseline
         if number == IDLE:
             return Decision(baseline, TunerState.IDLE, "the GPU is idle", IDLE)
@@ -214,17 +299,30 @@ class Tuner:
         return self._explained(number, learner, seen)
 
     def _entry(self) -> LedgerEntry:
-        return self._ledger.total(self.evidence.kind, self.evidence.queueing)
+        parked = self.parking.account.entry.queued(self._wake_queueing)
+        return self._ledger.total(self.evidence.kind, self.evidence.queueing, parked)
+
+    @property
+    def _wake_queueing(self) -> float:
+        evidence = self.evidence
+        if evidence.kind is JobKind.BATCH:
+            return 1.0
+        return self.parking.delays.queueing(evidence.busy_s) or evidence.queueing
 
     def _allowance(self, learner: Learner) -> veto.Slack:
         of_latency = learner.signal is Signal.LATENCY and learner.account.trusted
-        allowance = veto.allowance(self._entry(), self.evidence, self._aim.limit, of_latency)
+        evidence = self.evidence
+        queues = evidence.kind is JobKind.REQUESTS and not of_latency
+        queueing = max(evidence.queueing, evidence.queueing_now) if queues else None
+        allowance = veto.allowance(self._entry(), evidence, self._aim.limit, queueing)
         shares_baselines = self.evidence.peers is Peers.SCHEDULED and self.evidence.kind is JobKind.BATCH
         return allowance._replace(steady=False) if shares_baselines and learner.account.trusted else allowance
 
     def _vetoed(self, learner: Learner) -> bool:
         if learner.round is None or (level := learner.round.wanted) == BASELINE:
             return False
+        if self._slos and level > self._slos.level(self._ladder):
+            return True
         held_back_s = sum(seen.duration_s for seen in self._detector.held_back)
         loss = learner.worst_loss(level, in_doubt=bool(held_back_s))
         allowance = self._allowance(learner)
@@ -236,13 +334,23 @@ class Tuner:
         """Begin the phase's next round, or leave it at the baseline for a while."""
         fresh = learner.renew() and not learner.comparisons
         learner.rest_s = REST_S
-        if fresh and memories.recall(self._remembered, self._detector.phases[number].mark, self._ladder, learner):
+        if fresh and memories.recall(self._remembered, self._detector.phases[number], self._ladder, learner):
             self._notes["It started from an earlier tuning; the figures are this job's own."] = None
         if (own := learner.demand()) is None:
             return
         from orchestrator.tuning import budget
 
         allowance, slice_s = self._allowance(learner), learner.slice_cost_s
+        if (
+            allowance.steady
+            and self.evidence.peers is Peers.NONE
+            and self.parking.is_worthwhile
+            and self._ladder.is_clock
+        ):
+            return  # a request that pays for a wake has no time left to run slowly too
+        if self._slos and learner.belief:
+            lowest = self._slos.level(self._ladder)
+            own = own._replace(deepest=min(own.deepest, 0.0 if lowest == BASELINE else learner.belief.depths[lowest]))
         phases_s = sum(other.working_s for other in self._learners.values() if other.belief)
         if self.evidence.peers is not Peers.NONE:
             if (level := budget.shared_level(own, self._aim, allowance, ranks.unmeasured_s(seen))) is not None:
@@ -323,12 +431,21 @@ class Tuner:
         """`metered_j` is the job's energy, where that is known for more of its time than the observations cover."""
         entry, energy_j = self._entry(), metered_j or self._energy_j
         comparisons = self._retired_comparisons + sum(learner.comparisons for learner in self._learners.values())
+        comparisons += self.parking.account.slices
+        if self._slos and not self._options.limits_slowdown:
+            served = self._slos.account.entry
+            entry, comparisons = (
+                (entry + served, comparisons + len(self._slos.account.blocks)) if served else (entry, 0)
+            )
         signal = max(self._signal_s, key=self._signal_s.__getitem__, default=None)
-        slowdown = self._slowdown(entry, signal) if comparisons or entry.most_lost_s else None
+        was_slowed = (comparisons or entry.most_lost_s) and self._options.limits_slowdown
+        slowdown = self._slowdown(entry, signal) if was_slowed else None
+        slos = self._slos.results() if self._slos else ()
+        kept = [veto.limit_kept(slowdown.ci_pct, self._aim.limit) if slowdown else True, *(slo.kept for slo in slos)]
         saving = ledger.saving(entry, energy_j) if comparisons and energy_j else None
         held_s = sum(seen.duration_s for seen in self._detector.held_back if seen.setting == self._ladder.baseline)
         fixed = self._fixed()
-        return TuningResult(
+        result = TuningResult(
             time_s=self._time_s,
             energy_j=energy_j,
             baseline_s=self._baseline_s + held_s,
@@ -345,10 +462,28 @@ class Tuner:
             notes=(*self._notes, *self._meanings(signal)),
             tuned=self._has_set,
             job_kind=self.evidence.kind if self.evidence.known else None,
-            limit_kept=veto.limit_kept(slowdown, self._aim.limit) if slowdown else True,
+            limit_kept=False if False in kept else None if None in kept else True,
             fixed_saving_pct=fixed.saving.pct if fixed.saving else None,
             fixed_saving_ci_pct=fixed.saving.ci_pct if fixed.saving else None,
             fixed_power_w=fixed.power_w,
+            idle=self.parking.idling if self.evidence.busy_s else None,
+            slos=slos,
+            energy_per_token_j=energy_j / self._tokens if energy_j and self._tokens else None,
+        )
+        return self._with_the_node(result, entry.lost_s.value)
+
+    def _with_the_node(self, result: TuningResult, lost_s: float) -> TuningResult:
+        """Only a batch job keeps the rest of the node on for longer."""
+        saved_j, gpus, rest_w = result.saved_j, self._options.gpus, self._options.rest_of_node_w
+        if saved_j is None or result.energy_j is None or result.job_kind is not JobKind.BATCH:
+            return result
+        lost_s = max(0.0, lost_s)
+        baseline_j = result.energy_j + saved_j + gpus * rest_w * (self._time_s - lost_s)
+        return replace(
+            result,
+            rest_of_node_w=rest_w or None,
+            node_saving_pct=100 * (saved_j - gpus * rest_w * lost_s) / baseline_j if rest_w else None,
+            break_even_rest_of_node_w=saved_j / lost_s / gpus if saved_j > 0 and lost_s else None,
         )
 
     def _meanings(self, signal: Signal | None) -> list[str]:
@@ -362,13 +497,14 @@ class Tuner:
             notes.append(f"--require: nothing gave a value of {some_of(names)}.")
         if self._guards.ceiling_broken:
             notes.append("At times nothing that could be set kept the power ceiling.")
-        if not evidence.known:
+        notes += self._slos.notes() if self._slos else ()
+        if not evidence.known or not self._options.limits_slowdown:
             return notes
         if evidence.doubt:
             notes.append(doubt_text(evidence.doubt))
         if evidence.kind is JobKind.REQUESTS and signal is Signal.LATENCY:
             notes.append("Clients set the pace, so the slowdown is that of the server's latency.")
-        elif evidence.kind is JobKind.REQUESTS and evidence.busy_s:
+        elif evidence.kind is JobKind.REQUESTS and evidence.busy_s and not evidence.is_notebook:
             notes.append(
                 "Clients set the pace, so the slowdown is that of their latency. Queueing is taken to make that "
                 f"{evidence.queueing:.1f} times the GPU's own slowdown, which errs on the high side."
@@ -387,5 +523,5 @@ class Tuner:
 
     def memory(self) -> Json:
         phases = self._detector.phases
-        known = [(phases[number].mark, learner) for number, learner in self._learners.items() if number in phases]
+        known = [(phases[number], learner) for number, learner in self._learners.items() if number in phases]
         return memories.write(self._ladder, known)

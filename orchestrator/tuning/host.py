@@ -42,6 +42,9 @@ VARIABLES = {*SIGNS_OF_RANKS, "SLURM_STEP_NUM_NODES", "SLURM_NNODES", *(name for
 MOST_RANKS = 256
 RENDEZVOUS_PORTS = {28028, 29400, 29500}
 """NCCL's status port, and the defaults of torchrun and of PyTorch's store."""
+KERNEL_MODULES = ("ipykernel_launcher", "ipykernel")
+KERNEL_PORTS = 6
+"""Its five channels, and one on which its children print."""
 FIRST_EPHEMERAL_PORT = 32768
 _CLOCK_UNSYNCHRONISED = 5
 _TIMEX_BYTES = 256
@@ -97,6 +100,20 @@ def may_serve(ports: Collection[int], ranks: Ranks, environments: Sequence[Envir
         first_ephemeral = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
     rendezvous = RENDEZVOUS_PORTS | {_number(env, "MASTER_PORT") for env in environments}
     return any(port < first_ephemeral and port not in rendezvous for port in ports)
+
+
+def is_kernel(pid: int) -> bool:
+    """Whether it is a Jupyter kernel that listens only for Jupyter. A cell may have started a server in it."""
+    try:
+        process = psutil.Process(pid)
+        if not any(word in KERNEL_MODULES for word in process.cmdline()):
+            return False
+    except psutil.Error:
+        return False
+    family = Family(pid)
+    family.rescan(())
+    ports = family.listening_ports(with_parents=False)
+    return ports is not None and len(ports) <= KERNEL_PORTS
 
 
 class JobProcesses:
@@ -157,9 +174,9 @@ class JobProcesses:
                 peers = (
                     Peers.UNSYNCHRONISED if ranks.on_other_nodes and not clock_is_synchronised() else Peers.SCHEDULED
                 )
-            self._host = HostActivity(
-                listens=None if ports is None else may_serve(ports, ranks, environments), peers=peers
-            )
+            listens = None if ports is None else may_serve(ports, ranks, environments)
+            is_notebook = bool(on_gpus) and all(map(is_kernel, on_gpus))
+            self._host = HostActivity(listens=listens, peers=peers, is_notebook=is_notebook)
         return self._host._replace(cpu_share=self.family.cpu_share(), epoch_offset_s=time.time() - time.monotonic())
 
 

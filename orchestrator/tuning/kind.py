@@ -6,7 +6,7 @@ can: the first sleeps or accepts connections, and the second computes.
 
 import math
 
-from orchestrator.tuning.records import IDLE_BELOW_PCT, HostActivity, JobKind, Observation, Peers
+from orchestrator.tuning.records import HostActivity, JobKind, Observation, Peers
 
 EVIDENCE_S = 2.4
 """How much work must be seen before a job can count as a batch job."""
@@ -22,6 +22,7 @@ BURST_GROWTH = 0.6
 """In a burst of N requests that arrive as fast as they are served, latency grows by about 1 + BURST_GROWTH × √N times
 as much as the time to serve one."""
 RECENT_S = 60.0
+NOTEBOOK = "it is a notebook"
 CLOSED_S = 60.0
 """A server closes its socket before its last work ends, so a job still counts as listening for this much more work."""
 
@@ -35,6 +36,8 @@ def _slept_share(seen: Observation, cpu_share: float) -> float:
 
 
 def doubt_text(doubt: str) -> str:
+    if doubt == NOTEBOOK:
+        return "The job is a notebook, so the limit is on the time that its cells take."
     return f"The job may be waiting for requests, since {doubt}. If it is not, --no-server saves more."
 
 
@@ -59,15 +62,21 @@ class Evidence:
         return self._host.peers
 
     @property
+    def is_notebook(self) -> bool:
+        return self._host.is_notebook and self._server is None
+
+    @property
     def known(self) -> bool:
         """Whether enough has been seen to act on."""
-        return self._server is not None or self.worked_s >= EVIDENCE_S
+        return self._server is not None or self.is_notebook or self.worked_s >= EVIDENCE_S
 
     @property
     def doubt(self) -> str | None:
         """Why the evidence does not show a batch job, if it was left to the evidence."""
         if self._server is not None:
             return None
+        if self.is_notebook:
+            return NOTEBOOK
         if self.worked_s < self._listened_s + CLOSED_S:
             return "it accepts connections"
         if self._host.listens is None or self._host.cpu_share is None:
@@ -97,7 +106,7 @@ class Evidence:
         return seen.duration_s * min(1.0, seen.busy_share + cpu_share)
 
     def add(self, seen: Observation) -> None:
-        idle = seen.busy_pct is not None and seen.busy_pct < IDLE_BELOW_PCT
+        idle = seen.is_idle
         if idle and not self.busy_s:
             return
         if not idle:
@@ -128,6 +137,10 @@ class Evidence:
         """Arrivals are not seen, so the busy time of an observation may be one burst, or the rest of a longer one."""
         busy = seen.busy_share
         busy_s = busy * seen.duration_s
+        if self.is_notebook:  # nothing queues, and the user waits for the host's part of a cell as well
+            cell_s = 0.0 if seen.is_idle else max(busy, seen.host.cpu_share or 0.0) * seen.duration_s
+            self.busy_s, self._queued_s, self.queueing_now = self.busy_s + cell_s, self._queued_s + cell_s, 1.0
+            return
         burst_s = self._burst_s + busy_s
         self._burst_s = burst_s if busy >= ALWAYS else 0.0
         factor = max(1 / (1 - min(busy, ALWAYS)), 1 + BURST_GROWTH * math.sqrt(burst_s / SHORTEST_REQUEST_S))

@@ -10,8 +10,8 @@ from orchestrator.tuning.kind import ALWAYS, Evidence
 from orchestrator.tuning.ladder import BASELINE, Ladder
 from orchestrator.tuning.ledger import BeliefAccount, Ledger, effect_of
 from orchestrator.tuning.records import PERIOD_S, JobKind, Observation, Options, Peers, PhaseSummary
-from orchestrator.tuning.rounds import Contrast, Design, JudgedObservation, Round, Tolerance, contrast
-from orchestrator.tuning.signals import SignalVerdict, systematic_error
+from orchestrator.tuning.rounds import GOLDEN, Contrast, Design, Gaps, JudgedObservation, Round, Tolerance, contrast
+from orchestrator.tuning.signals import LEAST_DRAM_PCT, SignalVerdict, systematic_error
 from orchestrator.tuning.traits import OVERDUE, Mean, Traits, bound_share
 from orchestrator.tuning.veto import CAP_SETTLE_S, CAUTION
 
@@ -23,10 +23,13 @@ WATCH_S = 1.0
 """The least time at the baseline from which a phase's signal, clock and power are judged."""
 SLICE_S = (1.5, 15.0)
 SERVER_SLICE_S = 5.0
+UNEVEN_SLICE_S = (2.0, 10.0)
+UNEVEN_SLICE_SHARE = 0.02
+"""Uneven work changes its mix over seconds, so its slices grow with this share of its time, within those bounds."""
+SPELL_S = 1.0
+"""For about how long uneven work stays alike."""
 SLICE_NOISE = 0.04
 """Slices grow until the scatter within them adds no more than this to a comparison."""
-GOLDEN = (math.sqrt(5) - 1) / 2
-"""Its multiples spread evenly and never repeat, so holds varied by them keep step with no rhythm of the job."""
 ALARM = 4.0
 """A comparison this many deviations slower than expected cancels its hold."""
 MOST_CUT_SHORT = 4
@@ -87,6 +90,8 @@ class Learner:
     @property
     def slice_s(self) -> float:
         shortest_s = SERVER_SLICE_S if self._server else SLICE_S[0]
+        if self._gaps:
+            shortest_s = min(max(UNEVEN_SLICE_S[0], UNEVEN_SLICE_SHARE * self.time_s), UNEVEN_SLICE_S[1])
         return min(max(shortest_s, (self._scatter.value or 0.0) / SLICE_NOISE**2), SLICE_S[1])
 
     @property
@@ -114,13 +119,17 @@ class Learner:
         from orchestrator.tuning.budget import LONGEST_STEP, PhaseDemand
 
         step = LONGEST_STEP if self._peers is Peers.NONE else ranks.LONGEST_STEP
-        deepest = min(self._deepest_allowed, self.deepest_measured + step)
+        free = -math.log1p(-min(0.5, self._options.max_slowdown_pct / 100 / belief.busy_share))
+        deepest = min(self._deepest_allowed, max(self.deepest_measured + step, free))
+        # A server's node stays on whatever the clock.
+        rest_w = 0.0 if self._server else self._options.rest_of_node_w * self._options.gpus
+        rest_share = rest_w / (rest_w + (self.traits.mean("power_w") or math.inf))
         trust = self.account.trust
         if trust.verdict is SignalVerdict.TRUSTED:
-            time, dispute = belief.time, max(0.0, trust.dispute)
-            return PhaseDemand(self.working_s, belief, time, time, deepest, dispute, self._cut_short)
+            time, dispute = belief.time, max(0.0, trust.dispute) - (trust.hidden[0] if self._gaps else 0.0)
+            return PhaseDemand(self.working_s, belief, time, time, deepest, dispute, self._cut_short, rest_share)
         hoped = belief.time if self.signal and trust.verdict is SignalVerdict.UNPROVEN else belief.bound
-        return PhaseDemand(self.working_s, belief, belief.bound, hoped, deepest, 0.0, self._cut_short)
+        return PhaseDemand(self.working_s, belief, belief.bound, hoped, deepest, 0.0, self._cut_short, rest_share)
 
     def worst_loss(self, level: int, in_doubt: bool) -> float:
         """The most of the time that a level may lose. While the phase is in doubt, only the bound is known."""
@@ -185,8 +194,16 @@ class Learner:
         if self._retry_at_s is None:
             self._retry_at_s = self.time_s + min(max(self.time_s, RETRY_S[0]), RETRY_S[1])
 
+    @property
+    def _gaps(self) -> Gaps | None:
+        """Traffic that ignored the pace would seem to follow the busy time, so it is used only where it is checked."""
+        if not self._witness or self._server or self._peers is not Peers.NONE:
+            return None
+        return self.traits.unevenness.gaps if (self.traits.mean("dram_pct") or 0) >= LEAST_DRAM_PCT else None
+
     def _design(self, slice_s: float) -> Design:
-        return Design(self.signal, self._witness, self._server, slice_s, OVERDUE * self.slice_cost_s + SLICE_S[1])
+        timeout_s = OVERDUE * self.slice_cost_s + SLICE_S[1]
+        return Design(self.signal, self._witness, self._server, slice_s, timeout_s, self._gaps)
 
     def begin(self, level: int, hold_s: float, probing: bool = False) -> None:
         self._retry_at_s, self._probing = None, probing
@@ -219,16 +236,21 @@ class Learner:
 
     def add(self, seen: Observation, level: int | None, settled_s: float, typical: bool) -> None:
         working_s, round_ = self._evidence.working_s(seen), self.round
+        bound_s = self._bound_s(seen, level, working_s)
         step = JudgedObservation(
-            seen, level, settled_s + self._in_flight_s, working_s, self._bound_s(seen, level, working_s)
+            seen, level, settled_s + self._in_flight_s, working_s, bound_s, seen.energy_j, working_s
         )
         self.time_s += seen.duration_s
         self.working_s += working_s
         self.rest_s -= seen.duration_s
         self._deepest_allowed += seen.duration_s / RECOVERY_S
         share = self.traits.working_share(seen) if working_s == seen.duration_s else 1.0
+        if typical and share == 1:
+            self.traits.unevenness.add(seen)
         if self.signal is Signal.WORK and (self.traits.work.usual_gap_s or math.inf) > SHORT_STEP_S:
             share = 1.0
+        if round_ and round_.design.gaps and level in (round_.level, BASELINE):
+            step, share = round_.design.gaps.evened(step), 1.0
         if round_ and level == round_.level:
             round_.spent.add(step, share)
         elif level is not None and level != BASELINE:
@@ -289,7 +311,10 @@ class Learner:
             if self.account.trusted != was_trusted:  # the hold was planned on other terms
                 round_.hold_s = 0.0
             error = systematic_error(self.signal, depth, self.traits.mean("dram_pct"), self._server)
-        self.account.effect = effect_of(belief, level, slowed, drawn, error)
+        effect = effect_of(belief, level, slowed, drawn, error)
+        if round_.design.gaps:
+            effect = effect.with_hidden(*(share * -math.expm1(bound.log_ratio) for share in self.account.trust.hidden))
+        self.account.effect = effect
         if not self._server:
             noises = (curve.noise_variance**0.5 for curve in (belief.time, belief.power))
             round_.leeway = Tolerance(*(max(LEAST_CHANGE, ALARM * noise) for noise in noises))
@@ -303,9 +328,14 @@ class Learner:
             round_.hold_s = 0.0
         variance = max(belief.time.noise_variance, pace.scatter_variance or 0.0)
         trust.add_response(bound, -pace.log_ratio, variance, self._probing)
+        # One pair of flanks can agree by chance, so uneven work is taken to be as noisy as it usually is.
+        gaps, spells = round_.design.gaps, max(1.0, round_.design.slice_s / SPELL_S)
         if witness := contrast(*(part.witness for part in slices)):
             gap = Contrast(0.0, witness.flank_gap - pace.flank_gap, None)
-            trust.add_check(bound, pace.log_ratio - witness.log_ratio, gap.flank_variance)
+            least = 1.5 * gaps.mix_variance / spells if gaps else 0.0
+            trust.add_check(bound, pace.log_ratio - witness.log_ratio, max(gap.flank_variance, least))
+        if gaps and (evening := contrast(*(part.evening for part in slices))):
+            trust.add_gaps(bound, evening.log_ratio, max(evening.flank_variance, 1.5 * gaps.variance / spells))
         return slowed
 
     @property

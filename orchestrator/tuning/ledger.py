@@ -25,6 +25,11 @@ PROVISIONAL_ROUNDS = 10
 """A signal that loses its trust loses the refunds of this many rounds. Earlier ones were confirmed by those after."""
 
 
+def student_widening(freedom: float) -> float:
+    """Student's t at 95% over the normal's: the first two terms of its expansion, which save importing SciPy."""
+    return 1 + (Z_95**2 + 1) / (4 * freedom) + (5 * Z_95**4 + 16 * Z_95**2 + 3) / (96 * freedom**2)
+
+
 class LedgerEstimate(NamedTuple):
     value: float = 0.0
     variance: float = 0.0
@@ -68,9 +73,9 @@ class LedgerEntry:
     def error(self, estimate: LedgerEstimate) -> float:
         """The standard error, widened as Student's t is at 95% for the few comparisons behind it."""
         freedom = GUESSED_FREEDOM + (self.squared_s**2 / self.fourth_s if self.fourth_s else 0.0)
-        # The first two terms of t's expansion in 1/freedom, which save importing SciPy.
-        widening = 1 + (Z_95**2 + 1) / (4 * freedom) + (5 * Z_95**4 + 16 * Z_95**2 + 3) / (96 * freedom**2)
-        return math.hypot(widening * math.sqrt(estimate.variance), estimate.systematic, estimate.believed)
+        return math.hypot(
+            student_widening(freedom) * math.sqrt(estimate.variance), estimate.systematic, estimate.believed
+        )
 
     def interval(self, estimate: LedgerEstimate) -> tuple[float, float]:
         half = Z_95 * self.error(estimate)
@@ -106,6 +111,15 @@ class LevelEffect(NamedTuple):
     saved: LedgerEstimate
     baseline_power: LedgerEstimate
     """Over the power at the level."""
+
+    def with_hidden(self, sure: float, most: float) -> "LevelEffect":
+        """The card's gaps hide from `sure` to `most` of each second's loss. No energy is credited for that."""
+        lost, saved = self.lost, self.saved
+        value = lost.value - min(sure, max(0.0, lost.value))
+        below = max(0.0, min(value, most - max(0.0, sure)))
+        gained = (lost.value - value + below) * self.baseline_power.value
+        saved = saved._replace(value=saved.value + min(0.0, sure), above=max(0.0, gained))
+        return self._replace(lost=lost._replace(value=value, below=below), saved=saved)
 
 
 def _exponential(believed_log: float, miss: LedgerEstimate) -> LedgerEstimate:
@@ -251,8 +265,8 @@ class Ledger:
         heading = _heading_of(account)
         self._closed[heading] = self._closed[heading].plus(account.entries(None))
 
-    def total(self, kind: JobKind, queueing: float) -> LedgerEntry:
-        total = LedgerEntry()
+    def total(self, kind: JobKind, queueing: float, parked: LedgerEntry) -> LedgerEntry:
+        total = parked
         opened = ((_heading_of(account), entries) for account, entries in self._open.items())
         for heading, entries in (*self._closed.items(), *opened):
             if kind is JobKind.BATCH or heading.of_latency:
@@ -281,6 +295,7 @@ def slowdown(entry: LedgerEntry, time_s: float, queueing: float = 1.0) -> Figure
 
     # An estimate above the bound is too high by chance, so the interval must reach as far below the bound.
     least_s = entry.interval(entry.lost_s)[0] - max(0.0, entry.lost_s.value - entry.most_lost_s)
+    least_s = max(least_s, min(0.0, least_s + entry.lost_s.below))
     return Figure(pct(entry.lost_s.value), (pct(least_s), pct(entry.charged_s)))
 
 

@@ -5,13 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from orchestrator.answers.goal import goal_text
+from orchestrator.answers.goal import goal_text, with_limit
 from orchestrator.hardware import GpuInfo
 from orchestrator.knobs import GRAPHICS_CLOCK, POWER_LIMIT
 from orchestrator.leases.records import SAVED_ON, Account
 from orchestrator.meter.activity import Signal
 from orchestrator.records import Json, Setting
-from orchestrator.spec.model import Goal
 from orchestrator.tuning.controller import Tuner
 from orchestrator.tuning.observer import JobObserver, Wait
 from orchestrator.tuning.records import Decision, Observation, Options
@@ -26,8 +25,9 @@ Follower = Callable[[Observation, Decision], None]
 """Is shown each observation, with what the controller made of it."""
 
 
-def described(goal: Goal) -> str:
-    return goal_text(goal.model_copy(update={"max_slowdown_pct": Options(goal=goal).max_slowdown_pct}))
+def described(options: Options) -> str:
+    limit_pct = options.max_slowdown_pct if options.limits_slowdown else None
+    return ", ".join([goal_text(with_limit(options.goal, limit_pct)), *(slo.text for slo in options.slos)])
 
 
 class Settable(NamedTuple):
@@ -38,9 +38,9 @@ class Settable(NamedTuple):
     """The values of each knob."""
 
 
-def options_for(goal: Goal, offer: Settable, server: bool | None) -> Options:
+def options_for(asked: Options, offer: Settable) -> Options:
     """No cap above the limit found is offered."""
-    gpus, choices = offer
+    (gpus, choices), goal = offer, asked.goal
     caps_w: set[float] = set()
     if allowed_w := choices.get(POWER_LIMIT.name):
         low_w = min(allowed_w)
@@ -48,7 +48,7 @@ def options_for(goal: Goal, offer: Settable, server: bool | None) -> Options:
         steps_w = range(math.floor(high_w), 0, -max(1, round(CAP_STEP * high_w)))
         caps_w = {cap_w for cap_w in (low_w, *steps_w, math.floor(goal.max_power_w or 0)) if low_w <= cap_w <= high_w}
     clocks_mhz = [round(clock_mhz) for clock_mhz in choices.get(GRAPHICS_CLOCK.name, ())]
-    return Options(clocks_mhz, sorted(map(float, caps_w)), goal, len(gpus), server)
+    return replace(asked, clocks_mhz=clocks_mhz, caps_w=sorted(map(float, caps_w)), gpus=len(gpus))
 
 
 class LeaseSetter(Protocol):
@@ -69,15 +69,14 @@ class Loop:
     def __init__(
         self,
         observer: JobObserver,
-        goal: Goal,
-        server: bool | None,
+        asked: Options,
         setter: LeaseSetter | None,
         recall: Callable[[GpuInfo], Json | None] = lambda gpu: None,
         dry_run: bool | None = None,
     ) -> None:
         self.observer = observer
-        self.tuner = Tuner(Options(goal=goal, server=server))
-        self._goal, self._server, self._setter, self._recall = goal, server, setter, recall
+        self.tuner = Tuner(asked)
+        self._options, self._setter, self._recall = asked, setter, recall
         self._dry_run = setter is None if dry_run is None else dry_run
         self._offer: Settable | None = None
         self._asked = Setting()
@@ -86,7 +85,10 @@ class Loop:
     def run(self, wait: Wait, followers: Sequence[Follower] = ()) -> None:
         """The observer must have been started."""
         setter = self._setter
-        while seen := self.observer.observe(setter.setting if setter else Setting(), wait, self.tuner.period_s):
+        tuner = self.tuner
+        while seen := self.observer.observe(
+            setter.setting if setter else Setting(), wait, tuner.period_s, tuner.awaits_work
+        ):
             offer = setter.offer([card.gpu.info for card in self.observer.working]) if setter else None
             if offer is not self._offer:
                 self._take(offer)
@@ -94,7 +96,7 @@ class Loop:
             if setter and offer and decision.setting != self._asked:
                 self._asked = decision.setting
                 setter.apply(decision.setting)
-            self._power_w = None if seen.energy_j is None else seen.energy_j / seen.duration_s
+            self._power_w = seen.power_w
             for follow in followers:
                 follow(seen, decision)
 
@@ -102,7 +104,7 @@ class Loop:
         """A lease that has ended, or only just begun, leaves the GPUs as they were found."""
         self._offer, self._asked = offer, Setting()
         if offer:
-            self.tuner.offer(options_for(self._goal, offer, self._server), self._recall(offer.gpus[0]))
+            self.tuner.offer(options_for(self._options, offer), self._recall(offer.gpus[0]))
 
     def signal_text(self, signal: Signal | None) -> str | None:
         if signal is None:
@@ -123,8 +125,8 @@ class Loop:
         outcome = self.tuner.outcome(self._energy_j)
         return Tuning(
             outcome=replace(outcome, notes=()),
-            goal=described(self._goal),
-            max_slowdown_pct=Options(goal=self._goal).max_slowdown_pct,
+            goal=described(self._options),
+            max_slowdown_pct=self._options.max_slowdown_pct if self._options.limits_slowdown else None,
             signal_text=self.signal_text(outcome.signal),
             notes=(*notes, *outcome.notes, *self.observer.notes()),
             timeline=tuple(self.tuner.timeline()),

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, ValidationError
 from orchestrator.records import Json
 from orchestrator.tuning.ladder import BASELINE, Ladder
 from orchestrator.tuning.learner import Learner
-from orchestrator.tuning.phases import MOST_PHASES, TOLERANCE, Fingerprint
+from orchestrator.tuning.phases import MOST_PHASES, Fingerprint, Phase
 
 DOUBT = 0.01
 """How far the next job's log time and log power may be from this one's."""
@@ -23,6 +23,7 @@ class Remembered(BaseModel, defer_build=True):
     shapes: tuple[Amount, Amount]
     clock_mhz: Positive
     is_clock: bool
+    is_rhythm: bool = False
     value: Positive
     log_time: LogRatio
     log_power: LogRatio
@@ -43,28 +44,30 @@ def read(stored: Json | None) -> list[Remembered]:
         return []
 
 
-def write(ladder: Ladder, phases: Iterable[tuple[Fingerprint, Learner]]) -> Json:
+def write(ladder: Ladder, phases: Iterable[tuple[Phase, Learner]]) -> Json:
     kept = [
         {
-            "rates": list(mark.rates),
-            "shapes": list(mark.shapes),
-            "clock_mhz": mark.clock_mhz,
+            "rates": list(phase.mark.rates),
+            "shapes": list(phase.mark.shapes),
+            "clock_mhz": phase.mark.clock_mhz,
             "is_clock": ladder.is_clock,
+            "is_rhythm": phase.is_rhythm,
             "value": ladder.values[level],
             "log_time": float(learner.belief.time.mean[level]),
             "log_power": float(learner.belief.power.mean[level]),
         }
-        for mark, learner in phases
+        for phase, learner in phases
         if learner.belief and learner.account.trusted and (level := learner.usual_level) != BASELINE
     ]
     return {"phases": kept}
 
 
-def recall(remembered: Iterable[Remembered], mark: Fingerprint, ladder: Ladder, learner: Learner) -> bool:
+def recall(remembered: Iterable[Remembered], now: Phase, ladder: Ladder, learner: Learner) -> bool:
     """Start the learner's belief from the stored phase that is like this one, if there is one."""
-    usable = [phase for phase in remembered if phase.is_clock == ladder.is_clock]
-    phase = min(usable, key=lambda phase: phase.distance(mark), default=None)
-    if phase is None or phase.distance(mark) > TOLERANCE[0] or learner.belief is None:
+    usable = [phase for phase in remembered if (phase.is_clock, phase.is_rhythm) == (ladder.is_clock, now.is_rhythm)]
+    phase = min(usable, key=lambda phase: phase.distance(now.mark), default=None)
+    # The first seconds of a rhythm say little of its mix.
+    if phase is None or learner.belief is None or (phase.distance(now.mark) > now.tolerance and not now.is_rhythm):
         return False
     level = min(range(len(ladder.values)), key=lambda level: abs(ladder.values[level] - phase.value))
     learner.belief.time.tell(level, phase.log_time, DOUBT**2)

@@ -13,6 +13,8 @@ from orchestrator.tuning.sources.source import JobReport, PaceSource
 POLLS_WITH_COUNTERS = 2
 POLLS_WITHOUT_COUNTERS = 5
 """Counters are means over the whole period. Utilisation is a snapshot, so it takes more looks."""
+ALERT_POLL_S = 0.025
+"""The sensors refresh every 0.1 s, and all that a sign of work waits to be read is lost at the parked clock."""
 WORKING_PCT = 1.0
 """A GPU of the job's that was ever this busy is one on which it works. On others it only has a context."""
 UNUSED_PERIOD_S = 1.5
@@ -63,15 +65,27 @@ class JobObserver:
             if self._named:
                 card.open_counters()
 
-    def observe(self, setting: Setting, wait: Wait, period_s: float = PERIOD_S) -> Observation | None:
-        """Watch for one period. None if the end came first: the last moments count only in each card's energy."""
-        working = self.working
+    def observe(
+        self, setting: Setting, wait: Wait, period_s: float = PERIOD_S, awaits_work: bool = False
+    ) -> Observation | None:
+        """Watch for one period, or with `awaits_work` until the first sign of any.
+
+        None if the end came first: the last moments count only in each card's energy.
+        """
+        working, stirred = self.working, False
         polls = POLLS_WITH_COUNTERS if all(card.counters for card in working) else POLLS_WITHOUT_COUNTERS
+        if awaits_work:
+            polls = round(period_s / ALERT_POLL_S)
+        if self.source:
+            self.source.expect(self._start_s + period_s)
         for poll in range(1, polls + 1):
             if wait(max(0.0, self._start_s + period_s * poll / polls - self._clock.now())):
                 self._read_cards()
                 return None
-            if poll < polls:
+            if awaits_work:
+                if stirred := any(card.stirs() for card in working):
+                    break
+            elif poll < polls:
                 for card in working:
                     card.poll()
         told = self.source.take() if self.source else JobReport()
@@ -79,7 +93,7 @@ class JobObserver:
         seen = self._together(each) if each else Observation(start_s, self._start_s, None, gpu_util_pct=0.0)
         self._find_cards()
         host = self._processes.read([card.gpu.info.uuid for card in self.used])
-        return seen._replace(setting=setting, host=host, **told._asdict())
+        return seen._replace(setting=setting, host=host, stirred=stirred, **told._asdict())
 
     def _read_cards(self) -> dict[CardReader, Observation]:
         self._start_s = self._clock.now()

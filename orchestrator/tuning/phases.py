@@ -5,11 +5,12 @@ clock can shrink all its rates together, by no more than the clock's own ratio, 
 """
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from orchestrator.tuning.records import IDLE_BELOW_PCT, Observation
+from orchestrator.tuning.records import Observation
 
 IDLE = 0
 IDLE_AFTER_S = 2.0
@@ -32,6 +33,11 @@ MEMORY_S = 60.0
 NOMINAL_MHZ = 1500.0
 """Pipe activity is per cycle. Scaled to any one clock, it is per second, like memory traffic."""
 MOST_PHASES = 12
+RHYTHM_CHANGES = 4
+RHYTHM_S = 30.0
+"""So many changes to and fro within this time are a rhythm, which lasts until this time passes with none."""
+RHYTHM_PAUSE_S = 3.0
+"""Or until the card has counted as idle for this long."""
 
 
 class Fingerprint(NamedTuple):
@@ -60,10 +66,9 @@ class Fingerprint(NamedTuple):
 
 def fingerprint(seen: Observation) -> Fingerprint | None:
     """None if the card was idle."""
-    busy_pct = seen.busy_pct
-    if busy_pct is not None and busy_pct < IDLE_BELOW_PCT:
+    if seen.is_idle:
         return None
-    per_busy = 100 / (busy_pct or 100)
+    per_busy = 100 / (seen.busy_pct or 100)
     clock_mhz = seen.achieved_mhz or NOMINAL_MHZ
     per_second = per_busy * clock_mhz / NOMINAL_MHZ
     counters = seen.counters
@@ -97,6 +102,7 @@ class Phase:
     time_s: float = DISCOVER_S
     scatter: float = 0.0
     last_seen_s: float = 0.0
+    is_rhythm: bool = False
 
     @property
     def tolerance(self) -> float:
@@ -168,7 +174,7 @@ class Detector:
     def _nearest(self, mark: Fingerprint | None) -> int | None:
         if mark is None:
             return None
-        distances = {number: mark.distance(phase.mark) for number, phase in self.phases.items()}
+        distances = {number: mark.distance(phase.mark) for number, phase in self.phases.items() if not phase.is_rhythm}
         near = [number for number, distance in distances.items() if distance <= self.phases[number].tolerance]
         return min(near, key=distances.__getitem__, default=None)
 
@@ -188,7 +194,7 @@ class Detector:
         early, late = _mean(window[: len(window) // 2]), _mean(window[len(window) // 2 :])
         if not restless and (early is None or late is None or late.distance(early) > TOLERANCE[0] / 2):
             return []
-        number = known or self._discover(mean)
+        number = known or self.discover(mean, now_s)
         self._learn(number, window)
         return self._enter(number, window[0].seen.start_s)
 
@@ -198,10 +204,13 @@ class Detector:
             if mark is not None:
                 phase.learn(seen, mark, mark.distance(phase.mark))
 
-    def _discover(self, mark: Fingerprint) -> int:
+    def discover(self, mark: Fingerprint, now_s: float) -> int:
         if len(self.phases) >= MOST_PHASES:
-            now_s = self._doubts[-1].seen.end_s
-            worth = {key: phase.time_s / (1 + now_s - phase.last_seen_s) for key, phase in self.phases.items()}
+            worth = {
+                key: phase.time_s / (1 + now_s - phase.last_seen_s)
+                for key, phase in self.phases.items()
+                if key != self.current
+            }
             del self.phases[min(worth, key=worth.__getitem__)]
         self._found += 1
         self.phases[self._found] = Phase(mark)
@@ -219,3 +228,63 @@ class Detector:
         ]
         self.current, self._doubts = number, []
         return placed
+
+
+class Phases:
+    """The detector's phases, with a quick rhythm among them taken as one.
+
+    A setting would follow such phases too late to fit any, and no comparison would get to its end.
+    """
+
+    def __init__(self) -> None:
+        self.current: int | None = None
+        self.expects_rhythm = False
+        """Whether an earlier job of this name had one, so that the first change of phase begins it."""
+        self._detector = Detector()
+        self.phases = self._detector.phases
+        self._rhythm: int | None = None
+        self._changes: deque[tuple[float, int]] = deque(maxlen=RHYTHM_CHANGES + 1)
+        self._resumes = False
+        """Whether the card fell idle out of the rhythm."""
+
+    @property
+    def in_rhythm(self) -> bool:
+        return self._rhythm is not None and self.current == self._rhythm
+
+    @property
+    def held_back(self) -> list[Observation]:
+        return [] if self.in_rhythm else self._detector.held_back
+
+    def place(self, seen: Observation) -> list[Placed]:
+        detector, before, held_back = self._detector, self._detector.current, self.held_back
+        placed = detector.place(seen)
+        if detector.current is not None and detector.current != before:
+            self._changes.append((seen.end_s, detector.current))
+        if not self.in_rhythm and not self._begins(seen):
+            self._resumes = self._resumes and detector.current == IDLE
+            self.current = detector.current
+            return placed
+        number = self.current = self._learn(seen)
+        longest_s = RHYTHM_PAUSE_S if detector.current == IDLE else RHYTHM_S
+        if seen.end_s - self._changes[-1][0] >= longest_s and not detector.held_back:
+            self.current, self._resumes = detector.current, detector.current == IDLE
+        return [Placed(one, number) for one in (*held_back, seen)]
+
+    def _begins(self, seen: Observation) -> bool:
+        changes = self._changes
+        if not changes or changes[-1][0] != seen.end_s or changes[-1][1] == IDLE:
+            return False
+        if self.expects_rhythm and self._rhythm is None and len(self.phases) > 1:
+            return True
+        quick = len(changes) > RHYTHM_CHANGES and seen.end_s - changes[0][0] <= RHYTHM_S
+        return self._resumes or (quick and len({number for _, number in changes}) < len(changes) - 1)
+
+    def _learn(self, seen: Observation) -> int:
+        mark = fingerprint(seen)
+        if self._rhythm is None or self._rhythm not in self.phases:
+            self._rhythm = self._detector.discover(mark or next(iter(self.phases.values())).mark, seen.end_s)
+            self.phases[self._rhythm].is_rhythm = True
+        if mark is not None:
+            phase = self.phases[self._rhythm]
+            phase.learn(seen, mark, mark.distance(phase.mark))
+        return self._rhythm

@@ -1,6 +1,7 @@
 """What the tuner is told, and what it answers."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -24,6 +25,21 @@ SURELY_BUSY_PCT = 20.0
 """Activity that read zero while utilisation is this high are dead, as DCGM's can be after a fault."""
 
 
+class Slo(NamedTuple):
+    """A percentile objective, such as `ttft p99 < 500ms`."""
+
+    text: str
+    metric: str
+    """`ttft`, `itl`, `e2e`, or a histogram's own name."""
+    percentile: float
+    threshold_s: float
+
+    @property
+    def counts_waiting(self) -> bool:
+        """Whether time in the queue is part of it."""
+        return not re.search("itl|inter_token|per_(output_)?token", self.metric)
+
+
 @dataclass(frozen=True)
 class Options:
     """What may be set, and to what end. With neither clocks nor caps the tuner only watches."""
@@ -37,6 +53,14 @@ class Options:
     gpus: int = 1
     server: bool | None = None
     """Whether the user says that the job serves requests. None leaves it to the evidence."""
+    slos: Sequence[Slo] = ()
+    rest_of_node_w: float = 0.0
+    """What else stays on for as long as the job runs, for each GPU."""
+
+    @property
+    def limits_slowdown(self) -> bool:
+        """Objectives are the only limit, unless one on the slowdown is given too."""
+        return not self.slos or self.goal.max_slowdown_pct is not None
 
     @property
     def max_slowdown_pct(self) -> float:
@@ -70,6 +94,46 @@ class HostActivity(NamedTuple):
     peers: Peers = Peers.NONE
     epoch_offset_s: float = 0.0
     """The wall clock less the observation's own."""
+    is_notebook: bool = False
+    """Whether the GPU's work comes from Jupyter kernels, which run one cell at a time."""
+
+
+class Latencies(NamedTuple):
+    """What one objective's histogram took in."""
+
+    total: float
+    late: float
+    near: float
+    """How many passed the last edge that lies a fifth or more below the threshold."""
+    edge_s: float
+    """The last bucket's edge within the threshold. What passes it counts as late."""
+
+
+class Served(NamedTuple):
+    """What a server's page showed since the observation before."""
+
+    latencies: tuple[Latencies | None, ...] = ()
+    """For each objective. None if the page lacks its histogram."""
+    requests: float | None = None
+    tokens: float | None = None
+    """Those generated, on a server that is known to count them."""
+    prompt_tokens: float = 0.0
+    waiting: float | None = None
+    running: float | None = None
+    """These two are numbers of requests, as they last stood."""
+
+    def then(self, later: "Served") -> "Served":
+        def both(first: float | None, second: float | None) -> float | None:
+            return second if first is None else first + (second or 0.0)
+
+        latencies = tuple(
+            new._replace(total=old.total + new.total, late=old.late + new.late, near=old.near + new.near)
+            if old and new
+            else new or old
+            for old, new in zip(self.latencies, later.latencies, strict=True)
+        )
+        counts = (both(self.requests, later.requests), both(self.tokens, later.tokens))
+        return Served(latencies, *counts, self.prompt_tokens + later.prompt_tokens, later.waiting, later.running)
 
 
 class Observation(NamedTuple):
@@ -97,6 +161,20 @@ class Observation(NamedTuple):
     last_mhz: float | None = None
     """The clock at `end_s`. It shows when a new setting has taken effect."""
     host: HostActivity = HostActivity()
+    served: Served | None = None
+    stirred: bool = False
+    """Whether it ended early, on the first sign of work on an idle card."""
+    parked: bool = False
+    """The tuner sets this on an observation that the parking policy accounts for."""
+
+    @property
+    def power_w(self) -> float | None:
+        return None if self.energy_j is None else self.energy_j / self.duration_s
+
+    @property
+    def is_idle(self) -> bool:
+        busy_pct = self.busy_pct
+        return busy_pct is not None and busy_pct < IDLE_BELOW_PCT
 
     @property
     def duration_s(self) -> float:
@@ -164,6 +242,8 @@ class TunerState(StrEnum):
     BASELINE = "baseline"
     """A slice for comparison, or no setting is worth its slowdown just now."""
     IDLE = "idle"
+    PARKED = "parked"
+    """Idle, with the clock lowered."""
     REFUSED = "refused"
     """Nothing can be set, or the card does not report what tuning needs."""
 
@@ -189,6 +269,35 @@ class PhaseSummary:
     slowdown_pct: float | None
     energy_saving_pct: float | None
     """Both are what that setting is believed to do to this phase."""
+
+
+@dataclass(frozen=True)
+class Idling:
+    """The time since the job's first work in which its GPUs had none."""
+
+    time_s: float
+    wakes: int
+    parked_s: float
+    saved_j: float | None
+    """By parking, against idle time at the baseline. It is part of the whole saving."""
+
+
+@dataclass(frozen=True)
+class SloResult:
+    objective: str
+    target_pct: float
+    met_pct: float | None
+    """The share of requests within the threshold. None if there were none."""
+    requests: int
+    threshold_s: float | None
+    """The bucket's edge by which they were judged."""
+
+    @property
+    def kept(self) -> bool | None:
+        """Like the limit on slowdown, it has a tolerance: a tenth of the share that may be late, or half a point."""
+        return (
+            None if self.met_pct is None else self.target_pct - self.met_pct <= min(0.5, (100 - self.target_pct) / 10)
+        )
 
 
 @dataclass(frozen=True)
@@ -223,6 +332,14 @@ class TuningResult:
     fixed_saving_ci_pct: tuple[float, float] | None = None
     fixed_power_w: float | None = None
     """What `setting` is believed to save, and the GPUs to draw, over the whole job."""
+    idle: Idling | None = None
+    slos: tuple[SloResult, ...] = ()
+    energy_per_token_j: float | None = None
+    rest_of_node_w: float | None = None
+    node_saving_pct: float | None = None
+    """The saving with that draw counted for each GPU."""
+    break_even_rest_of_node_w: float | None = None
+    """The draw for each GPU at which the longer running time would use up the saving."""
 
 
 @dataclass(frozen=True)

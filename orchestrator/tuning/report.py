@@ -19,7 +19,6 @@ from orchestrator.units import duration_text
 TIME_UNITS = (("h", 3600), ("min", 60), ("s", 1))
 LEAST_UNITS = 4
 """The time axis takes the largest unit of which the job lasted this many."""
-SENTENCES = (text.limit_sentence, text.evidence_sentence, text.signal_sentence)
 IDLE_COLOUR = "#C9CDD4"
 PLOTTED: Sequence[tuple[str, str, Callable[[Span], float | None]]] = (
     ("Power (W)", "Of all the job's GPUs together", lambda span: span.power_w),
@@ -86,7 +85,7 @@ def tuning_page(lease: LeaseRecord, tuning: Tuning) -> str:
         duration=duration_text(lease.account.time_s),
         energy=text.used_text(lease),
         tuning=tuning,
-        notes=[*(sentence(tuning) for sentence in SENTENCES), *tuning.notes],
+        notes=[*text.findings(tuning), *tuning.notes],
         phases=Table("Phases, each at its usual setting", text.PHASE_COLUMNS, phases),
         provenance=Table("Provenance", ["what", "value"], list(facts.items())),
         charts=timeline_charts(tuning.timeline),

@@ -9,6 +9,8 @@ from orchestrator.tuning.ladder import BASELINE
 from orchestrator.tuning.records import Observation
 from orchestrator.tuning.signals import work_done
 
+GOLDEN = (math.sqrt(5) - 1) / 2
+"""Its multiples spread evenly and never repeat, so holds varied by them keep step with no rhythm of the job."""
 ODD_SLICES = 2
 """A hold ends after this many slices running that are unlike the comparison's."""
 
@@ -20,7 +22,7 @@ class Rate:
         self.amount = 0.0
         self.over = 0.0
         self._parts = 0
-        self._last = 0.0
+        self._last = (0.0, 0.0)
         self._squared_steps = 0.0
 
     def add(self, amount: float, over: float) -> None:
@@ -28,8 +30,9 @@ class Rate:
         self.over += over
         if over > 0:
             if self._parts:
-                self._squared_steps += (amount / over - self._last) ** 2
-            self._last = amount / over
+                last_amount, last_over = self._last
+                self._squared_steps += (amount / over - last_amount / last_over) ** 2 * min(over, last_over)
+            self._last = (amount, over)
             self._parts += 1
 
     @property
@@ -41,7 +44,7 @@ class Rate:
         """Of the value, from the steps between parts, which drift hardly touches."""
         if self._parts < 2 or self.value is None:
             return None
-        return self._squared_steps / (2 * (self._parts - 1) * self._parts * self.value**2)
+        return self._squared_steps / (2 * (self._parts - 1) * self.over * self.value**2)
 
 
 class JudgedObservation(NamedTuple):
@@ -55,6 +58,31 @@ class JudgedObservation(NamedTuple):
     """The part of its time against which the pace is taken: see `Evidence.working_s`."""
     bound_s: float
     """The most of that time that the setting can have cost."""
+    energy_j: float | None
+    actual_s: float
+    """`working_s` with the gaps as they fell. It and `energy_j` have them at their usual length: see `Gaps`."""
+
+
+class Gaps(NamedTuple):
+    """The usual time in which the card waits for the host, for each unit of its traffic, and its power then.
+
+    In an uneven job most of the noise is in these gaps, which a lower clock does not lengthen. Putting the usual in
+    their place leaves the busy time for each unit of work to compare. That overstates a slowdown which the gaps hide.
+    """
+
+    per_traffic_s: float
+    power_w: float
+    variance: float
+    mix_variance: float
+    """Of one observation's traffic, and of its arithmetic against its traffic, as shares of their means."""
+
+    def evened(self, step: JudgedObservation) -> JudgedObservation:
+        seen = step.seen
+        if (traffic := work_done(Signal.DRAM, seen)) is None:
+            return step
+        working_s = seen.busy_share * seen.duration_s + self.per_traffic_s * traffic
+        energy_j = None if seen.energy_j is None else seen.energy_j + self.power_w * (working_s - seen.duration_s)
+        return step._replace(working_s=working_s, bound_s=min(step.bound_s, working_s), energy_j=energy_j)
 
 
 def report_time_s(seen: Observation) -> float:
@@ -108,6 +136,8 @@ class Slice:
         self.power = Rate()
         self.least_pace = Rate()
         """The pace if it followed the clock entirely, where the baseline's is 1."""
+        self.evening = Rate()
+        """The time with the usual gaps, over the time that really passed."""
         self._settled_s = 0.0
 
     @property
@@ -127,8 +157,9 @@ class Slice:
         if seen.start_s >= step.settled_s and timed:
             self._settled_s += seen.duration_s
             self.least_pace.add(step.working_s - step.bound_s, step.working_s)
-            if seen.energy_j is not None:
-                self.power.add(seen.energy_j, seen.duration_s if self._server else step.working_s)
+            self.evening.add(step.working_s, step.actual_s)
+            if step.energy_j is not None:
+                self.power.add(step.energy_j, seen.duration_s if self._server else step.working_s)
         for one in (pace, self.witness):
             if one:
                 one.take(step)
@@ -171,7 +202,7 @@ class Spent:
     def add(self, step: JudgedObservation, share: float) -> None:
         """`share` is the part of the observation that was not a stall."""
         self.time_s += share * step.working_s
-        self.energy_j += share * (step.seen.energy_j or 0.0)
+        self.energy_j += share * (step.energy_j or 0.0)
         self.bound_s += step.bound_s
 
     def __add__(self, other: "Spent") -> "Spent":
@@ -200,6 +231,7 @@ class Design(NamedTuple):
     slice_s: float
     timeout_s: float
     """A slice that is not full after this long never will be, since its signal has stopped."""
+    gaps: Gaps | None = None
 
 
 class Round:

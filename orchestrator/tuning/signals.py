@@ -33,6 +33,7 @@ ROUNDS_BEFORE_PROBING = 2
 TRUST_MEMORY = 0.9
 """The share of its weight that a comparison keeps at each later one, so that a signal which goes wrong is noticed."""
 LEAST_DIFFERENCE_NOISE = 0.003
+LEAST_GAP_ROUNDS = 8
 
 LABELS = {
     Signal.WORK: "the job's own count of work",
@@ -114,6 +115,7 @@ class Trust:
         self._silent_rounds = self._probes = 0
         self._response = _Slope()
         self._difference, self._recent_difference = _Slope(), _Slope(TRUST_MEMORY)
+        self._hidden = _Slope()
 
     @property
     def probe_depth(self) -> float | None:
@@ -153,6 +155,19 @@ class Trust:
             for slope in (self._difference, self._recent_difference):
                 slope.add(bound, excess, max(variance, LEAST_DIFFERENCE_NOISE**2))
 
+    def add_gaps(self, bound: float, hidden: float, variance: float) -> None:
+        """With its gaps as they fell, the job was slowed by `hidden` less than with the usual ones."""
+        if bound > 0:
+            self._hidden.add(bound, hidden, variance)
+
+    @property
+    def hidden(self) -> tuple[float, float]:
+        """How much of the bound the gaps surely hide, and how much they may. It is negative if they surely grow."""
+        if self._hidden.points < LEAST_GAP_ROUNDS:
+            return 0.0, 1.0
+        value, margin = self._hidden.value, SIGNIFICANT * self._hidden.error
+        return max(0.0, value - margin) + min(0.0, value + margin), min(1.0, max(0.0, value + margin))
+
     @property
     def verdict(self) -> SignalVerdict:
         if self._signal is None:
@@ -170,6 +185,8 @@ class Trust:
         """How much more slowdown than this signal the second one may show, as a share of the bound.
 
         A difference within noise counts for little. One clear of it counts in full, with the top of its interval.
+        A second signal that is too noisy to show a disagreement disputes nothing.
         """
         size, error = abs(self._difference.value), self._difference.error
-        return math.copysign(min(max(0.0, 3 * size - 2 * error), size + 2 * error), self._difference.value)
+        weight = 1 / (1 + (error / DISAGREEMENT) ** 4)
+        return math.copysign(weight * min(max(0.0, 3 * size - 2 * error), size + 2 * error), self._difference.value)

@@ -15,7 +15,8 @@ from orchestrator.tuning.records import Span, TuningResult
 class Tuning:
     outcome: TuningResult
     goal: str
-    max_slowdown_pct: float
+    max_slowdown_pct: float | None
+    """None where objectives are the only limit."""
     signal_text: str | None
     """The signal, with where it came from."""
     notes: tuple[str, ...]
@@ -49,6 +50,7 @@ class Tuning:
         }
 
     def to_json(self) -> Json:
+        outcome = self.outcome
         return self.summary() | {
             "goal": self.goal,
             "dry_run": self.dry_run,
@@ -56,6 +58,12 @@ class Tuning:
             "baseline_s": self.outcome.baseline_s,
             "comparisons": self.outcome.comparisons,
             "phases": [vars(phase) | {"setting": phase.setting.to_json()} for phase in self.outcome.phases],
+            "idle": outcome.idle and vars(outcome.idle),
+            "slo": [vars(slo) | {"kept": slo.kept} for slo in outcome.slos],
+            "energy_per_token_j": outcome.energy_per_token_j,
+            "rest_of_node_w": outcome.rest_of_node_w,
+            "node_saving_pct": outcome.node_saving_pct,
+            "break_even_rest_of_node_w": outcome.break_even_rest_of_node_w,
             "notes": list(self.notes),
         }
 

@@ -5,8 +5,8 @@ from collections import defaultdict, deque
 from orchestrator.meter.activity import Signal
 from orchestrator.tuning.kind import ALWAYS
 from orchestrator.tuning.records import Observation
-from orchestrator.tuning.rounds import report_time_s
-from orchestrator.tuning.signals import LEAST_ARITHMETIC_PCT, LEAST_DRAM_PCT, arithmetic_pct
+from orchestrator.tuning.rounds import Gaps, report_time_s
+from orchestrator.tuning.signals import LEAST_ARITHMETIC_PCT, LEAST_DRAM_PCT, arithmetic_pct, work_done
 
 MEMORY_S = 30.0
 REFERENCE_MEMORY_S = 6.0
@@ -19,6 +19,11 @@ RARE_STALLS = 0.25
 """An observation less busy than STALL_BELOW of the usual is a stall, if no more than RARE_STALLS of them are."""
 BUSY_MARGIN = 1.05
 TINY_KERNELS = 0.25
+UNEVEN = 0.08
+"""Work is uneven when its busy share scatters by this share of itself."""
+GAPS_MEMORY_S = 120.0
+LEAST_WAITING_POWER = 0.15
+"""As a share of the mean power."""
 FREQUENT_S = 5.0
 """Work that is reported less often makes comparisons slow, so DRAM traffic is preferred to it."""
 OVERDUE = 4.0
@@ -75,6 +80,37 @@ class ArrivalRate:
         return gap_s if gap_s is not None and self._silent_s <= OVERDUE * gap_s + FREQUENT_S else None
 
 
+class Unevenness:
+    """How the card's busy share varies in a phase, and how its traffic, arithmetic and power go with that."""
+
+    def __init__(self) -> None:
+        self._time_s = 0.0
+        self._means = [0.0] * 10
+
+    def add(self, seen: Observation) -> None:
+        traffic, busy, power_w = seen.counters.dram_pct, seen.busy_share, seen.power_w
+        if traffic is None or power_w is None:
+            return
+        arithmetic = (work_done(Signal.ARITHMETIC, seen) or 0.0) / seen.duration_s
+        values = [busy, traffic, arithmetic, power_w, (seen.gpu_util_pct or 0.0) / 100]
+        values += [busy**2, power_w * busy, traffic**2, arithmetic**2, traffic * arithmetic]
+        self._time_s += seen.duration_s
+        share = min(1.0, seen.duration_s / min(self._time_s, GAPS_MEMORY_S))
+        self._means = [mean + share * (value - mean) for mean, value in zip(self._means, values, strict=True)]
+
+    @property
+    def gaps(self) -> Gaps | None:
+        """None if the work is steady, or if its kernels are so small that the gaps between them stretch too."""
+        busy, traffic, arithmetic, power_w, utilised, busy_2, power_busy, traffic_2, arithmetic_2, both = self._means
+        variance = busy_2 - busy**2
+        if variance <= (UNEVEN * busy) ** 2 or not (traffic and arithmetic) or utilised > busy + TINY_KERNELS / 2:
+            return None
+        waiting_w = power_w - busy * (power_busy - power_w * busy) / variance
+        mix = arithmetic_2 / arithmetic**2 - 2 * both / (arithmetic * traffic) + traffic_2 / traffic**2
+        waiting_w = min(max(waiting_w, LEAST_WAITING_POWER * power_w), power_w)
+        return Gaps((1 - busy) / traffic, waiting_w, variance / busy**2, max(0.0, mix))
+
+
 class Traits:
     def __init__(self, server: bool) -> None:
         self._server = server
@@ -85,6 +121,7 @@ class Traits:
         self._dips = Mean(2 * MEMORY_S)
         self.work = ArrivalRate()
         self.latencies = ArrivalRate()
+        self.unevenness = Unevenness()
 
     def mean(self, name: str) -> float | None:
         return self._means[name].value

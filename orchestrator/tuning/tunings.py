@@ -49,6 +49,11 @@ class StoredTuning:
     def recommended(self) -> Setting:
         """What `exec --best` applies: a setting that keeps the tuning's limit by itself."""
         outcome = self.tuning.outcome
+        if self.tuning.max_slowdown_pct is None:
+            raise InputError(
+                f"The tuning {self.lease.name} followed its server's queue, so no one setting stands for it. "
+                "Run the server under `sweepctl tune` again."
+            )
         if not outcome.comparisons:
             raise InputError(
                 f"The tuning {self.lease.name} ({self.lease.id}) compared no setting with the baseline, so it has no "
@@ -58,7 +63,7 @@ class StoredTuning:
 
     def _within_limit(self, setting: Setting) -> Setting:
         """Release 0.2 stored the longest phase's setting. If that may pass the limit, give one that cannot."""
-        outcome, limit_pct = self.tuning.outcome, self.tuning.max_slowdown_pct
+        outcome, limit_pct = self.tuning.outcome, self.tuning.max_slowdown_pct or 0.0
         if outcome.signal in (Signal.WORK, Signal.DRAM, Signal.LATENCY) and all(
             phase.setting == setting and (phase.slowdown_pct or 0.0) <= limit_pct for phase in outcome.phases
         ):

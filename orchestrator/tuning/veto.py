@@ -6,7 +6,7 @@ from typing import NamedTuple
 from orchestrator.records import Setting
 from orchestrator.tuning.kind import Evidence
 from orchestrator.tuning.ladder import Ladder
-from orchestrator.tuning.ledger import Figure, LedgerEntry
+from orchestrator.tuning.ledger import LedgerEntry
 from orchestrator.tuning.records import CALM_PERIOD_S, JobKind, Observation, Options, Peers
 from orchestrator.tuning.rounds import Rate
 
@@ -80,7 +80,7 @@ class Guards:
         self.ceiling_broken = False
         self._power = Rate()
         self._unapplied_s = 0.0
-        self._ignored_s = 0.0
+        self._ignored_s = self._asked_mhz = 0.0
 
     def check(self, seen: Observation, asked: Setting, ladder: Ladder) -> tuple[Ladder, str] | None:
         """Another ladder and the reason for it, if this one has failed."""
@@ -90,7 +90,9 @@ class Guards:
         elif not asked.untouched:
             self._unapplied_s = 0.0
         if seen.setting.graphics_mhz and seen.achieved_mhz and ladder.is_clock:
-            ignored = seen.achieved_mhz > CLOCK_EXCESS * seen.setting.graphics_mhz
+            # A clock that is lowered step by step trails its setting, so it is held to the first of them.
+            self._asked_mhz = max(seen.setting.graphics_mhz, self._asked_mhz if self._ignored_s else 0.0)
+            ignored = min(seen.achieved_mhz, seen.last_mhz or math.inf) > CLOCK_EXCESS * self._asked_mhz
             self._ignored_s = self._ignored_s + watched_s if ignored else 0.0
 
         if (self._unapplied_s > UNAPPLIED_S or self._ignored_s > IGNORED_S) and (ladder.values or ladder.ceiling_cap_w):
@@ -152,11 +154,11 @@ class Slack(NamedTuple):
         return (loss - self.rate) * period_s > self.until_veto_s
 
 
-def allowance(entry: LedgerEntry, evidence: Evidence, limit: float, of_latency: bool) -> Slack:
-    """`of_latency` says that the phase at hand is judged by measured latency, in which queueing already shows."""
+def allowance(entry: LedgerEntry, evidence: Evidence, limit: float, queueing: float | None) -> Slack:
+    """`queueing` multiplies what is lost next. It is None for a batch job, and where latency is measured."""
     server = evidence.kind is JobKind.REQUESTS
     job_s = evidence.busy_s if server else evidence.earning_s
-    queueing = max(evidence.queueing, evidence.queueing_now) if server and not of_latency else 1.0
+    steady, queueing = queueing is not None or evidence.peers is not Peers.NONE, queueing or 1.0
     rate, most = limit / (1 + limit), (limit + tolerance(limit)) / (1 + limit + tolerance(limit))
     grace = PLANNED_TOLERANCE * (most - rate)
     lost_s, error_s = entry.lost_s.value, entry.error(entry.lost_s)
@@ -168,13 +170,13 @@ def allowance(entry: LedgerEntry, evidence: Evidence, limit: float, of_latency: 
         grace=grace / queueing,
         in_hand_s=(rate * job_s - planned_s) / queueing,
         until_veto_s=(most * job_s - entry.charged_s) / queueing,
-        steady=(server and not of_latency) or evidence.peers is not Peers.NONE,
+        steady=steady,
     )
 
 
-def limit_kept(slowdown: Figure, limit: float) -> bool | None:
+def limit_kept(slowdown_ci_pct: tuple[float, float], limit: float) -> bool | None:
     """None if the interval lies across the limit."""
-    low_pct, high_pct = slowdown.ci_pct
+    low_pct, high_pct = slowdown_ci_pct
     if high_pct <= 100 * (limit + tolerance(limit)):
         return True
     return False if low_pct > 100 * limit else None

@@ -18,6 +18,7 @@ from orchestrator.gpu.backend import backend_for
 from orchestrator.gpu.device import GpuError, UnknownOrderError
 from orchestrator.hardware import GpuInfo
 from orchestrator.job.family import Family
+from orchestrator.job.summary import LiveSummary
 from orchestrator.job.wrapper import Environment, Figures, Tell, WatcherReady, Wrapper, serve
 from orchestrator.leases import leasing
 from orchestrator.leases.borrower import KeptLease, Lease
@@ -33,7 +34,7 @@ from orchestrator.tuning.records import Decision, Observation
 from orchestrator.tuning.sources.source import PaceSource, start_thread
 from orchestrator.tuning.text import closing_lines
 from orchestrator.tuning.tunings import StoredTuning, earlier_tuning, report_page
-from orchestrator.tuning.wrapper import ClosingReport, TuneOptions, goal_of
+from orchestrator.tuning.wrapper import ClosingReport, TuneOptions, goal_of, options_of
 from orchestrator.units import duration_text
 from orchestrator.users import caller_name, caller_uid
 
@@ -46,6 +47,7 @@ STOP_TIMEOUT_S = 5.0
 DRIVER_RETRY_S = 60.0
 UNREACHABLE_AFTER_S = 2.0
 REPORT_PERIODS_S = (3.0, 60.0)
+SUMMARY_PERIODS_S = (1.0, 5.0)
 REPORT_SHARE = 0.05
 """An account carries the whole timeline, so the wait between two grows with the job's age, within these bounds."""
 
@@ -194,7 +196,7 @@ def tune_model(model: str, request: TuneOptions, tell: Tell) -> ClosingReport:
     name, trace = request.name or MODELLED_NAME, _trace_of(request)
     job = ModelledJob(model.lower(), backend_for(model).survey(wanted=request.gpus or [0]))
     setter = None if request.dry_run else job
-    loop = Loop(job.observer(), goal_of(request.goal), None, setter, _recaller(request, name, tell))
+    loop = Loop(job.observer(), options_of(request), setter, _recaller(request, name, tell))
     loop.run(job.run_for, _followers(loop, trace, tell, request.verbose))
     notes = ["Simulated: a modelled job on a modelled card, in virtual time."]
     if request.command:
@@ -218,6 +220,7 @@ class _Tuning:
         self._request: TuneOptions = wrapper.request
         self._name = self._request.name or "job"
         self._trace = _trace_of(self._request)
+        self._summary, self._summary_due_s = LiveSummary(self._request.summary), 0.0
         self._lease: KeptLease | None = None
         self._setter: _LeaseSetter | None = None
         self._thread: threading.Thread | None = None
@@ -231,12 +234,16 @@ class _Tuning:
     def _new_loop(self, observer: JobObserver) -> Loop:
         request = self._request
         recall = _recaller(request, self._name, self._wrapper.tell)
-        return Loop(observer, goal_of(request.goal), request.pace.serves, self._setter, recall, request.dry_run)
+        return Loop(observer, options_of(request), self._setter, recall, request.dry_run)
 
     def _note(self, text: str) -> None:
         if text not in self._notes:
             self._notes.append(text)
             self._wrapper.tell(text)
+
+    def announce_summary(self) -> None:
+        self._summary.write(self._stored().to_json())
+        self._wrapper.send(Environment(self._summary.variables))
 
     def begin(self) -> None:
         """Open the GPUs. Naming one that is not there is a bad flag, and nothing else is an error."""
@@ -280,7 +287,7 @@ class _Tuning:
                     "or runs in a container, name its GPUs with --gpus."
                 )
         where = f"{self._name} on {' + '.join(map(str, gpus))}" if request.gpus else self._name
-        goal_text = described(goal_of(request.goal))
+        goal_text = described(options_of(request))
         opening = f"Watching {where}. Nothing is set." if request.dry_run else f"Tuning {where} for {goal_text}."
         wrapper.tell(opening if request.pid is None else f"{opening} Ctrl-C leaves the job running.")
         if not request.gpus and all(gpu.clients() is None for gpu in opened):
@@ -341,6 +348,9 @@ class _Tuning:
     def _report(self, seen: Observation, decision: Decision) -> None:
         """Keep `status` and `savings` up to date."""
         self._silent_looks, age_s = 0, self._loop.observer.time_s
+        if self._request.summary and age_s >= self._summary_due_s:
+            self._summary_due_s = age_s + min(SUMMARY_PERIODS_S[1], max(SUMMARY_PERIODS_S[0], REPORT_SHARE * age_s))
+            self._summary.write(self._stored().to_json())
         if age_s < self._report_due_s:
             return
         shortest_s, longest_s = REPORT_PERIODS_S
@@ -424,6 +434,7 @@ def _watch(wrapper: Wrapper) -> None:
         if source:
             wrapper.send(Environment(source.environment))
         tuning = _Tuning(wrapper, source)
+        tuning.announce_summary()
         tuning.begin()
         wrapper.send(WatcherReady())
         tuning.follow()

@@ -38,6 +38,7 @@ UNWATCHED = "The GPU was not watched to the end, so the job's figures are unknow
 UNKNOWN_KEYS = (
     *("id", "energy_j", "saved_j", "energy_saving_pct", "energy_saving_ci_pct", "slowdown_pct", "slowdown_ci_pct"),
     *("limit_kept", "job_kind", "signal", "signal_text", "signal_uncertainty_pct"),
+    *("idle", "slo", "energy_per_token_j", "node_saving_pct", "break_even_rest_of_node_w"),
 )
 
 
@@ -50,6 +51,7 @@ class TuneOptions:
     gpus: Sequence[str] | None = None
     goal: GoalChanges = field(default_factory=GoalChanges)
     pace: PaceOptions = field(default_factory=PaceOptions)
+    rest_of_node_w: float = 0.0
     dry_run: bool = False
     fresh: bool = False
     """Do not start from an earlier tuning."""
@@ -57,6 +59,7 @@ class TuneOptions:
     duration_s: float | None = None
     attach: Sequence[int | str] = ()
     trace: Path | None = None
+    summary: Path | None = None
     verbose: bool = False
     wants_page: bool = False
     copies: Copies = Copies()
@@ -84,6 +87,19 @@ def goal_of(changes: GoalChanges) -> Goal:
     goal = validate(Goal, {key: value for key, value in changes.given().items() if value != "none"}, "The goal")
     aim_of(Options(goal=goal))
     return goal
+
+
+def options_of(request: TuneOptions) -> Options:
+    """Before it is known what may be set."""
+    pace = request.pace
+    options = Options(
+        goal=goal_of(request.goal), server=pace.serves, slos=pace.slos, rest_of_node_w=request.rest_of_node_w
+    )
+    if pace.latency is not None and not options.limits_slowdown:
+        raise InputError(
+            "--latency is held to --max-slowdown, which --slo replaces. Give that too, or leave out --latency."
+        )
+    return options
 
 
 def _closing(watcher: Watcher, request: TuneOptions, exit_: Exit | None, time_s: float) -> ClosingReport:
@@ -151,7 +167,7 @@ def _with_trace_open(request: TuneOptions) -> tuple[TuneOptions, list[int]]:
 
 def tune(request: TuneOptions, tell: Tell) -> TunedJob:
     """Call it on the only thread. `tell` gets what the user should hear meanwhile."""
-    goal_of(request.goal)
+    options_of(request)
     leasing.check_terms(request.name, request.duration_s)
     if request.command and request.pid is not None:
         raise InputError("Give either a command after `--` or --pid, not both.")

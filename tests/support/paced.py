@@ -16,6 +16,8 @@ from orchestrator.gpu.simulated.cards import CARDS, Load
 from orchestrator.records import Setting
 from orchestrator.tuning.records import HostActivity, Observation, Peers
 
+SIGN_S = (0.08, 0.14)
+"""How long new work takes to show in the power, and then to be polled."""
 REFRESH_S = 0.1
 """The energy counter moves only this often."""
 AS_FOUND = Setting()
@@ -96,6 +98,8 @@ class Job:
     """The pace wanders by `drift` and forgets over `drift_s`. Power follows it by half."""
     step_s: float | None = None
     """It reports each step of this length. None is a silent job."""
+    awaits_work: bool = False
+    """Whether the next observation ends at the first sign of work."""
     has_counters: bool = True
     switch_s: float = 0.05
     """A new setting takes effect this long after it is asked for."""
@@ -156,9 +160,24 @@ class Job:
                     self._stage += 1
                     self._left_s = 0.0 if self.finished else self.stages[self._stage].baseline_s
 
+    def _idle_s(self, most_s):
+        """How long it is until there is work, if that is less than `most_s`."""
+        idle_s, stage, left_s = 0.0, self._stage, self._left_s
+        while idle_s < most_s and stage < len(self.stages):
+            if self.stages[stage].respond(AS_FOUND).counters.graphics_pct >= 0.5:
+                return idle_s
+            idle_s, stage = idle_s + left_s, stage + 1
+            left_s = self.stages[stage].baseline_s if stage < len(self.stages) else 0.0
+        return math.inf
+
     def advance(self, setting):
         duration_s = self.period_s * self.random.uniform(1.0, 1.06)
         speed, draw, shown = self.disturbance(duration_s)
+        stirred = (
+            self.awaits_work
+            and (sign_s := self._idle_s(duration_s) / speed + self.random.uniform(*SIGN_S)) < duration_s
+        )
+        duration_s = sign_s if stirred else duration_s
         start_s, start_j, steps, reported_s = self.time_s, self.energy_j, int(self.steps), None
         sums, memory_util, gpu_util, clock, start_baseline_s = [0.0] * 9, 0.0, 0.0, 0.0, self.baseline_s
         for stage, response, piece_s in self._pieces(setting, duration_s, speed):
@@ -192,6 +211,7 @@ class Job:
             reported_s and reported_s + abs(self.random.gauss(0, 0.003)),
             last_mhz=response.clock_mhz,
             host=self.host,
+            stirred=stirred,
         )
         return self.distort(seen, (self.baseline_s - start_baseline_s) / seen.duration_s) if self.distort else seen
 
@@ -207,7 +227,7 @@ class Job:
 
         def decide(seen):
             setting = tuner.observe(seen).setting
-            self.period_s = tuner.period_s
+            self.period_s, self.awaits_work = tuner.period_s, tuner.awaits_work
             return setting
 
         return self.run(decide)
@@ -217,17 +237,21 @@ class Server:
     """One queue, served in order. The truth is the same requests served at the baseline.
 
     Its host is `sleeping` between requests with no socket, as a plain script does, `spinning` while the GPU works,
-    or `polling` all the time beside a socket.
+    or `polling` all the time beside a socket. A `notebook` spins, and is known to be one.
     """
 
-    def __init__(self, respond, rest, arrivals_s, services_s, seed=0, host="sleeping", tells_latency=False):
+    def __init__(
+        self, respond, rest, arrivals_s, services_s, seed=0, host="sleeping", tells_latency=False, switch_s=0.05
+    ):
         self._respond, self._rest, self._host, self._tells_latency = respond, rest, host, tells_latency
         self._requests = list(zip(arrivals_s, services_s, strict=True))
         self._left_s = self._requests[0][1]
         self.random = random.Random(seed)
         self.latencies_s = []
-        self.time_s = self.energy_j = 0.0
-        self.period_s = 0.5
+        self.time_s = self.energy_j = self.idle_s = self.idle_j = 0.0
+        self.period_s, self.awaits_work = 0.5, False
+        self._in_force = self._asked = AS_FOUND
+        self._switch_s, self._due_s = switch_s, 0.0
 
     @property
     def finished(self):
@@ -271,24 +295,43 @@ class Server:
         return busy_s
 
     def advance(self, setting):
-        response, rest = self._respond(setting), self._rest(setting)
-        start_s, served, duration_s = self.time_s, len(self.latencies_s), self.period_s * self.random.uniform(1.0, 1.06)
-        busy = self._serve(response.pace, start_s + duration_s) / duration_s
-        energy_j = duration_s * (busy * response.power_w + (1 - busy) * rest.power_w)
-        self.energy_j += energy_j
-        shown, finished = busy * self.random.gauss(1, 0.01), self.latencies_s[served:]
-        cpu_share = {"sleeping": 0.02, "spinning": busy, "polling": 1.0}[self._host]
+        if setting != self._asked:
+            self._asked, self._due_s = setting, self.time_s + self._switch_s
+        start_s, start_j, served = self.time_s, self.energy_j, len(self.latencies_s)
+        end_s = start_s + self.period_s * self.random.uniform(1.0, 1.06)
+        stirred = (
+            self.awaits_work
+            and (sign_s := max(start_s, self._requests[served][0]) + self.random.uniform(*SIGN_S)) < end_s
+        )
+        end_s = sign_s if stirred else end_s
+        sums = np.zeros(12)
+        for until_s in (min(max(self._due_s, start_s), end_s), end_s):
+            self._in_force = setting if self.time_s >= self._due_s else self._in_force
+            if (piece_s := until_s - self.time_s) > 0:
+                response, rest = self._respond(self._in_force), self._rest(self._in_force)
+                busy_s = self._serve(response.pace, until_s)
+                idle_s = piece_s - busy_s
+                self.energy_j += busy_s * response.power_w + idle_s * rest.power_w
+                self.idle_s, self.idle_j = self.idle_s + idle_s, self.idle_j + idle_s * rest.power_w
+                sums += busy_s * np.array([1, response.clock_mhz, response.memory_util_pct, *response.counters])
+                sums[1] += idle_s * rest.clock_mhz
+        busy, clock_mhz, memory_util_pct, graphics_pct, *others = (sums / (end_s - start_s)).tolist()
+        shown, finished = self.random.gauss(1, 0.01), self.latencies_s[served:]
+        cpu_share = {"sleeping": 0.02, "polling": 1.0}.get(self._host, busy)
         return Observation(
             start_s,
             self.time_s,
-            energy_j,
+            self.energy_j - start_j,
             setting,
-            busy * response.clock_mhz + (1 - busy) * rest.clock_mhz,
-            Activity(busy * response.counters.graphics_pct, *(shown * pct for pct in response.counters[1:])),
-            gpu_util_pct=round(busy * response.counters.graphics_pct),
+            clock_mhz,
+            Activity(graphics_pct, *(shown * pct for pct in others)),
+            round(memory_util_pct),
+            round(graphics_pct),
+            stirred=stirred,
+            last_mhz=rest.clock_mhz if busy < 1 else response.clock_mhz,
             work=len(finished) if self._tells_latency else None,
             latency_s=fmean(finished) if finished and self._tells_latency else None,
-            host=HostActivity(cpu_share, listens=self._host == "polling"),
+            host=HostActivity(cpu_share, listens=self._host == "polling", is_notebook=self._host == "notebook"),
         )
 
     run = Job.run

@@ -9,6 +9,7 @@ from orchestrator.errors import InputError
 from orchestrator.job.relay import Copies
 from orchestrator.processes import Identity
 from orchestrator.spec.workload import Progress
+from orchestrator.tuning.records import Slo
 from orchestrator.tuning.sources.source import PaceSource
 from orchestrator.validation import validate
 
@@ -24,6 +25,7 @@ class PaceOptions:
     latency: str | None = None
     server: bool | None = None
     """None leaves it to the evidence."""
+    slo: tuple[str, ...] = ()
 
     def check(self, attached: bool) -> None:
         if self.progress is not None:
@@ -38,21 +40,32 @@ class PaceOptions:
             raise InputError("--latency names a metric on a Prometheus page. Give that with --metrics.")
         if self.metrics is None and self.work is not None and attached:
             raise InputError("--work: a running job's counts cannot be heard. Use --metrics, or --progress with --log.")
-        if self.latency is not None and self.server is False:
-            raise InputError("--latency bounds a server. Leave out either it or --no-server.")
+        if self.slos and self.metrics is None:
+            raise InputError(
+                "--slo is judged on the server's Prometheus page. Give that with --metrics, like --metrics 8000."
+            )
+        if (self.latency is not None or self.slo) and self.server is False:
+            raise InputError(
+                f"{'--slo' if self.slo else '--latency'} bounds a server. Leave out either it or --no-server."
+            )
         if self.metrics is not None:
-            from orchestrator.tuning.sources.scraped import page_at, seconds_in_unit_of
+            from orchestrator.tuning.sources.scraped import check_latency_name, page_at
 
             page_at(self.metrics)
-            if self.latency is not None and seconds_in_unit_of(self.latency) is None:
-                raise InputError(
-                    f"--latency: {self.latency[:200]} is not named as a time, and a rate or a size would hide the "
-                    "slowdown. Name a latency, such as vllm:e2e_request_latency_seconds."
-                )
+            if self.latency is not None:
+                check_latency_name("--latency", self.latency)
         if self.log is not None:
             from orchestrator.tuning.sources.printed import LogFollower
 
             LogFollower(self.log).close()
+
+    @property
+    def slos(self) -> tuple[Slo, ...]:
+        if not self.slo:
+            return ()
+        from orchestrator.tuning.sources.scraped import slo_from
+
+        return tuple(dict.fromkeys(map(slo_from, self.slo)))
 
     @property
     def serves(self) -> bool | None:
@@ -80,7 +93,7 @@ class PaceOptions:
         if self.metrics is not None:
             from orchestrator.tuning.sources.scraped import ScrapedWork, page_at
 
-            return ScrapedWork(page_at(self.metrics), self.work, self.latency, metric_names)
+            return ScrapedWork(page_at(self.metrics), self.work, self.latency, metric_names, self.slos)
         if attached:
             return None
         from orchestrator.tuning.sources.counted import CountedWork

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from orchestrator.tuning.records import Served
+
 GATHER_S = 0.02
 """After a small read the pipes are left to fill for this long, so that a talkative job costs few wake-ups."""
 MOST_BYTES = 1 << 20
@@ -53,11 +55,14 @@ class JobReport(NamedTuple):
     work_at_s: float | None = None
     latency_s: float | None = None
     metrics: Mapping[str, float] | None = None
+    served: Served | None = None
 
 
 class PaceSource:
     """Figures arrive in a thread of the source's own, so that the job never waits for the tuner's loop."""
 
+    engine_name = ""
+    """The inference server, if one has been recognised."""
     label = ""
     """What is counted, in words that complete "the pace comes from"."""
 
@@ -79,12 +84,17 @@ class PaceSource:
             self._has_gap = self._has_gap or self._told.work is not None
             self._told = self._told._replace(work=None, work_at_s=None)
 
-    def tell(self, latency_s: float | None, metrics: Mapping[str, float]) -> None:
+    def tell(self, latency_s: float | None, metrics: Mapping[str, float], served: Served | None = None) -> None:
         with self._lock:
+            earlier = self._told.served
             self._told = self._told._replace(
                 latency_s=self._told.latency_s if latency_s is None else latency_s,
                 metrics={**(self._told.metrics or {}), **metrics} or None,
+                served=earlier.then(served) if earlier and served else served or earlier,
             )
+
+    def expect(self, at_s: float) -> None:
+        """The next `take` will come then, on the monotonic clock."""
 
     def take(self) -> JobReport:
         with self._lock:

@@ -3,6 +3,7 @@
 Each works on the first GPU of CUDA_VISIBLE_DEVICES. Times are at the top clock.
 """
 
+import bisect
 import ctypes
 import json
 import os
@@ -74,6 +75,46 @@ def bursts(seconds, path=os.devnull):
         json.dump(latencies_s, file)
 
 
+def cells(count, cell_ms, gap_s, path=os.devnull, *_):
+    """A loaded model that works now and then. It writes how long each cell took. More words stand for a kernel's."""
+    rng, times_s = random.Random(0), []
+    for _ in range(int(count)):
+        began_s = time.monotonic()
+        work(float(cell_ms))
+        times_s.append(time.monotonic() - began_s)
+        time.sleep(float(gap_s) * rng.uniform(0.5, 1.5))
+    with open(path, "w") as file:
+        json.dump(times_s, file)
+
+
+def serve(port, seconds, rate_hz, request_ms, path=os.devnull):
+    """Requests at random, served in turn, with a page like vLLM's. It writes each one's arrival and latency."""
+    from prometheus_client import Counter, Gauge, Histogram, start_http_server
+
+    first_token = Histogram("vllm:time_to_first_token_seconds", "", buckets=(0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1))
+    tokens, finished = Counter("vllm:generation_tokens", ""), Counter("vllm:request_success", "")
+    rng, arrivals_s, latencies_s = random.Random(0), [1.0], []
+    while arrivals_s[-1] < float(seconds):
+        arrivals_s.append(arrivals_s[-1] + rng.expovariate(float(rate_hz)))
+    began_s = time.monotonic()
+
+    def present():
+        return bisect.bisect(arrivals_s, time.monotonic() - began_s) - len(latencies_s)
+
+    Gauge("vllm:num_requests_waiting", "").set_function(lambda: max(0, present() - 1))
+    Gauge("vllm:num_requests_running", "").set_function(lambda: min(1, present()))
+    start_http_server(int(port), "127.0.0.1")
+    for arrival_s in arrivals_s:
+        time.sleep(max(0.0, began_s + arrival_s - time.monotonic()))
+        work(float(request_ms))
+        latencies_s.append(time.monotonic() - began_s - arrival_s)
+        first_token.observe(latencies_s[-1])
+        tokens.inc(10)
+        finished.inc()
+    with open(path, "w") as file:
+        json.dump([arrivals_s, latencies_s], file)
+
+
 def rank(steps, step_ms, path=os.devnull):
     """One of two ranks that wait for each other after every step. It writes when its steps began and ended."""
     ours = int(os.environ["RANK"])
@@ -96,4 +137,5 @@ def rank(steps, step_ms, path=os.devnull):
 
 
 if __name__ == "__main__":
-    {"items": items, "train": train, "loaded": loaded, "bursts": bursts, "rank": rank}[sys.argv[1]](*sys.argv[2:])
+    programs = (items, train, loaded, bursts, cells, serve, rank)
+    {program.__name__: program for program in programs}[sys.argv[1]](*sys.argv[2:])

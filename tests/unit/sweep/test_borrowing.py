@@ -32,7 +32,7 @@ def spec_of(keys):
 )
 def test_a_sweep_that_needs_no_setter_keeps_to_its_own_database_and_sensors(monkeypatch, keys, own_database, borrows):
     monkeypatch.setenv("SWEEPCTL_DATABASE_URL", "sqlite:////own.db" if own_database else "")
-    assert borrowing.DaemonOffer(None, allows_leases=True).is_for(spec_of(keys)) == borrows
+    assert borrowing.DaemonOffer(None, allows_leases=True).should_lend_for(spec_of(keys)) == borrows
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from orchestrator.spec.model import Goal
 from orchestrator.tuning.commentary import Commentary
 from orchestrator.tuning.loop import Loop, Settable, options_for
 from orchestrator.tuning.modelled import CHECKPOINT, EVALUATION, TRAINING, ModelledJob
+from orchestrator.tuning.records import Options
 from orchestrator.tuning.stored import tuning_in
 
 SHORT = (TRAINING._replace(time_s=120), EVALUATION._replace(time_s=20), CHECKPOINT, TRAINING._replace(time_s=60))
@@ -25,7 +26,7 @@ def modelled(model="h100", gpus=1, phases=SHORT):
 
 
 def loop_of(job, observer, **goal):
-    return Loop(observer, Goal(**goal), None, job)
+    return Loop(observer, Options(goal=Goal(**goal)), job)
 
 
 def lease_with(account):
@@ -86,7 +87,7 @@ def test_nothing_more_is_set_once_the_gpus_have_gone_back():
 
 def test_a_dry_run_names_the_signal_the_pace_and_each_phase():
     job, observer = modelled("a100", phases=[phase._replace(time_s=12) for phase in SHORT])
-    loop, said = Loop(observer, Goal(), None, None), []
+    loop, said = Loop(observer, Options(), None), []
     loop.run(job.run_for, [Commentary(loop, said.append, running=True)])
     assert [line.split(" ", 1)[1] for line in said if line.endswith("begins")] == [
         "phase 1 begins", "phase 2 begins", "idle begins", "phase 1 begins",
@@ -133,6 +134,8 @@ def test_the_counter_bridges_a_suspension_and_without_one_the_energy_is_unknown(
 def test_caps_stay_within_policy_and_the_limit_found_and_include_the_ceiling():
     (gpu,) = backend_for("h100").survey(wanted=[0])
     gpu.power_limit_w = 650
-    caps_w = options_for(Goal(max_power=433.5), Settable([gpu], {"power_limit_w": [301, 500, 700]}), None).caps_w
+    caps_w = options_for(
+        Options(goal=Goal(max_power=433.5)), Settable([gpu], {"power_limit_w": [301, 500, 700]})
+    ).caps_w
     assert (caps_w[0], caps_w[-1]) == (301, 650)
     assert 433 in caps_w

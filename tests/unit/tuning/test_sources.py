@@ -7,10 +7,11 @@ import pytest
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from orchestrator.errors import InputError
+from orchestrator.tuning.records import Latencies, Served
 from orchestrator.tuning.sources.choice import PaceOptions
 from orchestrator.tuning.sources.counted import Counts
 from orchestrator.tuning.sources.printed import LogFollower, PrintedWork
-from orchestrator.tuning.sources.scraped import PageReader, page_at, seconds_in_unit_of
+from orchestrator.tuning.sources.scraped import PageReader, page_at, seconds_in_unit_of, slo_from
 from orchestrator.tuning.sources.source import JobReport
 
 
@@ -126,14 +127,16 @@ def test_a_servers_tokens_latency_and_gauges_are_read_between_two_pages():
     reader = PageReader(None, "vllm:e2e_request_latency_seconds", {"vllm_num_requests_waiting"})
     server.latency.observe(100)
     reader.read(server.page(), 1.0)
-    assert reader.take() == JobReport(metrics={"vllm_num_requests_waiting": 0})
+    assert reader.take() == JobReport(metrics={"vllm_num_requests_waiting": 0}, served=Served(waiting=0))
     server.tokens.labels("0", "another").inc(30)
     server.tokens.labels("1", "another").inc(12)
     server.waiting.set(3)
     for latency_s in (0.2, 0.4):
         server.latency.observe(latency_s)
     reader.read(server.page(), 1.5)
-    assert reader.take() == JobReport(42, 1.5, pytest.approx(0.3), {"vllm_num_requests_waiting": 3})
+    assert reader.take() == JobReport(
+        42, 1.5, pytest.approx(0.3), {"vllm_num_requests_waiting": 3}, Served(tokens=42, waiting=3)
+    )
     reader.read(server.page(), 2.0)
     assert reader.take()[:3] == (0, None, None), "no request finished, so there is no latency"
     assert reader.notes() == []
@@ -177,6 +180,8 @@ def test_any_other_address_is_refused_before_it_is_used(text):
         ({"log": "job.log"}, False, "--progress"),
         ({"progress": "x", "metrics": "8000"}, False, "one source"),
         ({"latency": "seconds"}, False, "--metrics"),
+        ({"slo": ("ttft p99 < 1s",)}, False, "--metrics"),
+        ({"slo": ("ttft p99 < 1s",), "metrics": "8000", "server": False}, False, "--no-server"),
         ({"work": "images"}, True, "cannot be heard"),
     ],
 )
@@ -238,7 +243,7 @@ def test_a_histogram_of_milliseconds_gives_seconds_and_a_rule_on_it_says_that_it
     for t_s in range(2):
         histogram.observe(40)
         reader.read(generate_latest(registry).decode(), t_s)
-    assert reader.take()[2:] == (pytest.approx(0.04), {"first_response_ms": 40})
+    assert reader.take()[2:4] == (pytest.approx(0.04), {"first_response_ms": 40})
     assert "judges its mean" in reader.notes()[0]
 
 
@@ -263,3 +268,92 @@ def test_a_rate_or_a_size_is_refused_as_a_latency(name):
 )
 def test_a_time_is_taken_as_a_latency(name):
     assert seconds_in_unit_of(name) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("ttft p99 < 500ms", ("ttft", 99, 0.5)),
+        (" ITL  P99.9<=50 MS ", ("itl", 99.9, 0.05)),
+        ("my:queue_time_seconds_bucket p50 < 1m30s", ("my:queue_time_seconds", 50, 90)),
+    ],
+)
+def test_an_objective_is_read_as_people_type_it(text, parts):
+    assert slo_from(text)[1:] == parts
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "ttft p99",
+        "ttft p99 < 500",
+        "ttft p100 < 1s",
+        "ttft p0 < 1s",
+        "ttft p99 > 1s",
+        "ttft p99 < 0s",
+        "tokens p9 < 1s",
+    ],
+)
+def test_an_objective_that_is_unclear_is_refused(text):
+    with pytest.raises(InputError, match="--slo"):
+        slo_from(text)
+
+
+PAGES = {
+    "vLLM": ("vllm:time_to_first_token_seconds", "ttft", 1, "vllm:generation_tokens", "vllm:num_requests_waiting"),
+    "SGLang": ("sglang:inter_token_latency_seconds", "itl", 1, "sglang:generation_tokens", "sglang:num_queue_reqs"),
+    "TGI": ("tgi_request_duration", "e2e", 1, None, "tgi_queue_size"),
+    "Triton": ("nv_inference_first_response_histogram_ms", "ttft", 1000, None, "nv_inference_pending_request_count"),
+}
+
+
+@pytest.mark.parametrize("engine", PAGES)
+def test_a_known_server_is_judged_by_the_last_bucket_within_the_threshold(engine):
+    name, metric, per_s, tokens, waiting = PAGES[engine]
+    registry, reader = CollectorRegistry(), PageReader(None, None, slos=[slo_from(f"{metric} p99 < 600ms")])
+    edges = [per_s * edge_s for edge_s in (0.1, 0.25, 0.5, 0.75)]
+    histogram = Histogram(name, "", ["model"], buckets=edges, registry=registry)
+    counter = Counter(tokens or "other", "", registry=registry)
+    Gauge(waiting, "", registry=registry).set(2)
+    for t_s, latencies_s in enumerate(([9], [0.05, 0.3], [0.55, 0.7])):
+        for model, latency_s in zip("ab", latencies_s, strict=False):
+            histogram.labels(model).observe(per_s * latency_s)
+        counter.inc(5)
+        reader.read(generate_latest(registry).decode(), t_s)
+    served = reader.take().served
+    assert (reader.engine_name, reader.notes(), served.waiting) == (engine, [], 2)
+    assert served.latencies == (Latencies(total=4, late=2, near=3, edge_s=0.5),)
+    assert served.tokens == (10 if tokens else None)
+
+
+def test_sglangs_live_count_is_of_decoded_tokens_on_its_first_rank():
+    registry, reader = CollectorRegistry(), PageReader(None, None)
+    tokens = Counter("sglang:realtime_tokens", "", ["mode", "tp_rank"], registry=registry)
+    Counter("sglang:generation_tokens", "", registry=registry)
+    for t_s in range(2):
+        for rank in "01":
+            tokens.labels("decode", rank).inc(7)
+            tokens.labels("prefill_compute", rank).inc(900)
+        reader.read(generate_latest(registry).decode(), t_s)
+    told = reader.take()
+    assert (told.work, told.served.prompt_tokens) == (7, 900)
+
+
+def test_llama_cpp_gives_its_tokens_and_their_mean_time_but_no_percentile():
+    reader = PageReader(None, "itl", slos=[slo_from("ttft p99 < 1s")])
+    for t_s in range(2):
+        page = f"llamacpp:tokens_predicted_total {40 * t_s}\nllamacpp:tokens_predicted_seconds_total {2 * t_s}\n"
+        reader.read(page + "llamacpp:requests_deferred 1\n", t_s)
+    told = reader.take()
+    assert (told.work, told.latency_s, told.served.waiting, told.served.latencies) == (40, 0.05, 1, (None,))
+    assert "no histogram of ttft" in reader.notes()[0]
+
+
+def test_requests_that_were_late_while_the_page_was_silent_still_count():
+    server, reader = Server(), PageReader(None, None, slos=[slo_from("e2e p99 < 1s")])
+    reader.read(server.page(), 0.0)
+    reader.miss()
+    server.latency.observe(3)
+    reader.read(server.page(), 9.0)
+    assert reader.take().served.latencies[0].late == 1

@@ -1,0 +1,250 @@
+"""The policy for a server with percentile objectives, and the account of what it saves.
+
+The share of requests that may be late is a budget. Percentiles are a late signal, so they only move a resting clock
+slowly. The queue is an early one, and raises the clock from there at once.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from orchestrator.tuning.ladder import BASELINE, Ladder
+from orchestrator.tuning.ledger import LedgerEntry, LedgerEstimate, student_widening
+from orchestrator.tuning.records import Latencies, Observation, Served, Slo, SloResult
+from orchestrator.tuning.rounds import GOLDEN
+from orchestrator.tuning.traits import Mean
+
+DEEPEST = 1.05
+"""The log of the top clock over the lowest that is used. A lower one saves little, and can make a KV cache thrash."""
+STEP = 0.02
+"""The resting depth grows by this for each late request that the objective allows, and falls by it for each that is."""
+FAST_RATE_HZ = 0.015
+"""It grows by this each second while hardly any request comes near its threshold."""
+MOST_RISE_HZ = 0.06
+"""It falls by no more than this each second, since the late requests that follow are still the old clock's."""
+SETTLING = 1000.0
+LEAST_GAIN = 0.15
+ALARM = 4.0
+"""A steady clock saves most, so steps shrink towards LEAST_GAIN once SETTLING late requests have been allowed. They do
+not while ALARM times too many are late."""
+RESERVE = 0.03
+RECENT_S = 10.0
+LEAST_RECENT = 10
+BUDGET_OVER = 0.5
+"""Budget in hand, or owed, is spread over this share of the requests so far."""
+OVERDRAFT = 0.004
+"""Once this share of all requests is late beyond the budget, more lateness sends the GPU to the baseline."""
+QUEUE_SHARES = (0.3, 1.0)
+"""The clock rises to the top as the queue would take from one to the other of the tightest threshold to serve."""
+SHORT_QUEUE = 3
+"""A server that meets its objective serves at least this many within that threshold."""
+LONGEST_WAIT_S = 5.0
+"""That threshold, where no objective counts the wait."""
+BOOST_DECAY_S = 1.5
+LEAST_STEPS = 3
+"""The clock is lowered by no fewer levels, so that it is not set at every observation."""
+SILENT_S = 3.0
+"""With no page for this long, the GPU goes to the baseline."""
+WAKE_SHARE = 0.2
+"""A wake may cost this share of the tightest threshold."""
+SETTLE_S = 1.0
+BLOCK_S = 4.0
+BETWEEN_BLOCKS_S = (25.0, 220.0)
+"""Blocks at the baseline are half of the time so far apart, within these bounds."""
+LEAST_BLOCKS = 5
+CARRY_OVER = 0.02
+"""A block begins with the batches of a lower clock. This share of the baseline's energy is allowed for that."""
+
+
+@dataclass
+class _Budget:
+    """One objective's requests so far. Where it is on the time between tokens, tokens stand for requests."""
+
+    slo: Slo
+    count: float = 0.0
+    late: float = 0.0
+    unavoidable: float = 0.0
+    """Those that were late although the clock had been at the baseline for as long as they may take."""
+    edge_s: float | None = None
+    recent_count: float = 0.0
+    recent_near: float = 0.0
+    recent_late: float = 0.0
+
+    @property
+    def allowed(self) -> float:
+        return 1 - self.slo.percentile / 100
+
+    @property
+    def in_hand(self) -> float:
+        return self.allowed * self.count - self.late
+
+    @property
+    def has_room(self) -> bool:
+        return self.recent_count >= LEAST_RECENT and self.recent_near <= self.allowed * self.recent_count
+
+    @property
+    def is_missed_now(self) -> bool:
+        return (
+            self.in_hand < -min(OVERDRAFT, self.allowed / 2) * self.count
+            and self.recent_late > self.allowed * self.recent_count
+        )
+
+    def add(self, new: Latencies, duration_s: float, at_top: bool) -> None:
+        self.count, self.late, self.edge_s = self.count + new.total, self.late + new.late, new.edge_s
+        self.unavoidable += new.late if at_top else 0.0
+        kept = math.exp(-duration_s / max(RECENT_S, 2 * self.slo.threshold_s)) if new.total else 1.0
+        if self.recent_count < 2 * LEAST_RECENT:
+            kept = 1.0
+        self.recent_count = kept * self.recent_count + new.total
+        self.recent_near = kept * self.recent_near + new.near
+        self.recent_late = kept * self.recent_late + new.late
+
+    def step(self, new: Latencies, duration_s: float, at_top: bool) -> float:
+        """How much deeper these requests say that the resting clock may go."""
+        target = (1 - RESERVE) * self.allowed + (self.in_hand - RESERVE * self.allowed * self.count) / max(
+            BUDGET_OVER * self.count, 5 / self.allowed
+        )
+        target = min(max(target, 0.0), 2 * self.allowed)
+        fastest = FAST_RATE_HZ * duration_s / math.sqrt(max(1.0, self.slo.threshold_s / 3))
+        # With many requests a second, one late one says little.
+        expected = max(1.0, self.allowed * self.recent_count / 2)
+        change = STEP * (target * new.total - (0.0 if at_top and self.in_hand > 0 else new.late)) / expected
+        if self.recent_late <= ALARM * self.allowed * self.recent_count:
+            change *= max(LEAST_GAIN, SETTLING / (SETTLING + self.allowed * self.count))
+        if self.has_room and new.total:
+            change = max(change, fastest if self.in_hand >= 0 else fastest / 4)
+        return min(max(change, -MOST_RISE_HZ * duration_s / max(1.0, self.slo.threshold_s / 3)), fastest)
+
+    def result(self) -> SloResult:
+        met_pct = 100 * (1 - self.late / self.count) if self.count else None
+        return SloResult(self.slo.text, self.slo.percentile, met_pct, round(self.count), self.edge_s)
+
+
+class SloAccount:
+    """The energy that the same tokens would have taken, from a line through short blocks at the baseline."""
+
+    def __init__(self) -> None:
+        self.blocks: deque[list[float]] = deque(maxlen=500)
+        """Each is its seconds, tokens generated, tokens read and joules."""
+        self._totals = [0.0] * 4
+        self._block = [0.0] * 4
+        self._count = 0
+        self._time_s = self._due_s = self._settled_s = 0.0
+
+    @property
+    def wants_baseline(self) -> bool:
+        return self._time_s >= self._due_s
+
+    def add(self, seen: Observation, at_baseline: bool) -> None:
+        self._time_s += seen.duration_s
+        settled = self._settled_s >= 0.9 * SETTLE_S
+        self._settled_s = self._settled_s + seen.duration_s if at_baseline else 0.0
+        if seen.energy_j is None:
+            return
+        served = seen.served or Served()
+        counted = sum(new.total for new in served.latencies if new) if seen.work is None else seen.work
+        row = (seen.duration_s, counted, served.prompt_tokens, seen.energy_j)
+        self._totals = [total + value for total, value in zip(self._totals, row, strict=True)]
+        if self.wants_baseline and at_baseline and settled:
+            self._block = [total + value for total, value in zip(self._block, row, strict=True)]
+        if self._block[0] >= BLOCK_S:
+            self.blocks.append(self._block)
+            self._block, self._count = [0.0] * 4, self._count + 1
+            between_s = min(max(BETWEEN_BLOCKS_S[0], self._time_s / 2), BETWEEN_BLOCKS_S[1])
+            self._due_s = self._time_s + between_s * (0.75 + 0.5 * (self._count * GOLDEN % 1))
+
+    @property
+    def entry(self) -> LedgerEntry | None:
+        """None until the blocks are enough to say how well they agree."""
+        if len(self.blocks) < LEAST_BLOCKS:
+            return None
+        import numpy as np
+
+        table, totals = np.array(self.blocks), np.array(self._totals[:3])
+        terms, energies_j = table[:, :3], table[:, 3]
+        weights = totals @ np.linalg.pinv(terms)
+        if not np.allclose(weights @ terms, totals, rtol=1e-6):  # no block has had such work
+            return None
+        fit, _, rank, _ = np.linalg.lstsq(terms, energies_j, rcond=None)
+        freedom = len(table) - int(rank)
+        noise_j = math.sqrt(((energies_j - terms @ fit) ** 2).sum() / freedom) * student_widening(freedom)
+        baseline_j = float(weights @ energies_j)
+        error_j = math.hypot(noise_j * float(np.linalg.norm(weights)), CARRY_OVER * baseline_j)
+        return LedgerEntry(saved_j=LedgerEstimate(baseline_j - self._totals[3], believed=error_j))
+
+
+class SloPolicy:
+    def __init__(self, slos: Sequence[Slo]) -> None:
+        self.account = SloAccount()
+        self._budgets = [_Budget(slo) for slo in slos]
+        self._wait_s = min((slo.threshold_s for slo in slos if slo.counts_waiting), default=LONGEST_WAIT_S)
+        self._depth = self._boost = 0.0
+        self._served_hz = Mean()
+        self._at_top_s = 0.0
+        self._silent_s = math.inf
+        self._level = BASELINE
+
+    def add(self, seen: Observation, at_baseline: bool) -> None:
+        self._at_top_s = self._at_top_s + seen.duration_s if at_baseline else 0.0
+        self._boost *= math.exp(-seen.duration_s / BOOST_DECAY_S)
+        self._silent_s += seen.duration_s
+        if (served := seen.served) is None:
+            return
+        steps = []
+        for budget, new in zip(self._budgets, served.latencies, strict=False):
+            if new is not None:
+                at_top = self._at_top_s >= budget.slo.threshold_s + seen.duration_s
+                budget.add(new, seen.duration_s, at_top)
+                steps.append(budget.step(new, seen.duration_s, at_top))
+        if len(steps) == len(self._budgets):
+            self._silent_s = 0.0
+            self._depth = min(max(self._depth + min(steps), 0.0), DEEPEST)
+        if served.requests is not None and not seen.is_idle:
+            self._served_hz.add(served.requests / seen.duration_s, seen.duration_s)
+        if served.waiting:
+            wait_s = served.waiting / max(self._served_hz.value or 0.0, SHORT_QUEUE / self._wait_s)
+            low, high = QUEUE_SHARES
+            self._boost = min(max(self._boost, (wait_s / self._wait_s - low) / (high - low)), 2.0)
+
+    @property
+    def is_heard(self) -> bool:
+        return self._silent_s <= SILENT_S
+
+    @property
+    def holds_back(self) -> str | None:
+        """Why the GPU must be at the baseline, if it must."""
+        if not self.is_heard:
+            return "the objectives cannot be read"
+        missed = next((budget for budget in self._budgets if budget.is_missed_now), None)
+        return f"{missed.slo.text} is being missed" if missed else None
+
+    @property
+    def wake_stake_s(self) -> float:
+        return 0.0 if self.holds_back else WAKE_SHARE * min(budget.slo.threshold_s for budget in self._budgets)
+
+    def level(self, ladder: Ladder) -> int:
+        """The deepest that the objectives allow now."""
+        if self.holds_back or not ladder.values:
+            return BASELINE
+        least = ladder.values[0] * math.exp(-self._depth * max(0.0, 1 - self._boost))
+        level = max((level for level, value in enumerate(ladder.values) if value >= least), default=0)
+        if not level or not 0 <= level - self._level < LEAST_STEPS:
+            self._level = level or BASELINE
+        return self._level
+
+    def results(self) -> tuple[SloResult, ...]:
+        return tuple(budget.result() for budget in self._budgets)
+
+    def notes(self) -> list[str]:
+        notes = []
+        for budget in self._budgets:
+            slo, edge_s = budget.slo, budget.edge_s
+            if edge_s is not None and edge_s < slo.threshold_s * (1 - 1e-9):
+                notes.append(
+                    f"{slo.text}: the histogram has no bucket that ends there, so requests over {1000 * edge_s:g} ms "
+                    "counted as late."
+                )
+            if budget.unavoidable > budget.allowed * budget.count:
+                notes.append(f"{slo.text} is missed even at the baseline. The GPU stayed there while it was.")
+        return notes
