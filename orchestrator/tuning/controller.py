@@ -7,6 +7,7 @@ veto holds it to the limit, going by the ledger.
 import math
 from collections import defaultdict
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 from orchestrator.meter.activity import Signal
@@ -17,7 +18,7 @@ from orchestrator.tuning.goals import Requirements, aim_of
 from orchestrator.tuning.kind import Evidence, doubt_text
 from orchestrator.tuning.ladder import BASELINE, Ladder
 from orchestrator.tuning.learner import Learner
-from orchestrator.tuning.ledger import Z_95, Figure, Ledger, LedgerEntry
+from orchestrator.tuning.ledger import Z_95, Figure, Ledger, LedgerEntry, LedgerEstimate
 from orchestrator.tuning.parking import RISING_PERIOD_S, Parking
 from orchestrator.tuning.phases import IDLE, Phases, Placed
 from orchestrator.tuning.records import (
@@ -415,17 +416,14 @@ class Tuner:
         level = budget.fixed_level(demands, unmeasured_s, self._aim, allowance)
         if level is None:
             return _Fixed(self._ladder.baseline)
-        saved_j = error_j = 0.0
-        for learner, demand in zip(measured, demands, strict=True):
-            belief, busy_s = demand.belief, learner.time_s - learner.lost_s
-            baseline_j = (learner.traits.mean("power_w") or 0.0) * busy_s
-            saved_j -= baseline_j * math.expm1(belief.log_energy(demand.time)[level])
-            error_j += baseline_j * math.hypot(belief.power.deviation[level], demand.time.deviation[level])
+        saved = LedgerEntry(saved_j=reduce(LedgerEstimate.plus, (one.saving_at_j(level) for one in measured)))
+        saved_j = saved.saved_j.value
         setting, baseline_j = self._ladder.setting(level), (self._energy_j or 0.0) + self._entry().saved_j.value
         if not 0 < saved_j < baseline_j:
             return _Fixed(setting)
-        low_pct, pct, high_pct = (100 * (saved_j + errors * error_j) / baseline_j for errors in (-Z_95, 0, Z_95))
-        return _Fixed(setting, Figure(pct, (low_pct, high_pct)), (baseline_j - saved_j) / self._time_s)
+        low_pct, high_pct = (100 * end_j / baseline_j for end_j in saved.interval(saved.saved_j))
+        saving = Figure(100 * saved_j / baseline_j, (low_pct, high_pct))
+        return _Fixed(setting, saving, (baseline_j - saved_j) / self._time_s)
 
     def outcome(self, metered_j: float | None = None) -> TuningResult:
         """`metered_j` is the job's energy, where that is known for more of its time than the observations cover."""

@@ -8,7 +8,14 @@ from orchestrator.meter.activity import Signal
 from orchestrator.tuning import ranks
 from orchestrator.tuning.kind import ALWAYS, Evidence
 from orchestrator.tuning.ladder import BASELINE, Ladder
-from orchestrator.tuning.ledger import BeliefAccount, Ledger, effect_of
+from orchestrator.tuning.ledger import (
+    GUESSED_FREEDOM,
+    BeliefAccount,
+    Ledger,
+    LedgerEstimate,
+    effect_of,
+    student_widening,
+)
 from orchestrator.tuning.records import PERIOD_S, JobKind, Observation, Options, Peers, PhaseSummary
 from orchestrator.tuning.rounds import GOLDEN, Contrast, Design, Gaps, JudgedObservation, Round, Tolerance, contrast
 from orchestrator.tuning.signals import LEAST_DRAM_PCT, SignalVerdict, systematic_error
@@ -310,7 +317,7 @@ class Learner:
             slowed = self._learn_pace(belief, round_, pace, -bound.log_ratio)
             if self.account.trusted != was_trusted:  # the hold was planned on other terms
                 round_.hold_s = 0.0
-            error = systematic_error(self.signal, depth, self.traits.mean("dram_pct"), self._server)
+            error = self._systematic_error(depth)
         effect = effect_of(belief, level, slowed, drawn, error)
         if round_.design.gaps:
             effect = effect.with_hidden(*(share * -math.expm1(bound.log_ratio) for share in self.account.trust.hidden))
@@ -342,6 +349,30 @@ class Learner:
     def lost_s(self) -> float:
         """What its present account has added to the job's running time."""
         return 0.0 if self._server else self.account.entries(self.round).measured.lost_s.value
+
+    def saving_at_j(self, level: int) -> LedgerEstimate:
+        """What the whole phase is believed to save at one level."""
+        demand = self.demand()
+        assert demand
+        belief, time = demand.belief, demand.time
+        baseline_j = (self.traits.mean("power_w") or 0.0) * (self.time_s - self.lost_s)
+        # A lower clock is never faster, so a belief that it is earns no energy.
+        log_energy = belief.log_energy(time)[level] - (0.0 if self._server else min(0.0, time.mean[level]))
+        noise = math.hypot(belief.power.deviation[level], time.deviation[level])
+        noise *= student_widening(GUESSED_FREEDOM + self.comparisons)
+        error = self._systematic_error(float(belief.depths[level])) if self.account.trusted else 0.0
+        # Above the level at which the phase was measured most, only the prior says how soon the power falls. It falls
+        # at least along the straight line to that level.
+        measured, doubt = max(self._seconds_at, key=self._seconds_at.__getitem__, default=level), 0.0
+        if belief.depths[measured] > belief.depths[level]:
+            line = belief.power.mean[measured] * belief.depths[level] / belief.depths[measured]
+            doubt = max(0.0, line - belief.power.mean[level])
+        saved = LedgerEstimate(-math.expm1(log_energy), systematic=error, believed=noise, below=float(doubt))
+        return saved.times(baseline_j)
+
+    def _systematic_error(self, depth: float) -> float:
+        assert self.signal
+        return systematic_error(self.signal, depth, self.traits.mean("dram_pct"), self._server)
 
     @property
     def usual_level(self) -> int:
