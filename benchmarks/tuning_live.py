@@ -6,6 +6,7 @@ The truth is the stand-in's own energy counter and the job's wall time, against 
 import argparse
 import json
 import random
+import socket
 import statistics
 import subprocess
 import time
@@ -22,6 +23,10 @@ JOBS = {
     "bound by memory": {"compute_pct": 10, "dram_pct": 85},
 }
 DEFAULT_PCT = 5
+LOADED_MW = 50_000
+REQUEST_MS = 30
+SERVERS = (("mixed", 4, 250), ("mixed", 12, 250), ("bound by compute", 12, 500), ("bound by memory", 18, 500))
+WAITING_S = 300
 LOOK = "date +%s.%N >> truth; standin show 0 >> truth"
 COUNTED = ("--progress", "item")
 MISLEADING = {
@@ -176,6 +181,77 @@ def misleading(name, seconds):
     }
 
 
+def at_each_clock(machine):
+    """The pace, the busy watts and the watts of an idle card with a model loaded, from the top clock down."""
+    machine.set(busy=1)
+    for clock_mhz in range(1980, 344, -15):
+        machine.set(lock_mhz=clock_mhz)
+        state = shown(machine)
+        above_idle = (state["power_mw"] - state["idle_mw"]) / state["demand_mw"]
+        yield state["pace"], state["power_mw"] / 1000, (state["idle_mw"] + above_idle * LOADED_MW) / 1000
+    machine.set(busy=0, lock_mhz=0)
+
+
+def tuned_with_truth(machine, flags, command, seconds):
+    script = f'{LOOK}; "$@"; {LOOK}'
+    tuner = machine.start("tune", "--summary", "summary", *flags, "--", "sh", "-c", script, "sh", *command)
+    machine.finish(tuner, timeout_s=2 * seconds)
+    return *truth(machine), json.loads((machine.root / "summary").read_text())
+
+
+def served(job, rate_hz, threshold_ms, seconds):
+    """A server process with a page, against its own arrivals queued at every fixed clock."""
+    with standin_machine(1) as machine, socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+        free.close()
+        prepare(machine, job)
+        machine.set(loaded_mw=LOADED_MW)
+        clocks, objective = list(at_each_clock(machine)), f"ttft p95 < {threshold_ms}ms"
+        command = job_command("serve", port, seconds, rate_hz, REQUEST_MS, "served")
+        time_s, used_j, summary = tuned_with_truth(machine, ("--metrics", port, "--slo", objective), command, seconds)
+        arrivals_s, latencies_s = json.loads((machine.root / "served").read_text())
+    fixed_j = []
+    for pace, busy_w, idle_w in clocks:
+        service_s, free_s, in_time = REQUEST_MS / 1000 / pace, 0.0, 0
+        for arrival_s in arrivals_s:
+            free_s = max(free_s, arrival_s) + service_s
+            in_time += free_s - arrival_s <= threshold_ms / 1000
+        if in_time >= 0.95 * len(arrivals_s):
+            fixed_j.append(idle_w * time_s + (busy_w - idle_w) * service_s * len(arrivals_s))
+    best_pct, saving_pct = (100 * (1 - one_j / fixed_j[0]) for one_j in (min(fixed_j), used_j))
+    return {
+        "work": job,
+        "requests a second": rate_hz,
+        "objective": objective,
+        "best fixed saving %": best_pct,
+        "saving %": saving_pct,
+        "share of the best %": 100 * saving_pct / best_pct,
+        "in time %": 100 * statistics.fmean(latency_s <= threshold_ms / 1000 for latency_s in latencies_s),
+        "claimed saving": claimed(summary, "energy_saving") if summary["saved_j"] else "none",
+    }
+
+
+def notebook(seconds):
+    """Cells of 5 s, about 30 s apart, in a process that is named as Jupyter's kernels are."""
+    with standin_machine(1) as machine:
+        prepare(machine, "mixed")
+        machine.set(loaded_mw=LOADED_MW)
+        (_, busy_w, idle_w), *_, (_, _, parked_w) = at_each_clock(machine)
+        count = round(seconds / 35)
+        command = job_command("cells", count, 5000, 30, "cells", "ipykernel_launcher")
+        time_s, used_j, summary = tuned_with_truth(machine, (), command, seconds)
+        cells_s = json.loads((machine.root / "cells").read_text())
+    idle_s = time_s - sum(cells_s)
+    alone_j = 5 * count * busy_w + idle_s * idle_w
+    return {
+        "parking could save %": 100 * idle_s * (idle_w - parked_w) / alone_j,
+        "saving %": 100 * (1 - used_j / alone_j),
+        "claimed saving": claimed(summary, "energy_saving"),
+        "mean cell slower %": 100 * (statistics.fmean(cells_s) / 5 - 1),
+        "slowest cell slower %": 100 * (max(cells_s) / 5 - 1),
+    }
+
+
 def kill(victim, with_daemon):
     with standin_machine(1) as machine:
         prepare(machine, "mixed")
@@ -198,7 +274,7 @@ def kill(victim, with_daemon):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("saving", "misleading", "ranks", "kills"))
+    parser.add_argument("--only", choices=("saving", "misleading", "ranks", "waiting", "kills"))
     parser.add_argument("--seconds", type=int, default=120)
     parser.add_argument("--tries", type=int, default=10)
     options = parser.parse_args()
@@ -212,6 +288,12 @@ def main():
         with ThreadPoolExecutor() as pool:  # each has a machine of its own, and all of them mostly sleep
             rows = list(pool.map(lambda job: saving(job, options.seconds), JOBS))
         show(f"A silent job of {options.seconds} s under a limit of {LIMIT_PCT}%", rows)
+    if options.only in (None, "waiting"):
+        with ThreadPoolExecutor() as pool:
+            cells = pool.submit(notebook, WAITING_S)
+            rows = list(pool.map(lambda server: served(*server, WAITING_S), SERVERS))
+        show(f"A server with an objective, for {WAITING_S} s", rows)
+        show(f"A notebook under a limit of {DEFAULT_PCT}%", [cells.result()])
     if options.only in (None, "kills"):
         show("SIGKILL under a setting", [kill("tuner", True), kill("daemon", True), kill("tuner", False)])
 

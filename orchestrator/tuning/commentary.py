@@ -108,7 +108,7 @@ class Commentary:
             source = self._loop.signal_text(decision.signal)
             self._say_once(f"The pace comes from {source}, {uncertainty_text(decision.signal)}.")
         before, self._decision = self._decision, decision
-        if before and decision.phase is not None and before.phase != decision.phase:
+        if before and self._loop.observer.used and decision.phase is not None and before.phase != decision.phase:
             self._recent = []
             self._tell(f"{self._heading(decision)} begins")
         self._recent.append(seen)
@@ -142,6 +142,8 @@ class Commentary:
             self._say_once("It is a batch job, so the limit is on its running time.")
 
     def _heading(self, decision: Decision) -> str:
+        if not self._loop.observer.used:
+            return f"{duration_text(self._loop.observer.time_s)} on no GPU"
         names = {None: "unknown phase", 0: "idle"}
         return f"{duration_text(self._loop.observer.time_s)} {names.get(decision.phase, f'phase {decision.phase}')}"
 

@@ -274,6 +274,8 @@ class _Tuning:
         if self._request.pid is not None:
             raise absence
         self._note(f"The job runs untuned. {absence}")
+        if self._request.dry_run and self._source and self._thread is None:  # what the job says can still be shown
+            self._start_loop([])
 
     def _open(self, gpus: Sequence[GpuInfo]) -> None:
         request, wrapper = self._request, self._wrapper
@@ -296,8 +298,10 @@ class _Tuning:
             for module in PLANNING:  # now, since an upgrade may take them away while the job runs
                 importlib.import_module(module)
             self._borrow(gpus)
-        cards = [CardReader(gpu, backend_for().counters) for gpu in opened]
-        observer = JobObserver(cards, bool(request.gpus), self._processes, self._source, Clock())
+        self._start_loop([CardReader(gpu, backend_for().counters) for gpu in opened])
+
+    def _start_loop(self, cards: Sequence[CardReader]) -> None:
+        observer = JobObserver(cards, bool(self._request.gpus), self._processes, self._source, Clock())
         observer.start()
         self._began_s = time.monotonic()
         self._loop = self._new_loop(observer)
@@ -394,7 +398,7 @@ class _Tuning:
         if cut_short:
             self._notes.append(f"The GPU was watched for only {duration_text(self._loop.observer.time_s)}.")
         stored = self._stored(exit_status)
-        if cut_short:
+        if cut_short or self._thread is None:
             stored = _watched_in_part(stored, time_s, bool(self._setter and self._setter.has_set))
         if self._lease:
             self._lease.close(_final(stored))

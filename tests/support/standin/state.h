@@ -40,6 +40,7 @@
     X(stray_mw, 0) X(stray_every, 7)  /* every so many power samples read this */                   \
     /* Its load and sensors. */                                                                     \
     X(busy, 1) X(idle_mw, 100000) X(demand_mw, 500000) X(temperature_c, 50) X(reasons, 0)           \
+    X(loaded_mw, 0)     /* a context keeps an idle card at its top clock, which draws this much more */ \
     X(voltage_pct, 0)   /* above the knee, voltage rises by this for a rise of the whole top clock */ \
     X(knee_pct, 70)     /* of the top clock */                                                      \
     X(compute_pct, 100) /* the share of a job's time at the top clock that follows the clock */     \
@@ -110,6 +111,12 @@ static int is_busy(const Gpu *g) {
     return g->busy != 0;
 }
 
+static int is_loaded(const Gpu *g) {
+    for (const Client *c = g->clients; c < g->clients + MOST_CLIENTS; c++)
+        if (c->pid && g->loaded_mw) return 1;
+    return 0;
+}
+
 static long long listed_mhz(const Gpu *g, int step) {
     return g->lowest_mhz + (g->top_mhz - g->lowest_mhz) * step / g->clock_steps;
 }
@@ -124,8 +131,9 @@ static long long enforced_mw(const Gpu *g) { return g->enforced_mw ? g->enforced
 
 /* The clock that the card aims for. A lock holds its floor at idle too, and application clocks do not. */
 static long long aimed_mhz(const Gpu *g) {
-    long long mhz = is_busy(g) ? g->app_graphics_mhz : g->idle_mhz;
-    if (g->lock_mhz) mhz = (g->lock_floor_mhz && !is_busy(g) ? g->lock_floor_mhz : g->lock_mhz - g->shortfall_mhz);
+    const int awake = is_busy(g) || is_loaded(g);
+    long long mhz = awake ? g->app_graphics_mhz : g->idle_mhz;
+    if (g->lock_mhz) mhz = (g->lock_floor_mhz && !awake ? g->lock_floor_mhz : g->lock_mhz - g->shortfall_mhz);
     return g->ceiling_mhz && mhz > g->ceiling_mhz ? g->ceiling_mhz : mhz;
 }
 
@@ -135,10 +143,12 @@ static double voltage(const Gpu *g, long long mhz) {
 }
 
 /* Power above idle follows the clock and the square of the voltage. */
-static long long busy_mw(const Gpu *g, long long mhz) {
+static long long drawn_mw(const Gpu *g, long long top_mw, long long mhz) {
     const double share = voltage(g, mhz) / voltage(g, g->top_mhz);
-    return g->idle_mw + g->demand_mw * mhz / g->top_mhz * share * share;
+    return g->idle_mw + top_mw * mhz / g->top_mhz * share * share;
 }
+
+static long long busy_mw(const Gpu *g, long long mhz) { return drawn_mw(g, g->demand_mw, mhz); }
 
 /* The cap lowers the clock until power fits. */
 static long long clock_mhz(const Gpu *g) {
@@ -161,7 +171,9 @@ static long long memory_mhz(const Gpu *g) {
     return is_busy(g) && mhz == g->top_memory_mhz ? mhz - g->memory_shortfall_mhz : mhz;
 }
 
-static long long power_mw(const Gpu *g) { return is_busy(g) ? busy_mw(g, clock_mhz(g)) : g->idle_mw; }
+static long long power_mw(const Gpu *g) {
+    return drawn_mw(g, is_busy(g) ? g->demand_mw : is_loaded(g) ? g->loaded_mw : 0, clock_mhz(g));
+}
 
 /* Memory traffic follows the work. Multiprocessors count as active while they wait for memory. */
 static void count(Gpu *g, double time_us) {
