@@ -79,6 +79,18 @@ def requests(seconds):
             model(torch.randn(4096, 4096, device="cuda")).sum().item()
 
 
+def notebook(seconds):
+    """A loaded model that works for a second in every five, as cells do."""
+    import torch
+
+    model, end_s = model_and_optimiser()[0], time.monotonic() + seconds
+    while (began_s := time.monotonic()) < end_s:
+        while time.monotonic() < began_s + 1:
+            with torch.inference_mode():
+                model(torch.randn(4096, 4096, device="cuda")).sum().item()
+        time.sleep(4)
+
+
 def ask_until(port, end_s):
     body = json.dumps({"seed": 1, "rows": 32_768}).encode()
     while time.monotonic() < end_s:
@@ -117,14 +129,16 @@ def trial(name, command, seconds, flags=("--dry-run",), port=None):
         process.wait()
         summary = json.loads(path.read_text())
         figures = {key: summary[key] for key in ("job_kind", "signal", "tuned", "exit_status", "time_s", "energy_j")}
+        figures |= {f"idle {key}": (summary["idle"] or {}).get(key) for key in ("time_s", "wakes")}
         first_mj, last_mj = map(int, counts.read_text().split())
         return {"job": name, **figures, "counter J": (last_mj - first_mj) / 1000, "% of a core": cpu_pct}
 
 
 def main():
-    jobs = {job.__name__: job for job in (training, distributed, requests)}
+    jobs = {job.__name__: job for job in (training, distributed, requests, notebook)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--only", default="", help="the jobs whose names hold this")
     parser.add_argument("--job", choices=jobs, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.job:
@@ -137,13 +151,16 @@ def main():
     ours = ("-m", "benchmarks.job_kinds", "--seconds", seconds, "--job")
     torchrun = (python, "-m", "torch.distributed.run", "--nproc-per-node=1", "--master-addr=127.0.0.1")
     train = (python, EXAMPLES / "train.py", "--batch", 16_384, "--steps", round(50 * seconds))
-    rows = [
-        trial("training with a data loader", (python, *ours, "training"), seconds),
-        trial("training under torchrun", (*torchrun, *ours, "distributed"), seconds),
-        trial("a loop of requests", (python, *ours, "requests"), seconds),
-        trial("a saturated server", ("env", "A=1", python, EXAMPLES / "serve.py", "--port", port), seconds, port=port),
-        trial("train.py, not a dry run", train, seconds, flags=()),
-    ]
+    server = ("env", "A=1", python, EXAMPLES / "serve.py", "--port", port)
+    trials = {
+        "training with a data loader": {"command": (python, *ours, "training")},
+        "training under torchrun": {"command": (*torchrun, *ours, "distributed")},
+        "a loop of requests": {"command": (python, *ours, "requests")},
+        "a notebook": {"command": (python, *ours, "notebook")},
+        "a saturated server": {"command": server, "port": port},
+        "train.py, not a dry run": {"command": train, "flags": ()},
+    }
+    rows = [trial(name, seconds=seconds, **how) for name, how in trials.items() if options.only in name]
     return show("Jobs that say nothing of themselves", rows)
 
 

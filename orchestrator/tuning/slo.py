@@ -19,7 +19,7 @@ DEEPEST = 1.05
 """The log of the top clock over the lowest that is used. A lower one saves little, and can make a KV cache thrash."""
 STEP = 0.02
 """The resting depth grows by this for each late request that the objective allows, and falls by it for each that is."""
-FAST_RATE_HZ = 0.015
+FAST_RATE_HZ = 0.03
 """It grows by this each second while hardly any request comes near its threshold."""
 MOST_RISE_HZ = 0.06
 """It falls by no more than this each second, since the late requests that follow are still the old clock's."""
@@ -37,6 +37,9 @@ OVERDRAFT = 0.004
 """Once this share of all requests is late beyond the budget, more lateness sends the GPU to the baseline."""
 QUEUE_SHARES = (0.3, 1.0)
 """The clock rises to the top as the queue would take from one to the other of the tightest threshold to serve."""
+PATIENCE = 2.0
+SMALL_BUDGET = 3.0
+"""Those shares grow by up to PATIENCE times themselves while a budget of well over SMALL_BUDGET requests is unused."""
 SHORT_QUEUE = 3
 """A server that meets its objective serves at least this many within that threshold."""
 LONGEST_WAIT_S = 5.0
@@ -49,7 +52,9 @@ SILENT_S = 3.0
 WAKE_SHARE = 0.2
 """A wake may cost this share of the tightest threshold."""
 SETTLE_S = 1.0
-BLOCK_S = 4.0
+BLOCK_S = (1.9, 4.0)
+BLOCK_SHARE = 0.008
+"""A block at the baseline lasts this share of the time so far, within those bounds."""
 BETWEEN_BLOCKS_S = (25.0, 220.0)
 """Blocks at the baseline are half of the time so far apart, within these bounds."""
 LEAST_BLOCKS = 5
@@ -78,6 +83,12 @@ class _Budget:
     @property
     def in_hand(self) -> float:
         return self.allowed * self.count - self.late
+
+    @property
+    def spare(self) -> float:
+        """From 1 while none of the budget has been used, to 0 once half has, or while it is small."""
+        budget = self.allowed * self.count
+        return max(0.0, budget - 2 * self.late) / (budget + SMALL_BUDGET)
 
     @property
     def has_room(self) -> bool:
@@ -148,7 +159,7 @@ class SloAccount:
         self._totals = [total + value for total, value in zip(self._totals, row, strict=True)]
         if self.wants_baseline and at_baseline and settled:
             self._block = [total + value for total, value in zip(self._block, row, strict=True)]
-        if self._block[0] >= BLOCK_S:
+        if self._block[0] >= min(max(BLOCK_S[0], BLOCK_SHARE * self._time_s), BLOCK_S[1]):
             self.blocks.append(self._block)
             self._block, self._count = [0.0] * 4, self._count + 1
             between_s = min(max(BETWEEN_BLOCKS_S[0], self._time_s / 2), BETWEEN_BLOCKS_S[1])
@@ -204,7 +215,7 @@ class SloPolicy:
             self._served_hz.add(served.requests / seen.duration_s, seen.duration_s)
         if served.waiting:
             wait_s = served.waiting / max(self._served_hz.value or 0.0, SHORT_QUEUE / self._wait_s)
-            low, high = QUEUE_SHARES
+            low, high = (share * (1 + PATIENCE * min(one.spare for one in self._budgets)) for share in QUEUE_SHARES)
             self._boost = min(max(self._boost, (wait_s / self._wait_s - low) / (high - low)), 2.0)
 
     @property
