@@ -340,7 +340,10 @@ class Learner:
         if witness := contrast(*(part.witness for part in slices)):
             gap = Contrast(0.0, witness.flank_gap - pace.flank_gap, None)
             least = 1.5 * gaps.mix_variance / spells if gaps else 0.0
-            trust.add_check(bound, pace.log_ratio - witness.log_ratio, max(gap.flank_variance, least))
+            excess = pace.log_ratio - witness.log_ratio
+            if self._witness is Signal.ARITHMETIC:  # it is counted in cycles, and timed by the mean clock
+                excess -= min(max(0.0, excess), self.traits.gap_bias)
+            trust.add_check(bound, excess, max(gap.flank_variance, least))
         if gaps and (evening := contrast(*(part.evening for part in slices))):
             trust.add_gaps(bound, evening.log_ratio, max(evening.flank_variance, 1.5 * gaps.variance / spells))
         return slowed

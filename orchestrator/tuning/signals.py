@@ -24,6 +24,8 @@ DISAGREEMENT = 0.25
 """Two signals disagree when their slowdowns differ, beyond noise, by this share of the clock's bound."""
 SIGNIFICANT = 3.0
 """In standard errors."""
+NOISE_ERRORS = 3.0
+"""A difference of up to a third of this many standard errors is put down to noise."""
 LEAST_RESPONSE = 0.15
 RESPONSE_ERRORS = 4.0
 """A signal has responded to the clock once it has fallen by this share of the bound, and by this many errors."""
@@ -189,4 +191,6 @@ class Trust:
         """
         size, error = abs(self._difference.value), self._difference.error
         weight = 1 / (1 + (error / DISAGREEMENT) ** 4)
-        return math.copysign(weight * min(max(0.0, 3 * size - 2 * error), size + 2 * error), self._difference.value)
+        return math.copysign(
+            weight * min(max(0.0, 3 * size - NOISE_ERRORS * error), size + 2 * error), self._difference.value
+        )

@@ -154,6 +154,15 @@ class Traits:
             return highest_mhz if is_mixed else mean_mhz
         return max(self._clocks_mhz) if len(self._clocks_mhz) >= FEWEST_CLOCKS else None
 
+    @property
+    def gap_bias(self) -> float:
+        """The most by which the mean clock overstates that under load, as a share.
+
+        A card whose own limit holds each burst down is back at its top in the gaps.
+        """
+        top_mhz, mean_mhz, busy = self.working_mhz, self.mean("clock_mhz"), (self.mean("busy_pct") or 100.0) / 100
+        return max(0.0, (top_mhz / mean_mhz - 1) * (1 - busy) / busy) if top_mhz and mean_mhz else 0.0
+
     def add_baseline(self, seen: Observation) -> None:
         self.baseline_s += seen.duration_s
         if seen.achieved_mhz:
@@ -162,6 +171,7 @@ class Traits:
             "dram_pct": seen.counters.dram_pct or 0.0,
             "arithmetic_pct": arithmetic_pct(seen) or 0.0,
             "achieved_mhz": seen.achieved_mhz,
+            "clock_mhz": seen.achieved_mhz,
             "busy_pct": seen.busy_pct,
             "bound_share": bound_share(seen),
             "latency_s": seen.latency_s,

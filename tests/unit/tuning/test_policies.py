@@ -10,9 +10,10 @@ from orchestrator.gpu.simulated.cards import Load
 from orchestrator.records import Setting
 from orchestrator.spec.model import Goal
 from orchestrator.tuning.controller import Tuner
-from orchestrator.tuning.records import HostActivity, Options, Peers, Slo, TunerState
+from orchestrator.tuning.records import HostActivity, Observation, Options, Peers, Slo, TunerState
 from orchestrator.tuning.stored import Tuning
 from orchestrator.tuning.text import findings
+from orchestrator.tuning.traits import Traits
 from tests.support import replayed
 from tests.support.paced import AS_FOUND, COMPUTE, IDLE, MEMORY, Job, Server, Stage, best_fixed_pct, modelled
 from tests.support.replayed import CLOCKS_MHZ, Physics, Row
@@ -218,3 +219,12 @@ def test_work_that_a_lower_clock_hardly_slows_is_still_tuned_beside_a_hungry_nod
     true_pct = 100 * (1 - (job.energy_j + 1000 * job.time_s) / (job.baseline_j + 1000 * job.baseline_s))
     assert true_pct > 5 and tuner.outcome().node_saving_pct == pytest.approx(true_pct, abs=1)
     assert tuner.outcome().rest_of_node_w == 1000
+
+
+@pytest.mark.parametrize(("under_load_mhz", "bias"), [(1980, 0.0), (1650, 0.09)])
+def test_a_clock_that_recovers_in_the_gaps_is_known_to_overstate_the_work(under_load_mhz, bias):
+    traits, half_busy = Traits(server=False), Activity(graphics_pct=50.0)
+    for second in range(20):
+        mean_mhz = (under_load_mhz + 1980) / 2
+        traits.add_baseline(Observation(second, second + 1, 300, Setting(), mean_mhz, half_busy, last_mhz=1980))
+    assert traits.gap_bias == pytest.approx(bias, abs=0.005)
