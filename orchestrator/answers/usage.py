@@ -1,5 +1,6 @@
 """The lines that put a setting to use: sweepctl's commands, a Slurm comment, and nvidia-smi with its undo."""
 
+import re
 import shlex
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 FLAGS = {GRAPHICS_CLOCK: "--clock", MEMORY_CLOCK: "--memory", POWER_LIMIT: "--cap"}
 COMMENT_PREFIX = "sweepctl:"
+AUTO_WORD = re.compile(rf"{COMMENT_PREFIX}(off|tune)\b", re.IGNORECASE)
 COMMENT_KEYS = {"clock": GRAPHICS_CLOCK, "memory": MEMORY_CLOCK, "cap": POWER_LIMIT}
 
 
@@ -84,3 +86,8 @@ def comment_for(setting: Setting) -> str:
     """The comment with which a job asks the site's prolog for this setting."""
     values = {key: setting.value(knob) for key, knob in COMMENT_KEYS.items()}
     return COMMENT_PREFIX + ",".join(f"{key}={value:g}" for key, value in values.items() if value is not None)
+
+
+def auto_word_in(comment: str) -> str | None:
+    """Whether a Slurm comment opts its job out of the site's tuning, or in: "off" or "tune"."""
+    return min(map(str.lower, AUTO_WORD.findall(comment)), default=None)

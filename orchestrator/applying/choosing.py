@@ -8,7 +8,7 @@ from orchestrator.errors import InputError
 from orchestrator.hardware import GpuInfo
 from orchestrator.leases.estimate import Expectation
 from orchestrator.leases.finding import find
-from orchestrator.leases.records import Asked, LeaseKind, LeaseRecord, asked_for
+from orchestrator.leases.records import TUNINGS, Asked, LeaseRecord, asked_for
 from orchestrator.results.sources import FoundStudy
 
 
@@ -37,7 +37,7 @@ class Choice:
 def choose(asked_setting: AskedSetting, gpus: Sequence[GpuInfo]) -> Choice:
     if asked_setting.best is None:
         return Choice(asked_setting.knobs)
-    found = find(asked_setting.best, LeaseKind.TUNE, to_apply=True)
+    found = find(asked_setting.best, TUNINGS, to_apply=True)
     return (
         _from_study(found, asked_setting.goal, gpus)
         if isinstance(found, FoundStudy)

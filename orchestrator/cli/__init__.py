@@ -15,7 +15,7 @@ from orchestrator.cli import output
 from orchestrator.errors import SweepctlError, SweepctlWarning
 
 TASKS = {
-    "Save energy": "tuning.tune leasing.exec_ holding.hold holding.release leasing.savings",
+    "Save energy": "tuning.tune leasing.exec_ holding.hold holding.release savings.savings",
     "Measure": "measuring.measure measuring.profile ingest.analyze machine.workloads",
     "Start a sweep": "launch.init launch.plan launch.run launch.submit housekeeping.extend ingest.import_",
     "Follow and steer": (

@@ -8,6 +8,7 @@ from orchestrator import units
 from orchestrator.cli import output
 from orchestrator.cli.launch import Gpus
 from orchestrator.cli.output import Json
+from orchestrator.errors import InputError
 from orchestrator.knobs import GRAPHICS_CLOCK, MEMORY_CLOCK, POWER_LIMIT
 
 if TYPE_CHECKING:
@@ -49,6 +50,12 @@ def hold(
     best: Best = None, clock: Clock = None, memory: Memory = None, cap: Cap = None, duration: For = None,
     gpus: Gpus = None, minimize: output.Minimize = None, maximize: output.Maximize = None,
     max_slowdown: output.MaxSlowdown = None, max_power: output.MaxPower = None, require: output.Require = None,
+    total: Annotated[
+        str | None, typer.Option(metavar="WATTS", help="Caps that add up to this, like 4kW. Busy GPUs get more.")
+    ] = None,
+    window: Annotated[
+        list[str] | None, typer.Option(metavar="HOURS", help="Only in these hours, like 'weekdays 17:00-19:00'.")
+    ] = None,
     as_json: Json = False,
 ) -> None:  # fmt: skip
     """Keep GPUs at a setting, across restarts and reboots. Alone, it lists the holds.
@@ -56,19 +63,28 @@ def hold(
     \b
     sudo sweepctl hold --cap 400
     sudo sweepctl hold --best train-clocks --max-slowdown 3% --gpus 0,1 --for 8h
+    sudo sweepctl hold --total 4kW --window 17:00-19:00
     sweepctl hold
     """
     from orchestrator.answers.goal_changes import GoalChanges
     from orchestrator.holds import holding
-    from orchestrator.holds.records import HoldState
+    from orchestrator.holds.records import HoldState, HoldTerms
 
     written = {GRAPHICS_CLOCK.name: clock, MEMORY_CLOCK.name: memory, POWER_LIMIT.name: cap}
     goal = GoalChanges(minimize, maximize, max_slowdown, max_power, require or None)
-    if all(value is None for value in (best, duration, gpus, *written.values())) and not goal.given():
+    has_setting = any(value is not None for value in (best, *written.values())) or bool(goal.given())
+    if not has_setting and not window and all(value is None for value in (duration, gpus, total)):
         return _tell(holding.current(), as_json, "No GPU is held.")
-    duration_s = output.parsed("--for", units.seconds, duration)
-    requests = holding.requests_for(written, best, goal, _wanted(gpus), output.warn)
-    placed = holding.place(requests, duration_s)
+    terms = HoldTerms(
+        output.parsed("--for", units.seconds, duration), window or (), output.parsed("--total", units.watts, total)
+    )
+    if total is None:
+        requests = holding.requests_for(written, best, goal, _wanted(gpus), output.warn)
+    elif has_setting:
+        raise InputError("--total sets the caps by itself. Make any other hold with a command of its own.")
+    else:
+        requests = holding.requests_for_total(_wanted(gpus))
+    placed = holding.place(requests, terms)
     _tell(placed, as_json, "No hold was made.")
     raise typer.Exit(1 if any(status.state == HoldState.UNSET for status in placed.holds) else 0)
 

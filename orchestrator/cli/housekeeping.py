@@ -12,7 +12,7 @@ from orchestrator.cli.output import Json, SweepName, pairs
 from orchestrator.errors import InputError
 from orchestrator.leases import leasing
 from orchestrator.leases.finding import find
-from orchestrator.leases.records import LeaseKind, LeaseRecord
+from orchestrator.leases.records import TUNINGS, LeaseRecord
 from orchestrator.records import Json as Document
 from orchestrator.records import Origin
 from orchestrator.results.sources import find_study
@@ -140,7 +140,7 @@ def delete(
     sweepctl delete s3fa9 --yes
     """
 
-    found = find(sweep, LeaseKind.TUNE)
+    found = find(sweep, TUNINGS)
     if isinstance(found, LeaseRecord):
         _delete_tuning(found, yes, as_json)
     deleted = control.delete(found, lambda statuses: yes or _ask(statuses))

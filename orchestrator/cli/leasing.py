@@ -1,8 +1,7 @@
-"""Putting an answer to work: exec and savings."""
+"""Putting an answer to work: exec."""
 
 import contextlib
 import json
-from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,12 +10,10 @@ import typer
 from orchestrator import units
 from orchestrator.cli import endings, output
 from orchestrator.cli.holding import Best, Cap, Clock, For, Memory
-from orchestrator.cli.output import Json
 from orchestrator.errors import InputError
 
 if TYPE_CHECKING:
     from orchestrator.applying.executing import JobFigures
-    from orchestrator.leases.savings import Savings, Total
 
 JobGpus = Annotated[
     str | None,
@@ -96,79 +93,3 @@ def exec_(
         except InputError as error:
             tell_beside_job(str(error))
     executed.exit.mirror()
-
-
-def _amount_text(value: float) -> str:
-    """A short job is a tiny part of a kWh, which is easier to read without an exponent."""
-    return units.number_text(value) if abs(value) >= 1 else f"{Decimal(f'{value:.3g}'):f}"
-
-
-def _saved_text(total: "Total") -> str | None:
-    if not total.estimated:
-        return None
-    text = _amount_text(total.saved_kwh)
-    if total.saved_ci_kwh is not None:
-        text += f" ({' to '.join(map(_amount_text, total.saved_ci_kwh))})"
-    return text
-
-
-def _measured_text(total: "Total") -> str | None:
-    return None if total.unmetered == total.leases else _amount_text(total.energy_kwh)
-
-
-def _worth_text(found: "Savings", energy_kwh: float) -> str:
-    cost, co2_kg = found.cost(energy_kwh), found.co2_kg(energy_kwh)
-    text = "" if cost is None else f", worth {cost:,.2f}"
-    return text if co2_kg is None else f"{text}, {_amount_text(co2_kg)} kg of CO2"
-
-
-def _print_savings(found: "Savings") -> None:
-    from orchestrator.leases.savings import largest_first
-
-    totals, overall = found.totals, found.totals.overall
-    used = f"{_amount_text(overall.energy_kwh)} kWh{_worth_text(found, overall.energy_kwh)}"
-    if metered := overall.leases - overall.unmetered:
-        output.say(f"Measured: {metered} lease{'' if metered == 1 else 's'} used {used}.")
-    if overall.estimated:
-        saved = f"{_saved_text(overall)} kWh{_worth_text(found, overall.saved_kwh)}"
-        output.say(f"Estimated: {overall.estimated} of them saved {saved}.")
-    if overall.estimated < overall.leases:
-        others = overall.leases - overall.estimated
-        output.say(
-            f"No saving is claimed for {others}: set by hand, tuned too briefly, or unlike the job or baseline that "
-            "was measured."
-        )
-    if overall.unmetered:
-        output.say(f"The energy of {overall.unmetered} is unknown.")
-    for title, group in (("user", totals.by_user), ("GPU", totals.by_gpu), ("name", totals.by_name)):
-        rows = [
-            [key, total.leases, _amount_text(total.hours), _measured_text(total), _saved_text(total)]
-            for key, total in largest_first(group)
-        ]
-        output.table(f"By {title}", [title, "leases", "hours", "measured kWh", "estimated saving kWh"], rows)
-
-
-def savings(
-    since: Annotated[str | None, typer.Option(metavar="30d|DATE", help="By default, all that is on record.")] = None,
-    price: Annotated[float | None, typer.Option(metavar="N", help="The price of a kWh.")] = None,
-    co2: Annotated[float | None, typer.Option("--co2", metavar="GRAMS", help="Grams of CO2 for each kWh.")] = None,
-    user: Annotated[str | None, typer.Option(metavar="NAME", help="Only this user's leases.")] = None,
-    name: Annotated[str | None, typer.Option(help="Only the leases of this name.")] = None,
-    as_json: Json = False,
-) -> None:
-    """What jobs under exec and tune used and saved, by user, GPU and name.
-
-    \b
-    sweepctl savings --since 30d --price 0.25 --co2 300
-    """
-    from orchestrator.leases import savings as app
-
-    found = app.savings(since, price, co2, user, name)
-    if as_json:
-        output.emit(found.to_json())
-    elif found.totals.overall.leases:
-        _print_savings(found)
-    else:
-        output.say(
-            "No lease of a real GPU is on record for that. `sweepctl exec --best` and `sweepctl tune` make them."
-        )

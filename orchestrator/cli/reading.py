@@ -12,7 +12,7 @@ from orchestrator.cli.answers import Per, SameWork, print_points, print_recommen
 from orchestrator.cli.output import Json, Maximize, MaxPower, MaxSlowdown, Minimize, Require, SweepName
 from orchestrator.cli.tuning import report_tuning, show_tuning
 from orchestrator.leases.finding import find
-from orchestrator.leases.records import LeaseKind, LeaseRecord
+from orchestrator.leases.records import TUNINGS, LeaseRecord
 from orchestrator.results.sources import FoundStudy
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ def show(
     sweepctl show train-clocks
     sweepctl show train-clocks --run 12
     """
-    found = find(sweep, LeaseKind.TUNE)
+    found = find(sweep, TUNINGS)
     if isinstance(found, LeaseRecord):
         show_tuning(found, run, as_json)
         return
@@ -111,7 +111,7 @@ def report(
     from orchestrator.report.reading import answer_if_any, report_page
 
     endings.format_for(path, endings.PAGES)
-    found = find(sweep, LeaseKind.TUNE)
+    found = find(sweep, TUNINGS)
     if isinstance(found, LeaseRecord):
         goal = GoalChanges(minimize, maximize, max_slowdown, max_power, require or None)
         report_tuning(found, goal, path, as_json)

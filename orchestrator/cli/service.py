@@ -12,7 +12,8 @@ import typer
 from orchestrator.cli import output
 from orchestrator.cli.board import tell_study
 from orchestrator.cli.output import Json, Simulate
-from orchestrator.paths import Home, shipped
+from orchestrator.errors import InputError
+from orchestrator.paths import Home
 from orchestrator.records import State
 from orchestrator.status import quarantine_text
 from orchestrator.transport import Client
@@ -58,18 +59,28 @@ def ping(as_json: Json = False) -> None:
 
 def deploy(
     name: Annotated[str | None, typer.Argument(help="The file to print; without it, they are listed.")] = None,
+    install: Annotated[bool, typer.Option("--install", help="Install and start the service. Safe to repeat.")] = False,
 ) -> None:
-    """Print the systemd unit, or another file for installing.
+    """Install the service, or print one of its files.
 
     \b
-    sweepctl deploy sweepctl.service | sudo tee /etc/systemd/system/sweepctl.service
+    sudo sweepctl deploy --install
+    sweepctl deploy slurm-epilog.sh
     """
-    files = {path.name: path for path in sorted(shipped("deploy").iterdir()) if path.is_file()}
-    if name is None:
-        return output.say("\n".join(files))
-    ours = Path(sys.executable).with_name("sweepctl")
-    text = files[output.one_of("deploy", name, list(files))].read_text()
-    return print(text.replace("/opt/sweepctl/bin/sweepctl", str(ours)) if ours.exists() else text, end="")
+    from orchestrator.doctor import installing
+
+    if install and name is not None:
+        raise InputError("--install installs all that the service needs. Leave out the file's name.")
+    if install:
+        from orchestrator.cli.machine import doctor
+
+        installing.install(output.say, output.warn)
+        output.say()
+        doctor()
+    elif name is None:
+        output.say("\n".join(installing.file_names()))
+    else:
+        print(installing.file_text(output.one_of("deploy", name, installing.file_names())), end="")
 
 
 def slurm_job(path: Path, study: str | None = None) -> None:

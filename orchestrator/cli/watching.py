@@ -13,7 +13,7 @@ from orchestrator.cli.output import Json, SweepName
 from orchestrator.errors import NotFoundError, SweepctlError
 from orchestrator.leases import leasing
 from orchestrator.leases.finding import find
-from orchestrator.leases.records import LeaseKind, LeaseRecord, Selection
+from orchestrator.leases.records import TUNINGS, LeaseKind, LeaseRecord, Selection
 from orchestrator.paths import Home
 from orchestrator.records import ACTIVE, State
 from orchestrator.results import listing
@@ -47,7 +47,7 @@ def _listed_leases(wanted: listing.Filter, everything: bool) -> list[LeaseRecord
     active = list(filter(wanted.passes, _active_leases()))
     limit = RECENT_TUNINGS + len(active) if wanted == listing.NO_FILTER and not everything else None
     try:
-        tunings = leasing.recorded_leases(Selection(kind=LeaseKind.TUNE, limit=limit), TUNINGS_TIMEOUT_S)
+        tunings = leasing.recorded_leases(Selection(kind=TUNINGS, limit=limit), TUNINGS_TIMEOUT_S)
     except SweepctlError:  # without its database, a daemon still lists what runs
         return active
     shown = {lease.id for lease in active}

@@ -16,6 +16,7 @@ from orchestrator import __version__
 from orchestrator.daemon.borrowed import BorrowedRuns, BorrowedSweeps
 from orchestrator.daemon.connections import keep_open
 from orchestrator.daemon.holds import HoldsTask
+from orchestrator.daemon.node import NodeTask
 from orchestrator.daemon.queueing import Queueing
 from orchestrator.daemon.surveys import Surveys
 from orchestrator.errors import DeniedError, InputError, LeaseEndedError, NotFoundError, RejectedError, SweepctlError
@@ -127,7 +128,7 @@ async def _lend(service: LendingService, http: web.Request) -> web.StreamRespons
 
 
 def application(
-    supervisor: Supervisor, queue: RecordedQueue, holds: HoldsTask, simulate: str | None
+    supervisor: Supervisor, queue: RecordedQueue, holds: HoldsTask, node: NodeTask, simulate: str | None
 ) -> web.Application:
     leases = supervisor.leases
     limit = RateLimit(supervisor.site.config.requests_per_s)
@@ -151,7 +152,7 @@ def application(
             return _error(503, f"The daemon could not do this ({type(error).__name__}); its log has the cause.")
 
     async def ping(_: Request) -> Json:
-        problems = [*queue.incidents, *filter(None, [supervisor.site.problem, leases.spool.problem])]
+        problems = [*queue.incidents, *filter(None, [supervisor.site.problem, leases.spool.problem]), *node.problems]
         stuck = supervisor.quarantine.reasons
         return asdict(Health(__version__, os.getpid(), simulate, stuck, queue.database_problem, problems))
 
@@ -167,6 +168,7 @@ def application(
         *LeasesService(queue, leases.spool, leases.records).routes(),
         *lending.routes(),
         *holds.service.routes(),
+        *node.service.routes(),
         *borrowed.routes(),
         *BorrowedRuns(supervisor, borrowed).routes(),
     ]

@@ -21,8 +21,8 @@ log = logging.getLogger("sweepctl")
 
 class HoldsTask:
     def __init__(self, home: Home, site: Site, simulate: str | None) -> None:
-        self._keeper, self._simulate = HoldKeeper(home, site), simulate
-        self.service = HoldsService(self._keeper, self._change, is_kept=True)
+        self.keeper, self._simulate = HoldKeeper(home, site), simulate
+        self.service = HoldsService(self.keeper, self._change, is_kept=True)
         self.on_change: Callable[[], None] = lambda: None
         self._looked = asyncio.Event()
         self._turn = asyncio.Lock()
@@ -32,7 +32,7 @@ class HoldsTask:
     async def start(self) -> None:
         """However late the driver comes after a boot, no sweep or lease gets a GPU without its holds."""
         if not self._simulate:
-            self._keeper.publish()
+            self.keeper.publish()
             self._task = asyncio.create_task(self._keep())
             await asyncio.wait([asyncio.create_task(self._looked.wait())], timeout=START_TIMEOUT_S)
 
@@ -44,9 +44,9 @@ class HoldsTask:
     async def _keep(self) -> None:
         while True:
             try:
-                if self._keeper.is_due():
+                if self.keeper.is_due():
                     async with self._turn:
-                        await in_driver_thread(self._keeper.check)
+                        await in_driver_thread(self.keeper.check)
             except Exception:
                 log.exception("the holds could not be looked at")
                 self._looked.set()

@@ -16,6 +16,7 @@ from aiohttp import web
 from orchestrator.daemon.api import application
 from orchestrator.daemon.connections import Connections
 from orchestrator.daemon.holds import HoldsTask
+from orchestrator.daemon.node import NodeTask
 from orchestrator.errors import InputError, UnavailableError
 from orchestrator.gpu.journal import journalled_uuids
 from orchestrator.paths import Home
@@ -139,12 +140,13 @@ async def serve(home: Home, site: Site, simulate: str | None) -> int:
         await _open_database(queue)
         await queue.adopt_spool(lambda ticket: bool(ticket.simulate) or not simulate)
         supervisor.leases.spool.adopt_orphans()
-        app = application(supervisor, queue, holds, simulate)
+        node = NodeTask(supervisor, holds, simulate)
+        app = application(supervisor, queue, holds, node, simulate)
         serving = asyncio.create_task(supervisor.serve())
         if config.metrics.enabled:
             from orchestrator.daemon.metrics import serve_metrics
 
-            await serve_metrics(supervisor)
+            await serve_metrics(supervisor, node.ledger)
         api = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await api.setup()
         assert api.server
@@ -155,10 +157,12 @@ async def serve(home: Home, site: Site, simulate: str | None) -> int:
 
         listening = asyncio.create_task(_keep_listening(await listen(), listen, home.socket, queue.report))
         log.info("listening on %s%s", home.socket, f" [simulated: {simulate}]" if simulate else "")
+        node.start()
         notify("READY=1")
         watchdog = asyncio.create_task(_pet_watchdog())
         await serving
         notify("STOPPING=1")
+        await node.stop()
         watchdog.cancel()
         holds.stop()
         listening.cancel()

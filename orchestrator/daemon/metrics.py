@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from orchestrator.daemon.connections import Connections
@@ -14,6 +14,8 @@ from orchestrator.errors import InputError
 from orchestrator.leases.records import LeaseRecord
 from orchestrator.records import ACTIVE, State
 from orchestrator.sweep.scheduling.supervisor import Supervisor
+from orchestrator.usage.ledger import NodeLedger
+from orchestrator.usage.records import NO_JOB, TUNED
 
 TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 LABELS = ("sweep", "name", "gpu_uuid", "simulated")
@@ -28,6 +30,12 @@ PER_LEASE = {
     "power_watts": "Power of a lease's GPUs.",
     "energy_joules": "Energy that a lease's borrower has measured so far.",
     "saved_joules": "Estimate of the energy that a lease has saved so far.",
+}
+OF_THE_ACCOUNT: dict[str, tuple[str, type[CounterMetricFamily | GaugeMetricFamily], str]] = {
+    "energy_j": ("energy", CounterMetricFamily, "Measured energy"),
+    "idle_j": ("idle", CounterMetricFamily, "The part of it in which the GPU did no work"),
+    "could_save_j": ("could_save", CounterMetricFamily, "Rough estimate of what tuning would have saved"),
+    "saved_j": ("saved", GaugeMetricFamily, "Estimate of what adopted jobs have saved, which can be revised down"),
 }
 
 
@@ -55,11 +63,26 @@ def _lease_families(leases: Sequence[LeaseRecord]) -> Iterator[GaugeMetricFamily
     yield from (*families, settings)
 
 
-class SupervisorCollector(Collector):
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
+def _account_families(ledger: NodeLedger) -> Iterator[Metric]:
+    """No label names a job, and the ledger names only so many users."""
+    for kind, label, totals in (("user", "user", ledger.by_user), ("gpu", "gpu_uuid", ledger.by_gpu)):
+        for field, (name, family_of, text) in OF_THE_ACCOUNT.items():
+            family = family_of(f"sweepctl_{kind}_{name}_joules", f"{text}, since the daemon's start.", labels=[label])
+            for key, joules in totals.items():
+                family.add_metric([key or NO_JOB], joules[field])
+            yield family
+    jobs = {share.job.id: share.note == TUNED for reading in ledger.latest.values() for share in reading.shares}
+    counts = GaugeMetricFamily("sweepctl_jobs", "Jobs on the GPUs that the daemon watches.", labels=["tuned"])
+    for is_tuned in (False, True):
+        counts.add_metric([str(is_tuned).lower()], sum(one is is_tuned for one in jobs.values()))
+    yield counts
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+
+class SupervisorCollector(Collector):
+    def __init__(self, supervisor: Supervisor, ledger: NodeLedger) -> None:
+        self._supervisor, self._ledger = supervisor, ledger
+
+    def collect(self) -> Iterator[Metric]:
         queue = self._supervisor.queue
         tickets = list(queue.tickets.values())
         counts = Counter(ticket.state for ticket in tickets)
@@ -83,12 +106,13 @@ class SupervisorCollector(Collector):
                     family.add_metric(labels, value)
         yield from families
         yield from _lease_families(self._supervisor.leases.records())
+        yield from _account_families(self._ledger)
 
 
-async def serve_metrics(supervisor: Supervisor) -> asyncio.Server:
+async def serve_metrics(supervisor: Supervisor, ledger: NodeLedger) -> asyncio.Server:
     """On the event loop, with the same bound on connections as the socket has. All peers count as one user."""
     where, registry = supervisor.site.config.metrics, CollectorRegistry()
-    registry.register(SupervisorCollector(supervisor))
+    registry.register(SupervisorCollector(supervisor, ledger))
 
     async def answer(_: web.BaseRequest) -> web.Response:
         return web.Response(body=generate_latest(registry), headers={"Content-Type": TEXT_FORMAT})

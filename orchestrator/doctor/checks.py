@@ -1,8 +1,9 @@
 """What `doctor` looks at. Only verifying control ever leads to a setter."""
 
+import contextlib
 import importlib.metadata
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -23,12 +24,14 @@ from orchestrator.spec.workload import DEFAULT_RESIDENTS
 from orchestrator.store.archive import Archive
 from orchestrator.transport import Client
 
-LEVELS = {HoldState.HELD: Severity.OK, HoldState.UNSET: Severity.FAIL}
+LEVELS = {HoldState.HELD: Severity.OK, HoldState.SCHEDULED: Severity.OK, HoldState.UNSET: Severity.FAIL}
 REMEDIES = {
     HoldState.UNSET: "The daemon keeps trying while it runs; `sweepctl release` gives the hold up.",
     HoldState.SUSPENDED: "Change the policy back, or release the hold.",
     HoldState.ENDING: "The daemon puts the GPU back as soon as it can; without one, run `sweepctl release`.",
 }
+VERIFIED = "verified.txt"
+"""The models of card whose control has been verified on this node."""
 SLOW_START_S = 3.0
 PING_TIMEOUT_S = 5.0
 
@@ -128,7 +131,8 @@ def _ignore_patterns(home: Home) -> list[str]:
         return DEFAULT_RESIDENTS  # the database check reports the broken file
 
 
-def _driver(home: Home) -> Iterator[Finding]:
+def _driver(home: Home, found: list[GpuInfo]) -> Iterator[Finding]:
+    """The GPUs are added to `found`."""
     install = "Install or load the NVIDIA driver; in a container, pass the GPUs in. --simulate needs none."
     try:
         survey = probe.full_survey(with_clients=True)
@@ -138,6 +142,7 @@ def _driver(home: Home) -> Iterator[Finding]:
     except SweepctlError as error:
         yield Finding(Severity.FAIL, "driver", error.cause, install)
         return
+    found += survey.gpus
     if survey.gpus:
         count = len(survey.gpus)
         yield Finding(Severity.OK, "driver", f"{survey.gpus[0].driver}, with {count} {'GPU' if count == 1 else 'GPUs'}")
@@ -197,14 +202,44 @@ def _daemon(home: Home) -> Iterator[Finding]:
         yield Finding(Severity.FAIL, "quarantine", f"{uuid}: {why}", remedy)
 
 
+def _verified_models(home: Home) -> list[str]:
+    try:
+        return (home.root / VERIFIED).read_text().splitlines()
+    except (OSError, ValueError):
+        return []
+
+
+def _note_verified(home: Home, gpu: GpuInfo) -> None:
+    with contextlib.suppress(OSError):
+        home.root.mkdir(parents=True, exist_ok=True)
+        (home.root / VERIFIED).write_text("".join(f"{name}\n" for name in sorted({*_verified_models(home), gpu.name})))
+
+
+def _auto(home: Home, gpus: Sequence[GpuInfo]) -> Iterator[Finding]:
+    try:
+        auto = load_config(home.config).auto
+    except SweepctlError:
+        return  # the database check reports the broken file
+    if auto.mode == "watch":
+        yield Finding(Severity.OK, "auto", "every job is accounted for, and nothing is set")
+    elif auto.mode == "tune":
+        yield Finding(Severity.OK, "auto", f"jobs are tuned unasked, at most {auto.max_slowdown_pct:g}% slower")
+        for gpu in {gpu.name: gpu for gpu in reversed(gpus) if gpu.name not in _verified_models(home)}.values():
+            remedy = f"While one is free, run: sudo sweepctl doctor --verify-control --gpu {gpu.index}"
+            yield Finding(Severity.WARN, "auto", f"control has never been verified here on a {gpu.name}", remedy)
+
+
 def examine(verify: bool = False, gpu: int | str | None = None, record: Path | None = None) -> Checkup:
     """With `verify`, the GPU is CHANGED for some seconds, and a conformance record is written."""
     home = Home.find()
-    findings = [*_driver(home), _cupy(), *_database(home), *_daemon(home), *_holds()]
+    gpus: list[GpuInfo] = []
+    findings = [*_driver(home, gpus), _cupy(), *_database(home), *_daemon(home), *_holds()]
     if verify:
         from orchestrator.doctor.verifying import verify_control
 
         verification = verify_control(gpu)
+        if verification.has_passed:
+            _note_verified(home, verification.gpu)
         verification.write_record(record or home.root / "conformance.json")
         findings += verification.findings
-    return Checkup(findings)
+    return Checkup([*findings, *_auto(home, gpus)])

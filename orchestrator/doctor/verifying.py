@@ -61,6 +61,12 @@ class Verification:
     findings: list[Finding] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
 
+    @property
+    def has_passed(self) -> bool:
+        """Whether some control was seen to work, and none to fail."""
+        levels = [finding.level for finding in self.findings if finding.topic != "restore"]
+        return Severity.OK in levels and all(finding.level != Severity.FAIL for finding in self.findings)
+
     def conformance_record(self) -> Json:
         """How this kind of card and driver behaved. It names no machine, user, process or individual card."""
         card = {name: value for name, value in asdict(self.gpu).items() if name not in _PRIVATE}

@@ -154,6 +154,17 @@ def counters_of(gpu: "Gpu") -> ActivityCounters | None:
     return gpu.open_counters() if isinstance(gpu, HasCounters) else None
 
 
+@runtime_checkable
+class HasProcessUtilization(Protocol):
+    def process_utilization(self) -> dict[int, int]:
+        """By PID, in proportion to the time in which its kernels ran since the call before."""
+
+
+def utilization_by_process(gpu: "Gpu") -> dict[int, int]:
+    """Empty where the card does not say."""
+    return gpu.process_utilization() if isinstance(gpu, HasProcessUtilization) else {}
+
+
 class Gpu(Protocol):
     info: GpuInfo
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from orchestrator.answers.goal_changes import GoalChanges
 from orchestrator.errors import DeniedError, InputError
 from orchestrator.gpu import rights
-from orchestrator.holds.records import HoldFiles, Holdings, HoldRequest
+from orchestrator.holds.records import HoldFiles, Holdings, HoldRequest, HoldTerms
 from orchestrator.paths import SYSTEM_ROOT, Home
 from orchestrator.records import Json
 from orchestrator.transport import Client, InProcess, Transport, closed_socket
@@ -74,13 +74,32 @@ def requests_for(
     ]
 
 
-def place(requests: list[HoldRequest], duration_s: float | None) -> Holdings:
-    if duration_s == 0:
+def requests_for_total(gpus: Wanted) -> list[HoldRequest]:
+    """A total is the node's, so it covers every GPU unless some are named."""
+    from orchestrator.gpu import probe
+    from orchestrator.gpu.allocation import usable
+
+    present = probe.survey()
+    return [HoldRequest(card.uuid, {}) for card in (present if gpus is None else usable(present, gpus))]
+
+
+def place(requests: list[HoldRequest], terms: HoldTerms) -> Holdings:
+    from orchestrator.spec.nights import Window
+
+    for text in terms.windows:
+        try:
+            Window.parse(text)
+        except ValueError as error:
+            raise InputError(f"--window: {error}.") from None
+    if terms.total_w == 0:
+        raise InputError("--total: give a power above 0, such as 4kW.")
+    if terms.duration_s == 0:
         raise InputError("--for: give a time above 0, or leave it out to hold until `sweepctl release`.")
     if not requests:
         return Holdings([], [])
     _refuse_if_read_only(str(asked_hold.gpu) for asked_hold in requests)
-    body = {"holds": [asdict(asked_hold) for asked_hold in requests], "duration_s": duration_s}
+    body: Json = {"holds": [asdict(asked_hold) for asked_hold in requests]} | asdict(terms)
+    body["windows"] = list(terms.windows)
     return _ask(body=body)
 
 

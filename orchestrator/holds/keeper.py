@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import math
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -12,8 +14,19 @@ from orchestrator.gpu.journal import Journal
 from orchestrator.gpu.layers import stacked
 from orchestrator.gpu.recovery import KeepReport, KeepState
 from orchestrator.hardware import GpuInfo
-from orchestrator.holds.records import Hold, HoldFiles, Holdings, HoldRequest, HoldState, HoldStatus, OnFile, uuid_in
-from orchestrator.knobs import GRAPHICS_LOCK
+from orchestrator.holds.records import (
+    Hold,
+    HoldFiles,
+    Holdings,
+    HoldRequest,
+    HoldState,
+    HoldStatus,
+    HoldTerms,
+    OnFile,
+    uuid_in,
+)
+from orchestrator.holds.totals import Card, Draws, levelled, next_caps_w
+from orchestrator.knobs import GRAPHICS_LOCK, POWER_LIMIT
 from orchestrator.paths import Home
 from orchestrator.records import Setting
 from orchestrator.spec import gate
@@ -29,6 +42,10 @@ RETRY_S = 5.0
 """After a failure, as when the driver loads later in the boot than the daemon."""
 FOLLOW_TIMEOUT_S = 10.0
 """How long `hold` and `release` wait for a lease to follow them, or for a sweep to give way."""
+SHARE_PERIOD_S = 4.0
+"""How often a total's shares are looked at."""
+LOWERING_S = 3.5
+"""A lower cap is given this long to be set and enforced, before its watts go to another card."""
 log = logging.getLogger("sweepctl")
 
 
@@ -60,6 +77,12 @@ class HoldKeeper:
         self._policy = site.config.policy
         self._due_s = 0.0
         self._next_expiry_at: float | None = None
+        """Or the next opening or closing of a window."""
+        self.draws = Draws()
+        self.has_total = False
+        """Whether a total is in force, for which `draws` should be kept up."""
+        self._share_due_s = 0.0
+        self._lowered_s = -math.inf
 
     def _stands(self, uuid: str) -> bool:
         """Whether what is wanted on the GPU is set."""
@@ -75,7 +98,11 @@ class HoldKeeper:
             return HoldStatus(hold, HoldState.ENDING, trouble)
         if name in self._suspended:
             return HoldStatus(hold, HoldState.SUSPENDED, self._suspended[name])
+        if not hold.is_due:
+            return HoldStatus(hold, HoldState.SCHEDULED)
         now = standing.read_quietly(uuid)
+        if hold.total_w and now.setting.power_limit_w and not trouble:
+            hold = replace(hold, setting=Setting(power_limit_w=now.setting.power_limit_w))
         if trouble or now.source != self._source or not self._stands(uuid):
             return HoldStatus(hold, HoldState.UNSET, trouble)
         return HoldStatus(hold, HoldState.HELD)
@@ -86,6 +113,9 @@ class HoldKeeper:
         return Holdings(sorted(statuses, key=lambda status: status.hold.gpu), list(on_file.damaged.values()))
 
     def is_due(self) -> bool:
+        return self._is_due_in_full() or (self.has_total and time.monotonic() >= self._share_due_s)
+
+    def _is_due_in_full(self) -> bool:
         return (
             time.monotonic() >= self._due_s
             or (self._next_expiry_at is not None and time.time() >= self._next_expiry_at)
@@ -154,14 +184,57 @@ class HoldKeeper:
         self._suspended.pop(name, None)
         return setting
 
+    def _range_w(self, card: GpuInfo) -> tuple[float, float]:
+        """The caps that a card's share of a total may take."""
+        policy = self._site.config.policy
+        if card.min_limit_w is None or card.power_limit_w is None:
+            raise InputError(f"--total: {card} has no power limit that can be set. Name the others with --gpus.")
+        low_w = max(card.min_limit_w, policy.min_power_limit_w or 0.0)
+        return low_w, max(low_w, min(card.power_limit_w, policy.max_power_limit_w or math.inf))
+
+    def _sharer(self, hold: Hold, is_allowed: bool, others: Setting) -> Card:
+        """One that has not answered yet keeps to its even share."""
+        uuid, even_w = hold.gpu_uuid, hold.setting.power_limit_w or 0.0
+        card = self._cards.get(uuid) and standing.beneath_hold(self._cards[uuid])
+        stands, wanted = standing.read_quietly(uuid), standing.wanted(uuid)
+        unheld_w = (card.power_limit_w if card else None) or even_w
+        in_force_w = max(setting.power_limit_w or unheld_w for setting in (stands.setting, (wanted or stands).setting))
+        low_w, high_w = self._range_w(card) if card and uuid not in self.draws.swept else (even_w, even_w)
+        high_w = min(high_w, others.power_limit_w or math.inf)
+        need_w = self.draws.need_w(uuid, in_force_w, time.monotonic())
+        return Card(min(low_w, high_w), high_w, in_force_w, need_w, uuid in self._troubles or not is_allowed)
+
+    def _layers(self, on_file: OnFile) -> dict[str, list[Setting]]:
+        """By UUID, the holds that are in force, with each total's next step."""
+        layers: dict[str, list[Setting]] = defaultdict(list)
+        totals: dict[tuple[float, float], list[tuple[Hold, bool]]] = defaultdict(list)
+        for name, hold in on_file.holds.items():
+            if hold.is_due and hold.total_w:
+                totals[hold.total_w, hold.created_at].append((hold, not self._allowed(name, hold).untouched))
+            elif hold.is_due:
+                layers[hold.gpu_uuid].append(self._allowed(name, hold))
+        now_s, self.has_total = time.monotonic(), bool(totals)
+        for (total_w, _), holds in sorted(totals.items()):
+            cards = {
+                hold.gpu_uuid: self._sharer(hold, is_allowed, stacked(layers[hold.gpu_uuid]))
+                for hold, is_allowed in holds
+            }
+            caps_w = next_caps_w(total_w, cards, may_raise=now_s - self._lowered_s > LOWERING_S)
+            if any(caps_w[uuid] < card.in_force_w and not card.is_stuck for uuid, card in cards.items()):
+                self._lowered_s = now_s
+            for hold in (hold for hold, is_allowed in holds if is_allowed):
+                layers[hold.gpu_uuid].append(Setting(power_limit_w=float(caps_w[hold.gpu_uuid])))
+        self._share_due_s = now_s + SHARE_PERIOD_S
+        return layers
+
     def _publish(self, on_file: OnFile) -> tuple[dict[str, Setting], dict[str, str]]:
         """Put on record what should stand on each GPU. Returns that, and why it cannot be for the others."""
         records = {uuid: standing.wanted(uuid) or standing.read_quietly(uuid) for uuid in standing.recorded_uuids()}
         uuids = {uuid for uuid, record in records.items() if record.source == self._source}
         uuids |= {hold.gpu_uuid for hold in on_file.holds.values()}
-        wanted, troubles = {}, {}
+        wanted, troubles, layers = {}, {}, self._layers(on_file)
         for uuid in uuids - {*map(uuid_in, on_file.damaged)}:
-            setting = stacked(self._allowed(name, hold) for name, hold in on_file.of(uuid).items() if not hold.over)
+            setting = stacked(layers[uuid])
             try:
                 standing.want(uuid, standing.Wanted(self._source, setting))
                 wanted[uuid] = setting
@@ -199,6 +272,7 @@ class HoldKeeper:
         self._in_use = {uuid for uuid in wanted if not self._stands(uuid)} - {*self._troubles}
         expiries_at = []
         for name, hold in on_file.holds.items():
+            expiries_at += [edge for edge in hold.hours(began_at) if began_at < edge < math.inf]
             if hold.expires_at is not None and hold.expires_at > began_at:
                 expiries_at.append(hold.expires_at)
             elif hold.over and self._stands(hold.gpu_uuid):
@@ -216,14 +290,19 @@ class HoldKeeper:
                 self._settle()
 
     def check(self) -> None:
+        if not self._is_due_in_full():  # shares seldom move, and a look at the cards starts a process
+            self._share_due_s = time.monotonic() + SHARE_PERIOD_S
+            with self._alone():
+                if all(map(self._stands, self._publish(self._files.read())[0].keys() - self._troubles.keys())):
+                    return
         self._due_s, self._next_expiry_at = time.monotonic() + RETRY_S, None  # in case this look fails
         with self._alone():
             self._settle()
 
     def _draft(
-        self, asked_hold: HoldRequest, card: GpuInfo, caller: Caller, duration_s: float | None, told: list[str]
+        self, asked_hold: HoldRequest, card: GpuInfo, caller: Caller, terms: HoldTerms, now: float, told: list[str]
     ) -> Hold:
-        setting, now = one_setting(asked_hold.setting, [card], told.append), time.time()
+        setting = one_setting(asked_hold.setting, [card], told.append)
         if setting.untouched:
             raise InputError("A hold needs a setting. Give --clock, --memory, --cap or --best.")
         if card.refusal:
@@ -233,7 +312,7 @@ class HoldKeeper:
                 f"Persistence mode is off on {card}, so the driver drops the setting whenever the GPU is idle, and a "
                 "job may start without it. Start nvidia-persistenced."
             )
-        expires_at = None if duration_s is None else now + duration_s
+        expires_at = None if terms.duration_s is None else now + terms.duration_s
         self._admit(setting, card)
         return Hold(
             card.uuid,
@@ -245,7 +324,19 @@ class HoldKeeper:
             now,
             expires_at,
             asked_hold.sweep,
+            list(terms.windows),
+            terms.total_w,
         )
+
+    def _even_shares(self, total_w: float, cards: Sequence[GpuInfo]) -> list[HoldRequest]:
+        ranges_w = list(map(self._range_w, cards))
+        if total_w < (least_w := sum(low_w for low_w, _ in ranges_w)):
+            raise InputError(
+                f"--total: {total_w:g} W is less than these {len(cards)} GPUs can be capped at. "
+                f"The least that is possible is {least_w:g} W."
+            )
+        shares_w = levelled(total_w, ranges_w)
+        return [HoldRequest(card.uuid, {POWER_LIMIT.name: cap_w}) for card, cap_w in zip(cards, shares_w, strict=True)]
 
     def _make_stand(self, holds: Sequence[Hold], earlier: OnFile) -> None:
         try:
@@ -265,22 +356,28 @@ class HoldKeeper:
         for hold in holds:
             log.info("%s holds %s at %s", hold.owner, hold.gpu_uuid, hold.setting)
 
-    def place(self, requests: Sequence[HoldRequest], duration_s: float | None, caller: Caller) -> Holdings:
-        """All of them, or none. A timed hold lies over the others, and any other takes the standing one's place."""
+    def place(self, requests: Sequence[HoldRequest], terms: HoldTerms, caller: Caller) -> Holdings:
+        """All of them, or none. A plain hold takes the standing one's place, and any other lies over that."""
         self._check_right(caller)
         found = probe.full_survey(self._site.config.driver_timeout_s, [asked_hold.gpu for asked_hold in requests])
         told: list[str] = []
         with self._alone():
-            earlier, holds = self._files.read(), {}
+            earlier, holds, now = self._files.read(), {}, time.time()
             self._keep([gpu.uuid for gpu in found.gpus if earlier.of(gpu.uuid)])  # to learn what others have set
+            if terms.total_w:
+                cards = found.chosen([asked_hold.gpu for asked_hold in requests])
+                requests = self._even_shares(terms.total_w, list(map(standing.beneath_hold, cards)))
             for asked_hold in requests:
                 card = standing.beneath_hold(*found.chosen([asked_hold.gpu]))
                 for other in earlier.of(card.uuid).values():
                     self._check_right(caller, other)
-                holds[card.uuid], self._cards[card.uuid] = self._draft(asked_hold, card, caller, duration_s, told), card
-            self._make_stand(list(holds.values()), earlier)
+                holds[card.uuid], self._cards[card.uuid] = self._draft(asked_hold, card, caller, terms, now, told), card
+            replaced = [earlier.holds[hold.file_name] for hold in holds.values() if hold.file_name in earlier.holds]
+            left_out = [hold for hold in earlier.with_totals(replaced).values() if hold.gpu_uuid not in holds]
+            self._make_stand([*holds.values(), *(replace(hold, expires_at=now) for hold in left_out)], earlier)
         for uuid, hold in holds.items():
-            told += _surprises(hold, earlier.holds.get(hold.file_name), standing.with_hold(self._cards[uuid]))
+            if hold.is_due and not hold.total_w:
+                told += _surprises(hold, earlier.holds.get(hold.file_name), standing.with_hold(self._cards[uuid]))
         return Holdings([self._status(hold.file_name, hold) for hold in holds.values()], told)
 
     def _named(self, gpus: Sequence[int | str] | None, on_file: set[str]) -> list[str]:
@@ -298,6 +395,7 @@ class HoldKeeper:
             on_file = self._files.read()
             uuids = self._named(gpus, {*map(uuid_in, [*on_file.holds, *on_file.damaged])})
             ended = {name: hold for uuid in uuids for name, hold in on_file.of(uuid).items()}
+            ended |= on_file.with_totals(ended.values())
             for hold in ended.values():
                 self._check_right(caller, hold)
             for name in (name for name in on_file.damaged if uuid_in(name) in uuids):

@@ -1,9 +1,11 @@
 """The holds that a node is to keep: a file for each, which outlasts the boot and which anyone may read."""
 
+import hashlib
 import json
+import math
 import time
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum, auto
 from pathlib import Path
 from typing import Self
@@ -28,6 +30,23 @@ class Hold:
     """A release sets it to that moment. The hold stays on file until the GPU is back."""
     sweep: str | None = None
     """The sweep whose answer it is."""
+    windows: list[str] = field(default_factory=list)
+    """It is in force only in these hours of the node's wall clock, if there are any."""
+    total_w: float | None = None
+    """What its cap and those of the holds made with it add up to. Its setting is its even share."""
+
+    def hours(self, now: float) -> tuple[float, float]:
+        """When its present or next window opens and closes."""
+        if not self.windows:
+            return -math.inf, math.inf
+        from orchestrator.spec.nights import next_opening
+
+        return next_opening(self.windows, now, None)
+
+    @property
+    def is_due(self) -> bool:
+        now = time.time()
+        return not self.over and self.hours(now)[0] <= now
 
     @property
     def over(self) -> bool:
@@ -35,7 +54,10 @@ class Hold:
 
     @property
     def file_name(self) -> str:
-        """A GPU has one standing hold, and any number of timed ones over it."""
+        """A GPU has one standing hold and any number of timed ones. For given hours it has one more, and one total."""
+        if self.windows or self.total_w:
+            hours = hashlib.sha256(" ".join(self.windows).encode()).hexdigest()[:8]
+            return f"{self.gpu_uuid}@{'total' if self.total_w else 'window'}-{hours}"
         return self.gpu_uuid if self.expires_at is None else f"{self.gpu_uuid}@{self.created_at:.6f}"
 
     def to_json(self) -> Json:
@@ -46,7 +68,14 @@ class Hold:
         known = {name: value for name, value in data.items() if name in cls.__dataclass_fields__}
         known["setting"] = Setting.of(data["setting"])
         hold = cls(**known)
-        numbers = [hold.uid, *hold.gids, hold.expires_at or 0, *(value for _, value in hold.setting.items())]
+        hold.hours(time.time())
+        numbers = [
+            hold.uid,
+            *hold.gids,
+            hold.expires_at or 0,
+            hold.total_w or 0,
+            *(value for _, value in hold.setting.items()),
+        ]
         if not hold.setting.items() or not all(isinstance(number, int | float) for number in numbers):
             raise ValueError("it lacks a number")
         return hold
@@ -54,6 +83,8 @@ class Hold:
 
 class HoldState(StrEnum):
     HELD = auto()
+    SCHEDULED = auto()
+    """Its window is closed."""
     UNSET = auto()
     """It should be in force and is not: the GPU or the daemon is away, or the driver refuses."""
     SUSPENDED = auto()
@@ -71,6 +102,10 @@ _WORDS = {
 }
 
 
+def _clock_text(at: float) -> str:
+    return time.strftime("%F %H:%M", time.localtime(at))
+
+
 @dataclass(frozen=True)
 class HoldStatus:
     hold: Hold
@@ -79,11 +114,16 @@ class HoldStatus:
 
     def __str__(self) -> str:
         hold = self.hold
-        if self.state != HoldState.HELD:
+        setting = f"{hold.setting}{f' of a total of {hold.total_w:g} W' if hold.total_w else ''}"
+        if self.state not in (HoldState.HELD, HoldState.SCHEDULED):
             why = f": {self.reason.rstrip('.')}" if self.reason else ""
-            return f"{hold.owner}'s hold of {hold.gpu} at {hold.setting} is {_WORDS[self.state]}{why}"
-        until = "released" if hold.expires_at is None else time.strftime("%F %H:%M", time.localtime(hold.expires_at))
-        return f"{hold.gpu} is held at {hold.setting} by {hold.owner}, until {until}"
+            return f"{hold.owner}'s hold of {hold.gpu} at {setting} is {_WORDS[self.state]}{why}"
+        until = "released" if hold.expires_at is None else _clock_text(hold.expires_at)
+        hours = f" during {', '.join(hold.windows)}" if hold.windows else ""
+        if self.state == HoldState.SCHEDULED:
+            opens = _clock_text(hold.hours(time.time())[0])
+            return f"{hold.gpu} will be held at {setting} by {hold.owner}{hours}, next at {opens}, until {until}"
+        return f"{hold.gpu} is held at {setting} by {hold.owner}{hours}, until {until}"
 
     def to_json(self) -> Json:
         return self.hold.to_json() | {"state": self.state, "reason": self.reason}
@@ -117,6 +157,11 @@ class OnFile:
 
     def of(self, uuid: str) -> dict[str, Hold]:
         return {name: hold for name, hold in self.holds.items() if hold.gpu_uuid == uuid}
+
+    def with_totals(self, holds: Iterable[Hold]) -> dict[str, Hold]:
+        """Every share of the totals among these holds. A total means nothing without all of its cards."""
+        made_at = {hold.created_at for hold in holds if hold.total_w}
+        return {name: hold for name, hold in self.holds.items() if hold.total_w and hold.created_at in made_at}
 
 
 def uuid_in(name: str) -> str:
@@ -166,3 +211,12 @@ class HoldRequest:
     setting: Json
     """As `one_setting` takes it."""
     sweep: str | None = None
+
+
+@dataclass(frozen=True)
+class HoldTerms:
+    """What the holds of one request have in common."""
+
+    duration_s: float | None = None
+    windows: Sequence[str] = ()
+    total_w: float | None = None

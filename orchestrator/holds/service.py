@@ -4,20 +4,27 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Annotated
 
-from pydantic import Field, StrictFloat, StrictInt
+from pydantic import AfterValidator, Field, StrictFloat, StrictInt
 
 from orchestrator.errors import InputError
 from orchestrator.holds.keeper import HoldKeeper
-from orchestrator.holds.records import Holdings, HoldRequest, HoldState
+from orchestrator.holds.records import Holdings, HoldRequest, HoldState, HoldTerms
 from orchestrator.records import Json
-from orchestrator.spec.fields import Seconds, Section, Text
+from orchestrator.spec.fields import Seconds, Section, Text, Watts
+from orchestrator.spec.nights import Window
 from orchestrator.transport import Request, Route
 
 MOST_GPUS = 64
+MOST_WINDOWS = 16
 DAEMON_AWAY = "No daemon is running. Until one is, a hold does not expire, and is not set again if it is lost."
 
 Word = Annotated[Text, Field(max_length=200)]
 Change = Callable[[Callable[[], Holdings]], Awaitable[Holdings]]
+
+
+def _window(text: str) -> str:
+    Window.parse(text)
+    return " ".join(text.lower().split())
 
 
 class _OneHold(Section):
@@ -29,6 +36,8 @@ class _OneHold(Section):
 class _Placing(Section):
     holds: list[_OneHold] = Field(min_length=1, max_length=MOST_GPUS)
     duration_s: Annotated[Seconds, Field(gt=0)] | None = None
+    windows: Annotated[list[Annotated[Word, AfterValidator(_window)]], Field(max_length=MOST_WINDOWS)] = []
+    total_w: Annotated[Watts, Field(gt=0)] | None = None
 
 
 class _Releasing(Section):
@@ -63,8 +72,11 @@ class HoldsService:
         asked = await request.body(_Placing)
         if asked.duration_s is not None and not self._is_kept:
             raise InputError("--for needs the daemon, which ends the hold. Start it: systemctl start sweepctl")
+        if asked.windows and not self._is_kept:
+            raise InputError("--window needs the daemon, which opens and closes it. Start it: systemctl start sweepctl")
+        terms = HoldTerms(asked.duration_s, asked.windows, asked.total_w)
         requests = [HoldRequest(one.gpu, one.setting, one.sweep) for one in asked.holds]
-        placed = await self._change(lambda: self._keeper.place(requests, asked.duration_s, request.caller))
+        placed = await self._change(lambda: self._keeper.place(requests, terms, request.caller))
         return (placed if self._is_kept else _with_warning(placed, DAEMON_AWAY)).to_json()
 
     async def release(self, request: Request) -> Json:

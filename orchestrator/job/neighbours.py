@@ -49,9 +49,13 @@ def listing(found: Iterable[Resident]) -> str:
     return f"{named} and {len(ordered) - MOST_NAMED} more" if len(ordered) > MOST_NAMED else named
 
 
-def _printable(name: str) -> str:
+def printable_name(name: str) -> str:
     """A process chooses its own name, which may hold control codes or not be UTF-8."""
     return "".join(letter if letter.isprintable() else "?" for letter in name[:LONGEST_NAME])
+
+
+def is_interpreter(name: str) -> bool:
+    return _INTERPRETER.fullmatch(name) is not None
 
 
 def _names(process: psutil.Process) -> tuple[list[str], str | None]:
@@ -62,12 +66,12 @@ def _names(process: psutil.Process) -> tuple[list[str], str | None]:
     script = None
     if arguments:
         names.append(os.path.basename(arguments[0]))
-        if _INTERPRETER.fullmatch(names[-1]) and "-c" not in arguments[1:3]:
+        if is_interpreter(names[-1]) and "-c" not in arguments[1:3]:
             script = next((os.path.basename(word) for word in arguments[1:] if not word.startswith("-")), None)
-    return [_printable(name) for name in names], script and _printable(script)
+    return [printable_name(name) for name in names], script and printable_name(script)
 
 
-def _any_matches(names: Iterable[str], patterns: Sequence[str]) -> bool:
+def any_matches(names: Iterable[str], patterns: Sequence[str]) -> bool:
     return any(fnmatch.fnmatchcase(name.lower(), pattern.lower()) for name in names for pattern in patterns)
 
 
@@ -85,7 +89,7 @@ def _resident(client: GpuProcess, ignore_patterns: Sequence[str]) -> Resident:
         uid = process.uids().real
     except (psutil.Error, OSError):
         return Resident(client.pid, graphics=client.graphics)
-    ignored = _any_matches(names, ignore_patterns)
+    ignored = any_matches(names, ignore_patterns)
     return Resident(client.pid, names[0], _user_name(uid), client.graphics, ignored, uid, script)
 
 
@@ -117,7 +121,7 @@ class Claims:
             common = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
             for one in (process, *(parent for parent in process.parents() if parent.pid not in common)):
                 names, script = _names(one)
-                if one.pid in self.attach or _any_matches([*names, script or names[0]], patterns):
+                if one.pid in self.attach or any_matches([*names, script or names[0]], patterns):
                     return True
         return False
 

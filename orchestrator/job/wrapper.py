@@ -13,6 +13,8 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+import psutil
+
 from orchestrator.children import Child, Link, any_readable
 from orchestrator.errors import InputError, SweepctlError, SweepctlWarning
 from orchestrator.job.launcher import EVERY_SIGNAL, Exit, LaunchedJob
@@ -176,6 +178,12 @@ class Wrapper:
         self._link = Link.to_parent()
         self.send, self.offer = self._link.send, self._link.offer
         self.request: Any = self._link.receive()
+
+    @property
+    def is_stopped(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        return False
 
     def tell(self, text: str) -> None:
         self.offer(Say(text))

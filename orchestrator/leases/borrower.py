@@ -175,6 +175,18 @@ class KeptLease:
             self._first_loss = self.latest.ended_early
         return self._first_loss
 
+    @property
+    def final_cause(self) -> Cause | None:
+        """Why it is no longer being kept, if it is not."""
+        if self._thread.is_alive() or self._thread.ident is None or self._closing.is_set():
+            return None
+        has_expired = self._ends_at is not None and time.time() >= self._ends_at
+        return Cause.EXPIRED if has_expired or self._last_cause is Cause.EXPIRED else Cause.REVOKED
+
+    @property
+    def _last_cause(self) -> Cause | None:
+        return self.latest.ended.cause if self.latest and self.latest.ended else None
+
     def take(self) -> Lease:
         """Wait for the grant, or raise the refusal."""
         duration_s = self.terms.duration_s if self._ends_at is None else self._ends_at - time.time()
@@ -223,10 +235,7 @@ class KeptLease:
                 return
 
     def _is_over(self) -> bool:
-        ended = self.latest and self.latest.ended
-        return bool(ended and ended.cause in FINAL_CAUSES) or (
-            self._ends_at is not None and time.time() >= self._ends_at
-        )
+        return self._last_cause in FINAL_CAUSES or (self._ends_at is not None and time.time() >= self._ends_at)
 
     def _try_again(self) -> bool:
         """False if it never can be had."""

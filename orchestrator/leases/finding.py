@@ -2,7 +2,7 @@
 
 from orchestrator.errors import InputError, NotFoundError
 from orchestrator.leases.leasing import own_in_force, recorded_leases
-from orchestrator.leases.records import LeaseKind, LeaseRecord, Selection
+from orchestrator.leases.records import TUNINGS, LeaseRecord, Selection
 from orchestrator.records import State
 from orchestrator.results.sources import FoundStudy, check_is_meant, look_up, warn_if_anothers
 from orchestrator.users import caller_name
@@ -10,7 +10,7 @@ from orchestrator.users import caller_name
 SHORTEST_ID = 4
 
 
-def _lease(reference: str, kind: LeaseKind | None) -> LeaseRecord | None:
+def _lease(reference: str, kind: str | None) -> LeaseRecord | None:
     """By name the caller's own that is in force, or their newest, or anyone's. Else by an id or its start."""
     if kind is None and (in_force := own_in_force(reference)):
         return in_force[0]
@@ -19,12 +19,12 @@ def _lease(reference: str, kind: LeaseKind | None) -> LeaseRecord | None:
             return named[0]
     found = recorded_leases(Selection(id=reference, kind=kind, limit=2)) if len(reference) >= SHORTEST_ID else []
     if len(found) > 1:
-        what = "tuning" if kind == LeaseKind.TUNE else "lease"
+        what = "tuning" if kind == TUNINGS else "lease"
         raise InputError(f"More than one {what}'s id starts with {reference!r}. Give more of it.")
     return found[0].without_details() if found else None
 
 
-def find(reference: str, kind: LeaseKind | None = None, to_apply: bool = False) -> FoundStudy | LeaseRecord:
+def find(reference: str, kind: str | None = None, to_apply: bool = False) -> FoundStudy | LeaseRecord:
     """A study, or else a lease of this `kind` or of any. Someone else's name is refused if its answer is `to_apply`."""
     study = look_up(reference)
     if isinstance(study, FoundStudy):
@@ -56,7 +56,7 @@ def check_is_no_lease(reference: str) -> None:
     """For a command that takes only sweeps. `status` lists leases beside them, so "no such sweep" would puzzle."""
     if not isinstance(look_up(reference), NotFoundError) or (lease := _lease(reference, None)) is None:
         return
-    if lease.kind == LeaseKind.TUNE:
+    if lease.kind.is_tuning:
         raise InputError(
             f"{lease.name} is a tuning. `sweepctl show {lease.id}` has its answer, `report` its charts, and "
             "`exec --best` applies it. This command takes only sweeps."

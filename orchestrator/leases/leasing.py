@@ -110,7 +110,8 @@ class _Borrower:
             if reason := rights.forbidden(uuid):  # it holds although a daemon would do the setting
                 raise DeniedError(f"{uuid} cannot be changed: {reason}.", gpu=uuid)
         home = Home.find()
-        if client := Client.require(home) if self._knows_a_daemon or closed_socket(home) else Client.find(home):
+        needs_daemon = self._knows_a_daemon or terms.kind == LeaseKind.AUTO or closed_socket(home)
+        if client := Client.require(home) if needs_daemon else Client.find(home):
             self._knows_a_daemon = True
             return DaemonLender(client, terms)
         for gpu in self._gpus:

@@ -91,6 +91,8 @@ class TermsBody(SettingBody):
     def borrower(self, caller: Caller) -> Borrower:
         if self.for_uid not in (None, caller.uid) and caller.uid != 0:
             raise DeniedError("Only root may borrow for another user.")
+        if self.kind == LeaseKind.AUTO and not caller.has_our_rights:
+            raise DeniedError("kind: only the daemon adopts jobs. Ask for a lease of the kind tune.")
         uid = caller.uid if self.for_uid is None else self.for_uid
         return Borrower(uid, ProcessId.of(caller.pid), privileged=caller.uid == 0, through_daemon=True)
 

@@ -32,12 +32,13 @@ from orchestrator.leases.spool import LeaseSpool, SpooledLease
 from orchestrator.meter.sensor import highest_plausible_w
 from orchestrator.paths import Home
 from orchestrator.processes import ProcessId
-from orchestrator.records import Setting, State, Sum
+from orchestrator.records import Json, Setting, State, Sum
 from orchestrator.spec import gate
 from orchestrator.spec.axes import Axes
 from orchestrator.spec.policy import Config, Policy, Site, knob_values
 from orchestrator.spec.settings import can_sweep, in_flags, one_setting, resolve
 from orchestrator.status import quarantine_text
+from orchestrator.store.spool import WATCHING, Spool
 from orchestrator.units import duration_text
 from orchestrator.users import user_name
 
@@ -142,6 +143,9 @@ class Loan:
             created_at=time.time(),
         )
         self.power_w: float | None = None
+        self.job: str | None = None
+        """The id of its job in the node's account."""
+        self._read_j = self._watched_j = 0.0
         self.holder: HolderProcess | None = None
         """Set while the GPUs are this lease's, or are being taken or given back."""
         self.ending: Ended | None = None
@@ -150,6 +154,7 @@ class Loan:
         self._gpus: list[GpuInfo] = []
         self._granted_s: float | None = None
         self._lent_before = LenderReadings()
+        self._baseline: Json = {}
         self._policy = lending.site.config.policy
         self._answer: asyncio.Future[Written | Declined | Ended] | None = None
         self._one_at_a_time = asyncio.Lock()
@@ -217,12 +222,12 @@ class Loan:
             return_lock_mhz=config.policy.return_lock_mhz,
             uid=borrower.uid,
             pid=None if borrower.process is None else borrower.process.pid,
-            privileged=borrower.privileged,
+            privileged=borrower.privileged and self.terms.kind != LeaseKind.AUTO,
             attach=attached(self.terms, borrower, config.policy),
             ignore=config.policy.ignore_processes,
             duration_s=duration_allowed_s(self.terms, config.policy),
             job_pid=job_pid(self.terms, borrower),
-            attended=self.terms.kind == LeaseKind.TUNE,
+            attended=self.terms.kind.is_tuning,
             ranged=self.terms.kind != LeaseKind.SWEEP,
         )
         self.holder = HolderProcess(order, config.driver_timeout_s)
@@ -244,6 +249,7 @@ class Loan:
             record.created_at, record.granted_at = earlier.record.created_at, earlier.record.granted_at
             record.account = earlier.record.account
         self._lent_before = LenderReadings.of(record.account) or LenderReadings()
+        self._baseline = asdict(Baseline.exactly(self._gpus[0]))
         self._enter([Sum() for _ in self._gpus])
         log.info("%s holds %s at %s", self.label, record.gpu_uuid, record.setting)
         self._lending.spool.enter(self._entry)
@@ -256,9 +262,15 @@ class Loan:
         self.power_w = None if None in powers_w else sum(filter(None, powers_w))
         highest_w = sum(highest_plausible_w(gpu) for gpu in self._gpus)
         energy_j = {gpu.uuid: one.energy_j for gpu, one in zip(self._gpus, sums, strict=True)}
-        now = LenderReadings(
-            time_s, energy_j, highest_w * (time_s + READINGS_LAG_S), asdict(Baseline.exactly(self._gpus[0]))
-        )
+        before_j, self._read_j = self._read_j, sum(energy_j.values())
+        if (
+            self._read_j != before_j
+            and self.terms.kind != LeaseKind.AUTO
+            and Spool(self._lending.home).claimed(WATCHING)
+        ):
+            self._watched_j += self._read_j - before_j
+        highest_j = highest_w * (time_s + READINGS_LAG_S)
+        now = LenderReadings(time_s, energy_j, highest_j, self._baseline, self._watched_j, self.job)
         self.record.account = self._lent_before.plus(now).entered_in(self.record.account)
 
     async def _follow(self, holder: HolderProcess) -> Ended:

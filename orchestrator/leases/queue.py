@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -69,9 +69,15 @@ class LeaseQueue:
             entry.record.state, entry.record.reason = State.CANCELLED, CANCELLED
             self.spool.enter(entry)
 
+    def make_way(self, uuids: Collection[str], label: str) -> None:
+        """End the daemon's own tunings on these GPUs."""
+        for loan in list(self.loans.values()):
+            if loan.terms.kind == LeaseKind.AUTO and not set(uuids).isdisjoint(loan.terms.gpus):
+                self.end(loan, Cause.BUSY, f"It gave way to {label}.")
+
     def claims(self) -> dict[str, Claim]:
         return {
-            uuid: Claim(loan.label, brief=bool(loan.ending) or not loan.granted)
+            uuid: Claim(loan.label, brief=bool(loan.ending) or not loan.granted or loan.terms.kind == LeaseKind.AUTO)
             for loan in self.loans.values()
             if loan.holder
             for uuid in loan.terms.gpus
@@ -90,6 +96,10 @@ class LeaseQueue:
 
     def consider(self, loan: Loan, now: float, taken: dict[str, Claim]) -> None:
         """Start a waiting lease, refuse it, or say why it waits on."""
+        if loan.record.id not in self.loans:  # it has just given way
+            return
+        if loan.terms.kind != LeaseKind.AUTO and not self._backoff.in_force([loan.record.id], now):
+            self.make_way(loan.terms.gpus, loan.label)
         obstacle = self._obstacle(loan, taken)
         if obstacle is None:
             if self._backoff.in_force([loan.record.id], now):

@@ -31,6 +31,16 @@ class LeaseKind(StrEnum):
     PYTHON = auto()
     TUNE = auto()
     SWEEP = auto()
+    AUTO = auto()
+    """The daemon's own tuning of a job that did not ask. It gives way to any other."""
+
+    @property
+    def is_tuning(self) -> bool:
+        return self in (LeaseKind.TUNE, LeaseKind.AUTO)
+
+
+TUNINGS = f"{LeaseKind.TUNE},{LeaseKind.AUTO}"
+"""As the kind of a selection."""
 
 
 def asked_for(setting: Setting) -> dict[str, float]:
@@ -141,11 +151,20 @@ class LenderReadings:
     """What the GPUs would have used at their highest limits."""
     baseline: Json = field(default_factory=dict)
     """The first GPU as it was found, as `gpu.standing.Baseline` has it."""
+    watched_j: float = 0.0
+    """The part of the energy that is in the node's account too."""
+    job: str | None = None
+    """The job's id there."""
 
     def plus(self, later: "LenderReadings") -> "LenderReadings":
         energy_j = Counter(self.energy_j) + Counter(later.energy_j)
         return LenderReadings(
-            self.time_s + later.time_s, dict(energy_j), self.highest_j + later.highest_j, later.baseline
+            self.time_s + later.time_s,
+            dict(energy_j),
+            self.highest_j + later.highest_j,
+            later.baseline,
+            self.watched_j + later.watched_j,
+            self.job or later.job,
         )
 
     @classmethod
@@ -240,6 +259,7 @@ class Selection:
     """An id or its start. Only a selection by id carries the accounts' details."""
     name: str | None = None
     kind: str | None = None
+    """Several are joined by commas."""
     owner: str | None = None
     since: float | None = None
     """Those that had not ended by this time."""
@@ -254,10 +274,9 @@ class Selection:
             return False
         if self.before is not None and (lease.created_at, lease.id) >= self.before:
             return False
-        return all(
-            wanted in (None, value)
-            for wanted, value in ((self.name, lease.name), (self.kind, lease.kind), (self.owner, lease.owner))
-        )
+        if self.kind is not None and lease.kind not in self.kind.split(","):
+            return False
+        return self.name in (None, lease.name) and self.owner in (None, lease.owner)
 
     def among(self, leases: Iterable[LeaseRecord]) -> list[LeaseRecord]:
         """Newest first. Of two records of one lease, the later in `leases` counts."""

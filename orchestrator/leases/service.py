@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from orchestrator.errors import DeniedError, InputError, NotFoundError, SweepctlError, UnavailableError
 from orchestrator.leases.packed import PAGE, PackedLease, merged, unpack
-from orchestrator.leases.records import LeaseKind, LeaseRecord, Selection
+from orchestrator.leases.records import LeaseRecord, Selection
 from orchestrator.leases.spool import LeaseSpool
 from orchestrator.records import Json
 from orchestrator.store.archive import Archive
@@ -37,7 +37,7 @@ async def flush_lease_spool(spool: LeaseSpool, archive: Archive) -> None:
 def check_tuning_deletable(lease: LeaseRecord, uid: int) -> None:
     """Deleting it touches no GPU, so the owner in its record is trusted."""
     label = f"{lease.name} ({lease.id})"
-    if lease.kind != LeaseKind.TUNE:
+    if not lease.kind.is_tuning:
         raise InputError(f"{label} is no tuning. The records of other leases are kept.")
     if uid != 0 and lease.owner != user_name(uid):
         raise DeniedError(f"{label} belongs to {lease.owner}. Only they or root may do that.")

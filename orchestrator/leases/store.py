@@ -6,11 +6,11 @@ from orchestrator.leases.packed import JSON_FIELDS, LEASE_FIELDS, PackedLease
 from orchestrator.leases.records import LeaseRecord, Selection
 from orchestrator.store.database import Database
 from orchestrator.store.schema import leases
-from orchestrator.store.store import put_row, starts_with, storable_text
+from orchestrator.store.store import put_rows, starts_with, storable_text
 
 
 def put_lease(database: Database, lease: LeaseRecord) -> None:
-    put_row(database, leases, lease.to_json())
+    put_rows(database, leases, [lease.to_json()])
 
 
 def packed_leases(database: Database, selection: Selection) -> list[PackedLease]:
@@ -22,7 +22,9 @@ def packed_leases(database: Database, selection: Selection) -> list[PackedLease]
     query = sa.select(*columns).order_by(leases.c.created_at.desc(), leases.c.id.desc()).limit(selection.limit)
     if selection.id is not None:
         query = query.where(starts_with(leases.c.id, storable_text(selection.id)))
-    for name in ("name", "kind", "owner"):
+    if selection.kind is not None:
+        query = query.where(leases.c.kind.in_(storable_text(selection.kind).split(",")))
+    for name in ("name", "owner"):
         if (wanted := getattr(selection, name)) is not None:
             query = query.where(leases.c[name] == storable_text(wanted))
     if selection.since is not None:

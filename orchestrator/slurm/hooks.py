@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrator import boot
-from orchestrator.answers.usage import COMMENT_PREFIX
+from orchestrator.answers.usage import AUTO_WORD, COMMENT_PREFIX, auto_word_in
 from orchestrator.errors import InputError
 from orchestrator.paths import Home
 
@@ -65,9 +65,7 @@ class JobFiles:
             path.unlink(missing_ok=True)
 
 
-def epilog() -> None:
-    """Restoring comes next, and deals with whatever a keeper that had to be killed leaves."""
-    files = JobFiles()
+def _end_lease(files: JobFiles) -> None:
     if (pid := files.keeper_pid()) is not None:
         deadline_s = time.monotonic() + END_TIMEOUT_S
         with contextlib.suppress(ProcessLookupError):
@@ -79,11 +77,27 @@ def epilog() -> None:
     files.remove()
 
 
+def epilog() -> None:
+    """Restoring comes next, and deals with whatever a keeper that had to be killed leaves."""
+    files = JobFiles()
+    _end_lease(files)
+    if Home.find().socket.exists():
+        from orchestrator.slurm.closing_line import append_to_output
+
+        append_to_output(files.job)
+
+
 def prolog() -> None:
     """Return once the job's setting is in force, or once the job has been left a note that it is not."""
     files = JobFiles()
-    epilog()  # a requeued job keeps its number, and its last start may have had no epilog
-    if COMMENT_PREFIX not in os.environ.get("SLURM_JOB_COMMENT", ""):
+    _end_lease(files)  # a requeued job keeps its number, and its last start may have had no epilog
+    comment = os.environ.get("SLURM_JOB_COMMENT", "")
+    if auto_word_in(comment) == "tune":
+        from orchestrator.spec.policy import load_config
+
+        if load_config(Home.find().config).auto.mode == "off":
+            files.tell_job("This node does not tune jobs for their comment. Put `sweepctl tune --` before the command.")
+    if COMMENT_PREFIX not in AUTO_WORD.sub("", comment):
         return
     # Slurm kills the prolog's process group at its end, and waits for its output to close.
     nowhere = subprocess.DEVNULL

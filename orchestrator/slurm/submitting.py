@@ -12,7 +12,7 @@ import time
 from typing import NamedTuple
 
 from orchestrator import boot
-from orchestrator.answers.usage import COMMENT_KEYS, COMMENT_PREFIX
+from orchestrator.answers.usage import AUTO_WORD, COMMENT_KEYS, COMMENT_PREFIX
 from orchestrator.errors import InputError, SweepctlError, UnavailableError
 from orchestrator.gpu import probe
 from orchestrator.gpu.allocation import allocated, manages_gpus, run_slurm
@@ -43,7 +43,7 @@ class SlurmJob(NamedTuple):
 
 def asked_in(comment: str) -> dict[str, str]:
     """By the names of the knobs, what a job's comment asks for. Other words may stand before and after."""
-    words = comment.partition(COMMENT_PREFIX)[2].split()
+    words = AUTO_WORD.sub("", comment).partition(COMMENT_PREFIX)[2].split()
     asked = {}
     for part in words[0].split(",") if words else [""]:
         key, _, value = part.partition("=")

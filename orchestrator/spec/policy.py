@@ -4,7 +4,7 @@ import contextlib
 import grp
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, StrictBool, StrictInt
 
@@ -12,7 +12,7 @@ from orchestrator.errors import DeniedError, InputError, KnobDeniedError
 from orchestrator.hardware import GpuInfo
 from orchestrator.knobs import GRAPHICS_CLOCK, POWER_LIMIT, every_knob
 from orchestrator.records import Setting
-from orchestrator.spec.fields import Celsius, Megahertz, Name, Seconds, Section, Watts
+from orchestrator.spec.fields import Celsius, Megahertz, Name, Percent, Seconds, Section, Watts
 from orchestrator.spec.load import read_document
 from orchestrator.spec.model import ExtraSensor
 from orchestrator.spec.workload import DEFAULT_RESIDENTS
@@ -145,6 +145,18 @@ class Metrics(Section):
     port: Annotated[StrictInt, Field(ge=1, le=65535)] = 9835
 
 
+class Auto(Section):
+    """What the daemon does with jobs that never named it."""
+
+    mode: Literal["off", "watch", "tune"] = "off"
+    max_slowdown_pct: Percent = Field(5.0, alias="max_slowdown", le=100)
+    min_job_time_s: Seconds = Field(120.0, alias="min_job_time")
+    rest_of_node_w: Watts = Field(0.0, alias="rest_of_node")
+    except_users: list[StrictInt | str] = []
+    except_processes: list[str] = []
+    """Patterns of the names of programs or scripts."""
+
+
 class Config(Section):
     socket_group: str | None = None
     database_url: str | None = None
@@ -153,6 +165,7 @@ class Config(Section):
     requests_per_s: float = Field(100.0, gt=0)
     policy: Policy = Field(default_factory=lambda: Policy.model_validate({}))
     metrics: Metrics = Field(default_factory=Metrics)
+    auto: Auto = Field(default_factory=lambda: Auto.model_validate({}))
     sensors: dict[Name, ExtraSensor] = {}
 
 

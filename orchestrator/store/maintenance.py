@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import sqlite3
 import statistics
 from collections import Counter
@@ -15,9 +16,11 @@ from orchestrator.errors import InputError, NotFoundError, UnavailableError, no_
 from orchestrator.paths import drafted
 from orchestrator.records import ENDED, Labelled, Run, RunStatus, Sample, Sweep
 from orchestrator.store.database import Database
-from orchestrator.store.schema import leases, runs, samples, sweeps
+from orchestrator.store.schema import gpu_usage, leases, runs, samples, sweeps
 from orchestrator.store.sqlite_file import OpenFile
-from orchestrator.store.store import Store, insert_samples, put_row
+from orchestrator.store.store import Store, insert_samples, put_rows
+
+USAGE_PAGE = 5000
 
 
 class Copied(NamedTuple):
@@ -106,9 +109,25 @@ def _copy_leases(source: Database, target: Database) -> int:
         with source.reading() as connection:
             row = connection.execute(leases.select().where(leases.c.id == lease_id)).mappings().first()
         if row is not None:
-            with contextlib.suppress(sa.exc.IntegrityError):  # another copy was first
-                put_row(target, leases, dict(row))
+            put_rows(target, leases, [dict(row)])
     return len(lacking)
+
+
+def _copy_usage(source: Database, target: Database) -> None:
+    """A row only grows, so the one that ends later is the later."""
+    after = ""
+    while True:
+        with source.reading() as connection:
+            page = gpu_usage.select().where(gpu_usage.c.id > after).order_by(gpu_usage.c.id).limit(USAGE_PAGE)
+            rows = connection.execute(page).mappings().all()
+        if not rows:
+            return
+        with target.reading() as connection:
+            known = sa.select(gpu_usage.c.id, gpu_usage.c.ended_at).where(gpu_usage.c.id.in_([r["id"] for r in rows]))
+            present = dict(connection.execute(known).tuples().all())
+        if lacking := [dict(row) for row in rows if present.get(row["id"], -math.inf) < row["ended_at"]]:
+            put_rows(target, gpu_usage, lacking)
+        after = rows[-1]["id"]
 
 
 def copy(source: Store, target: Store) -> Copied:
@@ -118,6 +137,7 @@ def copy(source: Store, target: Store) -> Copied:
     for sweep in reversed(source.sweeps()):
         with contextlib.suppress(NotFoundError):
             counts[_bring(source, target, sweep, present.get(sweep.id))] += 1
+    _copy_usage(source.database, target.database)
     lease_count = _copy_leases(source.database, target.database)
     return Copied(counts["copied"], counts["updated"], counts["skipped"], lease_count)
 

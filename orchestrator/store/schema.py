@@ -4,7 +4,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-HEAD = "0002"
+HEAD = "0003"
 
 metadata = sa.MetaData()
 
@@ -71,4 +71,15 @@ leases = sa.Table(
     *_of(sa.JSON(none_as_null=True), "saved_ci_j"),
     sa.Index("leases_by_name", "name", "created_at"),
     sa.Index("leases_by_age", "created_at"),
+)
+gpu_usage = sa.Table(
+    "gpu_usage",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    *_of(sa.Text, "host", "gpu_uuid", "job", "owner", "name", "place", "day", "note", nullable=False),
+    *_of(sa.Text, "split"),
+    *_of(sa.Double, "began_at", "ended_at", "time_s", "idle_j", "shared_j", "could_save_j", nullable=False),
+    *_of(sa.Double, "energy_j", "saved_j", "saved_low_j", "saved_high_j"),
+    *_of(sa.Integer, "tunings", nullable=False),
+    sa.Index("gpu_usage_by_age", "ended_at"),
 )

@@ -18,6 +18,8 @@ from orchestrator.records import ACTIVE, State, Sweep
 from orchestrator.status import Status
 from orchestrator.store.tickets import Ticket
 
+WATCHING = "watch"
+"""The lock that the daemon holds while the node's energy goes into its account."""
 DAEMON = "daemon"
 """The name of the claim that a running daemon holds. A foreground sweep's claim is named by its id."""
 REQUESTS = (State.CANCELLED, State.PAUSED)

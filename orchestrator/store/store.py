@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import importlib
 import itertools
 import json
 import math
@@ -50,11 +51,15 @@ def storable(row: Json) -> Json:
     return {name: storable_text(value) if isinstance(value, str) else _finite(value) for name, value in row.items()}
 
 
-def put_row(database: Database, table: sa.Table, row: Json) -> None:
-    """Replace the row of this id, or add it."""
+def put_rows(database: Database, table: sa.Table, rows: Sequence[Json]) -> None:
+    """Replace the rows of these ids, or add them."""
     with database.writing() as connection:
-        if connection.execute(table.update().where(table.c.id == row["id"]), storable(row)).rowcount == 0:
-            connection.execute(table.insert(), storable(row))
+        dialect = importlib.import_module(f"sqlalchemy.dialects.{connection.dialect.name}")
+        insert = dialect.insert(table)
+        replacing = {name: insert.excluded[name] for name in rows[0] if name != "id"}
+        connection.execute(
+            insert.on_conflict_do_update(index_elements=["id"], set_=replacing), list(map(storable, rows))
+        )
 
 
 def _point_key(connection: sa.Connection, run: Run) -> str:

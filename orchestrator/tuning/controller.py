@@ -509,6 +509,8 @@ class Tuner:
             )
         if evidence.peers is Peers.SCHEDULED:
             notes.append("The job is one rank of several, so it returned to the baseline when the others did.")
+        elif evidence.peers is Peers.UNRELATED:
+            notes.append("Other jobs shared its GPU, so the clock was lowered by no more than the limit.")
         elif evidence.peers is Peers.UNSYNCHRONISED:
             notes.append(
                 "The job is one rank of several, and this node's clock is not synchronised with theirs, so the GPU's "

@@ -119,7 +119,10 @@ def is_kernel(pid: int) -> bool:
 class JobProcesses:
     """Make it before the job starts, so that what is on the GPUs by then is known not to be the job's."""
 
-    def __init__(self, gpus: Sequence[Gpu], attach: Sequence[int | str]) -> None:
+    def __init__(self, gpus: Sequence[Gpu], attach: Sequence[int | str], uid: int | None = None) -> None:
+        """`uid` is the job's user, if that is not the caller."""
+        self._uid = caller_uid() if uid is None else uid
+        self.is_shared = False
         self.family: Family | None = None
         """Set once the job runs."""
         self.unseen: set[int] = set()
@@ -150,7 +153,7 @@ class JobProcesses:
         if listed.keys() != known.keys():
             self._listed[gpu.info.uuid] = listed
             # A setting slows the user's other work on that GPU too, so it is part of the evidence.
-            self._sharing[gpu.info.uuid] = {pid for pid, ours in listed.items() if ours or _is_callers(pid)}
+            self._sharing[gpu.info.uuid] = {pid for pid, ours in listed.items() if ours or _belongs_to(pid, self._uid)}
         return any(listed.values())
 
     def _note_ranks(self, environments: Sequence[Environment], on_gpus: int) -> None:
@@ -177,11 +180,14 @@ class JobProcesses:
             listens = None if ports is None else may_serve(ports, ranks, environments)
             is_notebook = bool(on_gpus) and all(map(is_kernel, on_gpus))
             self._host = HostActivity(listens=listens, peers=peers, is_notebook=is_notebook)
-        return self._host._replace(cpu_share=self.family.cpu_share(), epoch_offset_s=time.time() - time.monotonic())
+        host = self._host
+        if self.is_shared and not host.is_notebook:
+            host = host._replace(peers=Peers.UNRELATED)
+        return host._replace(cpu_share=self.family.cpu_share(), epoch_offset_s=time.time() - time.monotonic())
 
 
-def _is_callers(pid: int) -> bool:
+def _belongs_to(pid: int, uid: int) -> bool:
     try:
-        return psutil.Process(pid).uids().real == caller_uid() and pid != os.getpid()
+        return psutil.Process(pid).uids().real == uid and pid != os.getpid()
     except psutil.Error:
         return False

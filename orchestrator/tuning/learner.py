@@ -167,7 +167,7 @@ class Learner:
         This is the one way in which anything is forgotten. The ledger keeps what rested on the old belief.
         """
         signal, self._witness = self.traits.signals()
-        if self._peers is Peers.UNSYNCHRONISED:
+        if self._peers in (Peers.UNSYNCHRONISED, Peers.UNRELATED):
             signal = self._witness = None
         belief, old = self.belief, self.account
         if self._ladder.values and self.traits.mean("power_w") and self.traits.working_mhz:

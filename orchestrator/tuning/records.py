@@ -82,6 +82,8 @@ class Peers(StrEnum):
     """It is, and they read the same wall clock."""
     UNSYNCHRONISED = "unsynchronised"
     """It is, and their wall clocks may differ from ours."""
+    UNRELATED = "unrelated"
+    """Other jobs work on its GPUs. No signal follows the pace of each, so the clock's ratio is all that is known."""
 
 
 class HostActivity(NamedTuple):

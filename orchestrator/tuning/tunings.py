@@ -9,11 +9,11 @@ from orchestrator.gpu.standing import Baseline
 from orchestrator.hardware import GpuInfo
 from orchestrator.leases.estimate import Expectation
 from orchestrator.leases.leasing import lease_now, recorded_leases
-from orchestrator.leases.records import LeaseKind, LeaseRecord, LenderReadings, Selection
+from orchestrator.leases.records import TUNINGS, LeaseRecord, LenderReadings, Selection
 from orchestrator.meter.activity import Signal
 from orchestrator.records import Json, Setting
 from orchestrator.tuning.stored import Tuning, tuning_in
-from orchestrator.users import caller_name
+from orchestrator.users import caller_name, user_name
 
 HALF_CLOCK_STEP_MHZ = 7.5
 """A clock moves to the nearest that the card has, which may be this much lower."""
@@ -91,9 +91,10 @@ def tuning_of(lease: LeaseRecord) -> StoredTuning:
     return StoredTuning(whole, tuning_in(whole))
 
 
-def earlier_tuning(name: str, gpu: GpuInfo) -> StoredTuning | None:
-    """The caller's newest of this name that learned something, on this model of card, and simulated only if it is."""
-    for lease in recorded_leases(Selection(name=name, kind=LeaseKind.TUNE, owner=caller_name(), limit=MOST_EARLIER)):
+def earlier_tuning(name: str, gpu: GpuInfo, uid: int | None = None) -> StoredTuning | None:
+    """The user's newest of this name that learned something, on this model of card, and simulated only if it is."""
+    owner = caller_name() if uid is None else user_name(uid)
+    for lease in recorded_leases(Selection(name=name, kind=TUNINGS, owner=owner, limit=MOST_EARLIER)):
         same_card = (lease.gpu_name, lease.origin) == (gpu.name, gpu.origin)
         if same_card and lease.account.saved_j is not None:
             return tuning_of(lease)

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, Protocol
 
 import psutil
 
@@ -22,6 +23,7 @@ from orchestrator.job.summary import LiveSummary
 from orchestrator.job.wrapper import Environment, Figures, Tell, WatcherReady, Wrapper, serve
 from orchestrator.leases import leasing
 from orchestrator.leases.borrower import KeptLease, Lease
+from orchestrator.leases.events import Cause
 from orchestrator.leases.records import Account, LeaseKind, LeaseRecord, Terms, new_lease_id
 from orchestrator.records import Json, Origin, Setting, State
 from orchestrator.spec.rules import Rule
@@ -40,6 +42,7 @@ from orchestrator.users import caller_name, caller_uid
 
 MODELLED_NAME = "modelled-training"
 PLANNING = ("orchestrator.tuning.belief", "orchestrator.tuning.budget")
+ADOPTED = "The site tuned this job unasked. SWEEPCTL_AUTO=off in a job's environment keeps it from that."
 LOOK_S = 0.5
 SILENT_LOOKS = 10
 """The loop has hung if it made no observation between so many looks. Counting them leaves out time spent suspended."""
@@ -121,7 +124,7 @@ def _recaller(request: TuneOptions, name: str, tell: Tell) -> Callable[[GpuInfo]
             return None
         looked = True
         try:
-            earlier = earlier_tuning(name, gpu)
+            earlier = earlier_tuning(name, gpu, request.adopted_for)
         except (SweepctlError, OSError, ImportError) as error:  # the last during an upgrade
             tell(f"Earlier tunings cannot be read, so this one starts afresh. {error}")
             return None
@@ -212,11 +215,38 @@ def tune_model(model: str, request: TuneOptions, tell: Tell) -> ClosingReport:
     return _closing(stored, request)._replace(page=report_page(stored) if request.wants_page else None)
 
 
-class _Tuning:
+class Host(Protocol):
+    """Whoever has a job tuned: the wrapper of `tune`, or the node's watcher."""
+
+    request: Any
+    pid: int
+    job_pid: int | None
+
+    @property
+    def is_stopped(self) -> bool: ...
+
+    @property
+    def send(self) -> Callable[[object], None]: ...
+
+    @property
+    def offer(self) -> Callable[[object], None]: ...
+
+    def tell(self, text: str) -> None: ...
+
+    def wait(self, timeout_s: float | None) -> bool: ...
+
+    def abandonable(self) -> contextlib.AbstractContextManager[None]: ...
+
+
+class JobTuning:
     """The loop runs on a thread of its own, so that a driver that hangs cannot keep the GPUs from going back."""
 
-    def __init__(self, wrapper: Wrapper, source: PaceSource | None) -> None:
+    def __init__(self, wrapper: Host, source: PaceSource | None) -> None:
         self._wrapper, self._source = wrapper, source
+        self.latest: StoredTuning | None = None
+        """The last account that was made."""
+        self.is_shared = False
+        """Whether other jobs work on its GPUs, whose pace no signal follows."""
         self._request: TuneOptions = wrapper.request
         self._name = self._request.name or "job"
         self._trace = _trace_of(self._request)
@@ -230,6 +260,15 @@ class _Tuning:
         self._report_due_s, self._began_s = 0.0, time.monotonic()
         self._processes = JobProcesses([], ())
         self._loop = self._new_loop(JobObserver([], False, self._processes, source, Clock()))
+
+    @property
+    def final_cause(self) -> Cause | None:
+        return self._lease.final_cause if self._lease else None
+
+    @property
+    def why_untuned(self) -> str | None:
+        """Why it has never had its GPUs."""
+        return self._lease.first_loss if self._lease and self._lease.latest is None else None
 
     def _new_loop(self, observer: JobObserver) -> Loop:
         request = self._request
@@ -280,7 +319,8 @@ class _Tuning:
     def _open(self, gpus: Sequence[GpuInfo]) -> None:
         request, wrapper = self._request, self._wrapper
         opened = backend_for().open([gpu.uuid for gpu in gpus], with_clocks=False)
-        self._processes = JobProcesses(opened, request.attach)
+        self._processes = JobProcesses(opened, request.attach, request.adopted_for)
+        self._processes.is_shared = self.is_shared
         if request.pid is not None:
             self._processes.family = Family(request.pid)
             if not request.gpus and not any(map(self._processes.uses, opened)):
@@ -315,7 +355,7 @@ class _Tuning:
         foreign = request.pid is not None and owner_uid != caller_uid()
         terms = Terms(
             self._name,
-            LeaseKind.TUNE,
+            LeaseKind.TUNE if request.adopted_for is None else LeaseKind.AUTO,
             [gpu.uuid for gpu in gpus] if at_once else [],
             wait=request.wait,
             duration_s=request.duration_s if request.pid is None else None,
@@ -344,6 +384,8 @@ class _Tuning:
 
     def _stored(self, exit_status: int | None = None) -> StoredTuning:
         notes = [*(self._setter.notes() if self._setter else ()), *self._notes]
+        if self._request.adopted_for is not None:
+            notes.insert(0, ADOPTED)
         if self._trace and self._trace.failure:
             notes.append(self._trace.failure)
         latest = self._lease and self._lease.latest
@@ -359,7 +401,7 @@ class _Tuning:
             return
         shortest_s, longest_s = REPORT_PERIODS_S
         self._report_due_s = age_s + min(longest_s, max(shortest_s, REPORT_SHARE * age_s))
-        stored = self._stored()
+        stored = self.latest = self._stored()
         self._wrapper.offer(Figures(ClosingReport(stored.to_json(), [])))
         if self._lease:
             account = stored.lease.account
@@ -378,9 +420,10 @@ class _Tuning:
                 token = next(iter(self._source.environment.items()), None) if self._source else None
                 self._processes.family = Family(wrapper.job_pid, token)
             self._silent_looks += 1
+            self._processes.is_shared = self.is_shared
             if self._setter and self._thread:
                 hung = self._silent_looks > SILENT_LOOKS or not self._thread.is_alive()
-                self._setter.suspend(hung or _is_stopped(wrapper.pid))
+                self._setter.suspend(hung or wrapper.is_stopped)
 
     def finish(self, exit_status: int | None) -> StoredTuning:
         self._stopping.set()
@@ -402,6 +445,7 @@ class _Tuning:
             stored = _watched_in_part(stored, time_s, bool(self._setter and self._setter.has_set))
         if self._lease:
             self._lease.close(_final(stored))
+        self.latest = stored
         return stored
 
 
@@ -420,12 +464,6 @@ def _owner_of(pid: int | None) -> int | None:
     return None
 
 
-def _is_stopped(pid: int) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
-    return False
-
-
 def _watch(wrapper: Wrapper) -> None:
     request: TuneOptions = wrapper.request
     metric_names = {name for rule in goal_of(request.goal).require for name in Rule(rule).names}
@@ -437,7 +475,7 @@ def _watch(wrapper: Wrapper) -> None:
     with contextlib.closing(source) if source else contextlib.nullcontext():
         if source:
             wrapper.send(Environment(source.environment))
-        tuning = _Tuning(wrapper, source)
+        tuning = JobTuning(wrapper, source)
         tuning.announce_summary()
         tuning.begin()
         wrapper.send(WatcherReady())

@@ -62,6 +62,8 @@ class TuneOptions:
     summary: Path | None = None
     verbose: bool = False
     wants_page: bool = False
+    adopted_for: int | None = None
+    """The user whose job the daemon tunes unasked."""
     copies: Copies = Copies()
     trace_fd: int | None = None
     """These two are what the wrapper has opened for its watcher."""

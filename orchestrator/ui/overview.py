@@ -12,11 +12,12 @@ from orchestrator.leases import leasing
 from orchestrator.leases.records import LeaseKind, LeaseRecord, Selection
 from orchestrator.meter.monitor import Seen, Watched
 from orchestrator.paths import Home
-from orchestrator.records import ENDED, State
+from orchestrator.records import ENDED, Json, State
 from orchestrator.results import listing
 from orchestrator.results.listing import Filter
 from orchestrator.status import Status, quarantine_text
 from orchestrator.transport import Client
+from orchestrator.usage.savings import usage_service
 
 T = TypeVar("T")
 Work = Status | LeaseRecord
@@ -43,9 +44,11 @@ class Daemon:
 class GpuPanel:
     gpu: Watched
     holders: list[Work]
-    hold: HoldStatus | None
+    holds: list[HoldStatus]
     processes: list[Resident]
     quarantine: str | None
+    jobs: list[Json]
+    """As the node's account has them."""
 
 
 @dataclass(frozen=True)
@@ -78,14 +81,17 @@ def daemon_now() -> Daemon:
     return Daemon(health.version, health.simulate, False, problems, health.quarantine)
 
 
-def _card(gpu: Watched, running: Sequence[Work], holds: Sequence[HoldStatus], daemon: Daemon) -> GpuPanel:
+def _card(
+    gpu: Watched, running: Sequence[Work], holds: Sequence[HoldStatus], daemon: Daemon, jobs: Sequence[Json]
+) -> GpuPanel:
     uuid = gpu.info.uuid
     return GpuPanel(
         gpu,
         [work for work in running if uuid in work.uuids and not work.simulated],
-        next((status for status in holds if status.hold.gpu_uuid == uuid), None),
+        [status for status in holds if status.hold.gpu_uuid == uuid],
         residents(gpu.reading.clients or (), ()) if gpu.reading else [],
         daemon.quarantine.get(uuid),
+        [job for job in jobs if job["gpu_uuid"] == uuid],
     )
 
 
@@ -120,6 +126,7 @@ def overview(seen: Seen) -> Overview:
     newest = Selection(limit=LOOKED_BACK + len(leases))
     past: list[LeaseRecord] = attempt("past leases", lambda: leasing.recorded_leases(newest), [])
     holdings = attempt("holds", holding.current, Holdings([], []))
+    jobs: list[Json] = attempt("jobs", lambda: usage_service().call("jobs"), []) if daemon.version else []
 
     # A sweep without sudo has a lease too, which would only show it twice.
     lent = {lease.id: lease for lease in [*leases, *(lease for lease in past if lease.ended_at is not None)]}
@@ -139,7 +146,7 @@ def overview(seen: Seen) -> Overview:
     return Overview(
         daemon,
         [*problems, *missed, *holdings.warnings],
-        [_card(gpu, running, holdings.holds, daemon) for gpu in seen.gpus],
+        [_card(gpu, running, holdings.holds, daemon, jobs) for gpu in seen.gpus],
         seen.problems,
         [status for status in holdings.holds if status.hold.gpu_uuid not in shown],
         running,
@@ -152,7 +159,7 @@ def overview(seen: Seen) -> Overview:
 def kind_of(work: Work) -> str:
     if isinstance(work, Status):
         return "sweep"
-    return "tuning" if work.kind == LeaseKind.TUNE else "lease"
+    return "tuning" if work.kind.is_tuning else "lease"
 
 
 def _text_of(work: Work) -> str:

@@ -4,12 +4,12 @@ import math
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date, timedelta
 from functools import partial
 
 from orchestrator import units
 from orchestrator.answers.caveats import ORIGINS
 from orchestrator.errors import InputError, suggest
-from orchestrator.leases import savings
 from orchestrator.meter.monitor import Monitor
 from orchestrator.records import ENDED, State
 from orchestrator.results import listing
@@ -20,11 +20,14 @@ from orchestrator.ui.cache import Cache, Cached
 from orchestrator.ui.overview import KINDS, Work, daemon_now, kind_of, overview, search
 from orchestrator.ui.previews import Preview
 from orchestrator.ui.rendering import Renderer
+from orchestrator.usage import savings
 
 PAGE_ROWS = 50
 MOST_PANELS = 8
 MOST_QUEUE_ROWS = 20
 SAVINGS_PERIOD = "30d"
+GROUPINGS = ("user", "job", "name", "host", "gpu")
+CHART_DAYS = 31
 SAVINGS_FRESH_S = 15
 TUNING_FRESH_S = 5
 FIRST_TIMEOUT_S = 3.0
@@ -83,7 +86,7 @@ class Pages:
         latest = [] if panels else [work for work in found.ended if work.state == State.DONE and _has_curves(work)][:1]
         recent = None
         if found.complete:
-            read = partial(savings.savings, SAVINGS_PERIOD)
+            read = partial(savings.savings, SAVINGS_PERIOD, groupings=["host"])
             recent = self._cache.get("savings", time.time() // SAVINGS_FRESH_S, read, deadline_s - time.monotonic())
         shown = {work.id: self._preview(work, True, deadline_s - time.monotonic()) for work in panels + latest}
         for work in found.ended:
@@ -152,12 +155,13 @@ class Pages:
         )
 
     def savings(self, asked: PageRequest) -> str:
-        found = savings.savings(asked.text("since"), asked.number("price"), asked.number("co2"))
-        groups = {"user": found.totals.by_user, "name": found.totals.by_name, "GPU": found.totals.by_gpu}
-        ordered = {title: savings.largest_first(group) for title, group in groups.items()}
-        return self._render(
-            "savings.html", daemon=daemon_now(), query=asked.query, found=found, groups=ordered, periods=PERIODS
-        )
+        found = savings.savings(asked.text("since"), asked.number("price"), asked.number("co2"), groupings=GROUPINGS)
+        groups = {by: found.totals.largest_first(by) for by in GROUPINGS}
+        days = [date.today() - timedelta(days=ago) for ago in reversed(range(CHART_DAYS))]
+        by_day = savings.savings(days[0].isoformat(), groupings=["day"]).totals.groups["day"]
+        month = [(day, by_day[day.isoformat(),]) for day in days] if by_day else []
+        values = {"found": found, "groups": groups, "month": month, "periods": PERIODS}
+        return self._render("savings.html", daemon=daemon_now(), query=asked.query, **values)
 
     def compare(self, asked: PageRequest) -> str:
         ids = asked.sweeps

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -325,8 +326,9 @@ def test_metrics_pass_promtool_and_feed_the_dashboard(machine):
     with socket.socket() as spare:
         spare.bind(("127.0.0.1", 0))
         port = spare.getsockname()[1]
-    machine.configure(f"[metrics]\nenabled = true\nport = {port}")
+    machine.configure(f"[metrics]\nenabled = true\nport = {port}\n[auto]\nmode = 'watch'")
     machine.daemon()
+    until(lambda: machine.client().call("usage-sums", by="gpu"))
     machine.submit(machine.spec(["sleep", "0.3"], name='a"} 1 \\', repeats=200))
     machine.start("exec", "--gpus", 1, "--cap", 300, "--name", 'b"} 2', "--", "sleep", 600)
     until(lambda: machine.status('a"} 1 \\')["time_left_s"])
@@ -341,7 +343,7 @@ def test_metrics_pass_promtool_and_feed_the_dashboard(machine):
     assert r'name="a\"} 1 \\"' in text and 'sweepctl_sweeps{state="running"} 1' in text
     assert r'name="b\"} 2"' in text and 'sweepctl_leases{state="running"} 1' in text
     for panel in json.loads((REPOSITORY / "deploy/grafana.json").read_text())["panels"]:
-        name = "sweepctl_" + panel["targets"][0]["expr"].split("sweepctl_")[1].split("{")[0].strip(") /")
+        name = re.search(r"sweepctl_\w+", panel["targets"][0]["expr"])[0]
         assert f"\n{name}" in text
     if not shutil.which("promtool"):
         pytest.skip("needs promtool")

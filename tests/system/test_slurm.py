@@ -3,6 +3,7 @@
 import json
 import os
 import pwd
+import re
 import shlex
 import shutil
 import socket
@@ -14,6 +15,7 @@ import pytest
 
 from orchestrator import boot
 from tests.conftest import REPOSITORY, needs_root
+from tests.support.auto import become_h100s, configure
 from tests.support.borrower import borrower
 from tests.support.standin import until
 
@@ -83,11 +85,12 @@ until test -S munge.sock; do sleep 0.1; done; slurmctld -D & slurmd -D & wait"""
 
     def inside(*argv, user=None):
         who = [] if user is None else [f"--setuid={user['user']}", f"--setgid={user['group']}"]
-        entered = ["nsenter", f"--net=/proc/{cluster.pid}/ns/net", *who, *map(str, argv)]
+        entered = [*inside.entering, *who, *map(str, argv)]
         env, cwd = (machine.env, machine.root) if user is None else (machine.env | user["env"], user["cwd"])
         done = subprocess.run(entered, env=env, cwd=cwd, capture_output=True, text=True)
         return done.stdout + done.stderr
 
+    inside.entering = ["nsenter", f"--net=/proc/{cluster.pid}/ns/net"]
     until((root / "munge.sock").exists)
     until(lambda: "idle" in inside("sinfo"), what="Slurm's start")
     yield inside
@@ -192,6 +195,26 @@ def test_a_job_that_cannot_have_its_setting_is_told_and_runs_and_the_node_is_not
         output = with_comment(slurm, user, comment, "echo ran")
         assert "WITHOUT the setting" in output and why in output and output.endswith("ran\n")
     assert with_comment(slurm, user, "no wish", "echo ran") == "ran\n" and machine.calls() == []
+
+
+def test_a_plain_job_is_adopted_unless_its_comment_says_otherwise_and_is_told_its_energy(machine, slurm, user):
+    become_h100s(machine)
+    configure(machine, "tune", f'socket_group = "{NOBODY}"')
+    for name in ("squeue", "scontrol"):  # the daemon is outside the cluster's network
+        (machine.root / name).write_text(f'#!/bin/sh\nexec {shlex.join(slurm.entering)} {shutil.which(name)} "$@"\n')
+        (machine.root / name).chmod(0o755)
+    machine.daemon(env={"PATH": f"{machine.root}:{machine.env['PATH']}"})
+    output = with_comment(slurm, user, "nightly sweepctl:off", "standin job 0 1 6000")
+    assert re.fullmatch(r"sweepctl: On \S+ this job used .*J in .* not tuned: its comment says sweepctl:off.\n", output)
+    assert machine.calls() == []
+    until_tuned = (
+        "standin job 0 1 100000 & until standin show 0 | grep -q '\"lock_mhz\": [1-9]'; do sleep 0.2; done; kill $!"
+    )
+    assert "It was tuned as l" in with_comment(slurm, user, "plain", until_tuned)
+    configure(machine, "watch", f'socket_group = "{NOBODY}"')
+    assert "It was tuned as l" in with_comment(slurm, user, "sweepctl:tune", until_tuned)
+    rows = machine.json("savings", "--by", "job", "--user", pwd.getpwuid(NOBODY).pw_name)["by_job"]
+    assert sorted(row["place"] for row in rows) == [f"Slurm job {job}" for job in (1, 2, 3)] and machine.restored()
 
 
 def test_the_epilog_restores_after_all_that_held_a_jobs_setting_is_killed(machine, slurm, user):

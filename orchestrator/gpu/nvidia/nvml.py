@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -52,6 +53,7 @@ _WHOLE_UUID = re.compile(r"GPU-[0-9a-f]+(-[0-9a-f]+){3}-[0-9a-f]{12}")
 _WITH_CPU = re.compile(r"\bG[HB]\d00\b")
 """The counter of such a module covers its CPU too."""
 _LEAST_CONTEXT_BYTES = 100 << 20
+_LONGEST_UTILISED_US = 3_000_000
 _STAMP_SLACK_S = 0.05
 """A sample from further in the future than this was stamped before the wall clock was set back."""
 _POWER_THROTTLES = Throttle.POWER_CAP | Throttle.POWER_SUPPLY
@@ -71,7 +73,7 @@ class NvmlGpu:
         self._handle = handle
         self._index = index
         self._uuid: str = nv.nvmlDeviceGetUUID(handle)
-        self._last_stamp_us = 0
+        self._last_stamp_us = self._utilised_us = 0
         self._has_instant = any(self._instant_mw() for _ in range(3))
         # A holder journals before it writes and strikes out after it undoes, so one of the two looks sees a change.
         own = journal.own_values(GpuInfo(index, self._uuid, "", ""))
@@ -253,6 +255,13 @@ class NvmlGpu:
 
     def open_counters(self) -> ActivityCounters | None:
         return open_gpm(self._handle)
+
+    def process_utilization(self) -> dict[int, int]:
+        now_us, utilised = round(1e6 * time.time()), Counter[int]()
+        after_us, self._utilised_us = max(self._utilised_us, now_us - _LONGEST_UTILISED_US), now_us
+        for sample in self._get(nv.nvmlDeviceGetProcessUtilization, after_us) or ():
+            utilised[sample.pid] += sample.smUtil if sample.smUtil <= 100 else 0
+        return utilised
 
     def has_contexts(self) -> bool:
         memory = self._get(nv.nvmlDeviceGetMemoryInfo, nv.nvmlMemory_v2) or self._get(nv.nvmlDeviceGetMemoryInfo)

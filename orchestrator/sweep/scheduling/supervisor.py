@@ -293,6 +293,7 @@ class Supervisor:
             self._wake_at(pause.until)
             self.queue.change(ticket, State.WAITING, pause.reason)
         elif not taken.keys().isdisjoint(ticket.uuids):
+            self.leases.make_way(ticket.uuids, self._claim_of(ticket).label)
             self.queue.change(ticket, State.QUEUED)
             for uuid in ticket.uuids:  # so that a sweep on several GPUs gets its turn
                 taken.setdefault(uuid, self._claim_of(ticket))

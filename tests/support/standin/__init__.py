@@ -161,8 +161,11 @@ class Machine:
         subprocess.run([*_compiler(), "-shared", "-fPIC", HERE / "cuda.c", "-o", folder / "libcuda.so.1"], check=True)
         self.env["LD_LIBRARY_PATH"] += f":{folder}"
 
+    def shown(self, gpu=0):
+        return json.loads(self.tool("show", gpu))
+
     def controls(self, gpu=0):
-        shown = json.loads(self.tool("show", gpu))
+        shown = self.shown(gpu)
         return {name: shown[name] for name in CONTROLS}
 
     def restored(self):

@@ -177,6 +177,22 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Gpu *g, U *count, Process *out) CALL
 int nvmlDeviceGetGraphicsRunningProcesses_v3(Gpu *g, U *count, Process *out) CALL(status = processes(g, GRAPHICS, count, out))
 int nvmlDeviceGetMPSComputeRunningProcesses_v3(Gpu *g, U *count, Process *out) CALL(status = processes(g, MPS, count, out))
 
+typedef struct { U pid; ULL stamp_us; U sm, memory, encoder, decoder; } ProcessSample;
+
+static int process_samples(const Gpu *g, U *count, ProcessSample *out) {
+    U found = 0;
+    for (const Client *c = g->clients; c < g->clients + MOST_CLIENTS; c++) {
+        if (!c->pid || (c->kind != WORKING && c->owed_us <= 0)) continue;
+        if (out && found < *count) out[found] = (ProcessSample){c->pid, clock_us(CLOCK_REALTIME), 50};
+        found++;
+    }
+    const int fits = out && found <= *count;
+    *count = found;
+    return !found ? NOT_FOUND : fits ? OK : TOO_SMALL;
+}
+
+int nvmlDeviceGetProcessUtilization(Gpu *g, ProcessSample *out, U *count, ULL after_us) CALL(status = process_samples(g, count, out))
+
 int nvmlDeviceSetPowerManagementLimit(Gpu *g, U mw)
     SETTER(mw, 0, NEEDS(mw >= g->min_limit_mw && mw <= g->max_limit_mw, INVALID) g->limit_mw = mw)
 

@@ -17,7 +17,7 @@ from orchestrator.gpu.recovery import keep_here
 from orchestrator.hardware import GpuInfo
 from orchestrator.holds import keeper
 from orchestrator.holds.keeper import Caller, HoldKeeper
-from orchestrator.holds.records import HoldRequest
+from orchestrator.holds.records import HoldRequest, HoldTerms
 from orchestrator.paths import Home
 from orchestrator.records import Setting
 from orchestrator.spec import gate
@@ -103,7 +103,7 @@ class Node:
 
     def hold(self):
         setting, duration_s = self.some_setting(), self.rng.choice([None, 100, 200])
-        self.keeper.place([HoldRequest(UUID, setting.to_json())], duration_s, CALLER)
+        self.keeper.place([HoldRequest(UUID, setting.to_json())], HoldTerms(duration_s), CALLER)
         if duration_s is None:
             self.standing_w = setting.power_limit_w
         else:

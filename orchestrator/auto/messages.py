@@ -1,0 +1,28 @@
+"""What passes between the daemon and the node's watcher. Hanging up means "end the tunings, and report once more"."""
+
+from typing import NamedTuple
+
+from orchestrator.leases.records import LeaseRecord
+from orchestrator.spec.policy import Config
+from orchestrator.usage.records import CardReading, NodeJob
+
+
+class NodeOrder(NamedTuple):
+    """The daemon sends one at the start, and another whenever the configuration changes."""
+
+    home: str
+    config: Config
+
+
+class Tuned(NamedTuple):
+    """An adopted job's account so far."""
+
+    job: NodeJob
+    uid: int
+    lease: LeaseRecord
+
+
+class NodeReport(NamedTuple):
+    readings: list[CardReading]
+    tuned: list[Tuned]
+    problems: list[str]

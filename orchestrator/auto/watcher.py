@@ -1,0 +1,133 @@
+"""The node's watcher: the daemon's one child that reads every card, and tunes the jobs that it adopts.
+
+Each card has a thread, so that one which hangs costs only its own figures. When this process dies its leases end, and
+the daemon starts another.
+"""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from orchestrator.auto.adoption import Adopter
+from orchestrator.auto.cards import LOOK_S, LOOKS_PER_READING, CardWatch
+from orchestrator.auto.messages import NodeOrder, NodeReport
+from orchestrator.children import Link
+from orchestrator.errors import SweepctlError
+from orchestrator.gpu.backend import backend_for
+from orchestrator.job.wrapper import THREAD_STACK_BYTES
+from orchestrator.paths import Home
+from orchestrator.tuning.sources.source import start_thread
+from orchestrator.usage.records import CardReading
+
+PERIOD_S = LOOK_S * LOOKS_PER_READING
+RETRY_S = 10.0
+SILENT_S = 10.0
+END_TIMEOUT_S = 5.0
+
+
+class _Node:
+    def __init__(self, order: NodeOrder) -> None:
+        self.order = order
+        self._adopter = Adopter(Home.at(Path(order.home)))
+        self._cards: dict[str, CardWatch] = {}
+        self._problems: dict[str, str] = {}
+        """By a card's address, or under "" for the driver."""
+        self._threads: list[threading.Thread] = []
+        self._ending = threading.Event()
+        self.changed_fd = os.eventfd(0, os.EFD_NONBLOCK)
+        start_thread("driver", self._start_driver)
+
+    def _start_driver(self) -> None:
+        while True:
+            try:
+                addresses, _ = backend_for().start()
+            except SweepctlError as error:
+                self._problems[""] = str(error)
+                time.sleep(RETRY_S)
+                continue
+            self._problems.pop("", None)
+            self._threads = [start_thread("card", partial(self._watch, one)) for one in addresses]
+            return
+
+    def _ignore_patterns(self) -> Sequence[str] | None:
+        config = self.order.config
+        return None if config.auto.mode == "off" else config.policy.ignore_processes
+
+    def _watch(self, address: str) -> None:
+        while not self._ending.is_set():
+            try:
+                if address not in self._cards:
+                    self._cards[address] = CardWatch(backend_for().open([address], False)[0], self._ignore_patterns)
+                card = self._cards[address]
+                # All the cards are read at the same moments, so that the process wakes once for them.
+                if self._ending.wait(LOOK_S - time.monotonic() % LOOK_S):
+                    card.read(card.processes or [], is_last=True)
+                elif card.look():
+                    os.eventfd_write(self.changed_fd, 1)
+                self._problems.pop(address, None)
+            except Exception as error:  # whatever it is, the other cards are still counted
+                self._problems[address] = f"GPU {address}: {error}"
+                self._ending.wait(RETRY_S)
+
+    def _is_silent(self, card: CardWatch) -> bool:
+        return time.monotonic() - card.answered_s > SILENT_S
+
+    def _refusal(self, card: CardWatch) -> str | None:
+        info = card.gpu.info
+        if card.processes is None or self._is_silent(card):
+            return "the processes on its GPU cannot be listed"
+        if info.mig:
+            return "its GPU is divided by MIG"
+        # Where the site only watches, the estimate is of what a daemon with the rights would save.
+        return info.refusal and f"its GPU cannot be changed: {info.refusal}" if self._tunes else None
+
+    @property
+    def _tunes(self) -> bool:
+        return self.order.config.auto.mode == "tune"
+
+    def _readings(self) -> Iterator[CardReading]:
+        for card in list(self._cards.values()):
+            while card.readings:
+                yield self._adopter.annotated(card.readings.popleft())
+
+    def report(self) -> NodeReport:
+        adopter, cards = self._adopter, list(self._cards.values())
+        readings = list(self._readings())  # under the notes of the time that they cover
+        if not self._ending.is_set():
+            present = {card.gpu.info.uuid: card.processes or [] for card in cards}
+            refusals = {card.gpu.info.uuid: why for card in cards if (why := self._refusal(card))}
+            adopter.step(present, refusals, self.order.config.auto)
+        silent = [f"{card.gpu.info} does not answer." for card in cards if self._is_silent(card)]
+        tuned = [adopter.tuned.popleft() for _ in range(len(adopter.tuned))]
+        return NodeReport(readings, tuned, list(self._problems.copy().values()) or silent)
+
+    def end(self) -> None:
+        self._ending.set()
+        self._adopter.close(END_TIMEOUT_S)
+        deadline_s = time.monotonic() + LOOK_S
+        for thread in self._threads:
+            thread.join(max(0.0, deadline_s - time.monotonic()))
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    threading.stack_size(THREAD_STACK_BYTES)
+    link = Link.to_parent()
+    with contextlib.suppress(EOFError):
+        node = _Node(link.receive())
+        try:
+            while True:
+                with contextlib.suppress(BlockingIOError):
+                    os.eventfd_read(node.changed_fd)
+                link.post(node.report())
+                node.order = link.receive(PERIOD_S, [node.changed_fd]) or node.order
+        finally:
+            node.end()
+            link.send(node.report())
+    os._exit(0)  # a thread may be stuck in the driver

@@ -1,0 +1,80 @@
+"""Holds in a window of hours, and a total that the node's cards share."""
+
+import time
+
+import pytest
+
+from tests.support.auto import become_h100s, plain_job
+from tests.support.node import WE_MAY_HOLD, clock_time
+from tests.support.standin import UNKNOWN, until
+
+
+@pytest.fixture
+def machine(machine):
+    machine.tool("create", 3)
+    become_h100s(machine, 3)
+    machine.env["TZ"] = "UTC"
+    machine.configure(WE_MAY_HOLD)
+    return machine
+
+
+def caps_w(machine):
+    return [machine.controls(gpu)["limit_mw"] // 1000 for gpu in range(3)]
+
+
+def highest_sum_w(machine, after_calls):
+    """Over every moment after so many setter calls, from the stand-in's own log of them."""
+    limits_w, sums_w = [700] * 3, []
+    for line in (machine.root / "gpus.calls").read_text().splitlines():
+        gpu, call, first, *_ = line.split()
+        if "PowerManagementLimit" in call:
+            limits_w[int(gpu)] = int(first) // 1000
+            sums_w.append(sum(limits_w))
+    return max(sums_w[after_calls - 1 :])
+
+
+def test_a_window_opens_across_a_restart_lies_over_the_standing_hold_and_closes(machine):
+    assert "needs the daemon" in machine.cli("hold", "--cap", 300, "--window", "17:00-19:00", status=2).stderr
+    daemon = machine.daemon()
+    assert (
+        "--window: '25:00' is not a time"
+        in machine.cli("hold", "--cap", 300, "--window", "7:00-25:00", status=2).stderr
+    )
+    machine.cli("hold", "--cap", 500, "--gpus", 0)
+    closes_s, window = time.monotonic() + 16, f"{clock_time(6)}-{clock_time(16)}"
+    (placed,) = machine.json("hold", "--cap", 300, "--gpus", 0, "--window", window)["holds"]
+    assert placed["state"] == "scheduled" and caps_w(machine)[0] == 500
+    daemon.kill()
+    daemon.wait()
+    machine.daemon()
+    until(lambda: caps_w(machine)[0] == 300)
+    until(lambda: caps_w(machine)[0] == 500)
+    assert time.monotonic() > closes_s - 1.5
+    until(lambda: [one["state"] for one in machine.json("hold")["holds"]] == ["held", "scheduled"])
+    machine.cli("release")
+    assert caps_w(machine) == [700] * 3 and machine.json("hold")["holds"] == []
+
+
+def test_unused_watts_go_to_a_busy_card_and_the_total_is_never_passed(machine):
+    daemon = machine.daemon()
+    assert "least that is possible is 600 W" in machine.cli("hold", "--total", "0.5kW", status=2).stderr
+    assert "400 W of a total of 1200 W" in machine.read("hold", "--total", "1.2kW") and caps_w(machine) == [400] * 3
+    plain_job(machine, gpu=0)
+    until(lambda: caps_w(machine)[0] > 600, what="the move")
+    daemon.kill()
+    daemon.wait()
+    machine.daemon()
+    plain_job(machine, gpu=1)
+    until(lambda: caps_w(machine) == [500, 500, 200], what="the second move")
+    assert highest_sum_w(machine, after_calls=3) <= 1200
+    machine.cli("release", "--gpus", 2)
+    assert caps_w(machine) == [700] * 3 and machine.json("hold")["holds"] == []
+
+
+def test_a_card_that_refuses_a_lower_cap_gives_no_watts_away(machine):
+    machine.daemon()
+    machine.cli("hold", "--total", 1200)
+    machine.fault("SetPowerManagementLimit", UNKNOWN, gpu=2)
+    plain_job(machine, gpu=0)
+    until(lambda: caps_w(machine)[0] > 550, what="the move")
+    assert caps_w(machine)[2] == 400 and sum(caps_w(machine)) <= 1200

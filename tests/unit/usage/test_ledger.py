@@ -1,0 +1,27 @@
+"""From readings to the rows of the account."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from orchestrator.usage.ledger import MOST_USERS, NodeLedger
+from orchestrator.usage.records import CardReading, NodeJob, Share
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_rows_add_up_to_the_readings_and_the_ledger_stays_small(seed):
+    rng, ledger, stored, read_j = random.Random(seed), NodeLedger("a"), {}, Counter()
+    for step in range(3000):
+        now, uuid = 1.8e9 + 60 * step, rng.choice(["G0", "G1"])
+        jobs = [NodeJob(f"j{step // 7 + place}", f"user {step // 7}") for place in range(rng.randrange(3))]
+        energy_j = rng.choice([None, rng.uniform(0, 1e4)])
+        ledger.enter(CardReading(uuid, now, 60, energy_j, 50, [Share(job, 1 / len(jobs)) for job in jobs]))
+        read_j[uuid] += energy_j or 0
+        rows = ledger.to_store()
+        if rng.random() < 0.3 or step == 2999:
+            stored |= {row.id: row for row in rows}
+            ledger.stored(rows, now)
+    for uuid, total_j in read_j.items():
+        assert sum(row.energy_j or 0 for row in stored.values() if row.gpu_uuid == uuid) == pytest.approx(total_j)
+    assert len(ledger._open) < 10 and not ledger.unstored and len(ledger.by_user) == MOST_USERS + 1
