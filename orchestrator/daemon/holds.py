@@ -44,9 +44,9 @@ class HoldsTask:
     async def _keep(self) -> None:
         while True:
             try:
-                if self.keeper.is_due():
+                if (is_due := self.keeper.is_due()) or self.keeper.are_shares_due():
                     async with self._turn:
-                        await in_driver_thread(self.keeper.check)
+                        await in_driver_thread(self.keeper.check if is_due else self.keeper.move_shares)
             except Exception:
                 log.exception("the holds could not be looked at")
                 self._looked.set()

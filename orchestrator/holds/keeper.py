@@ -112,10 +112,10 @@ class HoldKeeper:
         statuses = [self._status(name, hold) for name, hold in on_file.holds.items()]
         return Holdings(sorted(statuses, key=lambda status: status.hold.gpu), list(on_file.damaged.values()))
 
-    def is_due(self) -> bool:
-        return self._is_due_in_full() or (self.has_total and time.monotonic() >= self._share_due_s)
+    def are_shares_due(self) -> bool:
+        return self.has_total and time.monotonic() >= self._share_due_s
 
-    def _is_due_in_full(self) -> bool:
+    def is_due(self) -> bool:
         return (
             time.monotonic() >= self._due_s
             or (self._next_expiry_at is not None and time.time() >= self._next_expiry_at)
@@ -289,12 +289,15 @@ class HoldKeeper:
             if self.is_due():
                 self._settle()
 
+    def move_shares(self) -> None:
+        """Shares seldom move, so the cards are looked at only if they have: that starts a process."""
+        self._share_due_s = time.monotonic() + SHARE_PERIOD_S
+        with self._alone():
+            wanted, _ = self._publish(self._files.read())
+            if not all(map(self._stands, wanted.keys() - self._troubles.keys())):
+                self._settle()
+
     def check(self) -> None:
-        if not self._is_due_in_full():  # shares seldom move, and a look at the cards starts a process
-            self._share_due_s = time.monotonic() + SHARE_PERIOD_S
-            with self._alone():
-                if all(map(self._stands, self._publish(self._files.read())[0].keys() - self._troubles.keys())):
-                    return
         self._due_s, self._next_expiry_at = time.monotonic() + RETRY_S, None  # in case this look fails
         with self._alone():
             self._settle()

@@ -185,6 +185,7 @@ static int process_samples(const Gpu *g, U *count, ProcessSample *out) {
         if (!c->pid || (c->kind != WORKING && c->owed_us <= 0)) continue;
         if (out && found < *count) out[found] = (ProcessSample){c->pid, clock_us(CLOCK_REALTIME), 50};
         found++;
+        if (c->kind != WORKING) break; /* the others' launched work waits */
     }
     const int fits = out && found <= *count;
     *count = found;
