@@ -24,16 +24,16 @@ OBJECTIVES = (("ttft", 99, 1.2), ("ttft", 99, 3.0), ("ttft", 90, 1.5), ("itl", 9
 GEEPAFS_BOUNDS_PCT = (5, 20, 50)
 
 
-def _requests(name, load, seed):
+def requests_of(name, load, seed):
     return serving.thinned(serving.trace(DATA / f"requests/azure-{name}.csv"), load, seed)
 
 
-def _card(seed):
+def card_of(seed):
     rng = random.Random(f"serving {seed}")
     return {"physics": replayed.some_physics(rng), "seed": seed, "switch_s": rng.uniform(0.01, 0.1)}
 
 
-def _at(job, setting):
+def run_at(job, setting):
     job.period_s = 20
     return job.run(lambda seen: setting)
 
@@ -49,15 +49,15 @@ def _best_fixed(requests, slo, card):
     low, high, best = -1, len(CLOCKS_MHZ), None
     while high - low > 1:
         middle = (low + high) // 2
-        job = _at(serving.ModelServer(requests, **card), Setting(CLOCKS_MHZ[middle]))
+        job = run_at(serving.ModelServer(requests, **card), Setting(CLOCKS_MHZ[middle]))
         low, high, best = (low, middle, job) if job.met_pct(slo) >= slo.percentile else (middle, high, best)
     return CLOCKS_MHZ[min(high, len(CLOCKS_MHZ) - 1)], best
 
 
 def objective(case):
     name, load, (metric, percentile, times), seed, with_peer = case
-    requests, card = _requests(name, load, seed), _card(seed)
-    alone = _at(serving.ModelServer(requests, **card), AS_FOUND)
+    requests, card = requests_of(name, load, seed), card_of(seed)
+    alone = run_at(serving.ModelServer(requests, **card), AS_FOUND)
     least_s = times * alone.percentile_s(metric, percentile)
     threshold_s = next(edge_s for edge_s in serving.EDGES_S[metric] if edge_s >= least_s)
     slo = Slo(f"{metric} p{percentile} < {threshold_s:g}s", metric, percentile, threshold_s)
@@ -107,10 +107,10 @@ def _idle_row(label, job, tuner, physics, latencies_s, alone_s, peer):
 
 def bursty_server(case):
     load, has_page, seed = case
-    requests, card, tuner = _requests("code", load, seed), _card(seed), Tuner(Options(CLOCKS_MHZ))
+    requests, card, tuner = requests_of("code", load, seed), card_of(seed), Tuner(Options(CLOCKS_MHZ))
     jobs = (
         serving.ModelServer(requests, has_page=has_page, **card).tuned_by(tuner),
-        _at(serving.ModelServer(requests, **card), AS_FOUND),
+        run_at(serving.ModelServer(requests, **card), AS_FOUND),
         geepafs(serving.ModelServer(requests, **card), CLOCKS_MHZ, 5),
     )
     ours_s, alone_s, peers_s = ([value_s for value_s, _ in job.latencies["e2e"]] for job in jobs)
@@ -127,10 +127,9 @@ def _recorded_cell():
     return replayed.Row(*means[:3], Activity(*means[5:]), *means[3:5]), sum(row.duration_s for row in working) / cells
 
 
-def notebook(case):
+def notebook_of(recorded, host, seed):
     """As recorded, a light cell every 10 s; or cells of about 3 s that fill the card, after gaps of median 9 s."""
-    recorded, host, seed = case
-    rng, card, (row, cell_s) = random.Random(f"notebook {seed}"), _card(seed), _recorded_cell()
+    rng, card, (row, cell_s) = random.Random(f"notebook {seed}"), card_of(seed), _recorded_cell()
     if not recorded:
         row = replayed.recording(DATA / "rough/accumulate")[50]._replace(clock_mhz=CLOCKS_MHZ[-1], working_w=450)
     physics, arrivals_s, services_s = card["physics"], [1.0], [5.0]
@@ -143,6 +142,11 @@ def notebook(case):
     def made():
         return Server(respond, rest, arrivals_s, services_s, seed, host, switch_s=card["switch_s"])
 
+    return made, physics
+
+
+def notebook(case):
+    (recorded, host, _), (made, physics) = case, notebook_of(*case)
     tuner = Tuner(Options(CLOCKS_MHZ))
     job, peer = made().tuned_by(tuner), geepafs(made(), CLOCKS_MHZ, 5)
     label = f"{'recorded' if recorded else 'irregular'} notebook, {'Jupyter' if host == 'notebook' else 'a script'}"

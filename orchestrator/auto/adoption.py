@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from orchestrator.answers.goal_changes import GoalChanges
@@ -62,7 +62,7 @@ class Adoption:
         self.problem: str | None = None
         self._stop = threading.Event()
         self.tuning = JobTuning(self, None)
-        self.tuning.is_shared = not candidate.is_alone
+        self.tuning.note_sharing(not candidate.is_alone)
         self.thread = start_thread("adoption", self._run)
 
     def tell(self, text: str) -> None:
@@ -135,8 +135,8 @@ def _manner_of(root: ProcessId) -> Manner:
 class Adopter:
     """Only one thread may call it."""
 
-    def __init__(self, home: Home, adopt: Callable[[Candidate, Auto], Adoption] = Adoption) -> None:
-        self._home, self._adopt = home, adopt
+    def __init__(self, home: Home) -> None:
+        self._home = home
         self._known: dict[ProcessId, _Known] = {}
         self._adoptions: dict[ProcessId, Adoption] = {}
         self._told: dict[ProcessId, object] = {}
@@ -226,9 +226,13 @@ class Adopter:
             elif candidate is None or _terms(candidate, auto_) != adoption.terms:
                 adoption.stop()
             else:
-                adoption.tuning.is_shared = not candidate.is_alone
+                adoption.tuning.note_sharing(not candidate.is_alone)
         for root in wanted.keys() - self._adoptions.keys():
-            self._adoptions[root] = self._adopt(wanted[root], auto_)
+            if root.is_running():
+                self._adoptions[root] = Adoption(wanted[root], auto_)
+
+    def tunes(self, uuid: str) -> bool:
+        return any(uuid in (adoption.request.gpus or ()) for adoption in self._adoptions.values())
 
     def annotated(self, reading: CardReading) -> CardReading:
         """With what is being done to each job, and for one that is only watched, what tuning might save."""

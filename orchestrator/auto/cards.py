@@ -20,6 +20,8 @@ COUNTER_PERIOD_S = 60.0
 """A read of the counter costs as much as several samples. It is also read when a job that has stayed a while leaves."""
 LEAST_COUNTED_S = 5.0
 IDENTIFY_TIMEOUT_S = 1.0
+SETTLED_S = 10.0
+"""A card whose jobs have stayed this long, and are not tuned, is looked at only when it is read."""
 
 
 def _identified(client: GpuProcess, ignore_patterns: Sequence[str]) -> JobProcess | Resident:
@@ -47,7 +49,8 @@ class CardWatch:
         self.readings: deque[CardReading] = deque()
         self.processes: list[JobProcess] | None = []
         """None while they cannot be listed."""
-        self.answered_s = self._counted_s = self._read_s = time.monotonic()
+        self.is_tuned = False
+        self.answered_s = self._counted_s = self._read_s = self._changed_s = self._checked_s = time.monotonic()
         self._watch = GpuWatch(gpu, COUNTER_PERIOD_S)
         self._watch.read(self._read_s)
         self._entered = self._watch.so_far
@@ -71,9 +74,14 @@ class CardWatch:
     def look(self) -> bool:
         """Call it every LOOK_S. True if the processes have changed. It raises GpuError."""
         self._looks += 1
-        is_due, before = self._looks >= LOOKS_PER_READING, self.processes
-        now = self._list(with_check=is_due)
+        is_due, before, now_s = self._looks >= LOOKS_PER_READING, self.processes, time.monotonic()
+        if not is_due and before and not self.is_tuned and now_s - self._changed_s > SETTLED_S:
+            return False
+        with_check = now_s - self._checked_s > SETTLED_S
+        self._checked_s = now_s if with_check else self._checked_s
+        now = self._list(with_check)
         if now != before:
+            self._changed_s = now_s
             # A newcomer's work began at some time since the look before, so a card that was free is taken to be its.
             self.read(before or now or [], is_last=bool(before))
             self.processes = now

@@ -1,6 +1,6 @@
 """The node's watcher: the daemon's one child that reads every card, and tunes the jobs that it adopts.
 
-Each card has a thread, so that one which hangs costs only its own figures. When this process dies its leases end, and
+A card that hangs costs only its own figures. When this process dies its leases end, and
 the daemon starts another.
 """
 
@@ -9,12 +9,11 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from orchestrator.auto.adoption import Adopter
-from orchestrator.auto.cards import LOOK_S, LOOKS_PER_READING, CardWatch
+from orchestrator.auto.cards import LOOK_S, SETTLED_S, CardWatch
 from orchestrator.auto.messages import NodeOrder, NodeReport
 from orchestrator.children import Link
 from orchestrator.errors import SweepctlError
@@ -24,10 +23,40 @@ from orchestrator.paths import Home
 from orchestrator.tuning.sources.source import start_thread
 from orchestrator.usage.records import CardReading
 
-PERIOD_S = LOOK_S * LOOKS_PER_READING
+PERIODS_S = (1.0, 4.0)
+"""Between reports: while jobs come and go, and once they have settled."""
 RETRY_S = 10.0
+HANG_S = 1.5
 SILENT_S = 10.0
 END_TIMEOUT_S = 5.0
+
+
+class _Reader:
+    """A thread that looks at some cards in turn. With one for each card, they would fight for the interpreter."""
+
+    def __init__(self, addresses: Sequence[str], look: Callable[[str], None], ending: threading.Event) -> None:
+        self._addresses, self._look, self._ending = addresses, look, ending
+        self._looking: tuple[str, float] | None = None
+        self.thread = start_thread("cards", self._run)
+
+    def _run(self) -> None:
+        is_last = False
+        while not is_last:
+            is_last = self._ending.is_set()
+            for address in self._addresses:
+                if address in self._addresses:  # it may have gone to another thread meanwhile
+                    self._looking = address, time.monotonic()
+                    self._look(address)
+            self._looking = None
+            self._ending.wait(LOOK_S - time.monotonic() % LOOK_S)
+
+    def past_any_hang(self) -> "_Reader":
+        """If a card keeps this thread waiting, it has it to itself from now on, and a new one reads the others."""
+        looking = self._looking
+        if looking is None or time.monotonic() - looking[1] < HANG_S or len(self._addresses) == 1:
+            return self
+        others, self._addresses = [one for one in self._addresses if one != looking[0]], [looking[0]]
+        return _Reader(others, self._look, self._ending)
 
 
 class _Node:
@@ -37,7 +66,8 @@ class _Node:
         self._cards: dict[str, CardWatch] = {}
         self._problems: dict[str, str] = {}
         """By a card's address, or under "" for the driver."""
-        self._threads: list[threading.Thread] = []
+        self._reader: _Reader | None = None
+        self._retry_at_s: dict[str, float] = {}
         self._ending = threading.Event()
         self.changed_fd = os.eventfd(0, os.EFD_NONBLOCK)
         start_thread("driver", self._start_driver)
@@ -51,28 +81,26 @@ class _Node:
                 time.sleep(RETRY_S)
                 continue
             self._problems.pop("", None)
-            self._threads = [start_thread("card", partial(self._watch, one)) for one in addresses]
+            self._reader = _Reader(addresses, self._look, self._ending)
             return
 
     def _ignore_patterns(self) -> Sequence[str] | None:
         config = self.order.config
         return None if config.auto.mode == "off" else config.policy.ignore_processes
 
-    def _watch(self, address: str) -> None:
-        while not self._ending.is_set():
-            try:
-                if address not in self._cards:
-                    self._cards[address] = CardWatch(backend_for().open([address], False)[0], self._ignore_patterns)
-                card = self._cards[address]
-                # All the cards are read at the same moments, so that the process wakes once for them.
-                if self._ending.wait(LOOK_S - time.monotonic() % LOOK_S):
-                    card.read(card.processes or [], is_last=True)
-                elif card.look():
-                    os.eventfd_write(self.changed_fd, 1)
-                self._problems.pop(address, None)
-            except Exception as error:  # whatever it is, the other cards are still counted
-                self._problems[address] = f"GPU {address}: {error}"
-                self._ending.wait(RETRY_S)
+    def _look(self, address: str) -> None:
+        if time.monotonic() < self._retry_at_s.get(address, 0.0):
+            return
+        try:
+            if (card := self._cards.get(address)) is None:
+                self._cards[address] = CardWatch(backend_for().open([address], False)[0], self._ignore_patterns)
+            elif self._ending.is_set():
+                card.read(card.processes or [], is_last=True)
+            elif card.look():
+                os.eventfd_write(self.changed_fd, 1)
+            self._problems.pop(address, None)
+        except Exception as error:  # whatever it is, the other cards are still counted
+            self._problems[address], self._retry_at_s[address] = f"GPU {address}: {error}", time.monotonic() + RETRY_S
 
     def _is_silent(self, card: CardWatch) -> bool:
         return time.monotonic() - card.answered_s > SILENT_S
@@ -97,11 +125,14 @@ class _Node:
 
     def report(self) -> NodeReport:
         adopter, cards = self._adopter, list(self._cards.values())
+        self._reader = self._reader and self._reader.past_any_hang()
         readings = list(self._readings())  # under the notes of the time that they cover
         if not self._ending.is_set():
             present = {card.gpu.info.uuid: card.processes or [] for card in cards}
             refusals = {card.gpu.info.uuid: why for card in cards if (why := self._refusal(card))}
             adopter.step(present, refusals, self.order.config.auto)
+            for card in cards:
+                card.is_tuned = adopter.tunes(card.gpu.info.uuid)
         silent = [f"{card.gpu.info} does not answer." for card in cards if self._is_silent(card)]
         tuned = [adopter.tuned.popleft() for _ in range(len(adopter.tuned))]
         return NodeReport(readings, tuned, list(self._problems.copy().values()) or silent)
@@ -109,9 +140,8 @@ class _Node:
     def end(self) -> None:
         self._ending.set()
         self._adopter.close(END_TIMEOUT_S)
-        deadline_s = time.monotonic() + LOOK_S
-        for thread in self._threads:
-            thread.join(max(0.0, deadline_s - time.monotonic()))
+        if self._reader:
+            self._reader.thread.join(HANG_S)
 
 
 def main() -> None:
@@ -120,13 +150,15 @@ def main() -> None:
     threading.stack_size(THREAD_STACK_BYTES)
     link = Link.to_parent()
     with contextlib.suppress(EOFError):
-        node = _Node(link.receive())
+        node, changed_s = _Node(link.receive()), time.monotonic()
         try:
             while True:
                 with contextlib.suppress(BlockingIOError):
                     os.eventfd_read(node.changed_fd)
+                    changed_s = time.monotonic()
+                period_s = PERIODS_S[time.monotonic() - changed_s > SETTLED_S]
                 link.post(node.report())
-                node.order = link.receive(PERIOD_S, [node.changed_fd]) or node.order
+                node.order = link.receive(period_s, [node.changed_fd]) or node.order
         finally:
             node.end()
             link.send(node.report())

@@ -10,8 +10,10 @@ import psutil
 
 from orchestrator.processes import with_descendants
 
-RESCAN_S = 10.0
-"""Finding a process's descendants reads all of /proc, so it is done this often, and when there is a newcomer."""
+RESCAN_S = (10.0, 30.0)
+RESCAN_SHARE = 0.1
+"""Finding a process's descendants reads all of /proc. It is done for a newcomer, and after this share of the job's
+time, within those bounds."""
 BUSY_SHARE = 0.9
 _LISTENING = "0A"
 _CPU_CLOCK = 2
@@ -90,7 +92,7 @@ class Family:
         self._members: dict[int, psutil.Process] = {}
         self._adopted: set[int] = set()
         self._workers: set[int] = set()
-        self._scanned_s = -RESCAN_S
+        self._began_s, self._scan_due_s = time.monotonic(), 0.0
         self._environments: dict[int, Mapping[str, str]] = {}
         self._cpu_s: dict[int, float] = {}
         self._read_s = time.monotonic()
@@ -107,14 +109,15 @@ class Family:
 
     def rescan(self, adopted: Collection[int]) -> bool:
         """Find the members anew if that is due, and say whether it was."""
-        is_early = time.monotonic() < self._scanned_s + RESCAN_S
+        now_s = time.monotonic()
         # A data loader's workers are forked later, and without them its job would seem to sleep.
         self._workers = {child for pid in adopted for child in _children(pid)}
-        if is_early and set(adopted) <= self._adopted and self._workers <= self._members.keys():
+        if now_s < self._scan_due_s and set(adopted) <= self._adopted and self._workers <= self._members.keys():
             return False
         if self._cpu_s and set(adopted) <= self._adopted:  # all the time of a new one has passed since the last look
             self._cpu_s |= dict.fromkeys(self._workers - self._members.keys(), 0.0)
-        self._adopted, self._scanned_s, self._members = set(adopted), time.monotonic(), {}
+        self._adopted, self._members = set(adopted), {}
+        self._scan_due_s = now_s + min(max(RESCAN_S[0], RESCAN_SHARE * (now_s - self._began_s)), RESCAN_S[1])
         for pid in (self._pid, *adopted):
             if pid not in self._members:
                 with contextlib.suppress(psutil.Error):

@@ -57,6 +57,7 @@ class Lease:
             lender.close()
             raise
         self.setting = self.grant.applied.setting
+        self.on_end: Callable[[], None] = lambda: None
         self.releasing = False
         self.moves: list[str] = []
         """How others have changed the setting, or what lies beneath it, since the grant."""
@@ -85,6 +86,7 @@ class Lease:
                 self._tell(event.text)
             elif isinstance(event, Ended):
                 is_news, self.ended = self.ended is None, event
+                self.on_end()
                 if is_news and self.ended_early is not None:
                     self._tell(f"The lease has ended, and the job runs on. {event.reason}")
                 elif not event.restored:
@@ -160,6 +162,7 @@ class KeptLease:
         self._missing_since_s: float | None = None
         self._retry_at_s = 0.0
         self._closing = threading.Event()
+        self._news = threading.Event()
         self._changing = threading.Lock()
         self._thread = threading.Thread(target=self._keep, name="sweepctl-keep", daemon=True)
 
@@ -194,11 +197,13 @@ class KeptLease:
         resumes = earlier.grant.id if earlier else None
         wait = self.terms.wait and not self._thread.is_alive()
         lease = self._open(replace(self.terms, gpus=self._wanted, wait=wait, duration_s=duration_s, resumes=resumes))
+        lease.on_end = self._news.set
         with self._changing:
             self._first_loss = self.first_loss
             self.latest, self._ends_at = lease, self._ends_at or lease.grant.ends_at
             if self._closing.is_set():
                 lease.release()
+        self._news.set()  # other GPUs may have come to be wanted meanwhile
         if earlier:
             earlier.close()
         return lease
@@ -209,7 +214,9 @@ class KeptLease:
 
     def want(self, uuids: Sequence[str]) -> None:
         """Hold these GPUs from now on. With none, give all back until some are wanted again."""
-        self._wanted = list(uuids)
+        if list(uuids) != self._wanted:
+            self._wanted = list(uuids)
+            self._news.set()
 
     def refused(self, refusal: Exception) -> None:
         if self.first_loss is None and self.latest is None:
@@ -222,8 +229,14 @@ class KeptLease:
         self._missing_since_s = self._missing_since_s or now_s
         self._retry_at_s = now_s + min(max(RETRY_S[0], RETRY_SHARE * (now_s - self._missing_since_s)), RETRY_S[1])
 
+    def _rest(self) -> bool:
+        """False once it is to be given back for good."""
+        self._news.wait(None if self.in_force else LOOK_S)
+        self._news.clear()
+        return not self._closing.is_set()
+
     def _keep(self) -> None:
-        while not self._closing.wait(LOOK_S):
+        while self._rest():
             if lease := self.in_force:
                 if [gpu.uuid for gpu in lease.grant.gpus] != self._wanted:
                     lease.release()
@@ -259,6 +272,7 @@ class KeptLease:
         """Give the GPUs back for good, and wait until they are."""
         with self._changing:
             self._closing.set()
+        self._news.set()
         if self._thread.is_alive():
             self._thread.join(RELEASE_TIMEOUT_S)
         if self.latest and not self.latest.releasing:

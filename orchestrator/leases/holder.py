@@ -22,10 +22,19 @@ from orchestrator.gpu.reach import with_reach
 from orchestrator.job.neighbours import Claims, Resident, listing, residents
 from orchestrator.knobs import control_named
 from orchestrator.leases.events import Cause, Ended, Notice
-from orchestrator.leases.holder_messages import Declined, HolderBeat, HolderOrder, Journals, Opened, Readings, Written
+from orchestrator.leases.holder_messages import (
+    WATCHED_LOOK_S,
+    Declined,
+    HolderBeat,
+    HolderOrder,
+    Journals,
+    Opened,
+    Readings,
+    Written,
+)
 from orchestrator.meter.watch import GpuWatch
 from orchestrator.paths import Home
-from orchestrator.records import Setting
+from orchestrator.records import Setting, Sum
 from orchestrator.units import duration_text
 
 UNSEEN_GRACE_S = 2.0
@@ -175,7 +184,7 @@ class _Holder:
             )
         self._end_if_shared()
         self._write(setting)
-        self._meters = [GpuWatch(gpu) for gpu in self._gpus]
+        self._meters = [] if order.is_watched else [GpuWatch(gpu) for gpu in self._gpus]
         for meter in self._meters:
             meter.read(time.monotonic())
         self._granted_s, self._beneath = time.monotonic(), [custody.beneath_setting for custody in self.custodies]
@@ -240,14 +249,14 @@ class _Holder:
         self._tell_readings()
 
     def _tell_readings(self) -> None:
-        self._lender.link.offer(Readings([meter.so_far for meter in self._meters]))
+        self._lender.link.offer(Readings([meter.so_far for meter in self._meters] or [Sum() for _ in self._gpus]))
 
     def keep(self) -> None:
         next_look_s = 0.0
         while True:
             if time.monotonic() >= next_look_s:
                 self._look_around()
-                next_look_s = time.monotonic() + LOOK_S
+                next_look_s = time.monotonic() + (WATCHED_LOOK_S if self._order.is_watched else LOOK_S)
             if (setting := self._lender.hear(max(0.0, next_look_s - time.monotonic()))) is not None:
                 self._change(setting)
 

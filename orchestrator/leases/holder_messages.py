@@ -13,6 +13,8 @@ from orchestrator.knobs import Value
 from orchestrator.leases.events import Ended, Notice
 from orchestrator.records import Sum
 
+WATCHED_LOOK_S = 3.0
+
 
 @dataclass(frozen=True)
 class HolderOrder:
@@ -35,6 +37,8 @@ class HolderOrder:
     """Whether a setting is safe only while the borrower watches it, as a tuner's is. It ends if that is stopped."""
     ranged: bool = True
     """Whether a clock is a ceiling. A sweep's is fixed."""
+    is_watched: bool = False
+    """Whether the node's watcher meters the GPUs and looks out for newcomers, so that the holder can mostly sleep."""
 
 
 class Opened(NamedTuple):

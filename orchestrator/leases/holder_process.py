@@ -11,7 +11,7 @@ from orchestrator.gpu.journal import Entry, Journal, still_changed
 from orchestrator.gpu.quarantine import in_driver_thread
 from orchestrator.gpu.recovery import RestoreState
 from orchestrator.leases.events import Cause, Ended
-from orchestrator.leases.holder_messages import HolderOrder, Journals, Said
+from orchestrator.leases.holder_messages import WATCHED_LOOK_S, HolderOrder, Journals, Said
 from orchestrator.records import Setting
 
 TICK_S = 1.0
@@ -45,11 +45,13 @@ class HolderProcess:
         """What it says next. A holder that dies or falls silent is heard as one that has ended."""
         assert self._child
         limit_s = self._timeout_s if self._heard else probe.START_TIMEOUTS * self._timeout_s
+        asleep_s = WATCHED_LOOK_S if self._order.is_watched else 0.0
         silent_s = ending_s = 0.0  # counted in ticks, so that time in which we were stopped does not count
         while silent_s < limit_s and ending_s < SILENCE_WHEN_ENDING_S:
             was_dismissed = self._dismissed
+            tick_s = TICK_S if was_dismissed else TICK_S + asleep_s
             try:
-                said: Said | Journals | None = await self._child.receive_on_loop(TICK_S)
+                said: Said | Journals | None = await self._child.receive_on_loop(tick_s)
             except EOFError:
                 return Ended(Cause.FAILED, "Its holder has died." if boot.installed() else boot.NOT_INSTALLED)
             if said is None:

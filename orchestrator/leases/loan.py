@@ -229,6 +229,7 @@ class Loan:
             job_pid=job_pid(self.terms, borrower),
             attended=self.terms.kind.is_tuning,
             ranged=self.terms.kind != LeaseKind.SWEEP,
+            is_watched=self.terms.kind == LeaseKind.AUTO,
         )
         self.holder = HolderProcess(order, config.driver_timeout_s)
 

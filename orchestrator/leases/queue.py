@@ -175,5 +175,7 @@ class LeaseQueue:
         """All that the database may lack, with each running lease's power as its holder last read it."""
         records = {lease_id: entry.record for lease_id, entry in list(self.spool.entries.items())}
         for lease_id, loan in self.loans.items():
-            records[lease_id] = replace(loan.record, account=replace(loan.record.account, power_w=loan.power_w))
+            account = loan.record.account
+            power_w = account.power_w if loan.terms.kind == LeaseKind.AUTO else loan.power_w
+            records[lease_id] = replace(loan.record, account=replace(account, power_w=power_w))
         return list(records.values())

@@ -158,7 +158,7 @@ class Tuner:
         number = self._detector.current
         round_ = self._learners[number].round if number in self._learners else None
         in_doubt = number is None or self._detector.held_back or (round_ and not round_.compared)
-        period_s = PERIOD_S if in_doubt else CALM_PERIOD_S
+        period_s = PERIOD_S if in_doubt else self._options.calm_period_s
         if self._latest and self._ladder.values and self.evidence.peers is not Peers.NONE:
             return ranks.period_s(self._latest, period_s)
         return period_s
@@ -329,7 +329,7 @@ class Tuner:
         allowance = self._allowance(learner)
         if self.evidence.peers is not Peers.NONE and learner.worst_loss(level, in_doubt=True) <= allowance.steady_loss:
             return False
-        return allowance.forbids(loss, CALM_PERIOD_S + held_back_s)
+        return allowance.forbids(loss, self._options.calm_period_s + held_back_s)
 
     def _propose(self, number: int, learner: Learner, seen: Observation) -> None:
         """Begin the phase's next round, or leave it at the baseline for a while."""

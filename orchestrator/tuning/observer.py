@@ -7,7 +7,7 @@ from orchestrator.clock import Clock
 from orchestrator.gpu.device import Gpu
 from orchestrator.records import Setting
 from orchestrator.tuning.card import CardReader
-from orchestrator.tuning.records import PERIOD_S, HostActivity, Observation, as_one
+from orchestrator.tuning.records import CALM_PERIOD_S, PERIOD_S, HostActivity, Observation, as_one
 from orchestrator.tuning.sources.source import JobReport, PaceSource
 
 POLLS_WITH_COUNTERS = 2
@@ -74,6 +74,8 @@ class JobObserver:
         """
         working, stirred = self.working, False
         polls = POLLS_WITH_COUNTERS if all(card.counters for card in working) else POLLS_WITHOUT_COUNTERS
+        if period_s > CALM_PERIOD_S:
+            polls = max(1, polls // 2)
         if awaits_work:
             polls = round(period_s / ALERT_POLL_S)
         if self.source:

@@ -16,6 +16,8 @@ from orchestrator.spec.model import Goal
 DEFAULT_SLOWDOWN_PCT = 5.0
 PERIOD_S = 0.5
 CALM_PERIOD_S = 0.8
+ADOPTED_PERIOD_S = 2.0
+"""The same for a job that the daemon has adopted, since a node has many."""
 """An observation costs an H100's host up to 6 ms, so they are fewer while nothing is being compared or doubted.
 
 With a longer period, a change of phase could take over 3 s to find.
@@ -56,6 +58,8 @@ class Options:
     slos: Sequence[Slo] = ()
     rest_of_node_w: float = 0.0
     """What else stays on for as long as the job runs, for each GPU."""
+    calm_period_s: float = CALM_PERIOD_S
+    """How long an observation lasts while nothing is being compared or doubted."""
 
     @property
     def limits_slowdown(self) -> bool:

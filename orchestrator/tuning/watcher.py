@@ -44,8 +44,10 @@ MODELLED_NAME = "modelled-training"
 PLANNING = ("orchestrator.tuning.belief", "orchestrator.tuning.budget")
 ADOPTED = "The site tuned this job unasked. SWEEPCTL_AUTO=off in a job's environment keeps it from that."
 LOOK_S = 0.5
-SILENT_LOOKS = 10
-"""The loop has hung if it made no observation between so many looks. Counting them leaves out time spent suspended."""
+SILENT_S = 5.0
+"""The loop has hung if it made no observation for so long. That is counted in looks, to leave out time suspended."""
+ADOPTED_CALM = 5
+"""An adopted job is looked at, and reported on, this many times less often."""
 STOP_TIMEOUT_S = 5.0
 DRIVER_RETRY_S = 60.0
 UNREACHABLE_AFTER_S = 2.0
@@ -245,8 +247,7 @@ class JobTuning:
         self._wrapper, self._source = wrapper, source
         self.latest: StoredTuning | None = None
         """The last account that was made."""
-        self.is_shared = False
-        """Whether other jobs work on its GPUs, whose pace no signal follows."""
+        self._is_shared = False
         self._request: TuneOptions = wrapper.request
         self._name = self._request.name or "job"
         self._trace = _trace_of(self._request)
@@ -256,7 +257,7 @@ class JobTuning:
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
         self._notes: list[str] = []
-        self._silent_looks = 0
+        self._silent_s, self._calm = 0.0, 1 if self._request.adopted_for is None else ADOPTED_CALM
         self._report_due_s, self._began_s = 0.0, time.monotonic()
         self._processes = JobProcesses([], ())
         self._loop = self._new_loop(JobObserver([], False, self._processes, source, Clock()))
@@ -269,6 +270,10 @@ class JobTuning:
     def why_untuned(self) -> str | None:
         """Why it has never had its GPUs."""
         return self._lease.first_loss if self._lease and self._lease.latest is None else None
+
+    def note_sharing(self, is_shared: bool) -> None:
+        """Whether other jobs work on its GPUs, whose pace no signal follows."""
+        self._is_shared = self._processes.is_shared = is_shared
 
     def _new_loop(self, observer: JobObserver) -> Loop:
         request = self._request
@@ -320,7 +325,7 @@ class JobTuning:
         request, wrapper = self._request, self._wrapper
         opened = backend_for().open([gpu.uuid for gpu in gpus], with_clocks=False)
         self._processes = JobProcesses(opened, request.attach, request.adopted_for)
-        self._processes.is_shared = self.is_shared
+        self.note_sharing(self._is_shared)
         if request.pid is not None:
             self._processes.family = Family(request.pid)
             if not request.gpus and not any(map(self._processes.uses, opened)):
@@ -393,14 +398,14 @@ class JobTuning:
 
     def _report(self, seen: Observation, decision: Decision) -> None:
         """Keep `status` and `savings` up to date."""
-        self._silent_looks, age_s = 0, self._loop.observer.time_s
+        self._silent_s, age_s = 0.0, self._loop.observer.time_s
         if self._request.summary and age_s >= self._summary_due_s:
             self._summary_due_s = age_s + min(SUMMARY_PERIODS_S[1], max(SUMMARY_PERIODS_S[0], REPORT_SHARE * age_s))
             self._summary.write(self._stored().to_json())
         if age_s < self._report_due_s:
             return
         shortest_s, longest_s = REPORT_PERIODS_S
-        self._report_due_s = age_s + min(longest_s, max(shortest_s, REPORT_SHARE * age_s))
+        self._report_due_s = age_s + min(longest_s, max(shortest_s, self._calm * REPORT_SHARE * age_s))
         stored = self.latest = self._stored()
         self._wrapper.offer(Figures(ClosingReport(stored.to_json(), [])))
         if self._lease:
@@ -411,7 +416,7 @@ class JobTuning:
     def follow(self) -> None:
         """Until the job ends, see that somebody is watching it whenever its GPUs are ours."""
         wrapper, retry_at_s = self._wrapper, time.monotonic() + DRIVER_RETRY_S
-        while not wrapper.wait(LOOK_S):
+        while not wrapper.wait(self._calm * LOOK_S):
             if self._thread is None and time.monotonic() >= retry_at_s:
                 with contextlib.suppress(InputError):
                     self.begin()
@@ -419,10 +424,9 @@ class JobTuning:
             if wrapper.job_pid is not None and self._processes.family is None:
                 token = next(iter(self._source.environment.items()), None) if self._source else None
                 self._processes.family = Family(wrapper.job_pid, token)
-            self._silent_looks += 1
-            self._processes.is_shared = self.is_shared
+            self._silent_s += self._calm * LOOK_S
             if self._setter and self._thread:
-                hung = self._silent_looks > SILENT_LOOKS or not self._thread.is_alive()
+                hung = self._silent_s > SILENT_S or not self._thread.is_alive()
                 self._setter.suspend(hung or wrapper.is_stopped)
 
     def finish(self, exit_status: int | None) -> StoredTuning:
@@ -430,7 +434,7 @@ class JobTuning:
         time_s, cut_short = time.monotonic() - self._began_s, False
         if self._thread:
             cut_short = not self._thread.is_alive()
-            self._thread.join(0 if self._silent_looks > SILENT_LOOKS else STOP_TIMEOUT_S)
+            self._thread.join(0 if self._silent_s > SILENT_S else STOP_TIMEOUT_S)
             if self._thread.is_alive():  # it is still inside the driver, and nothing of its may be freed
                 cut_short = True
                 self._notes.append("The NVIDIA driver stopped answering. Check the kernel log.")

@@ -24,7 +24,7 @@ from orchestrator.meter import marks
 from orchestrator.records import Json
 from orchestrator.spec.model import Goal
 from orchestrator.tuning.goals import aim_of
-from orchestrator.tuning.records import Options
+from orchestrator.tuning.records import ADOPTED_PERIOD_S, Options
 from orchestrator.tuning.sources.choice import PaceOptions
 from orchestrator.validation import validate
 
@@ -97,6 +97,8 @@ def options_of(request: TuneOptions) -> Options:
     options = Options(
         goal=goal_of(request.goal), server=pace.serves, slos=pace.slos, rest_of_node_w=request.rest_of_node_w
     )
+    if request.adopted_for is not None:
+        options = replace(options, calm_period_s=ADOPTED_PERIOD_S)
     if pace.latency is not None and not options.limits_slowdown:
         raise InputError(
             "--latency is held to --max-slowdown, which --slo replaces. Give that too, or leave out --latency."

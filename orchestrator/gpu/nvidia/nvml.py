@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import re
+import struct
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -49,6 +50,8 @@ _UNKNOWN_ARCHITECTURE = 0xFFFFFFFF
 _POWER_INSTANT = 186
 _COMPUTE_MODES = {0: "default", 1: "exclusive thread", 2: "prohibited", 3: "exclusive process"}
 _VALUE_FIELDS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
+_SAMPLE_FORMATS = ("Qd", "QI4x", "QL", "QQ", "Qq", "Qi4x", "QH6x")
+"""A time stamp, and a value of each of those types."""
 _WHOLE_UUID = re.compile(r"GPU-[0-9a-f]+(-[0-9a-f]+){3}-[0-9a-f]{12}")
 _WITH_CPU = re.compile(r"\bG[HB]\d00\b")
 """The counter of such a module covers its CPU too."""
@@ -238,14 +241,16 @@ class NvmlGpu:
         if not answer:
             return []
         value_type, samples = answer
-        fresh = []
-        for sample in sorted(samples, key=lambda sample: sample.timeStamp):
-            self._last_stamp_us = sample.timeStamp
-            t_s = sample.timeStamp / 1e6 - epoch_s + now_s
-            power_w = self._draw_w(_number(value_type, sample.sampleValue))
-            if power_w is not None and t_s < now_s + _STAMP_SLACK_S:
-                fresh.append((t_s, power_w))
-        return fresh
+        if not samples or not 0 <= value_type < len(_SAMPLE_FORMATS):
+            return []
+        # Reading the fields one by one through the bindings costs several times as much as the call.
+        stamped = sorted(struct.iter_unpack(_SAMPLE_FORMATS[value_type], b"".join(samples)))
+        self._last_stamp_us, offset_s = stamped[-1][0], now_s - epoch_s
+        return [
+            (t_s, milliwatts / 1000)
+            for stamp_us, milliwatts in stamped
+            if 0 < milliwatts <= 1000 * self._most_w and (t_s := stamp_us / 1e6 + offset_s) < now_s + _STAMP_SLACK_S
+        ]
 
     def energy_j(self) -> float | None:
         if _WITH_CPU.search(self.info.name):
