@@ -7,7 +7,6 @@ import argparse
 import contextlib
 import random
 import signal
-import sqlite3
 import time
 from collections import Counter
 
@@ -20,6 +19,7 @@ from tests.support.node import FIRST, OPEN_TO_USERS, SECOND, as_user
 from tests.support.standin import CRASH, STALL, UNKNOWN, until
 
 GPUS, TOTAL_W = 3, 1400
+MOST_COUNTED = "the account's share of the counters in one daemon's life, at most, %"
 HOLDER = "orchestrator.leases.holder"
 
 
@@ -28,7 +28,7 @@ class Node:
         self.machine, self.rng, self.counts = machine, random.Random(seed), Counter()
         become_h100s(machine, GPUS)
         configure(machine, "tune", 'driver_timeout = "4s"\n' + OPEN_TO_USERS)
-        self.first_j = self.counted_j()
+        self.balanced_j = 0.0, self.counted_j()
         self.daemon = machine.daemon()
         machine.cli("hold", "--total", TOTAL_W)
         self.jobs = [self.job(gpu) for gpu in (0, 1)]
@@ -52,7 +52,14 @@ class Node:
         until(lambda: not any(self.machine.processes(name) for name in (WATCHER, HOLDER)))
         self.machine.cli("restore", status=None)
         self.counts["cards left changed"] += sum(is_tuned(self.machine, gpu) for gpu in range(GPUS))
+        self.balance()
         self.daemon = self.machine.daemon()
+
+    def balance(self):
+        """Between two daemons, what the account has gained against what the cards' counters have."""
+        before, self.balanced_j = self.balanced_j, (KWH * self.machine.json("savings")["energy_kwh"], self.counted_j())
+        share_pct = 100 * (self.balanced_j[0] - before[0]) / (self.balanced_j[1] - before[1])
+        self.counts[MOST_COUNTED] = max(self.counts[MOST_COUNTED], share_pct)
 
     def kill_watcher(self):
         self.machine.kill(self.ours(WATCHER))
@@ -111,13 +118,6 @@ class Node:
                 sums_w.append(sum(limits_w))
         return max(sums_w[GPUS - 1 :])
 
-    def overlap_s(self):
-        """Time that two stretches of a card's account both cover. Rows that share a card are left out."""
-        with contextlib.closing(sqlite3.connect(self.machine.home / "sweepctl.db")) as database:
-            query = """select sum(time_s) - (max(ended_at) - min(began_at)) from gpu_usage
-                where time_s > 0 and gpu_uuid like '%2'"""
-            return max(0.0, database.execute(query).fetchone()[0])
-
     def run(self, faults):
         kinds = (self.kill_watcher, self.kill_holder, self.kill_daemon, self.kill_everything, self.stop_daemon)
         kinds += (self.suspend_one, self.fail_a_call, self.visit, self.lease, self.replace_a_job)
@@ -130,17 +130,14 @@ class Node:
             counts["of them under a tuning's setting"] += is_tuned(machine, 0) or is_tuned(machine, 1)
             (kinds[number] if number < len(kinds) else self.rng.choice(kinds))()
             counts["jobs harmed"] += sum(psutil.Process(job.pid).status() in ("zombie", "stopped") for job in self.jobs)
+        counts["highest sum of caps, W"] = self.highest_sum_w()
         machine.cli("release")
         self.daemon.terminate()
         self.daemon.wait()
         found = [(700_000, 0)] * GPUS
         now = [(shown["limit_mw"], shown["lock_mhz"]) for shown in map(machine.shown, range(GPUS))]
         counts["cards left changed"] += sum(one != other for one, other in zip(now, found, strict=True))
-        counts["highest sum of caps, W"] = self.highest_sum_w()
-        counts["seconds counted twice"] = self.overlap_s()
-        counts["energy accounted, % of the counters"] = (
-            100 * KWH * machine.json("savings")["energy_kwh"] / (self.counted_j() - self.first_j)
-        )
+        self.balance()
         return counts
 
 
@@ -157,7 +154,7 @@ def main():
             print((machine.root / "daemon.log").read_text()[-5000:])
             raise
     show(f"Faults, under a total of {TOTAL_W} W", [{"": name, "count": value} for name, value in counts.items()])
-    is_twice = counts["energy accounted, % of the counters"] > 100.5 or counts["seconds counted twice"] > 0.1
+    is_twice = counts[MOST_COUNTED] > 100.5
     harm = counts["jobs harmed"] or counts["cards left changed"] or counts["highest sum of caps, W"] > TOTAL_W
     raise SystemExit(1 if harm or is_twice else 0)
 
