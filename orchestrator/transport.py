@@ -137,7 +137,8 @@ class Client:
     def find(cls, home: Home) -> "Client | None":
         for client in map(cls, home.sockets()):
             with contextlib.suppress(OSError):
-                client._connect(1.0).close()
+                with contextlib.suppress(BlockingIOError):  # it listens, and has let its backlog fill
+                    client._connect(1.0).close()
                 return client
         return None
 

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support import standin
+from tests.support.browser import Browser, NoSandboxError
 from tests.support.standin import postgres
 
 # Before anything else: no process of this suite, or child of one, may set anything on a GPU that is not a stand-in.
@@ -86,3 +87,15 @@ def recordings():
     if not DATA.is_dir():
         pytest.skip("needs the public recordings; set SWEEPCTL_DATA")
     return DATA
+
+
+@pytest.fixture
+def browser(tmp_path):
+    if not shutil.which("chromium"):
+        pytest.skip("needs Chromium")
+    try:
+        browser = Browser(tmp_path)
+    except NoSandboxError:
+        pytest.skip("Chromium has no sandbox for this user")
+    yield browser
+    browser.close()

@@ -11,6 +11,7 @@ from orchestrator.answers.goal import goal_text
 from orchestrator.answers.quantities import Quantities
 from orchestrator.records import Json, Params, Point, Setting, Sweep
 from orchestrator.spec.model import Goal
+from orchestrator.status import Status
 from orchestrator.units import cell_text, percent_text, some_of
 
 
@@ -229,6 +230,12 @@ class CardAnswer:
 def gpus_of(sweeps: Sequence[Sweep]) -> str:
     models = " and ".join(dict.fromkeys(sweep.gpu_name or "unnamed GPU" for sweep in sweeps))
     return f"{len(sweeps)} × {models}" if len(sweeps) > 1 else models
+
+
+def card_of(sweeps: Sequence[Sweep]) -> str:
+    """Such as `GPU 3`. It is empty for a study, and for an import that names no card."""
+    number = Status.of(sweeps[0]).card_number if len(sweeps) == 1 else ""
+    return number and f"GPU {number}"
 
 
 def title_of(sweeps: Sequence[Sweep]) -> str:

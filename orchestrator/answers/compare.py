@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from orchestrator.answers import effects
-from orchestrator.answers.answer import Estimate, Recommendation
+from orchestrator.answers.answer import Estimate, Recommendation, card_of
 from orchestrator.answers.finite import finite_or_none
 from orchestrator.answers.goal import goal_text
 from orchestrator.answers.intervals import Ratio, mean_ratio, weighted_ratio
@@ -71,6 +71,8 @@ class Difference:
     """One sweep against the first, at the points that both have."""
 
     label: str
+    reference: str
+    """The first's label."""
     points: list[tuple[Point, Change]]
     overall: Change
     """The mean over those points."""
@@ -131,6 +133,9 @@ def _labels(recommendations: Sequence[Recommendation]) -> list[str]:
         ", ".join([one.title, *(f"{name} {value}" for name in differing if (value := getattr(one.sweep, name)))])
         for one in recommendations
     ]
+    cards = [card_of(one.sweeps) for one in recommendations]
+    if len(set(zip(texts, cards, strict=True))) > len(set(texts)):
+        texts = [", ".join(filter(None, parts)) for parts in zip(texts, cards, strict=True)]
     return [f"{text} ({s.id})" if texts.count(text) > 1 else text for text, s in zip(texts, sweeps, strict=True)]
 
 
@@ -149,7 +154,7 @@ def _mean_change(pairs: Sequence[tuple[Summary, Summary]], name: str) -> Estimat
     return effects.estimate(mean)
 
 
-def _difference(label: str, after: MeasuredPoints, before: MeasuredPoints) -> Difference | None:
+def _difference(label: str, reference: str, after: MeasuredPoints, before: MeasuredPoints) -> Difference | None:
     earlier, later = ({summary.point.key: summary for summary in one.points} for one in (before, after))
     pairs = [(summary, earlier[key]) for key, summary in later.items() if key in earlier]
     spoilt = [(point, earlier[key], later.get(key)) for key, point in after.tally.spoilt.items() if key in earlier]
@@ -157,7 +162,8 @@ def _difference(label: str, after: MeasuredPoints, before: MeasuredPoints) -> Di
     if not pairs and not broken:
         return None
     points = [(a.point, Change(effects.change(a, b, ENERGY), effects.change(a, b, TIME))) for a, b in pairs]
-    return Difference(label, points, Change(_mean_change(pairs, ENERGY), _mean_change(pairs, TIME)), broken)
+    overall = Change(_mean_change(pairs, ENERGY), _mean_change(pairs, TIME))
+    return Difference(label, reference, points, overall, broken)
 
 
 def _unlike_measures(entries: Sequence[ComparedSweep], measured: Sequence[MeasuredPoints], place: int) -> str | None:
@@ -203,7 +209,7 @@ def compare(
             if threshold_pct is not None:
                 raise InputError(f"--threshold: {why}. Count and mark the work alike in both.")
             notes.append(f"{why}, so compare percentages and not joules.")
-        elif difference := _difference(label, after, measured[0]):
+        elif difference := _difference(label, labels[0], after, measured[0]):
             differences.append(difference)
             notes += [f"{text}." for text in difference.breakage if threshold_pct is None]
         elif threshold_pct is not None:

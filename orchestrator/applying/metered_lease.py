@@ -17,7 +17,7 @@ from orchestrator.job.wrapper import Environment, Figures, WatcherReady, Wrapper
 from orchestrator.leases import leasing
 from orchestrator.leases.borrower import KeptLease
 from orchestrator.leases.estimate import Saving, estimate
-from orchestrator.leases.records import SAVED_ON, Account, Grant, Terms
+from orchestrator.leases.records import SAVED_ON, SAVING_NOTE, Account, Grant, Terms
 from orchestrator.meter.watch import BackgroundWatch, used_since
 from orchestrator.records import Setting, Sum
 
@@ -120,7 +120,8 @@ class MeteredLease:
 
     def _account(self, exit_status: int | None = None, final: bool = False) -> Account:
         outcome = self.outcome
-        outcome.saved_j, outcome.saved_ci_j, _, saved_on = self._saving()
+        outcome.saved_j, outcome.saved_ci_j, warning, saved_on = self._saving()
+        summary = {SAVED_ON: saved_on, SAVING_NOTE: warning or self._unenforced()}
         by_gpu = {gpu.uuid: one.energy_j for gpu, one in zip(outcome.gpus, self._held, strict=True) if one.metered_s}
         return Account(
             time_s=outcome.held_s,
@@ -131,7 +132,7 @@ class MeteredLease:
             saved_ci_j=outcome.saved_ci_j,
             basis=outcome.best,
             exit_status=exit_status,
-            summary={SAVED_ON: saved_on} if saved_on else {},
+            summary={name: value for name, value in summary.items() if value},
             final=final,
         )
 

@@ -23,7 +23,9 @@ def plot(
         str, typer.Option("--output", "-o", metavar="PATH", help="A folder, or a file for one chart.")
     ] = "plots",
     form: Annotated[str | None, typer.Option("--format", metavar="FORMAT", help="svg, png or pdf.")] = None,
-    chart: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this chart.")] = None,
+    chart: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this chart. In one file, several are panels.")
+    ] = None,
     where: Where = None,
     normalise: Annotated[bool, typer.Option("--normalise", "--normalize", help="In percent of the baseline.")] = False,
     panels: Annotated[
@@ -51,11 +53,12 @@ def plot(
     \b
     sweepctl plot train-clocks --format pdf -o charts
     sweepctl plot train-clocks --chart pareto -o pareto.png
+    sweepctl plot train-clocks --chart time-vs-graphics_mhz --chart power-vs-graphics_mhz -o both.pdf
     sweepctl plot p100 v100 --normalise --panels n --size 7x3in --no-title -o caps.pdf
     sweepctl plot train-clocks --run 12 --run 40 -o traces.pdf
     """
-    from orchestrator.report import plotting, rendering
-    from orchestrator.report.layout import Style
+    from orchestrator.report import plotting
+    from orchestrator.report.charts import Style, together
     from orchestrator.report.subject import View, subjects_of, warnings_of
     from orchestrator.results.loaded import load
 
@@ -64,9 +67,6 @@ def plot(
     if one_file and endings.implied_by(path) not in endings.IMAGES:
         raise InputError(f"-o {path}: a chart's file ends in .svg, .png or .pdf. For a folder, end the name with /.")
     form = endings.format_for(path if one_file else None, endings.IMAGES, form)
-    if one_file and len(chart or ()) > 1:
-        raise InputError("One file holds one chart. Give -o a folder.")
-    rendering.check()
     style = Style(
         size_pt=plotting.size_pt(size) if size else None, font=plotting.font_families(font), font_pt=font_size,
         columns=across, title="" if no_title else title, notes=not no_notes, x_label=x_label, y_label=y_label,
@@ -78,7 +78,9 @@ def plot(
     subjects = subjects_of(opened, answers, output.pairs("--where", where), labels or (), bool(per))
     catalogue = plotting.catalogue_of(subjects, view)
     charts = plotting.chosen_charts(catalogue, chart or (), 1 if one_file else None)
-    targets = {path: charts[0]} if one_file else plotting.files_in(path, charts, form)
+    targets = (
+        {path: together(charts) if charts[1:] else charts[0]} if one_file else plotting.files_in(path, charts, form)
+    )
     for file_path, drawn in targets.items():
         with output.replacing(file_path, "wb") as file:
             file.write(drawn.image(form))

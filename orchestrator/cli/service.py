@@ -114,7 +114,6 @@ def ui(
     import asyncio
 
     from orchestrator.ui import server
-    from orchestrator.ui.previews import why_no_charts
 
     listener = server.listen(port)
     chosen = listener.getsockname()[1]
@@ -127,8 +126,6 @@ def ui(
             output.say(f"{url}\nFrom another computer, first run there: {tunnel}", fold=False)
             output.say("Whoever has the address can read what you can. Ctrl-C ends it.")
         sys.stdout.flush()
-        if why := why_no_charts():
-            output.warn(why)
 
     asyncio.new_event_loop().run_until_complete(server.serve(listener, announce))
     sys.stderr.flush()

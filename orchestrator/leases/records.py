@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from enum import StrEnum, auto
 from operator import attrgetter
@@ -18,6 +18,8 @@ LARGEST_SUMMARY_BYTES = 8 << 10
 LONGEST_NAME = 200
 SAVED_ON = "saved_on"
 """The key in an account's summary of the GPUs to which its saving belongs."""
+SAVING_NOTE = "saving_note"
+"""The key in an account's summary of why it claims no saving, or none for some of its GPUs."""
 LENT = "lent"
 """The key in an account's summary of what the lender itself saw. No borrower can write it."""
 Asked = Mapping[str, float | str]
@@ -243,13 +245,13 @@ def _percent_text(lease: LeaseRecord, name: str) -> str | None:
     return f"{pct:.1f}%"
 
 
-def lease_note(lease: LeaseRecord) -> str:
+def lease_note(lease: LeaseRecord, joules_text: Callable[[float], str] = energy_text) -> str:
     parts = [lease.reason] if lease.reason else []
     saving, slowdown = _percent_text(lease, "energy_saving"), _percent_text(lease, "slowdown")
     if saving and slowdown:
         parts.append(f"saving {saving}, slowdown {slowdown}")
     elif lease.account.saved_j is not None:
-        parts.append(f"saved about {energy_text(lease.account.saved_j)}")
+        parts.append(f"saved about {joules_text(lease.account.saved_j)}")
     return "; ".join([*(part.removesuffix(".") for part in parts[:-1]), *parts[-1:]])
 
 

@@ -1,21 +1,13 @@
-"""The marks of every chart, defined once for HTML, SVG, PNG and PDF.
-
-Data has fixed field names, so users' names stay text.
-"""
+"""What a chart shows, as plain values. One set of charts serves paper, report and page. Lengths are in points."""
 
 import re
+import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.records import Json
-from orchestrator.report import layout, rendering
-from orchestrator.report.layout import Caption, Drawing, Key, Style
-
-Rows = list[Json]
-"""A chart's data, as Vega reads it."""
 # Okabe and Ito's palette, which every common kind of colour blindness can tell apart.
 BLUE, VERMILION, GREEN, ORANGE, SKY, PURPLE, BLACK, GREY = (
     "#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9", "#CC79A7", "#222222", "#8A8F98",
@@ -25,53 +17,54 @@ SERIES_COLOURS = PALETTE[:5]
 """Black is kept for the baseline and the answer, and vermilion for limits."""
 RAMP_RGB = [(68, 1, 84), (59, 82, 139), (33, 145, 140), (94, 201, 98), (230, 200, 30)]
 """From dark to light, for more series than that."""
-SHAPES = ["circle", "square", "triangle-up", "triangle-down", "cross", "triangle-left", "triangle-right"]
-"""They tell series apart in a grey print. The diamond is the baseline's."""
+SHAPES = "os^vP<>"
+"""Matplotlib's markers. They tell series apart in a grey print. The diamond is the baseline's."""
+DASHES: Sequence[tuple[float, ...]] = ((), (3, 1.2), (1, 1.2), (5, 1.2, 1, 1.2))
+"""In line widths. They tell apart the lines of one sweep, where colour tells the sweeps apart."""
 LOG_AXIS_RATIO = 40
 """Values that span more than this factor get a logarithmic axis."""
-CROWDED_DOTS = 14
-"""With more on a line, each gets smaller."""
-SMALLEST_DOT_SHARE = 0.3
 PHASE_COLOURS = {"ramp-up": ORANGE, "stable": "#DCEEF9", "ramp-down": PURPLE}
+SANS = ("Helvetica", "Arial", "Liberation Sans", "DejaVu Sans")
+SCREEN_FONT_PT, PAPER_FONT_PT = 11, 8
+LONE_PANEL_PT = 440, 250
 
 
-class Chart(NamedTuple):
-    name: str
-    section: str
-    spec: Json
-    notes: Sequence[str] = ()
-    """What it shows and leaves out, whether or not that is printed on it."""
-    wide: bool = False
-    """Whether it needs a page's whole width."""
+@dataclass(frozen=True)
+class Style:
+    size_pt: tuple[float, float] | None = None
+    """Of the whole figure."""
+    panel_pt: tuple[float, float] = LONE_PANEL_PT
+    """Of the plotted area of a chart with one panel, where the figure's size is not given."""
+    font: tuple[str, ...] = SANS
+    """The first that is installed is used, and the others for the letters that it lacks."""
+    font_pt: float | None = None
+    columns: int | None = None
+    title: str | None = None
+    """In place of the chart's own. An empty one leaves it out."""
+    notes: bool = True
+    x_label: str | None = None
+    y_label: str | None = None
 
-    def image(self, form: str) -> bytes:
-        """As svg, pdf or png."""
-        return rendering.image(self.spec, form)
-
-
-def file_name(name: str) -> str:
-    return re.sub(r"[^\w-]", "_", name)
-
-
-def chart_of(name: str, section: str, drawing: Drawing, caption: Caption, style: Style) -> Chart:
-    wide = drawing.wide and len(drawing.panels) > 1
-    return Chart(file_name(name), section, layout.spec_of(drawing, caption, style), caption.notes, wide)
+    @property
+    def text_pt(self) -> float:
+        return self.font_pt or (PAPER_FONT_PT if self.size_pt else SCREEN_FONT_PT)
 
 
-def finish(name: str, section: str, chart: Any, title: str, subtitle: str | list[str]) -> Chart:
-    """An Altair chart in the same dress as the others."""
-    width, height = layout.LONE_PANEL_PT
-    dress = {"title": {"text": title, "subtitle": subtitle, "offset": 10}, "config": layout.configuration(layout.PLAIN)}
-    spec = chart.to_dict(validate=False) | dress | {"width": width, "height": height, "padding": 8}
-    return Chart(file_name(name), section, spec)
+PLAIN = Style()
 
 
 class Look(NamedTuple):
     colour: str
-    shape: str
+    shape: str = SHAPES[0]
+    dashes: tuple[float, ...] = ()
+
+    def variant(self, number: int) -> "Look":
+        """For a further line in the same colour."""
+        shape = SHAPES[(SHAPES.index(self.shape) + number) % len(SHAPES)]
+        return Look(self.colour, shape, DASHES[number % len(DASHES)])
 
 
-BASELINE_LOOK = Look(BLACK, "diamond")
+BASELINE_LOOK = Look(BLACK, "D")
 
 
 def looks(count: int) -> list[Look]:
@@ -102,6 +95,7 @@ class ChartSeries:
     name: str
     look: Look
     dots: list[Dot] = field(default_factory=list)
+    has_line: bool = True
 
 
 class RuleLine(NamedTuple):
@@ -114,168 +108,137 @@ class RuleLine(NamedTuple):
     channel: str = "y"
 
 
-def axis(values: Iterable[float | str | None], padding_pt: float = 8) -> Json:
+class Trace(NamedTuple):
+    name: str
+    look: Look
+    t_s: np.ndarray
+    power_w: np.ndarray
+    shows_samples: bool = False
+
+
+class Band(NamedTuple):
+    phase: str
+    start_s: float
+    end_s: float
+
+
+class Cell(NamedTuple):
+    """Of a heat map. Its dot's `y` is the value that the colour shows."""
+
+    row: str
+    dot: Dot
+
+
+class Axis(NamedTuple):
+    low: float = 0.0
+    high: float = 1.0
+    is_log: bool = False
+    padded: bool = True
+    """Whether there is room beyond both ends for a dot and its ring."""
+    categories: tuple[str, ...] = ()
+    """In place of numbers, evenly spaced."""
+    ticks: tuple[int, ...] = ()
+
+
+def axis(values: Iterable[float | str | None]) -> Axis:
     """One that holds all these values."""
     known = [value for value in values if value is not None]
     numbers = [value for value in known if not isinstance(value, str)]
     if len(numbers) < len(known) or not known:
-        return {"type": "nominal", "scale": {"domain": list(dict.fromkeys(known))}, "axis": {"labelAngle": -30}}
+        return Axis(categories=tuple(dict.fromkeys(map(str, known))))
     low, high = min(numbers), max(numbers)
-    scale: Json = {"domain": [low, high], "nice": False, "padding": padding_pt}
-    scale |= {"type": "log"} if low > 0 and high > LOG_AXIS_RATIO * low else {"zero": False}
-    if low == high:
-        scale["domain"] = [low - (abs(low) or 1) / 10, high + (abs(low) or 1) / 10]
-    return {"type": "quantitative", "scale": scale}
+    if high - low <= 1e-9 * abs(high):
+        return Axis(low - (abs(low) or 1) / 10, high + (abs(low) or 1) / 10)
+    return Axis(low, high, is_log=low > 0 and high > LOG_AXIS_RATIO * low)
 
 
-def _layer(rows: Rows, mark: Json, **channels: str | Json) -> list[Json]:
-    """With no rows, no layer: Vega complains of an empty one."""
-    encoding: Json = {name: {"field": own} if isinstance(own, str) else own for name, own in channels.items()}
-    return [{"data": {"values": rows}, "mark": mark, "encoding": encoding}] if rows else []
+@dataclass
+class Panel:
+    x_title: str
+    y_title: str
+    x: Axis
+    y: Axis
+    title: str = ""
+    series: Sequence[ChartSeries] = ()
+    rules: Sequence[RuleLine] = ()
+    has_diagonal: bool = False
+    traces: Sequence[Trace] = ()
+    bands: Sequence[Band] = ()
+    window_s: float | None = None
+    """The measured time, from zero."""
+    cells: Sequence[Cell] = ()
+    cell_title: str = ""
 
 
-def _as_given(name: str) -> Json:
-    return {"field": name, "type": "nominal", "scale": None}
+class Drawn(NamedTuple):
+    panels: list[Panel]
+    title: str
+    notes: list[str]
+    is_compact: bool = False
+    """Whether its panels share the room of one."""
 
 
-def _tips(**titles: str) -> Any:
-    numbers = (
-        {"field": name, "title": title, "type": "quantitative", "format": ",.5~r"} for name, title in titles.items()
+class Chart(NamedTuple):
+    name: str
+    section: str
+    drawn: Drawn
+    style: Style = PLAIN
+    warning: str = ""
+    """What it must say even without its title and notes."""
+
+    @property
+    def notes(self) -> list[str]:
+        """What it shows and leaves out, whether or not that is printed on it."""
+        return self.drawn.notes
+
+    @property
+    def wide(self) -> bool:
+        """Whether it needs a page's whole width."""
+        return len(self.drawn.panels) > 1 and not self.drawn.is_compact
+
+    def image(self, form: str) -> bytes:
+        """As svg, pdf or png."""
+        from orchestrator.report import rendering
+
+        return rendering.image(self, form)
+
+    def inline(self) -> "InlineChart":
+        from orchestrator.report import rendering
+
+        return InlineChart(self.name, self.section, self.wide, rendering.inline_svg(self))
+
+
+class InlineChart(NamedTuple):
+    """A chart as an element of a page."""
+
+    name: str
+    section: str
+    wide: bool
+    svg: str
+
+    @property
+    def version(self) -> int:
+        return zlib.crc32(self.svg.encode(errors="replace"))
+
+
+def file_name(name: str) -> str:
+    return re.sub(r"[^\w-]", "_", name)
+
+
+def together(charts: Sequence[Chart]) -> Chart:
+    """As the panels of one figure. Charts that have several panels each get a row."""
+    first, counts = charts[0], {len(chart.drawn.panels) for chart in charts}
+    notes = list(dict.fromkeys(note for chart in charts for note in chart.notes))
+    titles = [chart.drawn.title.partition(" against ") for chart in charts]
+    if len({against for _, _, against in titles}) == 1 and titles[0][1]:
+        *names, last = (titles[0][0], *(name[:1].lower() + name[1:] for name, _, _ in titles[1:]))
+        title = f"{', '.join(names)} and {last} against {titles[0][2]}" if names else first.drawn.title
+    else:
+        title = "; ".join(chart.drawn.title for chart in charts)
+    style = first.style
+    if style.columns is None and len(counts) == 1 and max(counts) > 1:
+        style = replace(style, columns=max(counts))
+    panels = [panel for chart in charts for panel in chart.drawn.panels]
+    return first._replace(
+        drawn=first.drawn._replace(panels=panels, title=title, notes=notes, is_compact=False), style=style
     )
-    return [{"field": "label", "title": "point"}, *numbers]
-
-
-class Pen:
-    """Draws layers, and their entries in the legend, in proportion to the lettering."""
-
-    def __init__(self, style: Style) -> None:
-        self._unit_pt = unit = style.text_pt / layout.SCREEN_FONT_PT
-        self.padding_pt = 10 * unit
-        self._stroke = {"strokeWidth": 1.4 * unit}
-        self._dot: Json = {"type": "point", "size": 30 * unit**2, "opacity": 1, "strokeWidth": 1.1 * unit}
-        self._ring: Json = self._dot | {"size": 170 * unit**2, "stroke": BLACK, "strokeWidth": 1.5 * unit}
-        self._diamond = self._dot | {"size": 110 * unit**2, "shape": "diamond", "fill": BLACK, "stroke": "white"}
-        self._dashes = {"type": "rule", "strokeDash": [6 * unit, 3 * unit], **self._stroke}
-        self._dots = {"type": "rule", "strokeDash": [1.8 * unit, 1.8 * unit], "strokeWidth": 1.8 * unit}
-
-    def _levels(self, levels: Sequence[RuleLine]) -> list[Json]:
-        layers = []
-        for level in levels:
-            mark = self._dots | {"color": VERMILION} if level.is_limit else self._dashes | {"color": level.colour}
-            row = {level.channel: level.value, "label": level.label}
-            layers += _layer([row], mark, **{level.channel: level.channel}, tooltip=_tips(**{level.channel: "at"}))
-        return layers
-
-    def curves(
-        self, series: Sequence[ChartSeries], levels: Sequence[RuleLine], y_title: str, lines: bool = True
-    ) -> list[Json]:
-        rows = [
-            {name: value for name, value in vars(dot).items() if value is not None and value is not False}
-            | {"series": place, **one.look._asdict(), "fill": "white" if dot.breaks_limit else one.look.colour}
-            for place, one in enumerate(series)
-            for dot in one.dots
-        ]
-        colour, at = _as_given("colour"), {"x": "x", "y": "y"}
-        tips = _tips(y=y_title, low="95% from", high="95% to")
-        most = max(len(one.dots) for one in series)
-        dot = self._dot | {"size": self._dot["size"] * max(SMALLEST_DOT_SHARE, min(1, CROWDED_DOTS / most))}
-        painted = {"stroke": colour, "fill": _as_given("fill"), "shape": _as_given("shape"), "tooltip": tips, **at}
-
-        def having(name: str, wanted: bool = True) -> Rows:
-            return [row for row in rows if (name in row) == wanted]
-
-        def only(some: Rows, *names: str) -> Rows:
-            """A page holds each layer's data."""
-            return [{name: row[name] for name in names} for row in some]
-
-        joined = [row for row in having("joined") if lines and not isinstance(row["x"], str)]
-        bars = {"type": "rule", "strokeWidth": self._unit_pt, "clip": True}
-        return [
-            *self._levels(levels),
-            *_layer(
-                only(joined, "x", "y", "series", "colour"),
-                {"type": "line", **self._stroke},
-                color=colour,
-                detail="series",
-                **at,
-            ),
-            *_layer(only(having("low"), "x", "low", "high", "colour"), bars, x="x", y="low", y2="high", color=colour),
-            *_layer(having("joined", False), dot | {"opacity": 0.35}, **painted),
-            *_layer(having("joined"), dot | {"ariaRoleDescription": "measurement"}, **painted),
-            *_layer(having("baseline"), self._diamond, tooltip=tips, **at),
-            *_layer(having("winner"), self._ring, **at),
-        ]
-
-    def diagonal(self, low: float, high: float) -> list[Json]:
-        ends = [{"x": value, "y": value} for value in (low, high)]
-        return _layer(ends, self._dashes | {"type": "line", "color": GREY, "clip": True}, x="x", y="y")
-
-    def keys(self, series: Sequence[ChartSeries], levels: Sequence[RuleLine], lines: bool = True) -> list[Key]:
-        """For every series that has a name, and for each kind of mark in use."""
-        named = {one.name: one.look for one in series}
-        keys = []
-        for name, look in named.items():
-            if look == BASELINE_LOOK or (len(named) == 1 and not name):
-                continue
-            symbol = self._dot | {"shape": look.shape, "fill": look.colour, "stroke": look.colour}
-            keys.append(Key(name, [*self.line_key(name, look.colour).marks, symbol] if lines else [symbol]))
-        dots = [dot for one in series for dot in one.dots]
-        baseline: list[Json] = [self._dashes | {"color": BLACK}] if any(not level.is_limit for level in levels) else []
-        if any(one.look == BASELINE_LOOK for one in series) and lines:
-            baseline += self.line_key("baseline", BLACK).marks
-        if any(dot.baseline for dot in dots):
-            baseline.append(self._diamond)
-        if baseline:
-            keys.append(Key("baseline", baseline))
-        if any(dot.winner for dot in dots):
-            keys.append(self.ring_key())
-        for label in dict.fromkeys(level.label for level in levels if level.is_limit):
-            keys.append(Key(label, [self._dots | {"color": VERMILION}]))
-        if any(dot.breaks_limit for dot in dots):
-            keys.append(Key("breaks a limit", [self._dot | {"fill": "white", "stroke": BLACK}]))
-        return keys
-
-    def ring_key(self) -> Key:
-        return Key("best", [self._ring | {"size": self._ring["size"] * 0.7}])
-
-    def line_key(self, name: str, colour: str) -> Key:
-        return Key(name, [{"type": "rule", "color": colour, **self._stroke}])
-
-    def heat_map(self, rows: Rows, title: str) -> tuple[list[Json], list[Key]]:
-        """Rows have x, y, value, label, winner and breaks_limit."""
-        scale, legend = {"scheme": "viridis", "reverse": True}, {"orient": "right", "titleOrient": "right"}
-        colour = {"field": "value", "type": "quantitative", "title": title, "scale": scale, "legend": legend}
-        hollow = self._dot | {"fill": "white", "stroke": BLACK}
-        winners, breaking = ([row for row in rows if row[name]] for name in ("winner", "breaks_limit"))
-        layers = [
-            *_layer(rows, {"type": "rect"}, x="x", y="y", color=colour, tooltip=_tips(value=title)),
-            *_layer(breaking, hollow, x="x", y="y"),
-            *_layer(winners, self._ring | {"stroke": "white", "strokeWidth": 4 * self._unit_pt}, x="x", y="y"),
-            *_layer(winners, self._ring, x="x", y="y"),
-        ]
-        keys = [self.ring_key()] if winners else []
-        return layers, [*keys, Key("breaks a limit", [hollow])] if breaking else keys
-
-    def traces(self, rows: Rows, samples_shown: bool = False) -> list[Json]:
-        """Rows have x, y, label and colour."""
-        painted: Json = {"x": "x", "y": "y", "color": _as_given("colour"), "tooltip": _tips(x="s", y="W")}
-        line = {"type": "line", "clip": True, "strokeJoin": "round", "strokeWidth": 1.1 * self._unit_pt}
-        sample = {"type": "circle", "clip": True, "opacity": 1, "size": 10 * self._unit_pt**2}
-        return [
-            *_layer(rows, line, detail="label", **painted),
-            *_layer(rows if samples_shown else [], sample, **painted),
-        ]
-
-    def phases(self, bands: Rows, window_s: float) -> tuple[list[Json], list[Key]]:
-        """Bands have start, end and phase."""
-        rows = [band | {"colour": PHASE_COLOURS[band["phase"]]} for band in bands]
-        shade = {"type": "rect", "opacity": 0.6}
-        bar = {"type": "rule", "color": BLACK, "strokeWidth": 4 * self._unit_pt}
-        layers = [
-            *_layer(rows, shade, x="start", x2="end", color=_as_given("colour")),
-            *_layer([{"start": 0, "end": window_s}], bar, x="start", x2="end", y={"value": "height"}),
-        ]
-        swatch = bar | {"opacity": 0.6, "strokeWidth": 10 * self._unit_pt}
-        seen = {band["phase"] for band in bands if band["end"] > band["start"]}
-        keys = [Key(phase, [swatch | {"color": colour}]) for phase, colour in PHASE_COLOURS.items() if phase in seen]
-        return layers, [*keys, Key("measured", [bar])]

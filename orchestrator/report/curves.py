@@ -4,15 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from orchestrator.answers.quantities import TIME
 from orchestrator.answers.summary import Summary, change_pct, saving_pct
 from orchestrator.knobs import Knob, every_knob
 from orchestrator.records import Json
 from orchestrator.report import charts
-from orchestrator.report.charts import ChartSeries, Dot, Pen, RuleLine
-from orchestrator.report.layout import Drawing, Key, Panel
+from orchestrator.report.charts import Axis, ChartSeries, Dot, Drawn, Look, Panel, RuleLine
 from orchestrator.report.subject import (
     BY_SWEEP,
     NO_PANELS,
@@ -43,12 +41,6 @@ PARETO_LEAST_REACH_PCT = 30.0
 PARETO_REACH = 2.5
 """The trade-off is drawn to this many times the slowdown at the end of its front."""
 CHOOSE = "choose with plot --where"
-
-
-class Drawn(NamedTuple):
-    drawing: Drawing
-    title: str
-    notes: list[str]
 
 
 @dataclass(eq=False)
@@ -168,13 +160,24 @@ class Arrangement:
         if text := place_text(held):
             self.notes.insert(0, f"At {text}.")
         self._naming = [name for name in differing if name not in panel_names]
-        self._by_subject = len(subjects) > 1 and BY_SWEEP not in panel_names
-        in_order = sorted(self.lines, key=lambda line: subjects.index(line.subject))
-        names = list(dict.fromkeys(self._name(line) for line in in_order if self._name(line) != "baseline"))
-        self._looks = dict(zip(names, charts.looks(len(names)), strict=True))
+        self._by_subject = len(subjects) > 1
+        self._looks = self._chosen_looks(subjects)
         self._stride = math.ceil(sum(len(line.dots) for line in self.lines) / MOST_DOTS)
         if self._stride > 1:
             self.notes.append(f"One point in {self._stride} is drawn; {CHOOSE}.")
+
+    def _chosen_looks(self, subjects: Sequence[Subject]) -> dict[str, Look]:
+        """With several sweeps, a colour means the same sweep on every chart."""
+        in_order = sorted(self.lines, key=lambda line: subjects.index(line.subject))
+        if not self._by_subject:
+            names = list(dict.fromkeys(self._name(line) for line in in_order if self._name(line) != "baseline"))
+            return dict(zip(names, charts.looks(len(names)), strict=True))
+        slices = list(dict.fromkeys(repr(_some(line, self._naming)) for line in in_order))
+        own = dict(zip(subjects, charts.looks(len(subjects)), strict=True))
+        return {
+            self._name(line): own[line.subject].variant(slices.index(repr(_some(line, self._naming))))
+            for line in in_order
+        }
 
     def _within_bounds(self, lines: list[Line], panel_names: list[str], most_panels: int) -> dict[str, list[Line]]:
         panels = _split(lines, panel_names)
@@ -211,37 +214,32 @@ class Arrangement:
         return ChartSeries(self._name(line), self._looks.get(self._name(line), charts.BASELINE_LOOK), dots)
 
     def drawing(
-        self, titles: tuple[str, str], levels_of: Callable[[list[Line]], list[RuleLine]], view: View, one_scale: bool
-    ) -> Drawing:
-        pen = Pen(view.style)
+        self, titles: tuple[str, str], levels_of: Callable[[list[Line]], list[RuleLine]], one_scale: bool
+    ) -> list[Panel]:
         series = {title: list(map(self.series, lines)) for title, lines in self.panels.items()}
         levels = {title: list(dict.fromkeys(levels_of(lines))) for title, lines in self.panels.items()}
 
-        def axis(channel: str, panels: Sequence[str]) -> Json:
+        def axis(channel: str, panels: Sequence[str]) -> Axis:
             dots = [dot for title in panels for one in series[title] for dot in one.dots]
             lines = [level.value for title in panels for level in levels[title] if level.channel == channel]
             if channel == "x":
-                return charts.axis([*(dot.x for dot in dots), *lines], pen.padding_pt)
+                return charts.axis([*(dot.x for dot in dots), *lines])
             # A bar longer than its value runs off the chart, where it would otherwise squash the axis.
             modest = [dot for dot in dots if dot.low is not None and dot.y - dot.low < abs(dot.y) / 2]
             ends = [end for dot in modest for end in (dot.low, dot.high)]
-            return charts.axis([*(dot.y for dot in dots), *ends, *lines], pen.padding_pt)
+            return charts.axis([*(dot.y for dot in dots), *ends, *lines])
 
         every = list(series)
         x, y = axis("x", every), axis("y", every)
         steps = {dot.x for some in series.values() for one in some for dot in one.dots}
         if len(steps) <= MOST_TICKS and all(isinstance(step, int) for step in steps):
-            x["axis"] = {"values": sorted(steps), "format": "d", "labelOverlap": "greedy"}
-        panels = [
-            Panel(title, pen.curves(series[title], levels[title], titles[1]), x, y if one_scale else axis("y", [title]))
+            x = x._replace(ticks=tuple(sorted(map(int, steps))))
+        if len(every) > 1 and not one_scale:
+            self.notes.append("Each panel has its own scale.")
+        return [
+            Panel(*titles, x, y if one_scale else axis("y", [title]), title, series[title], levels[title])
             for title in every
         ]
-        if len(panels) > 1 and not one_scale:
-            self.notes.append("Each panel has its own scale.")
-        is_text = x["type"] == "nominal"
-        all_series = [one for some in series.values() for one in some]
-        keys = pen.keys(all_series, [level for some in levels.values() for level in some], not is_text)
-        return Drawing(panels, *titles, keys)
 
 
 def _bars_note(lines: Sequence[Line]) -> list[str]:
@@ -281,9 +279,9 @@ def curve(subjects: Sequence[Subject], axis: str, measure: Plotted, view: View) 
         return levels
 
     titles = axis_title(axis), f"{measure.name} (% of baseline)" if normalised else measure.title
-    drawing = arranged.drawing(titles, levels_of, view, scaled is None or not _flattened(arranged.lines, key))
-    for panel in drawing.panels if key == VARIATION else ():
-        panel.y["scale"] = {"domain": [0, panel.y["scale"]["domain"][1]], "nice": True}
+    drawing = arranged.drawing(titles, levels_of, scaled is None or not _flattened(arranged.lines, key))
+    for panel in drawing if key == VARIATION else ():
+        panel.y = Axis(0, panel.y.high)
     notes = [*arranged.notes, *_bars_note(arranged.lines)]
     if normalised and not view.normalise:
         notes.append("In percent, because the units of work differ.")
@@ -299,10 +297,9 @@ def achieved(subjects: Sequence[Subject], knob: Knob, view: View) -> Drawn | Non
     if not knob.achieved or not (lines := _gather(subjects, {knob.name}, _along(knob.name, knob.achieved, False))):
         return None
     arranged = Arrangement(subjects, lines, view, None)
-    drawing = arranged.drawing((f"Requested ({knob.unit})", f"Achieved ({knob.unit})"), lambda _: [], view, True)
-    for panel in drawing.panels:
-        panel.layers[:0] = Pen(view.style).diagonal(*panel.x["scale"]["domain"])
-    drawing.legend.append(Key("as requested", [{"type": "rule", "color": charts.GREY, "strokeDash": [5, 3]}]))
+    drawing = arranged.drawing((f"Requested ({knob.unit})", f"Achieved ({knob.unit})"), lambda _: [], True)
+    for panel in drawing:
+        panel.has_diagonal = True
     note = "Below the dashes, power, heat or the card's own ceiling held it back."
     return Drawn(drawing, f"Requested against achieved {knob.label}", [*arranged.notes, note])
 
@@ -338,7 +335,7 @@ def pareto(subjects: Sequence[Subject], view: View) -> Drawn | None:
         ]
 
     arranged = Arrangement(subjects, lines, view, None)
-    drawing = arranged.drawing(("Slowdown (%)", "Energy saving (%)"), levels_of, view, True)
+    drawing = arranged.drawing(("Slowdown (%)", "Energy saving (%)"), levels_of, True)
     notes = [*arranged.notes, "Line: the Pareto front; pale points are off it."]
     if far:
         notes.append(f"Points over {reach_pct:.0f}% slower are not drawn ({far}).")

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -12,10 +13,9 @@ from orchestrator.answers.quantities import ENERGY, OURS, number
 from orchestrator.errors import InputError, suggest
 from orchestrator.knobs import Knob, every_knob
 from orchestrator.report import charts, curves
-from orchestrator.report.charts import Chart, ChartSeries, Dot, Look, Pen
-from orchestrator.report.curves import Drawn, axis_title
-from orchestrator.report.layout import PLAIN, Caption, Drawing, Panel, Style
-from orchestrator.report.subject import VARIATION, PointFilter, Subject, View, place_text
+from orchestrator.report.charts import PLAIN, Axis, Cell, Chart, ChartSeries, Dot, Drawn, Look, Panel, Style
+from orchestrator.report.curves import axis_title
+from orchestrator.report.subject import VARIATION, PointFilter, Subject, View, place_text, subjects_of
 from orchestrator.report.traces import RunTrace, Traces
 from orchestrator.results.loaded import Results
 
@@ -49,11 +49,9 @@ def _heat_map(subject: Subject, across: Knob, up: Knob, view: View) -> Drawn | N
     centre = places[next(filter(subject.wins, places), list(places)[-1])]
     held = {name: value for name, value in centre.items() if name not in (across.name, up.name)}
     rows = [
-        {"label": dot.label, "winner": dot.winner, "x": dot.x, "y": at[up.name], "value": dot.y}
-        | {"breaks_limit": dot.breaks_limit}
+        Cell(f"{at[up.name]:g}", subject.dot(summary, f"{at[across.name]:g}", reading))
         for summary, at in places.items()
         if held.items() <= at.items() and (reading := subject.reading(summary, ENERGY, view.normalise))
-        for dot in [subject.dot(summary, at[across.name], reading)]
     ]
     if not rows:
         return None
@@ -61,26 +59,26 @@ def _heat_map(subject: Subject, across: Knob, up: Knob, view: View) -> Drawn | N
     if len(rows) > MOST_HEAT_CELLS:
         notes.append(f"The first {MOST_HEAT_CELLS:,} of {len(rows):,} cells; {curves.CHOOSE}.")
     title = "Energy (% of baseline)" if view.normalise else subject.measures[ENERGY].title
-    layers, keys = Pen(view.style).heat_map(rows[:MOST_HEAT_CELLS], title)
-    x = {"type": "ordinal", "axis": {"labelOverlap": True, "labelAngle": 0}}
-    y = {"type": "ordinal", "sort": "descending", "axis": {"labelOverlap": True}}
-    drawing = Drawing([Panel("", layers, x, y)], axis_title(across.name), axis_title(up.name), keys)
-    return Drawn(drawing, f"Energy by {across.label} and {up.label}", notes)
+    cells = rows[:MOST_HEAT_CELLS]
+    x, y = (
+        Axis(categories=tuple(sorted(values, key=float)), padded=False)
+        for values in ({str(cell.dot.x) for cell in cells}, {cell.row for cell in cells})
+    )
+    panel = Panel(axis_title(across.name), axis_title(up.name), x, y, cells=cells, cell_title=title)
+    return Drawn([panel], f"Energy by {across.label} and {up.label}", notes)
 
 
-def _scatter(series: list[ChartSeries], x_title: str, y_title: str, view: View) -> Drawing:
-    pen = Pen(view.style)
-    series = [one for one in series if one.dots]
+def _scatter(series: list[ChartSeries], x_title: str, y_title: str) -> list[Panel]:
+    series = [replace(one, has_line=False) for one in series if one.dots]
     dots = [dot for one in series for dot in one.dots]
     x, y = charts.axis([0, *(dot.x for dot in dots)]), charts.axis([0, *(dot.y for dot in dots)])
-    panel = Panel("", pen.curves(series, [], y_title, lines=False), x, y)
-    return Drawing([panel], x_title, y_title, pen.keys(series, [], lines=False))
+    return [Panel(x_title, y_title, x, y, series=series)]
 
 
-def _cards(fleet: Fleet, view: View) -> Drawn | None:
+def _cards(fleet: Fleet) -> Drawn | None:
     usual, outlying = (
-        ChartSeries("card", Look(charts.GREY, "circle")),
-        ChartSeries("outlier", Look(charts.VERMILION, "square")),
+        ChartSeries("card", Look(charts.GREY)),
+        ChartSeries("outlier", Look(charts.VERMILION, "s")),
     )
     for card in fleet.cards:
         if card.energy_pct is not None:
@@ -88,7 +86,7 @@ def _cards(fleet: Fleet, view: View) -> Drawn | None:
     if not usual.dots and not outlying.dots:
         return None
     titles = "Time against the median card (%)", "Energy against the median card (%)"
-    return Drawn(_scatter([usual, outlying], *titles, view), "How the cards differ", ["At the baseline."])
+    return Drawn(_scatter([usual, outlying], *titles), "How the cards differ", ["At the baseline."])
 
 
 def _drift_notes(recommendation: Recommendation | None) -> list[str]:
@@ -98,10 +96,10 @@ def _drift_notes(recommendation: Recommendation | None) -> list[str]:
     return [f"{text} ± {drift.half_width_pct:.2f}." if drift.half_width_pct else f"{text}."]
 
 
-def _runs_in_order(subject: Subject, view: View) -> Drawn | None:
+def _runs_in_order(subject: Subject) -> Drawn | None:
     order = {run.id: place for place, run in enumerate(subject.results.attempts, 1)}
     others, baseline = (
-        ChartSeries("other settings", Look(charts.GREY, "circle")),
+        ChartSeries("other settings", Look(charts.GREY)),
         ChartSeries("baseline", charts.BASELINE_LOOK),
     )
     for summary in subject.places:
@@ -117,7 +115,7 @@ def _runs_in_order(subject: Subject, view: View) -> Drawn | None:
     if (stride := math.ceil(len(others.dots) / MOST_RUNS)) > 1:
         others.dots = others.dots[::stride]
         notes.append(f"Of the other settings' runs, one in {stride} is drawn.")
-    drawing = _scatter([others, baseline], "Run, in order", "Energy off its point's mean (%)", view)
+    drawing = _scatter([others, baseline], "Run, in order", "Energy off its point's mean (%)")
     return Drawn(drawing, "Run-to-run variation", notes)
 
 
@@ -178,7 +176,7 @@ class Catalogue:
     def _traces(self) -> Iterator[ChartOffer]:
         asked_for = list(map(self._trace_of, dict.fromkeys(self._view.run_ids)))
         usual = [trace for subject in self._subjects for trace in _answer_and_baseline(subject)]
-        together = Traces(asked_for or usual, self._view.style)
+        together = Traces(asked_for or usual, self._subjects)
         alone = [
             ChartOffer(f"trace-{trace.role or f'run-{trace.run.id}'}", TRACES, partial(together.one, trace))
             for trace in together.traces
@@ -190,9 +188,9 @@ class Catalogue:
 
     def _noise(self) -> Iterator[ChartOffer]:
         if self._lone and self._fleet and len(self._lone.results.sweeps) > 1:
-            yield ChartOffer("cards", NOISE, partial(_cards, self._fleet, self._view))
+            yield ChartOffer("cards", NOISE, partial(_cards, self._fleet))
         if self._lone and len(self._lone.results.sweeps) == 1:
-            yield ChartOffer("variation", NOISE, partial(_runs_in_order, self._lone, self._view))
+            yield ChartOffer("variation", NOISE, partial(_runs_in_order, self._lone))
         yield from self._curves(variation=True)
 
     @cached_property
@@ -223,9 +221,7 @@ class Catalogue:
             warning = f"Simulated: {'; '.join(simulated)}"
         sources = [subject.title for subject in self._subjects if self._lone or subject.title not in subject.label]
         notes = list(filter(None, [*dict.fromkeys(sources), " ".join([*drawn.notes, *self._pooling_notes(offer)])]))
-        return charts.chart_of(
-            name, offer.section, drawn.drawing, Caption(drawn.title, notes, warning), self._view.style
-        )
+        return Chart(name, offer.section, drawn._replace(notes=notes), self._view.style, warning)
 
     def usual(self) -> Iterator[Chart]:
         """Each is drawn as it is taken."""
@@ -239,21 +235,19 @@ class Catalogue:
         raise InputError(f"--chart: {whose} no chart {name!r}. {suggest(name, known)}")
 
 
-class Gallery:
+class Gallery(NamedTuple):
     """A sweep's or a study's usual charts."""
 
-    def __init__(self, results: Results, recommendation: Recommendation | None, fleet: Fleet | None = None) -> None:
-        self._results = results
-        self._recommendation = recommendation
-        self._fleet = fleet
+    results: Results
+    recommendation: Recommendation | None
+    fleet: Fleet | None = None
 
-    def subject(self, label: str) -> Subject:
-        return Subject(label, self._results, self._recommendation, PointFilter())
-
-    def draw(self, style: Style = PLAIN) -> list[Chart]:
-        return list(Catalogue([self.subject(self._results.sweep.name)], View(style=style), self._fleet).usual())
+    def draw(self, style: Style = PLAIN, most: int | None = None) -> list[Chart]:
+        subject = Subject(self.results.sweep.name, self.results, self.recommendation, PointFilter())
+        return list(itertools.islice(Catalogue([subject], View(style=style), self.fleet).usual(), most))
 
 
-def comparison_charts(labelled: Sequence[tuple[str, Gallery]], style: Style = PLAIN) -> list[Chart]:
+def comparison_charts(galleries: Sequence[Gallery], style: Style = PLAIN) -> list[Chart]:
     """The sweeps on shared charts, at the same values of whatever is not on the axis."""
-    return list(Catalogue([gallery.subject(label) for label, gallery in labelled], View(style=style)).usual())
+    subjects = subjects_of([one.results for one in galleries], [one.recommendation for one in galleries])
+    return list(Catalogue(subjects, View(style=style)).usual())

@@ -1,12 +1,10 @@
 """One HTML file that needs no network."""
 
 import json
-import warnings
+import time
 from collections.abc import Sequence
-from datetime import UTC, datetime
 
 import jinja2
-from markupsafe import Markup
 
 from orchestrator.answers.answer import Answer, Recommendation, gpus_of
 from orchestrator.answers.caveats import ORIGINS
@@ -15,8 +13,7 @@ from orchestrator.answers.fleet import Fleet
 from orchestrator.answers.goal import goal_text
 from orchestrator.answers.quantities import ENERGY
 from orchestrator.answers.summary import typical_spread
-from orchestrator.errors import SweepctlWarning
-from orchestrator.report import rendering, study_tables, tables
+from orchestrator.report import study_tables, tables
 from orchestrator.report.charts import Chart
 from orchestrator.report.tables import Table
 from orchestrator.results.loaded import Results
@@ -27,13 +24,13 @@ MOST_TABLE_ROWS = 2000
 MOST_STATISTICS = 40
 
 
-def _vega_library() -> Markup:
-    return Markup(rendering.vega_library().replace("</script", "<\\/script"))
+def moment_text(at: float) -> str:
+    """In the node's time zone, as on the live page."""
+    return time.strftime("%F %H:%M %Z", time.localtime(at))
 
 
-def render(template: str, **values: object) -> str:
-    if values.get("charts") and (reason := rendering.obstacle()):
-        warnings.warn(f"The page has its answer and tables, but no charts. {reason}", SweepctlWarning, stacklevel=2)
+def render(template: str, charts: Sequence[Chart], **values: object) -> str:
+    values["charts"] = [chart.inline() for chart in charts]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("orchestrator.report"),
         autoescape=True,
@@ -42,8 +39,7 @@ def render(template: str, **values: object) -> str:
         keep_trailing_newline=True,
     )
     environment.filters.update(cell_text=cell_text, percent_text=percent_text)
-    environment.globals.update(most_table_rows=MOST_TABLE_ROWS, vega_library=_vega_library, obstacle=rendering.obstacle)
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.globals.update(most_table_rows=MOST_TABLE_ROWS)
     return environment.get_template(template).render(values)
 
 
@@ -83,7 +79,7 @@ def report_page(
         gpus=gpus_of(results.sweeps),
         runs=sum(one.runs_done for one in results.sweeps),
         states=", ".join(dict.fromkeys(one.state for one in results.sweeps)),
-        created=f"{datetime.fromtimestamp(sweep.created_at, UTC):%Y-%m-%d %H:%M} UTC",
+        created=moment_text(sweep.created_at),
         banner=banner,
         goal=recommendation and goal_text(recommendation.goal),
         found=recommendation and recommendation.found,

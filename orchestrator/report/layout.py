@@ -1,226 +1,328 @@
-"""Panels, a legend, a title and notes, set out as one Vega-Lite chart. Lengths are in points."""
+"""Where a chart's title, notes, panels, ticks and legend go. Lengths are in points, from the top left corner.
 
+Matplotlib's own layout draws a figure twice, and cannot wrap a title or a legend to the figure's width.
+"""
+
+import functools
+import itertools
 import math
-import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
-from orchestrator.errors import InputError
-from orchestrator.records import Json
-from orchestrator.report import rendering
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import text_to_path
+from matplotlib.ticker import LogLocator, MaxNLocator
 
-INK, SOFT_INK, GRID = "#222222", "#5B6270", "#ECEEF1"
-SANS = "Helvetica, Arial, Liberation Sans, sans-serif"
-SCREEN_FONT_PT, PAPER_FONT_PT = 11, 8
-LONE_PANEL_PT = 440, 250
+from orchestrator.errors import InputError
+from orchestrator.report.charts import BASELINE_LOOK, BLACK, GREY, PHASE_COLOURS, Axis, Chart, Look, Panel
+
 SMALL_PANEL_PT = 270, 170
 SMALLEST_PANEL_PT = 30
 MOST_COLUMNS = 3
-FITTING_ROUNDS = 3
+SLANT = math.radians(30)
+LONGEST_LABEL = 40
 # In font sizes.
-CHARACTER_WIDTH = 0.53
+TITLE_SIZE, AXIS_TITLE_SIZE = 1.25, 1.1
 LINE_HEIGHT = 1.3
 SYMBOL_WIDTH = 2.2
-Y_AXIS_WIDTH = 3.5
-TICK_GAPS = {"x": 5.5, "y": 2.6}
+TICK_LENGTH, TICK_PAD = 0.4, 0.3
+TICK_GAPS = {"x": 5.0, "y": 2.2}
+COLOUR_BAR_WIDTH = 7.5
 
 
-@dataclass(frozen=True)
-class Style:
-    size_pt: tuple[float, float] | None = None
-    """Of the whole figure."""
-    panel_pt: tuple[float, float] = LONE_PANEL_PT
-    """Of the plotted area of a chart with one panel, where the figure's size is not given."""
-    font: str = SANS
-    font_pt: float | None = None
-    columns: int | None = None
-    title: str | None = None
-    """In place of the chart's own. An empty one leaves it out."""
-    notes: bool = True
-    x_label: str | None = None
-    y_label: str | None = None
-
-    @property
-    def text_pt(self) -> float:
-        return self.font_pt or (PAPER_FONT_PT if self.size_pt else SCREEN_FONT_PT)
+class Symbol(Enum):
+    LINE = auto()
+    DOT = auto()
+    HOLLOW = auto()
+    RING = auto()
+    DIAMOND = auto()
+    DASHES = auto()
+    LIMIT = auto()
+    SWATCH = auto()
+    BAR = auto()
 
 
 class Key(NamedTuple):
-    """An entry of the legend, with the marks that make its symbol."""
+    """An entry of the legend."""
 
     text: str
-    marks: Sequence[Json]
+    symbols: tuple[Symbol, ...]
+    look: Look = Look(BLACK)
 
 
-class Panel(NamedTuple):
-    title: str
-    layers: list[Json]
-    x: Json
-    """The type, scale and axis that every layer's x gets."""
-    y: Json
-
-
-PLAIN = Style()
-
-
-@dataclass
-class Drawing:
-    panels: list[Panel]
-    x_title: str
-    y_title: str
-    legend: list[Key] = field(default_factory=list)
-    wide: bool = True
-    """Whether several panels take more room than one."""
-
-
-class Caption(NamedTuple):
-    title: str
-    notes: Sequence[str]
-    warning: str = ""
-    """What a figure must say even without its title and notes."""
-
-
-def configuration(style: Style) -> Json:
-    size = style.text_pt
-    lettering = {"labelFontSize": size, "titleFontSize": size * 1.1, "titleFontWeight": 400}
-    lines = {"gridColor": GRID, "domainColor": SOFT_INK, "tickColor": SOFT_INK, "tickSize": size * 0.4}
-    widths = dict.fromkeys(("gridWidth", "domainWidth", "tickWidth"), size / 12)
-    return {
-        "font": style.font,
-        "background": "white",
-        "title": {"anchor": "start", "fontSize": size * 1.25, "subtitleFontSize": size, "subtitleColor": SOFT_INK},
-        "axis": lettering
-        | lines
-        | widths
-        | {"labelSeparation": size / 2, "labelFlush": False, "titlePadding": size / 3},
-        "axisY": {"labelFlush": True},  # a label above its axis would push one panel's title out of line
-        "legend": lettering | {"orient": "bottom", "symbolOpacity": 1},
-        "view": {"stroke": None},
-    }
-
-
-def _lines(text: str, width_pt: float, font_pt: float) -> list[str]:
-    return textwrap.wrap(text, max(8, int(width_pt / (CHARACTER_WIDTH * font_pt))), break_on_hyphens=False)
-
-
-def _legend(keys: Sequence[Key], width_pt: float, font_pt: float) -> Json:
-    """Vega's own legend cuts long names and long lists short. This one wraps both."""
-    layers = []
-    x = y = 0.0
-    symbol_pt, line_pt = SYMBOL_WIDTH * font_pt, LINE_HEIGHT * font_pt
-    for key in keys:
-        lines = _lines(key.text, width_pt - symbol_pt, font_pt) or [""]
-        needed_pt = symbol_pt + max(map(len, lines)) * CHARACTER_WIDTH * font_pt
-        if x and x + needed_pt > width_pt:
-            x, y = 0, y + line_pt
-        middle = y + line_pt / 2
-        left, right = x, x + symbol_pt - font_pt / 2
-        for mark in key.marks:
-            across = {"x": left, "x2": right} if mark["type"] == "rule" else {"x": (left + right) / 2}
-            at = {channel: {"value": value} for channel, value in (across | {"y": middle}).items()}
-            layers.append({"mark": mark, "encoding": at})
-        text = {"type": "text", "align": "left", "fontSize": font_pt, "lineHeight": line_pt, "lineBreak": "\n"}
-        # As data, since Vega would read a mark's own text for expressions.
-        words: Json = {"data": {"values": [{"text": "\n".join(lines)}]}, "encoding": {"text": {"field": "text"}}}
-        layers.append({"mark": text | {"x": x + symbol_pt, "y": middle}, **words})
-        x, y = (width_pt if lines[1:] else x + needed_pt + LINE_HEIGHT * font_pt), y + (len(lines) - 1) * line_pt
-    return {"data": {"values": [{}]}, "layer": layers, "width": 1, "height": math.ceil(y + line_pt)}
-
-
-def _panel(panel: Panel, titles: dict[str, str | None], size_pt: tuple[float, float], font_pt: float) -> Json:
-    axes: dict[str, Json] = {}
-    for channel, axis, length_pt in (("x", panel.x, size_pt[0]), ("y", panel.y, size_pt[1])):
-        ticks: Json = {"tickCount": max(3, round(length_pt / font_pt / TICK_GAPS[channel]))}
-        title = _lines(titles[channel] or "", length_pt + 3 * font_pt, font_pt) or None
-        axes[channel] = {**axis, "axis": {**ticks, "title": title, **axis.get("axis", {})}}
-    layers = []
-    for layer in panel.layers:
-        encoding = {
-            channel: axes.get(channel, {}) | own if "field" in own else own
-            for channel, own in layer["encoding"].items()
-        }
-        layers.append(layer | {"encoding": encoding})
-    spec: Json = {"layer": layers, "width": size_pt[0], "height": size_pt[1]}
-    if panel.title:
-        lettering = {"fontSize": font_pt, "anchor": "middle", "frame": "group", "offset": font_pt / 3}
-        spec["title"] = {"text": _lines(panel.title, size_pt[0], font_pt), **lettering}
-    return spec
-
-
-def _columns(drawing: Drawing, style: Style) -> int:
-    count = len(drawing.panels)
-    return min(count, style.columns or math.ceil(count / math.ceil(count / MOST_COLUMNS)))
-
-
-def _heading(caption: Caption, style: Style, width_pt: float) -> Json:
-    font_pt = style.text_pt
-    title = _lines(caption.title if style.title is None else style.title, width_pt, 1.35 * font_pt)
-    notes = [
-        line
-        for note in (caption.notes if style.notes else [caption.warning])
-        for line in _lines(note, width_pt, font_pt)
+def keys_of(panels: Sequence[Panel]) -> list[Key]:
+    """For every line that has a name, and for each kind of mark in use."""
+    series = [(one, one.has_line and not panel.x.categories) for panel in panels for one in panel.series]
+    traces, rules = ([one for panel in panels for one in getattr(panel, name)] for name in ("traces", "rules"))
+    dots = [dot for one, _ in series for dot in one.dots] + [cell.dot for panel in panels for cell in panel.cells]
+    keys = [
+        Key(one.name, (Symbol.LINE, Symbol.DOT) if has_line else (Symbol.DOT,), one.look)
+        for one, has_line in series
+        if one.name and one.look != BASELINE_LOOK
     ]
-    if title:
-        return {"title": {"text": title, "offset": font_pt} | ({"subtitle": notes} if notes else {})}
-    if notes:
-        plain = {"fontSize": font_pt, "fontWeight": 400, "color": SOFT_INK}
-        return {"title": {"text": notes, "offset": font_pt / 2, **plain}}
-    return {}
-
-
-def _assembled(drawing: Drawing, caption: Caption, style: Style, panel_pt: tuple[float, float]) -> Json:
-    font_pt, columns = style.text_pt, _columns(drawing, style)
-    width_pt = style.size_pt[0] - font_pt if style.size_pt else columns * (panel_pt[0] + Y_AXIS_WIDTH * font_pt)
-    x_title = drawing.x_title if style.x_label is None else style.x_label
-    y_title = drawing.y_title if style.y_label is None else style.y_label
-    panels = []
-    for place, panel in enumerate(drawing.panels):
-        lowest, first = place + columns >= len(drawing.panels), place % columns == 0
-        titles = {"x": x_title if lowest else None, "y": y_title if first else None}
-        shared = not first and panel.y == drawing.panels[place - 1].y
-        unlabelled = panel._replace(y=panel.y | {"axis": {"labels": False}})
-        panels.append(_panel(unlabelled if shared else panel, titles, panel_pt, font_pt))
-    parts = [{"concat": panels, "columns": columns, "spacing": font_pt, "align": "each"}]
-    if drawing.legend:
-        parts.append(_legend(drawing.legend, width_pt - Y_AXIS_WIDTH * font_pt, font_pt))
-    return {
-        **_heading(caption, style, width_pt),
-        "vconcat": parts,
-        "spacing": font_pt / 2,
-        "padding": 2 if style.size_pt else 8,
-        "config": configuration(style),
+    keys += [Key(trace.name, (Symbol.LINE,), trace.look) for trace in traces if trace.name]
+    baseline = {
+        Symbol.DASHES: any(not rule.is_limit for rule in rules),
+        Symbol.LINE: any(one.look == BASELINE_LOOK and has_line for one, has_line in series),
+        Symbol.DIAMOND: any(dot.baseline for one, _ in series for dot in one.dots),
     }
+    if symbols := tuple(symbol for symbol, is_used in baseline.items() if is_used):
+        keys.append(Key("baseline", symbols))
+    keys += [Key("best", (Symbol.RING,))] * any(dot.winner for dot in dots)
+    keys += [Key(rule.label, (Symbol.LIMIT,)) for rule in rules if rule.is_limit]
+    keys += [Key("breaks a limit", (Symbol.HOLLOW,))] * any(dot.breaks_limit for dot in dots)
+    keys += [Key("as requested", (Symbol.DASHES,), Look(GREY))] * any(panel.has_diagonal for panel in panels)
+    phases = {band.phase for panel in panels for band in panel.bands if band.end_s > band.start_s}
+    keys += [Key(name, (Symbol.SWATCH,), Look(colour)) for name, colour in PHASE_COLOURS.items() if name in phases]
+    keys += [Key("measured", (Symbol.BAR,))] * any(panel.window_s is not None for panel in panels)
+    return list(dict.fromkeys(keys))
 
 
-def _fitted(drawing: Drawing, caption: Caption, style: Style, size_pt: tuple[float, float]) -> Json:
-    """Vega sizes the panels and not the figure, so the figure is measured and the panels take up the difference."""
-    columns = _columns(drawing, style)
-    rows = math.ceil(len(drawing.panels) / columns)
-    width_pt, height_pt = size_pt[0] // columns, size_pt[1] // rows
-    for round_ in range(2 * FITTING_ROUNDS):
-        spec = _assembled(drawing, caption, style, (width_pt, height_pt))
-        across_pt, down_pt = (wanted - got for wanted, got in zip(size_pt, rendering.size_pt(spec), strict=True))
-        snug = across_pt < columns and down_pt < rows
-        if across_pt >= 0 and down_pt >= 0 and (snug or round_ >= FITTING_ROUNDS):
-            edge = spec["padding"]
-            return spec | {"padding": {"left": edge, "top": edge, "right": edge + across_pt, "bottom": edge + down_pt}}
-        if round_ >= FITTING_ROUNDS:  # a label that wraps at one size and not at the next must not go on for ever
-            across_pt, down_pt = min(across_pt, 0), min(down_pt, 0)
-        width_pt, height_pt = width_pt + across_pt // columns, height_pt + down_pt // rows
-        if min(width_pt, height_pt) < SMALLEST_PANEL_PT:
-            break
-    raise InputError(
-        f"--size leaves no room for the chart {caption.title!r}. Make it larger, lower --font-size, choose fewer lines "
-        "with --where, or add --no-title and --no-notes."
-    )
+def printable(text: str) -> str:
+    """No font has control codes, and XML refuses them."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
-def spec_of(drawing: Drawing, caption: Caption, style: Style) -> Json:
-    if style.size_pt:
-        return _fitted(drawing, caption, style, style.size_pt)
-    if len(drawing.panels) > 1 and drawing.wide:
-        return _assembled(drawing, caption, style, SMALL_PANEL_PT)
-    columns = _columns(drawing, style)
-    width_pt = (style.panel_pt[0] - (columns - 1) * Y_AXIS_WIDTH * style.text_pt) / columns
-    return _assembled(drawing, caption, style, (width_pt, style.panel_pt[1]))
+@functools.lru_cache(4096)
+def _width(text: str, font: tuple[str, ...], is_bold: bool) -> float:
+    """In font sizes."""
+    properties = FontProperties(family=list(font), size=10, weight="bold" if is_bold else "normal")
+    return float(text_to_path.get_text_width_height_descent(text, properties, ismath=False)[0]) / 10
+
+
+class Lettering(NamedTuple):
+    font: tuple[str, ...]
+    size_pt: float
+    is_bold: bool = False
+
+    @property
+    def line_pt(self) -> float:
+        return LINE_HEIGHT * self.size_pt
+
+    def width_pt(self, text: str) -> float:
+        return self.size_pt * _width(text, self.font, self.is_bold)
+
+    def wrapped(self, text: str, width_pt: float) -> list[str]:
+        lines: list[str] = []
+        for word in printable(text).split():
+            if lines and self.width_pt(f"{lines[-1]} {word}") <= width_pt:
+                lines[-1] += f" {word}"
+                continue
+            parts = math.ceil(self.width_pt(word) / max(width_pt, 1))
+            letters = max(4, math.ceil(len(word) / max(parts, 1)))
+            lines += [word[first : first + letters] for first in range(0, len(word), letters)]
+        return lines
+
+
+class Ticks(NamedTuple):
+    limits: tuple[float, float]
+    at: Sequence[float]
+    labels: Sequence[str]
+    is_slanted: bool = False
+
+
+def _numbers_text(values: Sequence[float]) -> list[str]:
+    """All with the same decimals, where that is short."""
+    if all(not value or 1e-4 <= abs(value) < 1e9 for value in values):
+        decimals = next((n for n in range(10) if all(abs(round(v, n) - v) <= 1e-9 * abs(v) for v in values)), 10)
+        return [f"{value:z,.{decimals}f}".replace("-", "\N{MINUS SIGN}") for value in values]
+    return [f"{value:.6g}" for value in values]
+
+
+def _category_ticks(axis: Axis, length_pt: float, channel: str, text: Lettering) -> Ticks:
+    labels = [printable(one if len(one) <= LONGEST_LABEL else f"{one[:LONGEST_LABEL]}…") for one in axis.categories]
+    step_pt, widest_pt = length_pt / max(1, len(labels)), max(map(text.width_pt, labels), default=0.0)
+    is_slanted = channel == "x" and axis.padded and widest_pt + text.size_pt / 2 > step_pt
+    needed_pt = text.line_pt if channel == "y" else 2 * text.size_pt if is_slanted else widest_pt + text.size_pt / 2
+    stride = max(1, math.ceil(needed_pt / step_pt))
+    return Ticks((-0.5, len(labels) - 0.5), range(len(labels))[::stride], labels[::stride], is_slanted)
+
+
+def ticks_of(axis: Axis, length_pt: float, channel: str, text: Lettering) -> Ticks:
+    if axis.categories:
+        return _category_ticks(axis, length_pt, channel, text)
+    low, high = (math.log(end) if axis.is_log else end for end in (axis.low, axis.high))
+    margin = (high - low) * text.size_pt / max(length_pt - 2 * text.size_pt, text.size_pt) * axis.padded
+    limits = (math.exp(low - margin), math.exp(high + margin)) if axis.is_log else (low - margin, high + margin)
+    count = max(3, round(length_pt / text.size_pt / TICK_GAPS[channel]))
+    if axis.ticks:
+        at, labels = list(map(float, axis.ticks)), list(map(str, axis.ticks))
+    else:
+        locator: LogLocator | MaxNLocator = MaxNLocator(count + 1, steps=[1, 2, 5, 10], min_n_ticks=3)
+        if axis.is_log:
+            locator = LogLocator(subs=(1, 2, 5) if 3 * (high - low) / math.log(10) <= count + 2 else (1,), numticks=99)
+        at = [float(f"{one:.12g}") for one in locator.tick_values(*limits) if limits[0] <= one <= limits[1]]
+        at = [0.0 if not axis.is_log and abs(one) < 1e-9 * (high - low) else one for one in at]
+        labels = [_numbers_text([one])[0] for one in at] if axis.is_log else _numbers_text(at)
+    kept, free_pt = [], -math.inf
+    for value, label in zip(at, labels, strict=True):
+        place_pt = length_pt * ((math.log(value) if axis.is_log else value) - low + margin) / (high - low + 2 * margin)
+        half_pt = (text.width_pt(label) + text.size_pt / 2 if channel == "x" else text.line_pt) / 2
+        if place_pt - half_pt >= free_pt:
+            kept.append((value, label))
+            free_pt = place_pt + half_pt
+    return Ticks(limits, [value for value, _ in kept], [label for _, label in kept])
+
+
+class Words(NamedTuple):
+    """One line of text. Its place is the middle of its height."""
+
+    text: str
+    x_pt: float
+    y_pt: float
+    lettering: Lettering
+    align: str = "left"
+    is_soft: bool = False
+    is_upright: bool = False
+    """Whether it runs upwards."""
+
+
+class PlacedPanel(NamedTuple):
+    panel: Panel
+    left_pt: float
+    top_pt: float
+    x: Ticks
+    y: Ticks
+
+
+class Layout:
+    def __init__(self, chart: Chart, font: tuple[str, ...]) -> None:
+        style, panels = chart.style, chart.drawn.panels
+        self._chart, size_pt = chart, style.text_pt
+        self.text, self._axis_title = Lettering(font, size_pt), Lettering(font, AXIS_TITLE_SIZE * size_pt)
+        self._edge_pt = 2 if style.size_pt else 8
+        columns = min(len(panels), style.columns or math.ceil(len(panels) / math.ceil(len(panels) / MOST_COLUMNS)))
+        self._rows = [panels[first : first + columns] for first in range(0, len(panels), columns)]
+        self.words: list[Words] = []
+        self.panels: list[PlacedPanel] = []
+        self.keys: list[tuple[Key, float, float]] = []
+        """Each with the left end and the middle height of its symbol."""
+        self.size_pt = self.panel_pt = (0.0, 0.0)
+        if style.size_pt:
+            self._fit(style.size_pt, columns)
+        elif chart.wide:
+            self._place(SMALL_PANEL_PT)
+        else:
+            self._place(((style.panel_pt[0] - (columns - 1) * size_pt) / columns, style.panel_pt[1]))
+
+    def _fit(self, size_pt: tuple[float, float], columns: int) -> None:
+        """What surrounds the panels depends a little on their size, so they take up the difference a few times."""
+        counts = columns, len(self._rows)
+        width_pt, height_pt = (side_pt / count for side_pt, count in zip(size_pt, counts, strict=True))
+        for round_ in range(8):
+            self._place((width_pt, height_pt), size_pt[0])
+            spare_pt = [wanted - got for wanted, got in zip(size_pt, self.size_pt, strict=True)]
+            if min(spare_pt) > -0.01 and (max(spare_pt) < 1 or round_ > 3):
+                self.size_pt = size_pt
+                return
+            if round_ > 3:  # a label that wraps at one size and not at the next must not go on for ever
+                spare_pt = [min(one_pt, 0.0) for one_pt in spare_pt]
+            width_pt, height_pt = width_pt + spare_pt[0] / counts[0], height_pt + spare_pt[1] / counts[1]
+            if min(width_pt, height_pt) < SMALLEST_PANEL_PT:
+                break
+        raise InputError(
+            f"--size leaves no room for the chart {self._chart.drawn.title!r}. Make it larger, lower --font-size, "
+            "choose fewer lines with --where, or add --no-title and --no-notes."
+        )
+
+    def _write(self, lines: Sequence[str], x_pt: float, top_pt: float, lettering: Lettering, align: str) -> float:
+        """Returns where the next line would begin."""
+        for place, line in enumerate(lines):
+            self.words.append(Words(line, x_pt, top_pt + (place + 0.5) * lettering.line_pt, lettering, align))
+        return top_pt + len(lines) * lettering.line_pt
+
+    def _heading(self, width_pt: float) -> float:
+        chart, text, left_pt = self._chart, self.text, self._edge_pt
+        bold = Lettering(text.font, TITLE_SIZE * text.size_pt, is_bold=True)
+        title = chart.drawn.title if chart.style.title is None else chart.style.title
+        top_pt = self._write(bold.wrapped(title, width_pt), left_pt, self._edge_pt, bold, "left")
+        for note in chart.notes if chart.style.notes else [chart.warning]:
+            for line in text.wrapped(note, width_pt):
+                self.words.append(Words(line, left_pt, top_pt + text.line_pt / 2, text, is_soft=True))
+                top_pt += text.line_pt
+        return top_pt + text.size_pt / 2
+
+    def _y_titles(self, row: Sequence[Panel], height_pt: float) -> list[list[str]]:
+        own = self._chart.style.y_label
+        titles = [panel.y_title if own is None else own for panel in row]
+        return [
+            self._axis_title.wrapped(title, height_pt + 2 * self.text.size_pt) if title != before else []
+            for before, title in itertools.pairwise(["", *titles])
+        ]
+
+    def _y_ticks(self, row: Sequence[Panel], height_pt: float) -> list[Ticks]:
+        """A panel that has its neighbour's scale does without its own labels."""
+        each = [ticks_of(panel.y, height_pt, "y", self.text) for panel in row]
+        for place, (before, panel) in enumerate(itertools.pairwise(row), 1):
+            if (panel.y, panel.y_title) == (before.y, before.y_title):
+                each[place] = each[place]._replace(labels=[""] * len(each[place].at))
+        return each
+
+    def _place(self, panel_pt: tuple[float, float], figure_width_pt: float | None = None) -> None:
+        self.words, self.panels, self.keys, self.panel_pt = [], [], [], panel_pt
+        text, (width_pt, height_pt) = self.text, panel_pt
+        tick_pt = (TICK_LENGTH + TICK_PAD) * text.size_pt
+        y_ticks = [self._y_ticks(row, height_pt) for row in self._rows]
+        y_titles = [self._y_titles(row, height_pt) for row in self._rows]
+        lefts_pt, right_pt = [], float(self._edge_pt)
+        for column in range(len(self._rows[0])):
+            having = [place for place, row in enumerate(self._rows) if column < len(row)]
+            labels_pt = max(
+                (text.width_pt(one) for place in having for one in y_ticks[place][column].labels), default=0
+            )
+            titles_pt = max(len(y_titles[place][column]) for place in having) * self._axis_title.line_pt
+            lefts_pt.append((right_pt, right_pt + titles_pt + text.size_pt / 4 + labels_pt + tick_pt))
+            has_bar = any(self._rows[place][column].cells for place in having)
+            right_pt = lefts_pt[-1][1] + width_pt + text.size_pt * (COLOUR_BAR_WIDTH if has_bar else 1)
+        whole_pt = figure_width_pt or right_pt + self._edge_pt
+        top_pt = self._heading(whole_pt - 2 * self._edge_pt)
+        for place, row in enumerate(self._rows):
+            top_pt = self._place_row(place, lefts_pt[: len(row)], top_pt, y_ticks[place], y_titles[place])
+        top_pt = self._legend(lefts_pt[0][1] - text.size_pt, whole_pt - self._edge_pt, top_pt)
+        self.size_pt = right_pt + self._edge_pt, top_pt + self._edge_pt
+
+    def _place_row(
+        self,
+        place: int,
+        lefts_pt: list[tuple[float, float]],
+        top_pt: float,
+        y_ticks: list[Ticks],
+        y_titles: list[list[str]],
+    ) -> float:
+        row, text, (width_pt, height_pt) = self._rows[place], self.text, self.panel_pt
+        below, own_title = self._rows[place + 1] if self._rows[place + 1 :] else [], self._chart.style.x_label
+        bold = text._replace(is_bold=True)
+        titles = [bold.wrapped(panel.title, width_pt) for panel in row]
+        bottom_pt = panel_top_pt = top_pt + max(map(len, titles)) * bold.line_pt + text.size_pt / 4
+        for column, (panel, (edge_pt, left_pt)) in enumerate(zip(row, lefts_pt, strict=True)):
+            middle_pt, x_ticks = left_pt + width_pt / 2, ticks_of(panel.x, width_pt, "x", text)
+            self.panels.append(PlacedPanel(panel, left_pt, panel_top_pt, x_ticks, y_ticks[column]))
+            self._write(titles[column], middle_pt, top_pt, bold, "center")
+            for number, line in enumerate(y_titles[column]):
+                x_pt = edge_pt + (number + 0.5) * self._axis_title.line_pt
+                self.words.append(
+                    Words(line, x_pt, panel_top_pt + height_pt / 2, self._axis_title, "center", False, True)
+                )
+            slant_pt = max(map(text.width_pt, x_ticks.labels)) * math.sin(SLANT) if x_ticks.is_slanted else 0.0
+            end_pt = panel_top_pt + height_pt + (TICK_LENGTH + TICK_PAD) * text.size_pt + 1.1 * text.size_pt + slant_pt
+            if column >= len(below) or below[column].x_title != panel.x_title:
+                lines = self._axis_title.wrapped(
+                    panel.x_title if own_title is None else own_title, width_pt + text.size_pt
+                )
+                end_pt = self._write(lines, middle_pt, end_pt, self._axis_title, "center")
+            bottom_pt = max(bottom_pt, end_pt)
+        return bottom_pt + text.size_pt / 3
+
+    def _legend(self, left_pt: float, right_pt: float, top_pt: float) -> float:
+        text, x_pt, bottom_pt = self.text, left_pt, top_pt
+        symbol_pt = SYMBOL_WIDTH * text.size_pt
+        for key in keys_of(self._chart.drawn.panels):
+            lines = text.wrapped(key.text, right_pt - left_pt - symbol_pt) or [""]
+            needed_pt = symbol_pt + max(map(text.width_pt, lines))
+            if x_pt > left_pt and x_pt + needed_pt > right_pt:
+                x_pt, top_pt = left_pt, bottom_pt
+            self.keys.append((key, x_pt, top_pt + text.line_pt / 2))
+            bottom_pt = max(bottom_pt, self._write(lines, x_pt + symbol_pt, top_pt, text, "left"))
+            x_pt += needed_pt + text.size_pt
+        return bottom_pt

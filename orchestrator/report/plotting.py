@@ -8,18 +8,14 @@ from pathlib import Path
 
 from orchestrator.errors import InputError, SweepctlError, SweepctlWarning, suggest
 from orchestrator.report import rendering
-from orchestrator.report.charts import Chart
+from orchestrator.report.charts import SANS, Chart
 from orchestrator.report.gallery import Catalogue
-from orchestrator.report.layout import SANS
 from orchestrator.report.reading import fleet_in
 from orchestrator.report.subject import BY_SWEEP, NO_PANELS, Subject, View
 
 POINTS_IN = {"in": 72, "cm": 72 / 2.54, "mm": 72 / 25.4, "pt": 1}
 SIDES_PT = 72, 2880
-FAMILIES = {
-    "sans": SANS.removesuffix(", sans-serif"),
-    "serif": "Times New Roman, Times, Liberation Serif, Nimbus Roman, DejaVu Serif",
-}
+FAMILIES = {"sans": SANS, "serif": ("Times New Roman", "Times", "Liberation Serif", "Nimbus Roman", "DejaVu Serif")}
 SAME_FAMILY = {"helvetica": "sans", "arial": "sans", "sans-serif": "sans", "times": "serif", "times new roman": "serif"}
 
 
@@ -38,19 +34,19 @@ def size_pt(text: str) -> tuple[float, float]:
     return width_pt, height_pt
 
 
-def font_families(name: str | None) -> str:
+def font_families(name: str | None) -> tuple[str, ...]:
     """A font and those that can stand in for it. It warns if this machine has none of them."""
     if name is None:
         return SANS
     if not re.fullmatch(r"[^\W\d_][\w -]{0,80}", name):
         raise InputError(f"--font: {name[:60]!r} is not a font's name. Give serif, sans, or a name from `fc-list`.")
-    families = FAMILIES.get(SAME_FAMILY.get(name.lower(), name.lower()), f'"{name}"')
-    if not rendering.has_font(families):
+    families = FAMILIES.get(SAME_FAMILY.get(name.lower(), name.lower()), (name,))
+    if not rendering.installed(families):
         remedy = "`fc-list : family` lists those that are."
         warnings.warn(
             f"The font {name!r} is not installed, so another is used. {remedy}", SweepctlWarning, stacklevel=2
         )
-    return f"{families}, {SANS}"
+    return (*families, *SANS)
 
 
 def catalogue_of(subjects: Sequence[Subject], view: View | None = None) -> Catalogue:

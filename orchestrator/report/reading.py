@@ -70,8 +70,7 @@ def report_page(results: Results, recommendation: Recommendation | None) -> str:
 def comparison_page(comparison: Comparison, results: Sequence[Results]) -> str:
     from orchestrator.report import gallery, html
 
-    labelled = [
-        (entry.label, gallery.Gallery(one, entry.recommendation))
-        for entry, one in zip(comparison.entries, results, strict=True)
+    galleries = [
+        gallery.Gallery(one, entry.recommendation) for entry, one in zip(comparison.entries, results, strict=True)
     ]
-    return html.comparison_page(comparison, gallery.comparison_charts(labelled))
+    return html.comparison_page(comparison, gallery.comparison_charts(galleries))

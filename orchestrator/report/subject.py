@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from orchestrator import units
 from orchestrator.answers import effects, finite
-from orchestrator.answers.answer import Recommendation, Winner, gpus_of, title_of
+from orchestrator.answers.answer import Recommendation, Winner, card_of, gpus_of, title_of
 from orchestrator.answers.contest import Contest
 from orchestrator.answers.goal import goal_of, limits_of
 from orchestrator.answers.intervals import relative_variance
@@ -20,8 +20,7 @@ from orchestrator.answers.summary import Summary, baselines, metric_names
 from orchestrator.errors import InputError, suggest
 from orchestrator.knobs import every_knob
 from orchestrator.records import Json, Params, Point, Scalar
-from orchestrator.report.charts import Dot, RuleLine
-from orchestrator.report.layout import Style
+from orchestrator.report.charts import Dot, RuleLine, Style
 from orchestrator.results.loaded import Results
 from orchestrator.spec.model import ENERGY_PER_TOKEN, Goal
 
@@ -34,7 +33,7 @@ RATES = {"gflops": "GFLOP", "gbytes_per_s": "GB", "units_per_s": None}
 """Each with what it counts; None for the job's own unit."""
 MOST_OWN_METRICS = 2
 LARGEST_DRAWN = 1e150
-"""Vega's own arithmetic overflows on larger values. The tables have them."""
+"""The arithmetic of drawing overflows on larger values. The tables have them."""
 BY_SWEEP, NO_PANELS = "sweep", "none"
 SAME_AS = {"power_w": POWER}
 BOUND = re.compile(r"\s*(\w+)\s*[<>]=?\s*(-?\d+\.?\d*(?:e[+-]?\d+)?)\s*")
@@ -343,7 +342,7 @@ def plural(unit: str) -> str:
 
 
 def _labels(opened: Sequence[Results], given: Sequence[str]) -> list[str]:
-    """Those given, or else the first of the cards, the names, the titles and the ids that tell the sweeps apart."""
+    """Those given, or else the first of the models, names, titles, cards and ids that tell the sweeps apart."""
     if given:
         if not len(given) == len(set(given)) == len(opened):
             raise InputError(f"--label: give a different one for each sweep, {len(opened)} in all, in their order.")
@@ -352,6 +351,8 @@ def _labels(opened: Sequence[Results], given: Sequence[str]) -> list[str]:
         [gpus_of(one.sweeps) for one in opened],
         [one.sweep.name for one in opened],
         [title_of(one.sweeps) for one in opened],
+        [card_of(one.sweeps) or "all cards" for one in opened],
+        [f"{one.sweep.host}, {card_of(one.sweeps) or 'all cards'}" for one in opened],
         [f"{one.sweep.name} ({one.sweep.id})" for one in opened],
     ):
         if len(set(labels)) == len(labels):

@@ -268,7 +268,7 @@ def compared(comparison: Comparison) -> Table:
 def changes(difference: Difference) -> Table:
     labelled = [*((str(point), one) for point, one in difference.points), ("mean", difference.overall)]
     rows: list[list[Cell]] = [[label, str(one.energy), str(one.time)] for label, one in labelled]
-    title = f"{difference.label}, against the first at equal settings"
+    title = f"{difference.label}, against {difference.reference} at equal settings"
     if any(one.energy.interval_pct or one.time.interval_pct for _, one in labelled):
         title += ", with 95% intervals"
     return Table(title, ["point", "change in energy", "change in time"], rows)

@@ -1,17 +1,17 @@
 """Power over time: one run with its phases, several on one scale, and their ramps close up."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from orchestrator.answers.phases import HELD_SAMPLES, Burst, find_bursts
-from orchestrator.records import Json, Run
+from orchestrator.records import Run
 from orchestrator.report import charts
-from orchestrator.report.charts import Pen, Rows
-from orchestrator.report.curves import Drawn
-from orchestrator.report.layout import Drawing, Panel, Style
+from orchestrator.report.charts import Axis, Band, Drawn, Look, Panel, Trace
 from orchestrator.report.subject import Subject, place_text
 
 MOST_SAMPLES = 1500
@@ -73,34 +73,37 @@ class TraceLine(NamedTuple):
     trace: RunTrace
     power: Power
     name: str
-    colour: str
+    look: Look
 
 
-def _rows(power: Power, label: str, colour: str) -> Rows:
-    """Thinned so that every peak and dip stays."""
+def _thinned(power: Power, name: str, look: Look, shows_samples: bool = False) -> Trace:
+    """Every peak and dip stays."""
     kept = np.arange(len(power.t_s))
     if len(kept) > MOST_SAMPLES:
         stretches = np.array_split(kept, MOST_SAMPLES // 2)
         kept = np.unique([(one[power.power_w[one].argmin()], one[power.power_w[one].argmax()]) for one in stretches])
-    pairs = zip(power.t_s[kept].tolist(), power.power_w[kept].tolist(), strict=True)
-    return [{"x": round(t_s, 4), "y": round(power_w, 1), "label": label, "colour": colour} for t_s, power_w in pairs]
+    return Trace(name, look, power.t_s[kept], power.power_w[kept], shows_samples)
 
 
 class Traces:
-    """Runs whose charts share their scales."""
+    """Runs whose charts share their scales. `subjects` are all the sweeps that are compared."""
 
-    def __init__(self, traces: Sequence[RunTrace], style: Style) -> None:
+    def __init__(self, traces: Sequence[RunTrace], subjects: Sequence[Subject]) -> None:
         self.traces = [trace for trace in traces if trace.gpus]
-        self._pen = Pen(style)
+        self._subjects = subjects
         self._every = [power for trace in self.traces for power in trace.gpus]
 
-    def _time_axis(self) -> Json:
+    def _panel(self, traces: Sequence[Trace]) -> Panel:
         ends_s = [float(power.t_s[end]) for power in self._every for end in (0, -1)]
-        return {"type": "quantitative", "scale": {"domain": [min(ends_s), max(ends_s)], "nice": False}}
-
-    def _power_axis(self) -> Json:
         peak_w = max(float(power.power_w.max()) for power in self._every)
-        return {"type": "quantitative", "scale": {"domain": [0, HEADROOM * peak_w]}}
+        x, y = charts.axis(ends_s)._replace(is_log=False, padded=False), Axis(0, HEADROOM * peak_w, padded=False)
+        return Panel(TIME_TITLE, POWER_TITLE, x, y, traces=traces)
+
+    def _looks_of(self, subject: Subject, count: int) -> list[Look]:
+        """With several sweeps, a colour means the same sweep on every chart."""
+        if len(self._subjects) == 1:
+            return charts.looks(count)
+        return list(map(charts.looks(len(self._subjects))[self._subjects.index(subject)].variant, range(count)))
 
     def _notes(self, traces: Sequence[RunTrace]) -> list[str]:
         runs = f"Run{'s' if len(traces) > 1 else ''} {', '.join(str(trace.run.id) for trace in traces)}."
@@ -124,27 +127,33 @@ class Traces:
             for gpu, power in enumerate(trace.gpus)
         ]
         baselines = [name for trace, _, name in lines if trace.run.baseline]
-        black = baselines if len(baselines) == 1 else []
-        looks = iter(charts.looks(len(lines) - len(black)))
-        return [TraceLine(*line, charts.BLACK if line[2] in black else next(looks).colour) for line in lines]
+        black = baselines if len(baselines) == len(self._subjects) == 1 else []
+        looks = {subject: iter(self._looks_of(subject, len(lines) - len(black))) for subject in self._subjects}
+        return [
+            TraceLine(trace, power, name, Look(charts.BLACK) if name in black else next(looks[trace.subject]))
+            for trace, power, name in lines
+        ]
 
     def one(self, trace: RunTrace) -> Drawn:
-        bands: Rows = []
-        for burst in trace.bursts[:MOST_BURSTS]:
-            bands.append({"phase": "ramp-up", "start": burst.start_s, "end": burst.stable_start_s})
-            bands.append({"phase": "stable", "start": burst.stable_start_s, "end": burst.stable_end_s})
-            bands.append({"phase": "ramp-down", "start": burst.stable_end_s, "end": burst.end_s})
-        layers, keys = self._pen.phases(bands, trace.run.details.get("span_s") or trace.run.window_s or 0)
-        colours = {f"GPU {gpu}": look.colour for gpu, look in enumerate(charts.looks(len(trace.gpus)))}
-        rows = [row for power, line in zip(trace.gpus, colours.items(), strict=True) for row in _rows(power, *line)]
-        if len(colours) > 1:
-            keys[:0] = [self._pen.line_key(*line) for line in colours.items()]
-        panel = Panel("", [*layers, *self._pen.traces(rows)], self._time_axis(), self._power_axis())
+        looks = self._looks_of(trace.subject, len(trace.gpus))
+        panel = self._panel(
+            [_thinned(power, f"GPU {gpu}" if looks[1:] else "", looks[gpu]) for gpu, power in enumerate(trace.gpus)]
+        )
+        panel.bands = [
+            Band(phase, *ends_s)
+            for burst in trace.bursts[:MOST_BURSTS]
+            for phase, ends_s in zip(
+                charts.PHASE_COLOURS,
+                pairwise((burst.start_s, burst.stable_start_s, burst.stable_end_s, burst.end_s)),
+                strict=True,
+            )
+        ]
+        panel.window_s = trace.run.details.get("span_s") or trace.run.window_s or 0
         notes = self._notes([trace])
         if len(trace.bursts) > MOST_BURSTS:
             notes.append(f"The first {MOST_BURSTS} of {len(trace.bursts):,} bursts are shaded.")
         where = f"{trace.subject.label}, " if len({one.subject for one in self.traces}) > 1 else ""
-        return Drawn(Drawing([panel], TIME_TITLE, POWER_TITLE, keys), f"Power: {where}{trace.run.point}", notes)
+        return Drawn([panel], f"Power: {where}{trace.run.point}", notes)
 
     def _held(self) -> list[str]:
         params = self.traces[0].run.params
@@ -154,22 +163,17 @@ class Traces:
     def overlaid(self) -> Drawn | None:
         if len(self.traces) < 2:
             return None
-        lines = self._lines()
-        rows = [row for _, power, name, colour in lines for row in _rows(power, name, colour)]
-        panel = Panel("", self._pen.traces(rows), self._time_axis(), self._power_axis())
-        keys = [self._pen.line_key(name, colour) for *_, name, colour in lines]
-        notes = [*self._held(), *self._notes(self.traces)]
-        return Drawn(Drawing([panel], TIME_TITLE, POWER_TITLE, keys), "Power over time", notes)
+        panel = self._panel([_thinned(power, name, look) for _, power, name, look in self._lines()])
+        return Drawn([panel], "Power over time", [*self._held(), *self._notes(self.traces)])
 
     def _close_up(self, title: str, ramps: Sequence[tuple[TraceLine, Ramp]], margin_s: float) -> Panel:
-        span_s = [-margin_s / 2, max(ramp.end_s - ramp.start_s for _, ramp in ramps) + margin_s]
-        rows = []
-        for (_, power, name, colour), ramp in ramps:
+        x = Axis(-margin_s / 2, max(ramp.end_s - ramp.start_s for _, ramp in ramps) + margin_s, padded=False)
+        traces = []
+        for (_, power, name, look), ramp in ramps:
             t_s = power.t_s - ramp.start_s
-            near = (span_s[0] <= t_s) & (t_s <= span_s[1])
-            rows += _rows(Power(t_s[near], power.power_w[near]), name, colour)
-        x = {"type": "quantitative", "scale": {"domain": span_s, "nice": False}}
-        return Panel(title, self._pen.traces(rows, samples_shown=True), x, self._power_axis())
+            near = (x.low <= t_s) & (t_s <= x.high)
+            traces.append(_thinned(Power(t_s[near], power.power_w[near]), name, look, shows_samples=True))
+        return replace(self._panel(traces), x_title="Time from the ramp's start (s)", x=x, title=title)
 
     def ramps(self) -> Drawn | None:
         """The rise of each run's first burst and the fall of its last, aligned, with every sample."""
@@ -181,7 +185,6 @@ class Traces:
         falls = [(line, line.trace.fall) for line in lines if line.trace.fall]
         titled = {"Ramp-up": rises, "Ramp-down": falls}
         panels = [self._close_up(title, ramps, margin_s) for title, ramps in titled.items() if ramps]
-        keys = [self._pen.line_key(line.name, line.colour) for line in lines]
         notes = [*self._held(), *self._notes(self.traces)[:1], "Dots: the sensor's samples."]
         for sentence, left_out in (
             ("No ramp was found in", [trace for trace in self.traces if not trace.bursts]),
@@ -190,5 +193,4 @@ class Traces:
         ):
             if left_out:
                 notes.append(f"{sentence} run {', '.join(str(trace.run.id) for trace in left_out)}.")
-        drawing = Drawing(panels, "Time from the ramp's start (s)", POWER_TITLE, keys, wide=False)
-        return Drawn(drawing, "The ramps, close up", notes)
+        return Drawn(panels, "The ramps, close up", notes, is_compact=True)

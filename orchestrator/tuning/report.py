@@ -1,14 +1,11 @@
 """A tuning's report: its figures, its phases and its timeline."""
 
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
-
-import altair as alt
 
 from orchestrator.leases.records import LeaseRecord
 from orchestrator.report import charts
-from orchestrator.report.charts import Chart
-from orchestrator.report.html import render
+from orchestrator.report.charts import PLAIN, Axis, Chart, ChartSeries, Dot, Drawn, Look, Panel, Style
+from orchestrator.report.html import moment_text, render
 from orchestrator.report.tables import Table
 from orchestrator.tuning import text
 from orchestrator.tuning.phases import IDLE
@@ -36,7 +33,7 @@ def _phase_name(phase: int | None) -> str:
     return {None: "unknown", IDLE: "idle"}.get(phase, f"phase {phase}")
 
 
-def timeline_charts(spans: Sequence[Span]) -> list[Chart]:
+def timeline_charts(spans: Sequence[Span], style: Style = PLAIN) -> list[Chart]:
     if not spans:
         return []
     unit, unit_s = next((one for one in TIME_UNITS if spans[-1].end_s >= LEAST_UNITS * one[1]), TIME_UNITS[-1])
@@ -45,31 +42,16 @@ def timeline_charts(spans: Sequence[Span]) -> list[Chart]:
     colours |= {_phase_name(span.phase): IDLE_COLOUR for span in spans if not span.phase}
     made = []
     for title, subtitle, value_of in PLOTTED:
-        rows = [
-            {
-                "t": (span.start_s + span.end_s) / 2 / unit_s,
-                "y": value,
-                "phase": _phase_name(span.phase),
-                "setting": str(span.setting),
-            }
-            for span in spans
-            if (value := value_of(span)) is not None
-        ]
-        if not rows:
-            continue
-        times = alt.Scale(domain=[0, spans[-1].end_s / unit_s], nice=False)
-        chart = (
-            alt.Chart({"values": rows})
-            .mark_circle(size=16, opacity=0.9)
-            .encode(
-                x=alt.X("t:Q", title=f"Time ({unit})", scale=times),
-                y=alt.Y("y:Q", title=title, scale=alt.Scale(zero=False)),
-                color=alt.Color("phase:N", title=None, scale=alt.Scale(domain=[*colours], range=[*colours.values()])),
-                tooltip=["phase:N", "setting:N", alt.Tooltip("y:Q", title=title, format=",.4~r")],
-            )
-        )
-        name = title.partition(" (")[0]
-        made.append(charts.finish(name.lower(), "Timeline", chart, name, subtitle))
+        series = {name: ChartSeries(name, Look(colour), has_line=False) for name, colour in colours.items()}
+        for span in spans:
+            if (value := value_of(span)) is not None:
+                dot = Dot((span.start_s + span.end_s) / 2 / unit_s, value, str(span.setting))
+                series[_phase_name(span.phase)].dots.append(dot)
+        if shown := [one for one in series.values() if one.dots]:
+            y = charts.axis(dot.y for one in shown for dot in one.dots)._replace(is_log=False)
+            panel = Panel(f"Time ({unit})", title, Axis(0, spans[-1].end_s / unit_s), y, series=shown)
+            name = title.partition(" (")[0]
+            made.append(Chart(charts.file_name(name.lower()), "Timeline", Drawn([panel], name, [subtitle]), style))
     return made
 
 
@@ -81,7 +63,7 @@ def tuning_page(lease: LeaseRecord, tuning: Tuning) -> str:
         "tuning.html",
         title=lease.name,
         lease=lease,
-        created=f"{datetime.fromtimestamp(lease.created_at, UTC):%Y-%m-%d %H:%M} UTC",
+        created=moment_text(lease.created_at),
         duration=duration_text(lease.account.time_s),
         energy=text.used_text(lease),
         tuning=tuning,

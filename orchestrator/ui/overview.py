@@ -1,8 +1,10 @@
 """What the live page shows: the daemon, each GPU with whoever has it, the queue, and a search of all on record."""
 
-from collections.abc import Callable, Sequence
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from orchestrator.errors import InputError, SweepctlError, suggest
 from orchestrator.holds import holding
@@ -12,9 +14,8 @@ from orchestrator.leases import leasing
 from orchestrator.leases.records import LeaseKind, LeaseRecord, Selection
 from orchestrator.meter.monitor import Seen, Watched
 from orchestrator.paths import Home
-from orchestrator.records import ENDED, Json, State
+from orchestrator.records import ACTIVE, ENDED, Json, State
 from orchestrator.results import listing
-from orchestrator.results.listing import Filter
 from orchestrator.status import Status, quarantine_text
 from orchestrator.transport import Client
 from orchestrator.usage.savings import usage_service
@@ -25,6 +26,10 @@ PING_TIMEOUT_S = 3.0
 MOST_ENDED = 8
 LOOKED_BACK = 100
 """Records come in the order in which they were made, and what has just ended may have been made well before others."""
+HANGS = "The daemon is not answering. It may be stopped or overloaded: see `systemctl status sweepctl`."
+GPU_NUMBER = re.compile(r"\bgpu ?(\d{1,2})(?!\S)")
+SHORTEST_UUID_PART = 6
+"""Fewer digits are likely to be somewhere in any UUID."""
 KINDS = ("sweep", "tuning", "lease")
 
 
@@ -76,7 +81,7 @@ def daemon_now() -> Daemon:
     except SweepctlError as error:
         # Doing without a daemon is no fault. One that hangs, or that this user may not reach, is.
         worth_telling = client is not None or error.exit_status == 2
-        return Daemon(hangs=client is not None, problems=[str(error)] if worth_telling else [])
+        return Daemon(hangs=client is not None, problems=[HANGS if client else str(error)] if worth_telling else [])
     problems = [*health.problems, *filter(None, [health.database_problem])]
     return Daemon(health.version, health.simulate, False, problems, health.quarantine)
 
@@ -107,9 +112,8 @@ def _recent_sweeps() -> list[Status]:
     return listing.listing(everything=False, recent=unfinished + LOOKED_BACK).statuses
 
 
-def overview(seen: Seen) -> Overview:
+def overview(seen: Seen, daemon: Daemon) -> Overview:
     """A part that cannot be read becomes a problem, and leaves the others."""
-    daemon = daemon_now()
     problems, missed = list(daemon.problems), []
 
     def attempt(what: str, read: Callable[[], T], otherwise: T) -> T:
@@ -169,20 +173,52 @@ def _text_of(work: Work) -> str:
 
 
 def _has(work: Work, word: str) -> bool:
-    # Any few digits are likely to be somewhere in a UUID, so only its start counts.
-    in_uuid = word.startswith("gpu-") and any(uuid.casefold().startswith(word) for uuid in work.uuids)
-    return in_uuid or word in _text_of(work)
+    is_part = len(word) >= SHORTEST_UUID_PART or word.startswith("gpu-")
+    return word in _text_of(work) or (is_part and any(word in uuid.casefold() for uuid in work.uuids))
 
 
-def search(words: str, kind: str | None, wanted: Filter) -> list[Work]:
-    """Newest first. Each word must be a part of the id, name, owner, node, GPU, origin, state or a tag."""
-    if kind is not None and kind not in KINDS:
-        raise InputError(f"kind: {kind[:60]!r} is not known. {suggest(kind, KINDS)}")
+def gpu_numbers(work: Work, known: Mapping[str, int]) -> list[int]:
+    """A lease records only UUIDs. `known` has the numbers of this node's."""
+    if isinstance(work, Status) and work.gpu_indices:
+        return work.gpu_indices
+    return [known[uuid] for uuid in work.uuids] if not work.simulated and set(work.uuids) <= set(known) else []
+
+
+def active_at(work: Work) -> float:
+    return time.time() if work.state in ACTIVE else work.ended_at or work.created_at
+
+
+class Search(NamedTuple):
+    words: str = ""
+    """Each must be `GPU` with its number, or a part of the id, name, owner, node, GPU, origin, state or a tag."""
+    kind: str | None = None
+    state: str | None = None
+    active_since: float = 0.0
+
+
+def search(wanted: Search, known_numbers: Mapping[str, int]) -> list[Work]:
+    """What is going on, and then what ended last."""
+    for name, value, choices in (("kind", wanted.kind, KINDS), ("state", wanted.state, list(map(str, State)))):
+        if value is not None and value not in choices:
+            raise InputError(f"{name}: {value[:60]!r} is not known. {suggest(value, choices)}")
     found: list[Work] = []
-    if kind in (None, "sweep"):
-        found += listing.listing(everything=True, wanted=wanted).statuses
-    if kind != "sweep":
-        leases = filter(wanted.passes, leasing.each_recorded(Selection()))
-        found += [lease for lease in leases if lease.kind != LeaseKind.SWEEP and kind in (None, kind_of(lease))]
-    each_word = words.casefold().split()
-    return sorted((w for w in found if all(_has(w, word) for word in each_word)), key=lambda work: -work.created_at)
+    if wanted.kind in (None, "sweep"):
+        found += listing.listing(everything=True).statuses
+    if wanted.kind != "sweep":
+        leases = leasing.each_recorded(Selection(since=wanted.active_since or None))
+        found += [lease for lease in leases if lease.kind != LeaseKind.SWEEP and wanted.kind in (None, kind_of(lease))]
+    text = wanted.words.casefold()
+    words, cards = GPU_NUMBER.sub("", text).split(), list(GPU_NUMBER.finditer(text))
+
+    def matches(work: Work) -> bool:
+        return (
+            wanted.state in (None, work.state)
+            and active_at(work) >= wanted.active_since
+            and all(_has(work, word) for word in words)
+            and all(int(card[1]) in gpu_numbers(work, known_numbers) or _has(work, card[0]) for card in cards)
+        )
+
+    def rank(work: Work) -> tuple[bool, float]:
+        return work.state in ACTIVE, work.ended_at or work.created_at
+
+    return sorted(filter(matches, found), key=rank, reverse=True)

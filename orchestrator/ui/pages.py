@@ -2,28 +2,30 @@
 
 import math
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
 from functools import partial
 
 from orchestrator import units
 from orchestrator.answers.caveats import ORIGINS
-from orchestrator.errors import InputError, suggest
+from orchestrator.errors import InputError, NotFoundError
 from orchestrator.meter.monitor import Monitor
 from orchestrator.records import ENDED, State
 from orchestrator.results import listing
-from orchestrator.results.sources import find_study
+from orchestrator.results.sources import find_study, look_up
 from orchestrator.status import Status
 from orchestrator.ui import previews
 from orchestrator.ui.cache import Cache, Cached
-from orchestrator.ui.overview import KINDS, Work, daemon_now, kind_of, overview, search
+from orchestrator.ui.overview import KINDS, Daemon, Search, Work, kind_of, overview, search
 from orchestrator.ui.previews import Preview
-from orchestrator.ui.rendering import Renderer
+from orchestrator.ui.rendering import EnergyUnit, Renderer
 from orchestrator.usage import savings
 
 PAGE_ROWS = 50
 MOST_PANELS = 8
+CHARTS_IN_A_PANEL = 2
+MOST_COMPARED = 12
 MOST_QUEUE_ROWS = 20
 SAVINGS_PERIOD = "30d"
 GROUPINGS = ("user", "job", "name", "host", "gpu")
@@ -37,6 +39,7 @@ PERIODS = {"": "any time", "24h": "the last 24 hours", "7d": "the last 7 days", 
 
 @dataclass(frozen=True)
 class PageRequest:
+    daemon: Daemon
     query: Mapping[str, str]
     sweeps: Sequence[str] = ()
     """The ids that are ticked."""
@@ -60,98 +63,99 @@ class PageRequest:
 def _version(work: Work) -> Hashable:
     """It changes whenever the results may have."""
     if isinstance(work, Status):
-        return work.name, work.state, work.runs_done, work.point
+        return work.name, work.state, work.runs_done, work.runs_planned, work.point, work.ended_at
     return work.state, work.account.final, (work.account.time_s or 0) // TUNING_FRESH_S
 
 
 class Pages:
     def __init__(self, renderer: Renderer, monitor: Monitor) -> None:
-        self._render, self._monitor, self._cache = renderer.render, monitor, Cache()
+        self._renderer, self._monitor, self._cache = renderer, monitor, Cache()
 
-    def _preview(self, work: Work, with_charts: bool, timeout_s: float) -> Cached[Preview] | None:
+    def _render(self, template: str, asked: PageRequest, **values: object) -> str:
+        return self._renderer.render(template, daemon=asked.daemon, query=asked.query, **values)
+
+    def _gpu_numbers(self) -> dict[str, int]:
+        return {gpu.info.uuid: gpu.info.index for gpu in self._monitor.look().gpus}
+
+    def _preview(self, work: Work, most_charts: int | None, timeout_s: float) -> Cached[Preview] | None:
         """None for what has no results beyond its record."""
-        read: Callable[[], Preview]
-        if isinstance(work, Status):
-            read = partial(previews.of_sweep, work.id, with_charts)
-        elif kind_of(work) == "tuning" and with_charts:
-            read = partial(previews.of_tuning, work.id)
-        else:
+        if not isinstance(work, Status) and (kind_of(work) == "lease" or most_charts == 0):
             return None
-        return self._cache.get((work.id, with_charts), _version(work), read, timeout_s)
+        read = partial(previews.of_sweep if isinstance(work, Status) else previews.of_tuning, work.id, most_charts)
+        return self._cache.get((work.id, most_charts), _version(work), read, timeout_s)
 
     def now(self, asked: PageRequest) -> str:
-        found = overview(self._monitor.look())
+        found = overview(self._monitor.look(), asked.daemon)
         deadline_s = time.monotonic() + asked.timeout_s
         panels = [work for work in found.running if _has_curves(work)][:MOST_PANELS]
         latest = [] if panels else [work for work in found.ended if work.state == State.DONE and _has_curves(work)][:1]
         recent = None
         if found.complete:
             read = partial(savings.savings, SAVINGS_PERIOD, groupings=["host"])
-            recent = self._cache.get("savings", time.time() // SAVINGS_FRESH_S, read, deadline_s - time.monotonic())
-        shown = {work.id: self._preview(work, True, deadline_s - time.monotonic()) for work in panels + latest}
-        for work in found.ended:
+            version = time.time() // SAVINGS_FRESH_S, asked.daemon.version, [work.id for work in found.ended]
+            recent = self._cache.get("savings", str(version), read, deadline_s - time.monotonic())
+        shown = {}
+        for work in (*panels, *latest, *found.ended):
             if work.id not in shown:
-                shown[work.id] = self._preview(work, False, deadline_s - time.monotonic())
+                most_charts = CHARTS_IN_A_PANEL if work in panels + latest else 0
+                shown[work.id] = self._preview(work, most_charts, deadline_s - time.monotonic())
+        used_kwh = recent.value.totals.overall.energy_kwh if recent and recent.value else 0.0
         return self._render(
             "now.html",
+            asked,
             found=found,
             numbers={card.gpu.info.uuid: card.gpu.info.index for card in found.cards},
+            unit=EnergyUnit.for_largest(found.running + found.ended, used_kwh),
             panels=panels,
             latest=latest,
             other_running=[work for work in found.running if work not in panels],
             most_queue_rows=MOST_QUEUE_ROWS,
             previews=shown,
             savings=recent,
-            why_no_charts=previews.why_no_charts(),
         )
 
     def sweep(self, asked: PageRequest) -> str:
         status = find_study(asked.id).statuses[-1]
-        study = self._cache.get(
-            ("study", status.id), status.state, partial(previews.study_of, status.id), asked.timeout_s
-        )
-        return self._work(status, asked, study.value.statuses if study.value else [])
+        return self._work(status, asked, previews.study_of(status.id).statuses)
 
     def lease(self, asked: PageRequest) -> str:
         return self._work(previews.lease_with_id(asked.id), asked, [])
 
     def _work(self, work: Work, asked: PageRequest, study: list[Status]) -> str:
-        outcome = self._preview(work, True, asked.timeout_s)
         return self._render(
             "work.html",
+            asked,
             work=work,
             study=study,
-            outcome=outcome,
+            numbers={} if isinstance(work, Status) else self._gpu_numbers(),
+            unit=EnergyUnit.for_largest([work]),
+            outcome=self._preview(work, None, asked.timeout_s),
             origin_note=ORIGINS.get(work.origin),
-            live=work.state not in ENDED or (outcome is not None and not outcome.current),
-            reports=previews.why_no_reports() is None,
         )
 
     def history(self, asked: PageRequest) -> str:
-        state, since = asked.text("state"), asked.text("since")
-        if state is not None and state not in set(State):
-            raise InputError(f"state: {state[:60]!r} is not known. {suggest(state, map(str, State))}")
         try:
-            wanted = listing.Filter(states=[state] if state else (), since=listing.start_of(since) if since else None)
+            since = listing.start_of(text) if (text := asked.text("since")) else 0.0
         except ValueError as error:
             raise InputError(f"since: {error}.") from None
-        found = search(asked.text("q") or "", asked.text("kind"), wanted)
+        numbers = self._gpu_numbers()
+        found = search(Search(asked.text("q") or "", asked.text("kind"), asked.text("state"), since), numbers)
         pages = max(1, math.ceil(len(found) / PAGE_ROWS))
         page = min(pages, max(1, int(asked.number("page") or 1)))
         rows = found[(page - 1) * PAGE_ROWS : page * PAGE_ROWS]
         return self._render(
             "history.html",
-            daemon=daemon_now(),
-            query=asked.query,
+            asked,
             rows=rows,
+            numbers=numbers,
+            unit=EnergyUnit.for_largest(rows),
             count=len(found),
             page=page,
             pages=pages,
-            ticked=asked.sweeps,
+            ticked={sweep_id: _name_of(sweep_id) for sweep_id in asked.sweeps[: 2 * MOST_COMPARED]},
             kinds={"": "any kind"} | {kind: f"{kind}s" for kind in KINDS},
             states={"": "any state"} | {str(state): str(state) for state in State},
             periods=PERIODS,
-            reports=previews.why_no_reports() is None,
         )
 
     def savings(self, asked: PageRequest) -> str:
@@ -160,27 +164,40 @@ class Pages:
         days = [date.today() - timedelta(days=ago) for ago in reversed(range(CHART_DAYS))]
         by_day = savings.savings(days[0].isoformat(), groupings=["day"]).totals.groups["day"]
         month = [(day, by_day[day.isoformat(),]) for day in days] if by_day else []
-        values = {"found": found, "groups": groups, "month": month, "periods": PERIODS}
-        return self._render("savings.html", daemon=daemon_now(), query=asked.query, **values)
+        unit = EnergyUnit.for_largest((), found.totals.overall.energy_kwh)
+        return self._render("savings.html", asked, found=found, groups=groups, month=month, periods=PERIODS, unit=unit)
 
     def compare(self, asked: PageRequest) -> str:
-        ids = asked.sweeps
-        return self._render("compare.html", ids=ids, preview=self._cache.once(partial(previews.of_comparison, ids)))
+        """The reference is the oldest unless one is chosen, so the order of the ticks plays no part."""
+        if not 2 <= len(asked.sweeps) <= MOST_COMPARED:
+            raise InputError(f"Tick from 2 to {MOST_COMPARED} sweeps in the history to compare them.")
+        studies = {sweep_id: find_study(sweep_id).statuses for sweep_id in asked.sweeps}
+
+        def rank(sweep_id: str) -> tuple[bool, float, list[int]]:
+            first = studies[sweep_id][0]
+            return sweep_id != asked.text("reference"), first.created_at, first.gpu_indices
+
+        ids = sorted(studies, key=rank)
+        statuses = [status for sweep_id in ids for status in studies[sweep_id]]
+        read = partial(previews.of_comparison, ids)
+        outcome = self._cache.get(tuple(ids), tuple(map(_version, statuses)), read, asked.timeout_s)
+        unfinished = [status for status in statuses if status.state not in ENDED]
+        return self._render("compare.html", asked, ids=ids, outcome=outcome, unfinished=unfinished)
 
     def sweep_report(self, asked: PageRequest) -> str:
-        return self._report(partial(previews.sweep_report, asked.id, whole_study=False))
+        return self._cache.once(partial(previews.sweep_report, asked.id, whole_study=False))
 
     def study_report(self, asked: PageRequest) -> str:
-        return self._report(partial(previews.sweep_report, asked.id, whole_study=True))
+        return self._cache.once(partial(previews.sweep_report, asked.id, whole_study=True))
 
     def tuning_report(self, asked: PageRequest) -> str:
-        return self._report(partial(previews.tuning_report, asked.id))
-
-    def _report(self, write: Callable[[], str]) -> str:
-        if why := previews.why_no_reports():
-            raise InputError(f"A report cannot be written here. {why}")
-        return self._cache.once(write)
+        return self._cache.once(partial(previews.tuning_report, asked.id))
 
 
 def _has_curves(work: Work) -> bool:
     return kind_of(work) != "lease"
+
+
+def _name_of(sweep_id: str) -> str:
+    found = look_up(sweep_id)
+    return sweep_id if isinstance(found, NotFoundError) else f"{found.statuses[-1].name}, {found.statuses[-1].card}"

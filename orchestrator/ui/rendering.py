@@ -4,22 +4,25 @@ import itertools
 import re
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from typing import NamedTuple
 from urllib.parse import quote, urlencode
 
 import jinja2
+from jinja2.runtime import Context
 from markupsafe import Markup, escape
 
 from orchestrator import __version__, units
 from orchestrator.answers.goal import goal_text
 from orchestrator.gpu.device import Throttle
-from orchestrator.leases.records import lease_note
+from orchestrator.leases.records import SAVING_NOTE, LeaseRecord, lease_note
 from orchestrator.meter.monitor import HISTORY_S, STALE_S
 from orchestrator.records import without_output
 from orchestrator.report import tables
-from orchestrator.status import Status, model_of, sweep_note
-from orchestrator.ui.overview import Work, kind_of
+from orchestrator.status import UUID_START, Status, model_of, sweep_note
+from orchestrator.ui.overview import Work, gpu_numbers, kind_of
+from orchestrator.usage.savings import JOULES_PER_KWH
 
 THROTTLES = {
     Throttle.POWER_CAP: "at its power limit",
@@ -28,8 +31,6 @@ THROTTLES = {
     Throttle.HARDWARE: "slowed by the hardware",
 }
 SHORTEST_TRACE_S = 60.0
-SMALL_KWH = 0.1
-UUID_SHOWN = len("GPU-") + 8
 
 
 def when(moment: float) -> str:
@@ -45,26 +46,52 @@ def with_code(text: str) -> Markup:
     return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(text))))
 
 
-def note(work: Work, whole: bool = False) -> str:
-    text = sweep_note(work) if isinstance(work, Status) else lease_note(work)
+@jinja2.pass_context
+def note(page: Context, work: Work, whole: bool = False) -> str:
+    text = sweep_note(work) if isinstance(work, Status) else lease_note(work, page["unit"].of_j)
     return text if whole else without_output(text) or ""
 
 
-def place(work: Work, numbers: dict[str, int] | None = None) -> str:
-    """Its GPU, after its node if that is another. `numbers` are those of the GPUs that the page shows, by UUID."""
-    if numbers and work.uuids and not work.simulated and all(uuid in numbers for uuid in work.uuids):
-        return f"GPU {','.join(str(numbers[uuid]) for uuid in work.uuids)}"
-    if isinstance(work, Status):
-        card = work.card
-    else:
-        card = model_of(work.gpu_name) or ",".join(uuid[:UUID_SHOWN] for uuid in work.uuids)
-    return card if work.host in (None, "", socket.gethostname()) else f"{work.host}: {card}"
+def place(work: Work, known_numbers: Mapping[str, int] | None = None, with_model: bool = True) -> str:
+    """Its GPU, after its node if that is another. `known_numbers` are those of this node's GPUs, by UUID."""
+    numbers, is_here = gpu_numbers(work, known_numbers or {}), work.host in (None, "", socket.gethostname())
+    number = ",".join([*map(str, numbers)] or [uuid.removeprefix("GPU-")[:UUID_START] for uuid in work.uuids])
+    model = model_of(work.gpu_name) if with_model or not (numbers and is_here) or work.simulated else ""
+    card = " ".join(filter(None, (number and f"GPU {number}", model))) or "an unnamed GPU"
+    return card if is_here else f"{work.host}: {card}"
 
 
-def kwh_text(*energies_kwh: float) -> str:
-    """One figure, or the ends of an interval in one unit."""
-    unit, scale = ("Wh", 1000) if max(map(abs, energies_kwh)) < SMALL_KWH else ("kWh", 1)
-    return f"{' to '.join(units.number_text(scale * energy_kwh) for energy_kwh in energies_kwh)} {unit}"
+def why_no_saving(lease: LeaseRecord) -> str | None:
+    if isinstance(told := lease.account.summary.get(SAVING_NOTE), str):
+        return told
+    if lease.account.saved_j is not None:
+        return None
+    if lease.account.basis:
+        return f"No saving is claimed, although the setting came from {lease.account.basis}."
+    return "No saving is claimed, because no sweep or tuning backs this setting."
+
+
+class EnergyUnit(NamedTuple):
+    """A page has one, so that its figures can be compared at a glance."""
+
+    name: str
+    per_kwh: float
+
+    @classmethod
+    def for_largest(cls, works: Iterable[Work] = (), *energies_kwh: float) -> "EnergyUnit":
+        used_j = [work.account.energy_j or 0.0 for work in works if isinstance(work, LeaseRecord)]
+        largest_kwh = max([0.0, *energies_kwh, *(energy_j / JOULES_PER_KWH for energy_j in used_j)])
+        return cls("Wh", 1000) if largest_kwh < 1 else cls("kWh", 1)
+
+    def figures(self, *energies_kwh: float) -> str:
+        """One, or the ends of an interval."""
+        return " to ".join(units.number_text(self.per_kwh * energy_kwh) for energy_kwh in energies_kwh)
+
+    def of_kwh(self, *energies_kwh: float) -> str:
+        return f"{self.figures(*energies_kwh)} {self.name}"
+
+    def of_j(self, *energies_j: float) -> str:
+        return self.of_kwh(*(energy_j / JOULES_PER_KWH for energy_j in energies_j))
 
 
 def throttles(throttle: Throttle) -> list[str]:
@@ -98,12 +125,11 @@ class Renderer:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        texts = (units.cell_text, units.duration_text, units.energy_text, units.number_text, units.percent_text)
-        ours = (when, with_code, note, place, model_of, throttles, trace_lines, trace_span_s)
+        texts = (units.cell_text, units.duration_text, units.number_text, units.percent_text)
+        ours = (when, with_code, note, place, model_of, throttles, trace_lines, trace_span_s, why_no_saving)
         environment.filters.update({f.__name__: f for f in (*texts, *ours, kind_of, goal_text, tables.basis)})
         environment.globals.update(link=self.link, token=token, now=time.time, zone=lambda: time.strftime("%Z"))
-        environment.globals.update(host=socket.gethostname(), version=__version__, kwh_text=kwh_text)
-        environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+        environment.globals.update(host=socket.gethostname(), version=__version__)
 
     def link(self, *parts: str, **query: object) -> str:
         """Every link carries the token. A cookie would also go to any other user's server on the same host."""

@@ -6,15 +6,17 @@ import re
 import secrets
 import signal
 import socket
+import time
 from collections.abc import Awaitable, Callable
 from importlib import resources
 
 from aiohttp import web
 
-from orchestrator.errors import DeniedError, InputError, NotFoundError, SweepctlError
+from orchestrator.errors import DeniedError, InputError, NotFoundError, SweepctlError, UnavailableError
 from orchestrator.meter.monitor import Monitor
+from orchestrator.ui.cache import LONGEST_REST_S, REST_FACTOR
+from orchestrator.ui.overview import HANGS, Daemon, daemon_now
 from orchestrator.ui.pages import PageRequest, Pages
-from orchestrator.ui.previews import vega_library
 from orchestrator.ui.rendering import Renderer
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -24,14 +26,17 @@ OUR_HOSTS = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:[0-9]{1,5})?", re.IGN
 """With any port, since a tunnel may begin at another. A site that points its own name at 127.0.0.1 sends that name."""
 STATUSES = {NotFoundError: 404, DeniedError: 403, InputError: 400, SweepctlError: 503}
 HEADERS = {"Referrer-Policy": "no-referrer", "X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY"}
-# Vega compiles its expressions, and sets styles inline.
 PAGE_POLICY = (
-    "default-src 'none'; script-src 'self' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data:; "
+    "default-src 'none'; script-src 'self'; style-src 'unsafe-inline'; img-src data:; "
     "connect-src 'self'; form-action 'self'; base-uri 'none'"
 )
-REPORT_POLICY = "sandbox allow-scripts"
+REPORT_POLICY = "sandbox"
 """A report is a file with a policy of its own, and needs nothing from this server."""
 REFRESH_HEADER = "X-Refresh"
+REST_HEADER = "X-Rest-Ms"
+"""How long the browser is to wait before it asks again, so that a page which is dear to make is made less often."""
+PERIOD_S = 2.0
+DAEMON = "daemon"
 log = logging.getLogger("sweepctl")
 
 
@@ -44,22 +49,35 @@ def _response(text: str, status: int = 200, kind: str = "text/html", policy: str
     return response
 
 
-def _script(read: Callable[[], str]) -> Handler:
-    async def handle(_: web.Request) -> web.Response:
-        return _response(await asyncio.to_thread(read), kind="text/javascript")
-
-    return handle
+async def _script(_: web.Request) -> web.Response:
+    text = resources.files(__package__).joinpath("templates/page.js").read_text(encoding="utf-8")
+    return _response(text, kind="text/javascript")
 
 
-def _page_script() -> str:
-    return resources.files(__package__).joinpath("templates/page.js").read_text(encoding="utf-8")
+async def _daemon(must_answer: bool) -> Daemon:
+    daemon = await asyncio.to_thread(daemon_now)
+    if daemon.hangs and must_answer:
+        raise UnavailableError(HANGS)
+    return daemon
 
 
-def _page(write: Callable[[PageRequest], str], policy: str = PAGE_POLICY) -> Handler:
+def _page(write: Callable[[PageRequest], str], policy: str = PAGE_POLICY, needs_answers: bool = True) -> Handler:
+    """A question to a daemon that hangs waits for a minute, so the daemon is pinged before and during the work."""
+
     async def handle(request: web.Request) -> web.Response:
-        ticked = list(dict.fromkeys(request.query.getall("sweep", ())))
-        asked = PageRequest(request.query, ticked, request.match_info.get("id", ""), REFRESH_HEADER in request.headers)
-        return _response(await asyncio.to_thread(write, asked), policy=policy)
+        daemon = request[DAEMON] = await _daemon(must_answer=needs_answers)
+        ticked, refreshing = list(dict.fromkeys(request.query.getall("sweep", ()))), REFRESH_HEADER in request.headers
+        asked = PageRequest(daemon, request.query, ticked, request.match_info.get("id", ""), refreshing)
+        began_s, page = time.monotonic(), asyncio.ensure_future(asyncio.to_thread(write, asked))
+        try:
+            while not (await asyncio.wait([page], timeout=PERIOD_S))[0]:
+                await _daemon(must_answer=True)
+        finally:
+            page.cancel()
+        response = _response(page.result(), policy=policy)
+        rest_s = min(LONGEST_REST_S, max(PERIOD_S, REST_FACTOR * (time.monotonic() - began_s)))
+        response.headers[REST_HEADER] = f"{1000 * rest_s:.0f}"
+        return response
 
     return handle
 
@@ -68,9 +86,6 @@ def application(token: str, monitor: Monitor) -> web.Application:
     renderer = Renderer(token)
     pages = Pages(renderer, monitor)
 
-    def problem(status: int, message: str) -> web.Response:
-        return _response(renderer.render("problem.html", message=message, status=status), status)
-
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         # These two refusals are plain text, because every page holds the token.
@@ -78,6 +93,11 @@ def application(token: str, monitor: Monitor) -> web.Application:
             return _response("Open this page as 127.0.0.1 or localhost, through a tunnel.\n", 403, "text/plain")
         if not secrets.compare_digest(request.query.get("token", "").encode(errors="replace"), token.encode()):
             return _response("Open the whole address that `sweepctl ui` printed, with its token.\n", 403, "text/plain")
+
+        def problem(status: int, message: str) -> web.Response:
+            page = renderer.render("problem.html", message=message, status=status, daemon=request.get(DAEMON))
+            return _response(page, status)
+
         try:
             return await handler(request)
         except SweepctlError as error:
@@ -91,7 +111,7 @@ def application(token: str, monitor: Monitor) -> web.Application:
             return problem(500, f"This page failed ({type(error).__name__}). The terminal of `sweepctl ui` says why.")
 
     routes = {
-        "/": _page(pages.now),
+        "/": _page(pages.now, needs_answers=False),
         "/history": _page(pages.history),
         "/savings": _page(pages.savings),
         "/compare": _page(pages.compare),
@@ -100,8 +120,7 @@ def application(token: str, monitor: Monitor) -> web.Application:
         "/sweep/{id}/study": _page(pages.study_report, REPORT_POLICY),
         "/lease/{id}": _page(pages.lease),
         "/lease/{id}/report": _page(pages.tuning_report, REPORT_POLICY),
-        "/page.js": _script(_page_script),
-        "/vega.js": _script(vega_library),
+        "/page.js": _script,
     }
     app = web.Application(middlewares=[guard])
     app.add_routes(web.get(path, handler) for path, handler in routes.items())

@@ -15,7 +15,7 @@ OPTIONS = (
     *("--disable-component-update", "--disable-sync", "--no-proxy-server", "--hide-scrollbars"),
     *("--remote-debugging-pipe", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"),
 )
-LAPTOP, PHONE = (1366, 768), (360, 740)
+LAPTOP, PHONE = (1366, 768), (390, 740)
 
 
 class NoSandboxError(Exception):
@@ -87,10 +87,6 @@ class Browser:
         self.value("window.left = true")
         leave()
         self.wait("!window.left && document.readyState == 'complete'")
-        self.wait_for_charts()
-
-    def wait_for_charts(self):
-        self.wait("[...document.querySelectorAll('figure')].every(figure => figure.querySelector('svg.marks g'))")
 
     def open(self, url):
         self._arrive(lambda: self.call("Page.navigate", url=url))
@@ -104,6 +100,25 @@ class Browser:
             assert self.value(script) is True, f"nothing reads {label!r}"
 
         self._arrive(click)
+
+    def reload(self):
+        self._arrive(lambda: self.call("Page.reload"))
+
+    def back(self):
+        here = self.value("location.href")
+        self.value("history.back()")
+        self.wait(f"location.href != {json.dumps(here)} && document.readyState == 'complete'")
+
+    def choose(self, name, value):
+        """In a list that sends its form."""
+        script = f"one.value = {json.dumps(value)}; one.dispatchEvent(new Event('change', {{bubbles: true}}))"
+        self._arrive(lambda: self.value(f"for (const one of document.getElementsByName('{name}')) {{ {script} }}"))
+
+    def shows(self, selector, text):
+        self.wait(f"document.querySelector({json.dumps(selector)}).innerText.includes({json.dumps(text)})")
+
+    def texts(self, selector):
+        return self.value(f"[...document.querySelectorAll({json.dumps(selector)})].map(one => one.innerText.trim())")
 
     def resize(self, size):
         self.call(

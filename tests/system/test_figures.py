@@ -68,12 +68,15 @@ def test_any_text_and_any_number_compile_and_stay_what_they_are(tmp_path):
         assert text in words
 
 
-def test_under_a_limit_on_address_space_the_report_has_its_answer_and_plot_says_why_not(machine):
+def test_figures_and_reports_are_made_under_a_login_node_s_limit_on_address_space(machine):
     def limited():
-        resource.setrlimit(resource.RLIMIT_AS, (16 * 2**30, 16 * 2**30))
+        resource.setrlimit(resource.RLIMIT_AS, (4_000_000 * 1024,) * 2)
 
     machine.cli("run", "--simulate", "h100", "--builtin", "stream", "--clocks", "900,1200", "--gpus", "3")
-    assert "ulimit -v" in machine.cli("report", "stream", preexec_fn=limited).stderr
+    machine.cli("report", "stream", preexec_fn=limited)
     page = (machine.root / "report.html").read_text()
-    assert "This page has no charts" in page and "<figure" not in page and "nvidia-smi -i 3 -lgc" in page
-    assert "`ulimit -v` of 16 GiB" in machine.cli("plot", "stream", preexec_fn=limited, status=1).stderr
+    assert page.count("<svg") > 5 and "<script" not in page and "nvidia-smi -i 3 -lgc" in page
+    charts = ["--chart", "time-vs-graphics_mhz", "--chart", "power-vs-graphics_mhz"]
+    for name, start in (("both.pdf", b"%PDF"), ("both.png", b"\x89PNG"), ("both.svg", b"<?xml")):
+        machine.cli("plot", "stream", *charts, "-o", name, preexec_fn=limited)
+        assert (machine.root / name).read_bytes().startswith(start)

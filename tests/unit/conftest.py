@@ -5,8 +5,6 @@ import sys
 
 import pytest
 
-from orchestrator.report import rendering
-
 STARTING_EVENTS = {"subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.exec"}
 _in_unit_test = False
 
@@ -40,9 +38,3 @@ def pytest_runtest_teardown():
 def _no_multiprocessing(monkeypatch):
     """Its "spawn" method raises no audit event."""
     monkeypatch.setattr(multiprocessing.process.BaseProcess, "start", _refuse)
-
-
-@pytest.fixture(autouse=True)
-def _no_script_bundle(monkeypatch):
-    """Making it takes seconds, and only a browser runs it. The system tests open pages with the real one."""
-    monkeypatch.setattr(rendering, "vega_library", lambda: "/* Vega */")

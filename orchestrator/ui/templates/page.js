@@ -1,44 +1,8 @@
-// Keeps a live page current, and draws the figures that the server describes. The server writes all other content.
+// Keeps the page current, and its ticks in its address. The server writes all the content.
 "use strict";
 
 const PERIOD_MS = 2000;
-const PATIENCE_MS = 15000;
-const vegaAddress = document.currentScript.dataset.vega;
-const drawn = new WeakMap();
-let vegaLoading;
-
-function loadVega() {
-  vegaLoading ??= new Promise((resolve, reject) => {
-    const script = Object.assign(document.createElement("script"), {src: vegaAddress, onload: resolve});
-    script.onerror = () => {
-      vegaLoading = undefined;
-      script.remove();
-      reject(new Error("the library that draws it did not load"));
-    };
-    document.head.append(script);
-  });
-  return vegaLoading;
-}
-
-// A chart is drawn out of sight and then swapped in, so that it neither flickers nor moves the page.
-async function draw(figure) {
-  const before = drawn.get(figure), text = figure.dataset.spec;
-  if (before?.text === text) return;
-  const sheet = document.createElement("div");
-  try {
-    await loadVega();
-    drawn.set(figure, {text, chart: await vegaEmbed(sheet, JSON.parse(text), {renderer: "svg", actions: false})});
-  } catch (error) {
-    sheet.textContent = `This chart is missing: ${error.message}.`;
-    drawn.delete(figure);
-  }
-  figure.replaceChildren(sheet);
-  before?.chart.finalize();
-}
-
-async function drawAll() {
-  for (const figure of document.querySelectorAll("figure[data-spec]")) await draw(figure);
-}
+const PATIENCE_MS = 30000;
 
 function copyAttributes(old, fresh) {
   for (const name of old.getAttributeNames()) {
@@ -55,8 +19,11 @@ function update(old, fresh) {
     if (old.data !== fresh.data) old.data = fresh.data;
     return;
   }
+  if (old.nodeName === "FIGURE") {
+    if (old.dataset.version !== fresh.dataset.version) old.replaceChildren(...fresh.childNodes);
+    return copyAttributes(old, fresh);
+  }
   copyAttributes(old, fresh);
-  if (old.hasAttribute("data-spec")) return;
   const unused = [...old.childNodes];
   const children = [...fresh.childNodes].map(child => {
     const place = unused.findIndex(one => one.nodeName === child.nodeName && one.id === child.id);
@@ -79,33 +46,48 @@ function markStale(why) {
   if (why) document.title = "Not updating";
 }
 
+// Gives the time to wait before the next, if the server has named one.
 async function refresh() {
+  const address = location.href;
   let response, text;
   try {
-    response = await fetch(location.href, {headers: {"X-Refresh": "1"}, signal: AbortSignal.timeout(PATIENCE_MS)});
+    response = await fetch(address, {headers: {"X-Refresh": "1"}, signal: AbortSignal.timeout(PATIENCE_MS)});
     text = await response.text();
-  } catch {
+  } catch (error) {
+    if (error.name === "TimeoutError") return markStale("sweepctl ui or the tunnel is slow to answer. Trying again.");
     return markStale("The tunnel is down, or sweepctl ui has ended. Trying again.");
   }
   const page = new DOMParser().parseFromString(text, "text/html"), main = page.querySelector("main");
   if (!main) return markStale("sweepctl ui has been started again. Open the address that it printed.");
-  if (!response.ok) return markStale(main.querySelector(".alert").textContent);
+  // What cannot be read now stays, dimmed. What has been deleted goes.
+  if (response.status >= 500) return markStale(main.querySelector(".alert").textContent);
   markStale("");
   document.title = page.title;
-  update(document.querySelector("main"), main);
-  await drawAll();
+  if (address === location.href) update(document.querySelector("main"), main);
+  return Number(response.headers.get("X-Rest-Ms"));
 }
 
 // A tab that nobody sees asks for nothing, and catches up as soon as it is seen.
 async function keepCurrent() {
-  await drawAll();
+  let restMs;
   while (document.querySelector("main").hasAttribute("data-live")) {
     await new Promise(resolve => {
       document.onvisibilitychange = resolve;
-      if (!document.hidden) setTimeout(resolve, PERIOD_MS);
+      if (!document.hidden) setTimeout(resolve, restMs || PERIOD_MS);
     });
-    if (!document.hidden) await refresh();
+    if (!document.hidden) restMs = await refresh();
   }
 }
+
+// The address holds the ticks, so that they outlast a reload and the Back button.
+document.addEventListener("change", ({target}) => {
+  if (target.name === "reference") target.form.submit();
+  if (target.name !== "sweep") return;
+  const address = new URL(location.href);
+  const others = address.searchParams.getAll("sweep").filter(id => id !== target.value);
+  address.searchParams.delete("sweep");
+  for (const id of target.checked ? [...others, target.value] : others) address.searchParams.append("sweep", id);
+  history.replaceState(null, "", address);
+});
 
 keepCurrent();

@@ -1,4 +1,4 @@
-"""What charts show, read from their data and from the SVG that Vega draws."""
+"""What charts show, read from their data and from the SVG that Matplotlib draws."""
 
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -7,8 +7,9 @@ import pytest
 
 from orchestrator.errors import InputError, SweepctlWarning
 from orchestrator.records import Sample
-from orchestrator.report import rendering, tables
-from orchestrator.report.layout import Style
+from orchestrator.report import tables
+from orchestrator.report.charts import Style, together
+from orchestrator.report.layout import Lettering, keys_of
 from orchestrator.report.plotting import catalogue_of, font_families, size_pt
 from orchestrator.report.subject import View, subjects_of
 from tests.support.runs import CURVE, repeats, results_of
@@ -41,19 +42,27 @@ def chart(name, *opened, where=(), labels=(), goal=None, **view):
 
 
 def panels(drawn):
-    return drawn.spec["vconcat"][0]["concat"]
+    return drawn.drawn.panels
 
 
-def rows(panel, mark):
-    return [row for layer in panel["layer"] if layer["mark"]["type"] == mark for row in layer["data"]["values"]]
+def dots(panel):
+    return [dot for series in panel.series for dot in series.dots]
+
+
+def on_lines(panel):
+    return [dot.y for series in panel.series for dot in series.dots if dot.joined and not dot.baseline]
+
+
+def watts(panel):
+    return [power_w for trace in panel.traces for power_w in trace.power_w]
 
 
 def levels(panel):
-    return {row["label"]: row.get("y", row.get("x")) for row in rows(panel, "rule") if "low" not in row}
+    return {rule.label: rule.value for rule in panel.rules}
 
 
 def legend(drawn):
-    return [layer["data"]["values"][0]["text"] for layer in drawn.spec["vconcat"][1]["layer"] if "data" in layer]
+    return [key.text for key in keys_of(panels(drawn))]
 
 
 def words(drawn):
@@ -63,26 +72,25 @@ def words(drawn):
 
 def test_sizes_get_a_panel_each_so_that_the_dip_fills_it():
     drawn = chart(ENERGY, sized())
-    assert [panel["title"]["text"] for panel in panels(drawn)] == [["n=1"], ["n=10"], ["n=100"]]
+    assert [panel.title for panel in panels(drawn)] == ["n=1", "n=10", "n=100"]
     for panel, n in zip(panels(drawn), (1, 10, 100), strict=True):
-        low, high = panel["layer"][0]["encoding"]["y"]["scale"]["domain"]
-        assert 85 * n < low < 88 * n and high == pytest.approx(100 * n)
+        assert 85 * n < panel.y.low < 88 * n and panel.y.high == pytest.approx(100 * n)
     assert "Each panel has its own scale." in drawn.notes[-1]
     assert len(panels(chart(ENERGY, sized(), panels=["none"]))) == 1
 
 
 def test_normalised_each_point_is_a_share_of_its_own_baseline_with_both_their_errors():
     (panel,) = panels(chart(ENERGY, sized(), normalise=True))
-    assert [row["y"] for row in rows(panel, "line")] == pytest.approx([92, 88, 97] * 3)
+    assert on_lines(panel) == pytest.approx([92, 88, 97] * 3)
     assert levels(panel) == {"baseline": 100}
-    first = rows(panel, "point")[0]
-    assert (first["high"] - first["low"]) / 2 == pytest.approx(92 * 2.776 * 0.01 * (2 / 3) ** 0.5, rel=0.02)
+    first = dots(panel)[0]
+    assert (first.high - first.low) / 2 == pytest.approx(92 * 2.776 * 0.01 * (2 / 3) ** 0.5, rel=0.02)
 
 
 def test_two_cards_share_each_workload_s_panel_and_keep_their_own_baselines():
     drawn = chart(ENERGY, sized(gpu_name="P100"), sized(0.7, gpu_name="V100"), where=[("n", "1,100")])
     assert legend(drawn) == ["P100", "V100", "baseline", "best"]
-    assert [[row["y"] for row in rows(panel, "rule") if "low" not in row] for panel in panels(drawn)] == [
+    assert [[rule.value for rule in panel.rules] for panel in panels(drawn)] == [
         pytest.approx([100, 70]),
         pytest.approx([10_000, 7000]),
     ]
@@ -99,7 +107,7 @@ def test_cards_are_compared_at_the_same_caps_which_are_named():
 
 def test_every_line_is_in_the_legend_and_those_left_out_are_counted():
     drawn = chart(ENERGY, capped(121, range(100, 140)))
-    assert len({row["series"] for row in rows(panels(drawn)[0], "line")}) == 12
+    assert len(panels(drawn)[0].series) == 12
     assert sum(text.endswith(" W") for text in legend(drawn)) == 12 and "121 W" in legend(drawn)
     assert "12 of 40 lines are drawn" in words(drawn) and "…" not in words(drawn)
     assert "The first 12 of 20 panels" in chart(ENERGY, sized(sizes=range(1, 21))).notes[-1]
@@ -113,7 +121,7 @@ def test_limits_are_drawn_on_their_quantities_and_points_that_break_them_are_hol
     assert levels(panels(drawn["power"])[0])["limit: at most 90 W"] == 90
     assert levels(panels(drawn["p99"])[0])["limit: p99 < 15"] == 15
     assert levels(panels(chart("pareto", results_of(CURVE), goal=goal))[0]) == {"limit: 25% slower": 25}
-    assert {row["x"] for row in rows(panels(drawn["time"])[0], "point") if row["fill"] == "white"} == {600, 900}
+    assert {dot.x for dot in dots(panels(drawn["time"])[0]) if dot.breaks_limit} == {600, 900}
     assert "breaks a limit" in legend(drawn["time"])
 
 
@@ -128,11 +136,11 @@ def counted(work, per_unit_j):
 
 def test_work_per_joule_is_in_the_job_s_own_unit_or_in_gflop():
     drawn = chart("work-per-joule-vs-graphics_mhz", counted("tokens", 2))
-    assert [row["y"] for row in rows(panels(drawn)[0], "line")] == pytest.approx([1 / 1.6, 1 / 1.8])
+    assert on_lines(panels(drawn)[0]) == pytest.approx([1 / 1.6, 1 / 1.8])
     assert "Work per joule (tokens/J)" in words(drawn)
     runs = [*repeats(900, [50], 2, metrics={"gflops": 500}), *repeats(1200, [100], 1, metrics={"gflops": 1000})]
     drawn = chart("work-per-joule-vs-graphics_mhz", results_of([*repeats(None, [120]), *runs]))
-    assert [row["y"] for row in rows(panels(drawn)[0], "line")] == [20, 10] and "(GFLOP/J)" in words(drawn)
+    assert on_lines(panels(drawn)[0]) == [20, 10] and "(GFLOP/J)" in words(drawn)
 
 
 def test_joules_for_different_units_of_work_never_share_an_axis():
@@ -142,7 +150,7 @@ def test_joules_for_different_units_of_work_never_share_an_axis():
 
 def test_each_point_has_its_variation():
     (panel,) = panels(chart("run-variation-vs-graphics_mhz", results_of(CURVE)))
-    assert [row["y"] for row in rows(panel, "line")] == pytest.approx([100 / 70.5, 100 / 70, 100 / 85])
+    assert on_lines(panel) == pytest.approx([100 / 70.5, 100 / 70, 100 / 85])
 
 
 def traced(steps=range(-100, 5100)):
@@ -160,13 +168,13 @@ def traced(steps=range(-100, 5100)):
 
 def test_traces_share_a_scale_and_keep_their_peaks_and_their_ramps():
     alone = [panels(chart(f"trace-run-{run}", traced(), run_ids=[2, 7]))[0] for run in (2, 7)]
-    assert alone[0]["layer"][-1]["encoding"]["y"]["scale"] == alone[1]["layer"][-1]["encoding"]["y"]["scale"]
+    assert alone[0].y == alone[1].y
     overlaid = chart("traces", traced(), run_ids=[2, 7])
     assert legend(overlaid) == ["baseline, run 2", "900 MHz, run 7"]
-    powers_w = [row["y"] for row in rows(panels(overlaid)[0], "line")]
+    powers_w = watts(panels(overlaid)[0])
     assert len(powers_w) <= 3000 and powers_w.count(900) == 2
     up, _ = panels(chart("ramps", traced(), run_ids=[7]))
-    assert set(range(30, 171, 14)) == {row["y"] for row in rows(up, "line")}
+    assert set(range(30, 171, 14)) == set(watts(up))
     with pytest.raises(InputError, match="no run 99"):
         chart("traces", traced(), run_ids=[99])
     with pytest.raises(InputError, match="no power samples"):
@@ -180,7 +188,7 @@ def test_traces_share_a_scale_and_keep_their_peaks_and_their_ramps():
 def test_a_ramp_that_the_trace_does_not_hold_is_not_drawn(steps, ramp, note):
     drawn = chart("ramps", traced(steps), run_ids=[7])
     (panel,) = panels(drawn)
-    assert {30, 170} <= {row["y"] for row in rows(panel, "line")}
+    assert {30, 170} <= set(watts(panel))
     assert ramp.capitalize() in words(drawn) and drawn.notes[-1].endswith(f"The trace {note} in run 7.")
     assert set(legend(chart("trace-run-7", traced(steps), run_ids=[7]))) == {ramp, "stable", "measured"}
 
@@ -199,11 +207,42 @@ def test_the_energy_of_a_token_is_drawn_and_listed_with_its_unit():
     ("size", "wanted_pt", "split"), [("3.5x2.5in", (252, 180), "none"), ("18x6cm", (510, 170), "n")]
 )
 def test_a_figure_has_exactly_the_size_asked_for(size, wanted_pt, split):
-    assert rendering.size_pt(chart(ENERGY, sized(), panels=[split], style=Style(size_pt(size))).spec) == wanted_pt
+    svg = ElementTree.fromstring(chart(ENERGY, sized(), panels=[split], style=Style(size_pt(size))).image("svg"))
+    sides_pt = [float(svg.get(side).removesuffix("pt")) for side in ("width", "height")]
+    assert sides_pt == pytest.approx(wanted_pt, abs=0.5)
+
+
+def test_two_charts_make_one_figure_with_one_legend():
+    style = Style(size_pt("7x2.4in"))
+    both = together([chart(f"{name}-vs-graphics_mhz", results_of(CURVE), style=style) for name in ("time", "power")])
+    assert [panel.y_title for panel in panels(both)] == ["Time (s/execution)", "Power (W)"]
+    said = words(both)
+    assert "Time and power against graphics clock" in said and "Power (W)" in said and said.count(" best") == 1
+
+
+def test_a_word_is_broken_only_if_it_is_wider_than_its_room():
+    lettering = Lettering(("DejaVu Sans",), 8)
+    for width_pt in range(30, 120):
+        assert " ".join(lettering.wrapped("Energy of the run", width_pt + 0.1)) == "Energy of the run"
+    lines = lettering.wrapped("x" * 200, 100)
+    assert "".join(lines) == "x" * 200 and max(map(lettering.width_pt, lines)) < 105
+
+
+def test_in_a_comparison_a_colour_is_one_sweep_in_every_chart():
+    opened = [capped(150, gpu_name="P100"), capped(300, gpu_name="V100")]
+    subjects = subjects_of(opened, [results.recommend() for results in opened], (), ["x", "y"])
+    colours = {
+        (series.name[0], series.look.colour)
+        for drawn in catalogue_of(subjects, View()).usual()
+        for panel in panels(drawn)
+        for series in panel.series
+        if series.name[:1] in ("x", "y")
+    }
+    assert len(colours) == len(dict(colours)) == len(set(dict(colours).values())) == 2
 
 
 def test_without_title_and_notes_a_simulated_figure_still_says_so_and_labels_stay_text():
-    label = "</text>{datum.x} '\"\\ & a"
+    label = "</text>$x^2$ '\"\\ & a"
     style = Style(title="", notes=False, x_label=label, y_label="Joules")
     said = words(chart(ENERGY, capped(1, [1], origin="simulated"), capped(1, [1]), labels=[label, "b"], style=style))
     assert said.count(label) == 3 and "Simulated: <" in said and "Joules" in said
@@ -219,7 +258,7 @@ def test_what_cannot_be_done_is_refused_with_a_remedy():
         ({"style": Style((72, 72))}, "--size leaves no room"),
     ):
         with pytest.raises(InputError, match=message):
-            chart(ENERGY, sized(), **options)
+            chart(ENERGY, sized(), **options).image("svg")
     with pytest.raises(InputError, match="leaves no point"):
         chart(ENERGY, capped(1, [1]), capped(2, [2]), where=[("power_limit_w", "2W")])
     with pytest.raises(InputError, match="not a size"):

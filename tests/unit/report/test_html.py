@@ -1,5 +1,7 @@
 """The report's pages, without their charts."""
 
+import re
+
 import pytest
 
 from orchestrator.answers.compare import compare
@@ -22,7 +24,8 @@ def test_the_answer_stands_in_tiles_with_its_commands():
     results = results_of(CURVE)
     page = report_page(results, results.recommend(), [])
     assert "<b>900 MHz</b><small>from 3 runs" in page and "<b>30.0%</b><small>95% interval 27.9 to 32.0%" in page
-    assert "-lgc 900,900  # apply\n" in page
+    applying, undoing = (block for block in re.findall("<pre>(.*?)</pre>", page, re.DOTALL) if "nvidia-smi" in block)
+    assert "-lgc" in applying and "-rgc" not in applying and "-rgc" in undoing and "-lgc" not in undoing
 
 
 def test_a_job_that_mostly_loads_has_tiles_for_both_windows():

@@ -3,7 +3,6 @@
 import asyncio
 import html
 import re
-import sys
 import time
 from types import SimpleNamespace
 
@@ -14,7 +13,7 @@ from orchestrator.gpu.device import GpuProcess
 from orchestrator.gpu.device import GpuState as Readings
 from orchestrator.hardware import GpuInfo
 from orchestrator.leases.leasing import record_lease
-from orchestrator.leases.records import Account, LeaseKind, LeaseRecord
+from orchestrator.leases.records import SAVING_NOTE, Account, LeaseKind, LeaseRecord
 from orchestrator.meter.monitor import Reading, Seen, Watched
 from orchestrator.records import Setting, State, Sweep
 from orchestrator.store.archive import own_store
@@ -89,7 +88,7 @@ def lease(number, name="job", kind=LeaseKind.EXEC, origin="measured", **account)
 
 def test_every_address_needs_the_token_and_a_refusal_does_not_give_it_away(ask):
     paths = {route.resource.canonical.format(id="s1") for route in server.application(TOKEN, None).router.routes()}
-    assert {"/", "/vega.js", "/sweep/s1/report"} < paths
+    assert {"/", "/page.js", "/sweep/s1/report"} < paths
     for path in (*paths, "/unknown"):
         for token in (None, "", TOKEN[:-1], "é"):
             assert TOKEN not in ask(path, 403, token=token)
@@ -138,7 +137,6 @@ def test_a_sweep_s_answer_stands_with_its_intervals_and_its_origin(ask):
     for page in (ask("/"), ask(f"/sweep/{made}")):
         assert "900 MHz from 3 runs Energy saving 30.0% 95% interval 27.9 to 32.0%" in words(page)
         assert "simulated" in words(page) and "<figure" in page
-    assert "data-live" not in ask(f"/sweep/{made}").partition("<main")[2].partition(">")[0]
     assert "Best so far" in words(ask(f"/sweep/{measured(2, state=State.CANCELLED)}"))
 
 
@@ -228,8 +226,26 @@ def test_a_chart_that_fails_leaves_the_answer(ask, monkeypatch):
     assert "The charts failed (ZeroDivisionError)" in text and "Energy saving 30.0%" in text
 
 
-def test_without_the_libraries_that_draw_it_says_why_and_shows_the_rest(ask, monkeypatch):
-    ids = [measured(1), measured(2)]
-    monkeypatch.setitem(sys.modules, "vl_convert", None)
-    for page in (ask("/"), ask(f"/sweep/{ids[0]}"), ask("/compare", sweep=ids)):
-        assert "lacks vl-convert-python" in page and "900 MHz" in page and "<figure" not in page
+def test_a_lease_s_page_gives_the_reason_for_claiming_no_saving(ask):
+    drew = "The job drew 90 W on a GPU, where clocks saw 400 W at this setting."
+    assert drew in words(ask(f"/lease/{lease(1, energy_j=1, basis='s1', summary={SAVING_NOTE: drew})}"))
+    assert "no sweep or tuning backs" in words(ask(f"/lease/{lease(2, energy_j=1)}"))
+
+
+def test_a_page_has_one_unit_of_energy(ask):
+    small = lease(1, energy_j=3.6e4, saved_j=360, saved_ci_j=(36, 3600))
+    assert set(re.findall(r"\bk?Wh\b", words(ask("/savings")).partition("Show")[2])) == {"Wh"}
+    assert "Used, measured 10 Wh Saved, estimated 0.1 Wh 0.01 to 1 Wh" in words(ask(f"/lease/{small}"))
+    lease(2, energy_j=3.6e7)
+    for path in ("/", "/history", "/savings"):
+        assert set(re.findall(r"\b(?:k?Wh|k?J)\b", words(ask(path)))) == {"kWh"}
+
+
+def test_page_and_report_tell_the_time_in_the_node_s_zone(ask, monkeypatch):
+    made = measured(1, created_at=time.time())
+    with monkeypatch.context() as patched:
+        patched.setenv("TZ", "XYZ-5:45")
+        time.tzset()
+        page, report = ask(f"/sweep/{made}"), ask(f"/sweep/{made}/report")
+    time.tzset()
+    assert f"{re.search('made ([0-9:]+)', page)[1]} XYZ" in report
