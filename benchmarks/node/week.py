@@ -79,7 +79,8 @@ def watched(job, manner):
     def note(seen):
         if job.time_s >= AUTO.min_job_time_s:
             busy.add(seen.gpu_util_pct, seen.duration_s)
-            reading = CardReading("", 0, seen.duration_s, seen.energy_j, seen.gpu_util_pct)
+            idle_w = seen.energy_j / seen.duration_s if seen.gpu_util_pct == 0 else None
+            reading = CardReading("", 0, seen.duration_s, seen.energy_j, seen.gpu_util_pct, idle_w=idle_w)
             estimates_j.append(could_save_j(reading, manner, busy.value / 100, AUTO.max_slowdown_pct))
         return AS_FOUND
 

@@ -141,6 +141,8 @@ class Adopter:
         self._adoptions: dict[ProcessId, Adoption] = {}
         self._told: dict[ProcessId, object] = {}
         self._chosen: dict[ProcessId, Candidate] = {}
+        self._reasons: dict[str, str] = {}
+        """By a job's id, why it may not be tuned."""
         self._notes: dict[str, str] = {}
         self._limit_pct = 0.0
         self.tuned: deque[Tuned] = deque()
@@ -190,11 +192,11 @@ class Adopter:
             for root in roots:
                 if why := self._refusal(root, here[root], now_s, is_due):
                     refusals[here[root].process.job.id] = why
-        self._chosen, reasons = choose(present, ages_s, auto_, refusals)
+        self._chosen, self._reasons = choose(present, ages_s, auto_, refusals)
         wanted = {root: one for root, one in self._chosen.items() if "tune" in (auto_.mode, here[root].word)}
         self._follow(wanted, auto_, now_s)
         self._limit_pct = auto_.max_slowdown_pct
-        self._notes = {job: f"not tuned: {why}" for job, why in reasons.items() if auto_.mode == "tune"}
+        self._notes = {job: f"not tuned: {why}" for job, why in self._reasons.items() if auto_.mode == "tune"}
         for adoption in self._adoptions.values():
             if why := adoption.tuning.why_untuned:
                 self._notes[adoption.job.id] = f"not tuned: {why}"
@@ -205,7 +207,10 @@ class Adopter:
         latest = adoption.tuning.latest
         if latest is not None and latest is not self._told.get(root) and latest.lease.id:
             self._told[root] = latest
-            self.tuned.append(Tuned(adoption.job, adoption.request.adopted_for or 0, latest.lease.without_details()))
+            lease = latest.lease.without_details()
+            if not lease.reason and (why := self._reasons.get(adoption.job.id)):
+                lease.reason = f"It stopped because {why}."
+            self.tuned.append(Tuned(adoption.job, adoption.request.adopted_for or 0, lease))
 
     def _follow(self, wanted: Mapping[ProcessId, Candidate], auto_: Auto, now_s: float) -> None:
         for root, adoption in list(self._adoptions.items()):

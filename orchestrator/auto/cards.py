@@ -56,6 +56,7 @@ class CardWatch:
         self._entered = self._watch.so_far
         self._known: dict[GpuProcess, tuple[ProcessId | None, JobProcess | Resident]] = {}
         self._looks = 0
+        self._state = gpu.state()
 
     def _list(self, with_check: bool) -> list[JobProcess] | None:
         """`with_check` sees that no known number has gone to another process. The driver lists one after its end."""
@@ -109,6 +110,8 @@ class CardWatch:
             self._counted_s = now_s
         step, self._entered = watch.so_far.plus(self._entered, -1), watch.so_far
         time_s, self._read_s, state = now_s - self._read_s, now_s, states[-1]
+        ends, self._state = (self._state, state), state
+        is_idle = all(end.utilization_pct == 0 for end in ends)
         self.readings.append(
             CardReading(
                 self.gpu.info.uuid,
@@ -118,5 +121,6 @@ class CardWatch:
                 state.utilization_pct,
                 *self._divided(processes),
                 limit_w=state.enforced_limit_mw and state.enforced_limit_mw / 1000,
+                idle_w=min(end.power_w or 0.0 for end in ends) if is_idle else None,
             )
         )

@@ -95,7 +95,7 @@ def could_save_j(reading: CardReading, manner: Manner, busy_share: float, max_sl
     """A rough estimate, from utilisation alone. `busy_share` is the job's usual one."""
     energy_j = reading.energy_j or 0.0
     if manner is not Manner.BATCH:
-        return energy_j * CLOCKED_IDLE * PARKED_SHARE[manner] if reading.is_idle and max_slowdown_pct else 0.0
+        return reading.idle_j * CLOCKED_IDLE * PARKED_SHARE[manner] if max_slowdown_pct else 0.0
     if not busy_share:
         return 0.0
     return energy_j * SAVING_PER_DEPTH * min(DEEPEST, math.log1p(max_slowdown_pct / 100 / (SENSITIVITY * busy_share)))

@@ -89,18 +89,24 @@ def hold(
     raise typer.Exit(1 if any(status.state == HoldState.UNSET for status in placed.holds) else 0)
 
 
-def release(gpus: Gpus = None, as_json: Json = False) -> None:
+def release(
+    gpus: Gpus = None,
+    window: Annotated[list[str] | None, typer.Option(metavar="HOURS", help="Only the holds for these hours.")] = None,
+    total: Annotated[bool, typer.Option("--total", help="Only the holds that were made with --total.")] = False,
+    as_json: Json = False,
+) -> None:
     """End the holds on these GPUs, or on all, and put back what was there before.
 
     \b
     sudo sweepctl release
     sudo sweepctl release --gpus 0,1
+    sudo sweepctl release --window 17:00-19:00
     """
     from orchestrator.holds import holding
     from orchestrator.holds.records import HoldState
 
-    released = holding.release(_wanted(gpus))
-    _tell(released, as_json, "There is no such hold." if gpus else "No GPU is held.")
+    released = holding.release(_wanted(gpus), window or (), total)
+    _tell(released, as_json, "There is no such hold." if gpus or window or total else "No GPU is held.")
     raise typer.Exit(0 if all(status.state == HoldState.RELEASED for status in released.holds) else 1)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from datetime import datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING, Annotated
 
@@ -154,11 +155,14 @@ def savings(
 
         write_csv(sys.stdout, Export(*found.csv_table(groupings[0])))
     elif not found.totals.overall.is_empty:
-        output.say("\n".join(_sentences(found)))
+        ends = [f"{word} {datetime.fromtimestamp(at):%F %H:%M}" for word, at in found.period._asdict().items() if at]
+        output.say("\n".join([*filter(None, [" ".join(ends).capitalize()]), *_sentences(found)]))
         for grouping in found.totals.groups:
             _print_group(found, grouping)
     elif notices := _own_notices():
         output.say("\n".join(["Only members of the daemon's group can read its account. Of your jobs:", *notices]))
+    elif user or name:
+        output.say("No job of that user or name is on record for that time. `sweepctl savings` lists those that are.")
     else:
         output.say(
             "No lease of a real GPU is on record for that. `sweepctl exec --best` and `sweepctl tune` make them, and "

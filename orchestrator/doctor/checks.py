@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import os
+import pwd
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -101,7 +102,9 @@ def _processes(gpu: GpuInfo, clients: list[device.GpuProcess] | None, ignore_pat
         remedy = 'Ask as root, outside any container. If you know it to be free, sweep with when_busy = "measure".'
         yield Finding(Severity.WARN, "processes", str(found.obstacle), remedy)
     elif found.obstacle is not None:
-        remedy = "Name your job's own in workload.attach, and idle residents in ignore_processes under [policy]."
+        remedy = (
+            "A sweep waits for them. Name your job's own in workload.attach, and idle ones in policy.ignore_processes."
+        )
         yield Finding(Severity.WARN, "processes", found.obstacle, remedy)
     elif not clients:
         yield Finding(Severity.OK, "processes", f"none on {gpu}")
@@ -118,10 +121,11 @@ def _journal(gpu: GpuInfo) -> Iterator[Finding]:
         yield Finding.from_text(Severity.FAIL, "journal", str(error))
         return
     if changed:
-        holder = journal.holder()
-        held = "" if holder is None else f", and {holder} holds its lock"
-        remedy = "If no sweep is running: sudo sweepctl restore"
-        yield Finding(Severity.WARN, "journal", f"{gpu} has changed settings on record{held}", remedy)
+        if holder := journal.holder():
+            yield Finding(Severity.OK, "journal", f"{gpu} is changed by {holder}, which will put it back")
+        else:
+            remedy = "If no sweep is running: sudo sweepctl restore"
+            yield Finding(Severity.WARN, "journal", f"{gpu} has changed settings on record", remedy)
 
 
 def _ignore_patterns(home: Home) -> list[str]:
@@ -174,6 +178,10 @@ def _database(home: Home) -> Iterator[Finding]:
     local = Archive(home)
     try:
         load_config(home.config)
+    except SweepctlError as error:
+        yield Finding(Severity.FAIL, "configuration", str(error), "A running daemon keeps its last valid one.")
+        return
+    try:
         database = local.store.database
         if warning := database.warning():
             yield Finding.from_text(Severity.WARN, "database", warning)
@@ -227,6 +235,11 @@ def _auto(home: Home, gpus: Sequence[GpuInfo]) -> Iterator[Finding]:
         for gpu in {gpu.name: gpu for gpu in reversed(gpus) if gpu.name not in _verified_models(home)}.values():
             remedy = f"While one is free, run: sudo sweepctl doctor --verify-control --gpu {gpu.index}"
             yield Finding(Severity.WARN, "auto", f"control has never been verified here on a {gpu.name}", remedy)
+        for name in (one for one in auto.except_users if isinstance(one, str)):
+            try:
+                pwd.getpwnam(name)
+            except (KeyError, ValueError):
+                yield Finding(Severity.WARN, "auto", f"except_users: there is no user {name!r}", "Check its spelling.")
 
 
 def examine(verify: bool = False, gpu: int | str | None = None, record: Path | None = None) -> Checkup:

@@ -1,7 +1,7 @@
 """What `hold` and `release` do: choose the settings, and ask the holds service."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 
 from orchestrator.answers.goal_changes import GoalChanges
@@ -59,7 +59,7 @@ def requests_for(
     if best is None and goal.given():
         raise InputError(f"{goal.flags()[0]} goes with --best.")
     if best is None and not given:
-        raise InputError("A hold needs a setting. Give --clock, --memory, --cap or --best.")
+        raise InputError("A hold needs a setting. Give --clock, --memory, --cap, --total or --best.")
     cards = usable(probe.survey(), gpus)
     if best is None:
         return [HoldRequest(card.uuid, given) for card in cards]
@@ -83,14 +83,18 @@ def requests_for_total(gpus: Wanted) -> list[HoldRequest]:
     return [HoldRequest(card.uuid, {}) for card in (present if gpus is None else usable(present, gpus))]
 
 
-def place(requests: list[HoldRequest], terms: HoldTerms) -> Holdings:
+def _check_windows(windows: Iterable[str]) -> None:
     from orchestrator.spec.nights import Window
 
-    for text in terms.windows:
+    for text in windows:
         try:
             Window.parse(text)
         except ValueError as error:
             raise InputError(f"--window: {error}.") from None
+
+
+def place(requests: list[HoldRequest], terms: HoldTerms) -> Holdings:
+    _check_windows(terms.windows)
     if terms.total_w == 0:
         raise InputError("--total: give a power above 0, such as 4kW.")
     if terms.duration_s == 0:
@@ -103,11 +107,12 @@ def place(requests: list[HoldRequest], terms: HoldTerms) -> Holdings:
     return _ask(body=body)
 
 
-def release(gpus: Wanted) -> Holdings:
+def release(gpus: Wanted, windows: Sequence[str] = (), only_totals: bool = False) -> Holdings:
     """Of these GPUs, or of all."""
     from orchestrator.gpu.allocation import means_all
 
+    _check_windows(windows)
     if means_all(gpus):
         gpus = None
     _refuse_if_read_only(status.hold.gpu_uuid for status in current().holds)
-    return _ask("release", body={"gpus": gpus})
+    return _ask("release", body={"gpus": gpus, "windows": list(windows), "only_totals": only_totals})

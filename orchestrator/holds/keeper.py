@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import timedelta
 
 from orchestrator.errors import DeniedError, InputError, SweepctlError, UnavailableError
 from orchestrator.gpu import probe, standing
@@ -30,6 +31,7 @@ from orchestrator.knobs import GRAPHICS_LOCK, POWER_LIMIT
 from orchestrator.paths import Home
 from orchestrator.records import Setting
 from orchestrator.spec import gate
+from orchestrator.spec.nights import next_opening, weekly_hours
 from orchestrator.spec.policy import Site, knob_values
 from orchestrator.spec.settings import in_flags, one_setting
 from orchestrator.store.spool import Spool
@@ -46,6 +48,8 @@ SHARE_PERIOD_S = 4.0
 """How often a total's shares are looked at."""
 LOWERING_S = 3.5
 """A lower cap is given this long to be set and enforced, before its watts go to another card."""
+USUAL_NIGHT_HOURS = 16
+"""A longer window that runs past midnight may have its ends the wrong way round."""
 log = logging.getLogger("sweepctl")
 
 
@@ -58,6 +62,17 @@ def _surprises(hold: Hold, replaced: Hold | None, card: GpuInfo) -> Iterator[str
         yield f"{card} stays at {now_mhz} MHz while a timed hold, or someone else's lock, is in force."
     if cap_w is None and replaced and replaced.setting.power_limit_w:
         yield f"The hold that this replaces had a cap of {replaced.setting.power_limit_w:g} W. Add --cap to keep it."
+
+
+def _doubts_about(terms: HoldTerms) -> Iterator[str]:
+    """It raises for a hold that would never be in force."""
+    now = time.time()
+    if terms.windows and terms.duration_s and next_opening(terms.windows, now, None)[0] >= now + terms.duration_s:
+        raise InputError("--for: the hold would end before its window opens. Give a longer time, or leave it out.")
+    for text in terms.windows:
+        _, opens, closes = weekly_hours([text])[0]
+        if closes > timedelta(days=1) and (hours := (closes - opens) / timedelta(hours=1)) > USUAL_NIGHT_HOURS:
+            yield f"The window {text} runs past midnight, and lasts {hours:g} hours."
 
 
 class HoldKeeper:
@@ -331,13 +346,15 @@ class HoldKeeper:
             terms.total_w,
         )
 
-    def _even_shares(self, total_w: float, cards: Sequence[GpuInfo]) -> list[HoldRequest]:
+    def _even_shares(self, total_w: float, cards: Sequence[GpuInfo], told: list[str]) -> list[HoldRequest]:
         ranges_w = list(map(self._range_w, cards))
         if total_w < (least_w := sum(low_w for low_w, _ in ranges_w)):
             raise InputError(
                 f"--total: {total_w:g} W is less than these {len(cards)} GPUs can be capped at. "
                 f"The least that is possible is {least_w:g} W."
             )
+        if total_w >= (most_w := sum(high_w for _, high_w in ranges_w)):
+            told.append(f"These {len(cards)} GPUs' limits add up to {most_w:g} W, so this total holds nothing back.")
         shares_w = levelled(total_w, ranges_w)
         return [HoldRequest(card.uuid, {POWER_LIMIT.name: cap_w}) for card, cap_w in zip(cards, shares_w, strict=True)]
 
@@ -363,13 +380,13 @@ class HoldKeeper:
         """All of them, or none. A plain hold takes the standing one's place, and any other lies over that."""
         self._check_right(caller)
         found = probe.full_survey(self._site.config.driver_timeout_s, [asked_hold.gpu for asked_hold in requests])
-        told: list[str] = []
+        told = list(_doubts_about(terms))
         with self._alone():
             earlier, holds, now = self._files.read(), {}, time.time()
             self._keep([gpu.uuid for gpu in found.gpus if earlier.of(gpu.uuid)])  # to learn what others have set
             if terms.total_w:
                 cards = found.chosen([asked_hold.gpu for asked_hold in requests])
-                requests = self._even_shares(terms.total_w, list(map(standing.beneath_hold, cards)))
+                requests = self._even_shares(terms.total_w, list(map(standing.beneath_hold, cards)), told)
             for asked_hold in requests:
                 card = standing.beneath_hold(*found.chosen([asked_hold.gpu]))
                 for other in earlier.of(card.uuid).values():
@@ -391,17 +408,23 @@ class HoldKeeper:
         present = probe.survey(self._site.config.driver_timeout_s, others) if others else []
         return sorted(on_file & {*gpus, *(gpu.uuid for gpu in present)})
 
-    def release(self, gpus: Sequence[int | str] | None, caller: Caller) -> Holdings:
-        """Every hold of these GPUs, or of all."""
+    def release(
+        self, gpus: Sequence[int | str] | None, caller: Caller, windows: Sequence[str] = (), only_totals: bool = False
+    ) -> Holdings:
+        """The holds of these GPUs, or of all. With `windows`, only those for just these hours."""
         self._check_right(caller)
         with self._alone():
             on_file = self._files.read()
             uuids = self._named(gpus, {*map(uuid_in, [*on_file.holds, *on_file.damaged])})
             ended = {name: hold for uuid in uuids for name, hold in on_file.of(uuid).items()}
+            if windows:
+                ended = {name: one for name, one in ended.items() if weekly_hours(one.windows) == weekly_hours(windows)}
+            if only_totals:
+                ended = {name: hold for name, hold in ended.items() if hold.total_w}
             ended |= on_file.with_totals(ended.values())
             for hold in ended.values():
                 self._check_right(caller, hold)
-            for name in (name for name in on_file.damaged if uuid_in(name) in uuids):
+            for name in (name for name in on_file.damaged if uuid_in(name) in uuids and not (windows or only_totals)):
                 if caller.uid != 0:
                     raise DeniedError(f"{on_file.damaged[name]} It may be root's, so only root may do that.")
                 self._files.remove(name)

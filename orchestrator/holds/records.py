@@ -56,7 +56,9 @@ class Hold:
     def file_name(self) -> str:
         """A GPU has one standing hold and any number of timed ones. For given hours it has one more, and one total."""
         if self.windows or self.total_w:
-            hours = hashlib.sha256(" ".join(self.windows).encode()).hexdigest()[:8]
+            from orchestrator.spec.nights import weekly_hours
+
+            hours = hashlib.sha256(repr(weekly_hours(self.windows)).encode()).hexdigest()[:8]
             return f"{self.gpu_uuid}@{'total' if self.total_w else 'window'}-{hours}"
         return self.gpu_uuid if self.expires_at is None else f"{self.gpu_uuid}@{self.created_at:.6f}"
 

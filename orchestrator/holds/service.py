@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, StrictFloat, StrictInt
+from pydantic import AfterValidator, Field, StrictBool, StrictFloat, StrictInt
 
 from orchestrator.errors import InputError
 from orchestrator.holds.keeper import HoldKeeper
@@ -33,15 +33,20 @@ class _OneHold(Section):
     sweep: Word | None = None
 
 
+Windows = Annotated[list[Annotated[Word, AfterValidator(_window)]], Field(max_length=MOST_WINDOWS)]
+
+
 class _Placing(Section):
     holds: list[_OneHold] = Field(min_length=1, max_length=MOST_GPUS)
     duration_s: Annotated[Seconds, Field(gt=0)] | None = None
-    windows: Annotated[list[Annotated[Word, AfterValidator(_window)]], Field(max_length=MOST_WINDOWS)] = []
+    windows: Windows = []
     total_w: Annotated[Watts, Field(gt=0)] | None = None
 
 
 class _Releasing(Section):
     gpus: Annotated[list[StrictInt | Word], Field(max_length=MOST_GPUS)] | None = None
+    windows: Windows = []
+    only_totals: StrictBool = False
 
 
 async def _at_once(change: Callable[[], Holdings]) -> Holdings:
@@ -81,7 +86,8 @@ class HoldsService:
 
     async def release(self, request: Request) -> Json:
         asked = await request.body(_Releasing)
-        released = await self._change(lambda: self._keeper.release(asked.gpus, request.caller))
+        which = asked.windows, asked.only_totals
+        released = await self._change(lambda: self._keeper.release(asked.gpus, request.caller, *which))
         if not self._is_kept and any(status.state == HoldState.ENDING for status in released.holds):
             released = _with_warning(
                 released, "No daemon is running to finish this. Run `sweepctl release` again later."

@@ -32,6 +32,8 @@ class Draws:
         self.swept: set[str] = set()
         """The cards that a sweep has or waits for. A change of its cap would interrupt it."""
         self._recent: dict[str, deque[tuple[float, float, float]]] = defaultdict(lambda: deque(maxlen=100))
+        self._held_back_s: dict[str, float] = {}
+        """When each was last at its cap. A cap that has risen since may be only a first step towards its share."""
 
     def add(self, uuid: str, now_s: float, power_w: float | None, limit_w: float | None) -> None:
         """`limit_w` is the limit that was holding the clock down, if one was."""
@@ -39,12 +41,14 @@ class Draws:
             self._recent[uuid].append((now_s, power_w, limit_w or 0.0))
 
     def need_w(self, uuid: str, cap_w: float, now_s: float) -> float | None:
-        recent = [draw for at_s, *draw in self._recent[uuid].copy() if now_s - at_s <= MEMORY_S]
+        recent = [draw for draw in self._recent[uuid].copy() if now_s - draw[0] <= MEMORY_S]
         if not recent:
             return None
-        if any(max(draw) >= AT_CAP * cap_w for draw in recent):
+        at_cap_s = [at_s for at_s, *draw in recent if max(draw) >= AT_CAP * cap_w]
+        self._held_back_s[uuid] = max([self._held_back_s.get(uuid, -math.inf), *at_cap_s])
+        if now_s - self._held_back_s[uuid] <= MEMORY_S:
             return math.inf
-        return HEADROOM * max(power_w for power_w, _ in recent)
+        return HEADROOM * max(power_w for _, power_w, _ in recent)
 
 
 def levelled(total_w: float, ranges_w: Sequence[tuple[float, float]]) -> list[float]:
@@ -84,5 +88,7 @@ def next_caps_w(total_w: float, cards: Mapping[str, Card], may_raise: bool) -> d
     for uuid, card in cards.items():
         target_w = targets_w.get(uuid, min(even_w[uuid], card.in_force_w))
         caps_w[uuid] = min(target_w, card.in_force_w + max(0, math.floor(spare_w)))
+        if card.in_force_w < caps_w[uuid] < min(target_w, card.in_force_w + LEAST_MOVE_W):
+            caps_w[uuid] = card.in_force_w  # until more has been freed
         spare_w -= max(0.0, caps_w[uuid] - card.in_force_w)
     return caps_w

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,9 @@ def _moment(text: str, days_after_a_date: int) -> float:
     if text in DAYS_AGO:
         text = (date.today() - timedelta(days=DAYS_AGO[text])).isoformat()
     try:
+        if month := re.fullmatch(r"([0-9]{4})-(0[1-9]|1[0-2])", text.strip()):
+            year, months = divmod(12 * int(month[1]) + int(month[2]) - 1 + days_after_a_date, 12)
+            return datetime(year, months + 1, 1).timestamp()
         if "-" not in text and text.strip()[-1:].isalpha():  # a bare 2026 is no number of seconds
             return time.time() - units.seconds(text)
         moment = datetime.fromisoformat(text.strip())
@@ -43,7 +47,7 @@ def start_of(text: str) -> float:
 
 
 def end_of(text: str) -> float:
-    """The same, but a date includes the whole of its day."""
+    """The same, but a date includes the whole of its day, and a month such as 2026-11 all its days."""
     return _moment(text, 1)
 
 

@@ -58,10 +58,10 @@ class Window:
     def parse(cls, text: str) -> "Window":
         if len(text) > LONGEST_WINDOW_TEXT:
             raise ValueError(f"{text[:80]!r} is longer than {LONGEST_WINDOW_TEXT} characters; give a list of windows")
-        plain = re.sub(r" ?([-–,]) ?", r"\1", " ".join(text.lower().split())).replace("–", "-")
-        *words, hours = plain.split() or [""]
-        if not hours[:1].isdigit():
-            words, hours = [*words, hours], "00:00-24:00"
+        spaced = " ".join(text.lower().split()).replace(" to ", "-").replace("–", "-")
+        plain = re.sub(r" ?([-,]) ?", r"\1", spaced).split()
+        words = [word for word in plain if not word[0].isdigit()] if plain else [""]
+        hours = " ".join(word for word in plain if word[0].isdigit()) or "00:00-24:00"
         days: set[int] = set()
         for word in (",".join(words) if words else "daily").split(","):
             first, _, last = _GROUPS.get(word, word).partition("-")
@@ -76,6 +76,11 @@ class Window:
             if closes == timedelta(0):
                 raise ValueError(f'{text[:80]!r} closes as it opens; write "00:00-24:00" for the whole day')
         return cls(frozenset(days), opens, closes if closes > opens else closes + timedelta(days=1))
+
+
+def weekly_hours(windows: Sequence[str]) -> list[tuple[int, timedelta, timedelta]]:
+    """Each day's opening and closing. It is the same however the windows are spelt."""
+    return sorted({(day, one.opens, one.closes) for one in map(Window.parse, windows) for day in one.days})
 
 
 def stretches(windows: Sequence[str], now: float, tz: tzinfo | None) -> list[tuple[float, float]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import grp
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
@@ -151,7 +152,7 @@ class Auto(Section):
     mode: Literal["off", "watch", "tune"] = "off"
     max_slowdown_pct: Percent = Field(5.0, alias="max_slowdown", le=100)
     min_job_time_s: Seconds = Field(120.0, alias="min_job_time")
-    rest_of_node_w: Watts = Field(0.0, alias="rest_of_node")
+    rest_of_node_w: Watts = Field(0.0, alias="rest_of_node", le=10_000)
     except_users: list[StrictInt | str] = []
     except_processes: list[str] = []
     """Patterns of the names of programs or scripts."""
@@ -203,4 +204,5 @@ class Site:
                 self._config, self.problem = load_config(self._path, required=True), None
             except InputError as error:
                 self.problem = f"The last valid configuration stays in force. {error}"
+                logging.getLogger("sweepctl").error("%s", self.problem)
         return self._config

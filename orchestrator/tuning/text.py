@@ -33,7 +33,7 @@ def signal_sentence(tuning: Tuning) -> str:
 
 def _slo_sentence(slo: SloResult) -> str:
     if slo.met_pct is None:
-        return f"{slo.objective}: no request was seen."
+        return f"{slo.objective}: no request could be judged."
     verdict = "was met" if slo.met_pct >= slo.target_pct else "was all but met" if slo.kept else "was MISSED"
     return f"{slo.objective} {verdict}: {math.floor(100 * slo.met_pct) / 100:g}% of {slo.requests:,} were in time."
 
@@ -102,11 +102,11 @@ def evidence_sentence(tuning: Tuning) -> str:
     outcome = tuning.outcome
     if not outcome.comparisons:
         if tuning.max_slowdown_pct is None:
-            return "It returned to the baseline too seldom for a saving to be claimed."
+            return "No saving is claimed yet: that takes five returns to the baseline, or about two minutes of work."
         return "No setting was compared with the baseline, so no saving is claimed."
     comparisons = "1 comparison" if outcome.comparisons == 1 else f"{outcome.comparisons} comparisons"
     text = (
-        f"Intervals are 95%, for the whole job, from {comparisons} with its own baseline "
+        f"Intervals are 95%, for all the time tuned, from {comparisons} with its own baseline "
         f"({duration_text(outcome.baseline_s)} in all)."
     )
     lost_energy = outcome.energy_saving_pct is not None and outcome.energy_saving_pct < 0

@@ -103,7 +103,7 @@ def of_tuning(lease_id: str, most_charts: int | None) -> Preview:
     if not lease.account.details:
         return Preview(notes=["It has reported no figures."])
     tuning = tuning_in(lease)
-    notes = [text.evidence_sentence(tuning), text.signal_sentence(tuning), *tuning.notes]
+    notes = [*text.findings(tuning), *tuning.notes]
     rows = [text.phase_cells(phase) for phase in tuning.outcome.phases]
     phases = Table("Phases, each at its usual setting", text.PHASE_COLUMNS, rows)
     charts, why = _drawn(lambda: timeline_charts(tuning.timeline, STYLE)[:most_charts])

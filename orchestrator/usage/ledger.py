@@ -11,6 +11,7 @@ from datetime import date, timedelta
 
 from orchestrator.leases.records import LeaseRecord, lease_note
 from orchestrator.spec.nights import wall_moment
+from orchestrator.units import duration_text
 from orchestrator.usage.records import CardReading, NodeJob, Share, Usage
 
 NOBODY = (Share(NodeJob()),)
@@ -19,6 +20,13 @@ KEPT_S = 120.0
 MOST_USERS = 100
 OTHERS = "(others)"
 """The running totals name no more users than that, and count the rest under this name."""
+
+
+def figures_text(lease: LeaseRecord) -> str:
+    """Of an adopted job's tuning, which covers only a part of the job."""
+    figures = lease_note(replace(lease, reason=None))
+    text = f"{figures} in that time" if figures else "no saving is claimed"
+    return f"{text}. {lease.reason.removesuffix('.')}" if lease.reason else text
 
 
 class NodeLedger:
@@ -75,14 +83,14 @@ class NodeLedger:
             if reading.energy_j is None:
                 continue
             energy_j, could_save_j = fraction * reading.energy_j, fraction * reading.could_save_j
-            idle_j = energy_j if reading.is_idle else 0.0
+            idle_j = fraction * reading.idle_j
             row.energy_j = (row.energy_j or 0.0) + energy_j
             row.idle_j += idle_j
             row.could_save_j += could_save_j
             if reading.split:
                 row.shared_j += energy_j
                 # Idle time is always split evenly, which says less of the method than a working time's split.
-                row.split = row.split if reading.is_idle and row.split else reading.split.value
+                row.split = row.split if reading.utilization_pct == 0 and row.split else reading.split.value
             self._count(job.owner, reading.uuid, energy_j=energy_j, idle_j=idle_j, could_save_j=could_save_j)
 
     def enter_tuning(self, job: NodeJob, lease: LeaseRecord) -> None:
@@ -90,14 +98,17 @@ class NodeLedger:
         account, uuids = lease.account, lease.uuids
         if lease.granted_at is None or lease.ended_at is None or not uuids:
             return
-        figures = lease_note(lease) or "no saving is claimed"
+        figures = figures_text(lease)
         earlier = self._tunings.pop(lease.id, None)
         new_j = (account.saved_j or 0.0) - ((earlier[1].account.saved_j or 0.0) if earlier else 0.0)
         if not account.final:
             self._tunings[lease.id] = job, lease
         for place, uuid in enumerate(uuids):
             row = self._new_row(f"{lease.id}-{place}", uuid, job, lease.granted_at)
-            row.ended_at, row.note = lease.ended_at, f"tuned as {lease.id}: {figures}"
+            row.ended_at, row.note = (
+                lease.ended_at,
+                f"tuned as {lease.id} for {duration_text(account.time_s)}: {figures}",
+            )
             if account.saved_j is not None and account.saved_ci_j is not None:
                 row.tunings = int(place == 0)
                 row.saved_j, row.saved_low_j, row.saved_high_j = (

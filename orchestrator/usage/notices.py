@@ -5,9 +5,10 @@ import os
 import time
 from pathlib import Path
 
-from orchestrator.leases.records import LeaseRecord, lease_note
+from orchestrator.leases.records import LeaseRecord
 from orchestrator.paths import Home, drafted
 from orchestrator.units import duration_text, energy_text
+from orchestrator.usage.ledger import figures_text
 from orchestrator.usage.records import NodeJob
 
 MOST_LINES = 200
@@ -30,7 +31,7 @@ def leave(home: Home, uid: int, job: NodeJob, lease: LeaseRecord) -> None:
     used = "" if account.energy_j is None else f" and used {energy_text(account.energy_j)}"
     line = (
         f"{time.strftime('%F %H:%M')} {job.name} ({job.place or job.id}) was tuned for "
-        f"{duration_text(account.time_s)}{used}: {lease_note(lease) or 'no saving is claimed'}. Its id is {lease.id}."
+        f"{duration_text(account.time_s)}{used}: {figures_text(lease)}. Its id is {lease.id}."
     )
     with contextlib.suppress(OSError):
         path.parent.mkdir(exist_ok=True)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+IDLE_NOISE = 1.1
+"""An idle card's mean draw may be this many times one reading of it."""
 NO_JOB = "(no job)"
 TUNED = "tuned"
 """The note of a job that is being tuned."""
@@ -49,10 +51,13 @@ class CardReading(NamedTuple):
     could_save_j: float = 0.0
     limit_w: float | None = None
     """The limit on power, if that was holding the clock down."""
+    idle_w: float | None = None
+    """The lower of its draws at the two ends, if it had no work at either."""
 
     @property
-    def is_idle(self) -> bool:
-        return self.utilization_pct == 0
+    def idle_j(self) -> float:
+        """Work between the ends shows only as energy above the idle draw."""
+        return min(self.energy_j or 0.0, IDLE_NOISE * (self.idle_w or 0.0) * self.time_s)
 
 
 @dataclass
@@ -96,7 +101,7 @@ GROUPINGS = {
     "day": ("day",),
 }
 """What the account can be grouped by. A job's id can come from its own environment, so it goes with its owner."""
-JOB_DETAILS = ("name", "place", "host", "split", "note")
+JOB_DETAILS = ("name", "place", "host", "split", "note", "day")
 
 
 class Period(NamedTuple):

@@ -163,7 +163,10 @@ class Totals:
             elif name == "job":
                 key = (lent and lent.job or lease.id, lease.owner)
                 group[key].add(use)
-                self.jobs.setdefault(key, dict.fromkeys(JOB_DETAILS) | {"name": lease.name, "host": lease.host})
+                day = date.fromtimestamp(lease.ended_at or lease.granted_at).isoformat()
+                details = self.jobs.setdefault(key, dict.fromkeys(JOB_DETAILS) | {"host": lease.host, "day": day})
+                done = f"tuned as {lease.id}" if lease.kind.is_tuning else f"run at {lease.setting} as {lease.id}"
+                details |= {"name": lease.name, "note": details["note"] or done}
             elif name == "day":
                 group[date.fromtimestamp(lease.granted_at).isoformat(),].add(use)
             else:
@@ -221,7 +224,8 @@ class Savings:
         """An interval is two columns, and what is not known is empty."""
         names = [*KEY_NAMES.get(by, (by,)), *(JOB_DETAILS if by == "job" else ())]
         names += ["energy_kwh", "cost", "co2_kg", "saved_kwh", "saved_low_kwh", "saved_high_kwh", "saved_cost"]
-        names += ["saved_co2_kg", "watched_gpu_hours", "idle_kwh", "shared_kwh", "could_save_kwh", "leases", "hours"]
+        names += ["saved_co2_kg", "watched_kwh", "watched_gpu_hours", "idle_kwh", "shared_kwh", "could_save_kwh"]
+        names += ["leases", "hours"]
         rows = self.rows(by)
         for row, (_, total) in zip(rows, self.totals.largest_first(by), strict=True):
             row["saved_low_kwh"], row["saved_high_kwh"] = row["saved_ci_kwh"] or (None, None)

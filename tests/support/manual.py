@@ -4,7 +4,9 @@ import re
 
 from tests.conftest import REPOSITORY
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+TASKS = REPOSITORY / "docs/tasks"
+REFERENCE = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [*REFERENCE, *sorted(TASKS.glob("*.md")), REPOSITORY / "CHANGELOG.md"]
 
 
 def blocks(page, language):

@@ -34,7 +34,8 @@ def hours(ledger, first, count, *shares, uuid="G0", busy_pct=90):
     """A kWh in each hour, counted from the new month."""
     for hour in range(first, first + count):
         split = Split.EVENLY if len(shares) > 1 else None
-        ledger.enter(CardReading(uuid, NEW_MONTH + HOUR_S * (hour + 1), HOUR_S, KWH, busy_pct, shares, split))
+        reading = CardReading(uuid, NEW_MONTH + HOUR_S * (hour + 1), HOUR_S, KWH, busy_pct, shares, split)
+        ledger.enter(reading._replace(idle_w=None if busy_pct else 1000))
 
 
 def lease(kind, first, count, **account):
@@ -96,9 +97,9 @@ def test_the_command_gives_a_table_csv_and_json(month, tmp_path):
     lines = told(
         "--by", "user,job", "--since", "2026-12-01", "--format", "CSV", "--price", "2", "--co2", "500"
     ).splitlines()
-    assert lines[0].startswith("job,user,name,place,host,split,note,energy_kwh,cost,co2_kg,saved_kwh,saved_low_kwh")
+    assert lines[0].startswith("job,user,name,place,host,split,note,day,energy_kwh,cost,co2_kg,saved_kwh,saved_low_kwh")
     assert lines[1].startswith("slurm-1,ann,train.py,Slurm job 1,b,evenly,") and ",5,10,2.5,0.5,0.25,1," in lines[1]
-    assert lines[3].startswith("j2,bob,'=serve,,a,evenly,,1,2,0.5,,,,")
+    assert lines[3].startswith("j2,bob,'=serve,,a,evenly,,2026-12-01,1,2,0.5,,,,")
     assert [row["host"] for row in json.loads(told("--by", "host", "--json"))["by_host"]] == ["a", "b"]
     assert "slurm-1: tuned as l1" in told("--by", "job") and "the GPUs used 10 kWh" in told()
     assert "one table" in told("--by", "gpu", "--by", "user", "--format", "csv", status=2)

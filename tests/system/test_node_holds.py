@@ -78,3 +78,25 @@ def test_a_card_that_refuses_a_lower_cap_gives_no_watts_away(machine):
     plain_job(machine, gpu=0)
     until(lambda: caps_w(machine)[0] > 550, what="the move")
     assert caps_w(machine)[2] == 400 and sum(caps_w(machine)) <= 1200
+
+
+def test_a_window_is_corrected_and_released_however_it_is_spelt_and_slips_are_pointed_out(machine):
+    def held():
+        return sorted((hold["total_w"] or 0, hold["gpu"][:5]) for hold in machine.json("hold")["holds"])
+
+    machine.configure(WE_MAY_HOLD)
+    machine.daemon()
+    machine.cli("hold", "--cap", 600, "--gpus", 0)
+    machine.cli("hold", "--total", "800W", "--window", "weekdays 17:00-19:00")
+    machine.cli("hold", "--total", "900W", "--window", "17:00 to 19:00 Mon-Fri")
+    assert held() == [(0, "GPU 0"), (900, "GPU 0"), (900, "GPU 1"), (900, "GPU 2")]
+    machine.cli("release", "--window", "mon,tue,wed,thu,fri 17:00-19:00")
+    assert "holds nothing back" in machine.cli("hold", "--total", "9kW").stderr
+    machine.cli("release", "--total")
+    assert held() == [(0, "GPU 0")]
+    assert "lasts 22 hours" in machine.cli("hold", "--cap", 500, "--window", "19:00-17:00").stderr
+    later = f"{clock_time(7200)}-{clock_time(7300)}"
+    assert (
+        "before its window opens"
+        in machine.cli("hold", "--cap", 500, "--window", later, "--for", "1m", status=2).stderr
+    )

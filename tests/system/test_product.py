@@ -13,11 +13,11 @@ import termios
 import pytest
 
 from tests.conftest import REPOSITORY
-from tests.support.manual import PAGES, blocks
+from tests.support.manual import REFERENCE, blocks
 from tests.support.standin import until
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in REFERENCE if blocks(page, "console")], ids=lambda page: page.name)
 def test_the_manual_s_commands_run(machine, page):
     """Blocks marked `console` run as they stand, and `sql` blocks against what they stored."""
     (machine.root / "examples").symlink_to(REPOSITORY / "examples")

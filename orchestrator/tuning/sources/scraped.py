@@ -26,6 +26,7 @@ LEAD_S = 0.03
 """The page is asked for this long before it is wanted, and as much longer as it last took."""
 NEAR = 0.8
 TIMEOUT_S = 2.0
+LONGEST_THRESHOLD_S = 600.0
 LARGEST_PAGE = 8 << 20
 
 SECONDS_IN = {"seconds": 1.0, "s": 1.0, "milliseconds": 1e-3, "ms": 1e-3, "microseconds": 1e-6, "us": 1e-6, "ns": 1e-9}
@@ -103,13 +104,15 @@ def seconds_in_unit_of(name: str) -> float | None:
 def check_latency_name(option: str, name: str) -> None:
     if seconds_in_unit_of(name) is None:
         raise InputError(
-            f"{option}: {name[:200]} is not named as a time, and a rate or a size would hide the slowdown. "
+            f"{option}: {name[:200]} is not the name of a time. "
             f"Name a latency: {', '.join(LATENCIES)}, or one like vllm:e2e_request_latency_seconds."
         )
 
 
 def slo_from(text: str) -> Slo:
     example = "Write it like 'ttft p99 < 500ms', in quotes and with a unit."
+    if text.count("<") > 1:
+        raise InputError(f"--slo: {text[:200]!r} has several objectives. Give --slo once for each.")
     if (found := _OBJECTIVE.fullmatch(text[:500])) is None:
         raise InputError(f"--slo: {text[:200]!r} is no objective. {example}")
     metric = found[1].lower() if found[1].lower() in LATENCIES else found[1].removesuffix("_bucket")
@@ -120,6 +123,10 @@ def slo_from(text: str) -> Slo:
         raise InputError(f"--slo: {error}.") from None
     if not (percentile > 0 and threshold_s > 0):
         raise InputError(f"--slo: no server can meet {text[:200]!r}. {example}")
+    if percentile < 1:
+        raise InputError(f"--slo: a percentile is in percent, so p{found[2]} would let nearly all be late. {example}")
+    if threshold_s > LONGEST_THRESHOLD_S:
+        raise InputError(f"--slo: {found[3]} is {units.duration_text(threshold_s)}. Milliseconds are written ms.")
     return Slo(f"{metric} p{percentile:g} < {found[3]}", metric, percentile, threshold_s)
 
 

@@ -12,7 +12,7 @@ import socket
 import sys
 import time
 
-GPU = int(os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
+GPU = int(os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].rpartition("-")[2])  # a UUID ends in the index
 LIBRARY = ctypes.CDLL("libnvidia-ml.so.1")
 
 
@@ -20,9 +20,9 @@ def work(milliseconds):
     LIBRARY.standin_work(GPU, round(1000 * milliseconds))
 
 
-def items(steps, step_ms, burst):
+def items(count, step_ms, burst):
     """A line of 1 kB for each item, and `burst` items in each step."""
-    for _ in range(int(steps)):
+    for _ in range(int(count)):
         work(float(step_ms))
         sys.stdout.write(f"item {'x' * 1000}\n" * int(burst))
         sys.stdout.flush()
@@ -39,6 +39,22 @@ def train(seconds, host=""):
             end_s = time.monotonic() + 0.15
             while host == "computing" and time.monotonic() < end_s:
                 continue
+
+
+def steps(seconds):
+    """Training that prints its step."""
+    for step in range(1, round(float(seconds) * 20) + 1):
+        work(50)
+        print(f"step {step}")
+
+
+def answer(seconds):
+    """One answer of 500 tokens, with the figures that `ollama run --verbose` prints."""
+    began_s = time.monotonic()
+    for _ in range(10):
+        work(100 * float(seconds))
+    rate_hz = 500 / (time.monotonic() - began_s)
+    print(f"eval count:    500 token(s)\neval rate:     {rate_hz:.2f} tokens/s", file=sys.stderr)
 
 
 def loaded(seconds):
@@ -137,5 +153,5 @@ def rank(steps, step_ms, path=os.devnull):
 
 
 if __name__ == "__main__":
-    programs = (items, train, loaded, bursts, cells, serve, rank)
+    programs = (items, train, steps, answer, loaded, bursts, cells, serve, rank)
     {program.__name__: program for program in programs}[sys.argv[1]](*sys.argv[2:])

@@ -40,7 +40,7 @@ def cards(tmp_path, home, monkeypatch, two_cards):  # noqa: F811
         ("export old --what runs -o t.tex", b"% Needs"),
         ("compare old new -o t.pdf", b"%PDF"),
         ("compare old new -o t.csv", b"sweep_label,"),
-        ("plot old new -o t.svg", b"<svg"),
+        ("plot old new -o t.svg", b"<?xml"),
     ],
 )
 def test_the_ending_chooses_the_format(line, start):

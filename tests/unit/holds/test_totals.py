@@ -62,3 +62,15 @@ def test_a_card_needs_more_while_its_own_cap_holds_it_back():
     draws.add("leased", 0, 290, limit_w=300)
     assert draws.need_w("bursty", 400, 1) == math.inf and draws.need_w("leased", 400, 1) == pytest.approx(333.5)
     assert draws.need_w("bursty", 400, 100) is None
+
+
+def test_a_newcomer_gets_its_share_in_two_steps_although_the_first_takes_it_off_its_cap():
+    draws, caps_w, seen = Draws(), {"old": 600, "new": 234, "a": 216, "b": 216}, []
+    draws.add("new", 0, 234, limit_w=234)
+    for now_s in range(1, 25, 4):
+        for uuid, power_w in (("old", caps_w["old"]), ("new", 220), ("a", 100), ("b", 100)):
+            draws.add(uuid, now_s, power_w, None)
+        now = {uuid: Card(200, 600, cap_w, draws.need_w(uuid, cap_w, now_s)) for uuid, cap_w in caps_w.items()}
+        caps_w = next_caps_w(1300, now, may_raise=True)
+        seen.append((caps_w["old"], caps_w["new"]))
+    assert seen == [(450, 268), *[(450, 450)] * 5]

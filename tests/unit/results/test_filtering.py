@@ -61,3 +61,7 @@ def test_eight_cards_have_a_line_each_at_80_columns(names, nodes):
     for n, line in enumerate(text.splitlines()[-8:]):
         card = f"gpu0{n % nodes}:{n}" if nodes > 1 else str(n)
         assert len(line) <= 80 and {card, "running", "110/333", "1h06m", "650"} <= set(line.split())
+
+
+def test_a_month_runs_from_its_first_day_to_the_end_of_its_last():
+    assert (start_of("2026-12"), end_of("2026-12")) == (start_of("2026-12-01"), end_of("2026-12-31"))

@@ -259,7 +259,7 @@ def test_a_histogram_of_milliseconds_gives_seconds_and_a_rule_on_it_says_that_it
     ],
 )
 def test_a_rate_or_a_size_is_refused_as_a_latency(name):
-    with pytest.raises(InputError, match="not named as a time"):
+    with pytest.raises(InputError, match="not the name of a time"):
         PaceOptions(metrics="8000", latency=name).check(attached=False)
 
 
@@ -293,6 +293,9 @@ def test_an_objective_is_read_as_people_type_it(text, parts):
         "ttft p99 > 1s",
         "ttft p99 < 0s",
         "tokens p9 < 1s",
+        "ttft p99 < 500m",
+        "ttft p0.99 < 1s",
+        "ttft p99 < 500ms, itl p95 < 50ms",
     ],
 )
 def test_an_objective_that_is_unclear_is_refused(text):

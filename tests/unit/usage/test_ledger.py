@@ -25,3 +25,12 @@ def test_the_rows_add_up_to_the_readings_and_the_ledger_stays_small(seed):
     for uuid, total_j in read_j.items():
         assert sum(row.energy_j or 0 for row in stored.values() if row.gpu_uuid == uuid) == pytest.approx(total_j)
     assert len(ledger._open) < 10 and not ledger.unstored and len(ledger.by_user) == MOST_USERS + 1
+
+
+@pytest.mark.parametrize(
+    ("energy_j", "idle_w", "idle_j"), [(204, 100, 204), (700, 100, 220), (700, None, 0)], ids=["idle", "burst", "busy"]
+)
+def test_a_burst_between_two_idle_readings_is_not_idle_energy(energy_j, idle_w, idle_j):
+    ledger = NodeLedger("a")
+    ledger.enter(CardReading("G0", 1.8e9, 2, energy_j, 0, idle_w=idle_w))
+    assert ledger.to_store()[0].idle_j == pytest.approx(idle_j)
