@@ -1,1 +1,1 @@
-"""The tuner's decisions on recordings and on modelled jobs. docs/tuner-method.md holds the figures."""
+"""The tuner's decisions on recordings and on modelled jobs. docs/benchmarks.md holds the figures."""

@@ -22,7 +22,7 @@ HELD_OUT = [
     Path(__file__).parents[1] / "recordings" / name
     for name in ("diffusion", "embedding", "recommender", "segmentation")
 ]
-"""These were recorded by `benchmarks.record_uneven`, and played no part in developing the method."""
+"""These were recorded by `benchmarks.record_uneven`. The method has since been changed with them in view."""
 SMOOTHING_MHZ = 60
 A100_LIMITS_W = (100, 400)
 """Of the SXM card. The recording has no caps, so one is taken to give the highest clock whose power fits."""

@@ -19,7 +19,7 @@ from orchestrator.spec.plan import Plan
 from orchestrator.spec.policy import Config, load_config
 from orchestrator.sweep import admission
 
-LOCK_NOTE = "A clock lock cannot be read back, so one that someone else had set would be cleared, not put back."
+LOCK_NOTE = "A clock lock cannot be read back, so someone else's is put back only if the card shows signs of it."
 
 
 @dataclass

@@ -64,6 +64,7 @@ def findings(tuning: Tuning) -> list[str]:
     """The sentences that follow the saving and the slowdown."""
     outcome = tuning.outcome
     has_set = not tuning.dry_run and outcome.tuned is not False
+    has_paces = bool(outcome.phases) and tuning.max_slowdown_pct is not None
     sentences = [
         not tuning.dry_run and (tuning.max_slowdown_pct is not None or not has_set) and limit_sentence(tuning),
         *map(_slo_sentence, outcome.slos),
@@ -72,7 +73,7 @@ def findings(tuning: Tuning) -> list[str]:
         outcome.idle and outcome.idle.time_s >= LEAST_IDLE_S and _idle_sentence(outcome.idle, not has_set),
         _node_sentence(outcome),
         has_set and evidence_sentence(tuning),
-        bool(outcome.phases) and (tuning.dry_run or has_set) and signal_sentence(tuning),
+        has_paces and (tuning.dry_run or has_set) and signal_sentence(tuning),
     ]
     return [sentence for sentence in sentences if isinstance(sentence, str)]
 
@@ -140,6 +141,7 @@ def closing_lines(lease: LeaseRecord, tuning: Tuning) -> list[str]:
             f"  {tuning.effect}" if tuning.max_slowdown_pct is not None else f"  energy saving {tuning.effect.saving}"
         )
     lines += [f"  {sentence}" for sentence in findings(tuning)]
-    longest = sorted(tuning.outcome.phases, key=lambda phase: -phase.time_s)[:MOST_PHASES_TOLD]
+    phases = () if tuning.max_slowdown_pct is None else tuning.outcome.phases
+    longest = sorted(phases, key=lambda phase: -phase.time_s)[:MOST_PHASES_TOLD]
     lines += [f"  {_phase_line(phase, tuning.dry_run)}" for phase in tuning.outcome.phases if phase in longest]
     return lines + [f"  - {note}" for note in tuning.notes]

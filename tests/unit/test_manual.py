@@ -44,6 +44,14 @@ def keys_of(model):
     return [path for path in paths if path and path[-1] != "NAME"]
 
 
+def leads_somewhere(page, path, anchor):
+    target = page.parent / path if path else page
+    if not (anchor and target.exists()):
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+    return anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 def commands():
     root = typer.main.get_command(build_app())
     found = {name: command for name, command in root.commands.items() if not command.hidden}
@@ -97,8 +105,12 @@ def test_every_line_of_the_sample_configuration_is_valid():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manual_s_specs_plan_and_its_links_lead_somewhere(page):
     assert all(plan_of("h100", **parse_document(block, page.name)).runs for block in blocks(page, "toml"))
-    targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text())
+    assert [link for link in links if not leads_somewhere(page, *link)] == []
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page.name for page in PAGES[1:] if f"{page.name})" not in PAGES[0].read_text()] == []
 
 
 @pytest.mark.parametrize("path", sorted((REPOSITORY / "examples").glob("*.toml")), ids=lambda path: path.stem)
