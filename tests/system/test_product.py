@@ -28,7 +28,7 @@ def test_the_manual_s_commands_run(machine, page):
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_installed_outside_the_checkout_it_runs_a_sweep(machine, tmp_path, source):
+def test_installed_outside_the_checkout_it_runs_a_sweep_and_a_tuning(machine, tmp_path, source):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-d", tmp_path], cwd=REPOSITORY, check=True, capture_output=True
     )
@@ -50,10 +50,17 @@ def test_installed_outside_the_checkout_it_runs_a_sweep(machine, tmp_path, sourc
     (machine.root / "workloads").mkdir()
     # -S keeps the checkout's own installation out of sight.
     env = machine.env | {"PYTHONPATH": f"{tmp_path}/site:{sysconfig.get_path('purelib')}"}
-    run = [sys.executable, "-S", tmp_path / "site/bin/sweepctl", "run", machine.spec(sweep={"graphics_mhz": [900]})]
-    assert (
-        "900 MHz" in subprocess.run(run, env=env, cwd=machine.root, check=True, capture_output=True, text=True).stdout
-    )
+    for words, wanted in (
+        (["run", machine.spec(sweep={"graphics_mhz": [900]})], "900 MHz"),
+        (
+            ["tune", "--gpus", "0", "--report", "tuning.html", "--", "standin", "job", "0", "1", "3000"],
+            "Tuning standin",
+        ),
+    ):
+        argv = [sys.executable, "-S", tmp_path / "site/bin/sweepctl", *words]
+        done = subprocess.run(argv, env=env, cwd=machine.root, check=True, capture_output=True, text=True)
+        assert wanted in done.stdout + done.stderr
+    assert "<svg" in (machine.root / "tuning.html").read_text() and machine.restored()
     shipped = (
         "migrations/env.py",
         "deploy/sweepctl.service",

@@ -1,4 +1,4 @@
-"""A site upgrades as docs/operating.md says."""
+"""A site upgrades as the changelog says."""
 
 import contextlib
 import json
@@ -21,7 +21,8 @@ from orchestrator.store.database import Database
 from tests.conftest import REPOSITORY
 from tests.support.node import BOTH, date_and_time
 
-RELEASE = "595d221"
+SCHEMAS = {"595d221": "0001", "d17dcfd": "0002"}
+"""By the commit of each release."""
 LEASE = LeaseRecord("l1", "job", LeaseKind.EXEC, "done", "ann", "node", "GPU-1", created_at=1)
 
 
@@ -36,10 +37,10 @@ def with_oldest_schema(url):
 
 
 @pytest.fixture
-def old_node(machine):
+def old_node(machine, release):
     """Runs the released command line on a home of its own."""
     history = ["--git-dir", os.environ["SWEEPCTL_GIT_DIR"]] if "SWEEPCTL_GIT_DIR" in os.environ else []
-    archive = subprocess.run(["git", *history, "archive", RELEASE], cwd=REPOSITORY, capture_output=True)
+    archive = subprocess.run(["git", *history, "archive", release], cwd=REPOSITORY, capture_output=True)
     if archive.returncode:
         pytest.skip("needs the repository's history")
     folder = machine.root / "released"
@@ -56,13 +57,15 @@ def old_node(machine):
     return cli
 
 
-def test_a_new_node_waits_for_the_site_to_upgrade_a_shared_postgres(machine, postgres_server, old_node):
+@pytest.mark.parametrize("release", SCHEMAS)
+def test_a_new_node_waits_for_the_site_to_upgrade_a_shared_postgres(machine, postgres_server, old_node, release):
     url = machine.env["SWEEPCTL_DATABASE_URL"] = postgres_server.new_database()
     old_node("run", machine.spec(name="old", sweep=BOTH))
+    old_node("db", "backup", "before.db")
     machine.daemon()
     assert "sweepctl db upgrade" in machine.cli("submit", machine.spec(name="new"), status=1).stderr
     with contextlib.closing(Database(url)) as database:
-        assert database.revision() == "0001"
+        assert database.revision() == SCHEMAS[release]
     assert json.loads(machine.cli("db", "upgrade", "--json").stdout)["revision"] == schema.HEAD
     machine.reach("done", machine.submit(machine.spec(name="later")))
     assert len(machine.rows("old")) == 2 and "newer sweepctl" in old_node("status", status=2).stderr
