@@ -85,6 +85,8 @@ def _csv_cell(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula; a leading apostrophe keeps it text."""
     if value is None or type(value) is int:
         return value  # the writer spells these itself, several times faster
+    if type(value) is float:
+        return f"{value:.12g}"
     return "'" + value if isinstance(value, str) and FORMULA.match(value) else _text(value)
 
 
@@ -100,7 +102,7 @@ def write_csv(file: IO[str], data: Export) -> None:
     writer = csv.writer(SimpleNamespace(write=lambda line: file.write(line.removesuffix("\r\n") + "\n")))
     writer.writerow(map(_csv_cell, data.columns))
     if data.tables is None or "sweep_label" in data.columns:
-        writer.writerows([_csv_cell(row.get(name)) for name in data.columns] for row in data.rows)
+        writer.writerows(map(_csv_cell, map(row.get, data.columns)) for row in data.rows)
         return
     import pyarrow.csv
 

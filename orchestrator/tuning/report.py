@@ -25,7 +25,11 @@ PLOTTED: Sequence[tuple[str, str, Callable[[Span], float | None]]] = (
         "Against the same phase with nothing set",
         lambda span: None if span.relative_pace is None or span.phase == IDLE else 100 * span.relative_pace,
     ),
-    ("Time at the baseline (%)", "The saving and slowdown are measured against this time", lambda span: 100 * span.baseline_share),
+    (
+        "Time at the baseline (%)",
+        "The saving and slowdown are measured against this time",
+        lambda span: 100 * span.baseline_share,
+    ),
 )
 
 

@@ -3,9 +3,10 @@
 A watched node's energy is in the account's rows. A lease adds its saving, and whatever energy no watcher counted.
 """
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from typing import Any, NamedTuple
@@ -175,16 +176,17 @@ class Totals:
     def add_watched(self, by: str, rows: Iterable[Sequence[Any]]) -> None:
         """Every grouping covers all the rows, so only the first counts overall."""
         group, width, is_first = self.groups[by], len(GROUPINGS[by]), by == next(iter(self.groups))
+        first_amount = -len(AMOUNTS)
         for row in rows:
-            key, amounts = tuple(part or NO_JOB for part in row[:width]), row[-len(AMOUNTS) :]
+            key, amounts = tuple([part or NO_JOB for part in row[:width]]), row[first_amount:]
             group[key].add_watched(amounts)
             if is_first:
                 self.overall.add_watched(amounts)
             if by == "job":
-                known = self.jobs.setdefault(key, dict.fromkeys(JOB_DETAILS))
-                for name, value in zip(JOB_DETAILS, row[width:], strict=False):
-                    if value and key[0] != NO_JOB:
-                        known[name] = max(value, known[name] or "")
+                details = row[width:first_amount] if row[0] else [None] * len(JOB_DETAILS)
+                if known := self.jobs.get(key):
+                    details = [max(new or "", old or "") for new, old in zip(details, known.values(), strict=True)]
+                self.jobs[key] = {name: value or None for name, value in zip(JOB_DETAILS, details, strict=True)}
 
     def largest_first(self, by: str) -> list[tuple[Key, Total]]:
         return sorted(self.groups[by].items(), key=lambda item: (-item[1].energy_kwh, item[0]))
@@ -213,27 +215,30 @@ class Savings:
             "saved_co2_kg": self.co2_kg(total.saved_kwh),
         }
 
-    def rows(self, by: str) -> list[Json]:
+    def _rows(self, by: str) -> Iterator[tuple[Json, Total]]:
         names, jobs = KEY_NAMES.get(by, (by,)), self.totals.jobs if by == "job" else {}
-        return [
-            dict(zip(names, key, strict=True)) | jobs.get(key, {}) | self._total_json(total)
-            for key, total in self.totals.largest_first(by)
-        ]
+        for key, total in self.totals.largest_first(by):
+            yield {**dict(zip(names, key, strict=True)), **jobs.get(key, {}), **self._total_json(total)}, total
 
-    def csv_table(self, by: str) -> tuple[list[str], list[Json]]:
+    def rows(self, by: str) -> list[Json]:
+        return [row for row, _ in self._rows(by)]
+
+    def csv_table(self, by: str) -> tuple[list[str], Iterator[Json]]:
         """An interval is two columns, and what is not known is empty."""
         names = [*KEY_NAMES.get(by, (by,)), *(JOB_DETAILS if by == "job" else ())]
         names += ["energy_kwh", "cost", "co2_kg", "saved_kwh", "saved_low_kwh", "saved_high_kwh", "saved_cost"]
         names += ["saved_co2_kg", "watched_kwh", "watched_gpu_hours", "idle_kwh", "shared_kwh", "could_save_kwh"]
         names += ["leases", "hours"]
-        rows = self.rows(by)
-        for row, (_, total) in zip(rows, self.totals.largest_first(by), strict=True):
+
+        def spelt_out(row: Json, total: Total) -> Json:
             row["saved_low_kwh"], row["saved_high_kwh"] = row["saved_ci_kwh"] or (None, None)
             if not total.has_saving:
-                row |= dict.fromkeys(("saved_kwh", "saved_cost", "saved_co2_kg"))
+                row["saved_kwh"] = row["saved_cost"] = row["saved_co2_kg"] = None
             if not total.is_metered:
-                row |= dict.fromkeys(("energy_kwh", "cost", "co2_kg"))
-        return names, rows
+                row["energy_kwh"] = row["cost"] = row["co2_kg"] = None
+            return row
+
+        return names, itertools.starmap(spelt_out, self._rows(by))
 
     def to_json(self) -> Json:
         groups = {f"by_{by}": self.rows(by) for by in self.totals.groups}

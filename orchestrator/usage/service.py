@@ -1,6 +1,6 @@
 """The usage service: the account's sums, and the jobs that are on each card now."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
 from orchestrator.errors import InputError
@@ -11,12 +11,18 @@ from orchestrator.units import finite
 from orchestrator.usage.ledger import NodeLedger
 from orchestrator.usage.records import GROUPINGS, Period
 
+PAGE = 2000
 TIMEOUT_S = 55.0
 """Within the time for which a client waits."""
 
 
 async def _nothing() -> None:
     pass
+
+
+async def _in_pages(rows: list[Sequence[Any]]) -> AsyncIterator[list[Sequence[Any]]]:
+    for first in range(0, len(rows), PAGE):
+        yield rows[first : first + PAGE]
 
 
 class UsageService:
@@ -29,7 +35,7 @@ class UsageService:
     def routes(self) -> list[Route]:
         return [Route("GET", "usage-sums", self.sums), Route("GET", "jobs", self.jobs)]
 
-    async def sums(self, request: Request) -> list[Sequence[Any]]:
+    async def sums(self, request: Request) -> AsyncIterator[list[Sequence[Any]]]:
         query, archive = request.query, self._archive
         if query.get("by") not in GROUPINGS:
             raise InputError(f"by must be one of {', '.join(GROUPINGS)}.")
@@ -37,13 +43,14 @@ class UsageService:
             if name in query and finite(query[name]) is None:
                 raise InputError(f"{name} must be a time in seconds since 1970.")
         if not archive.has_database:
-            return []
+            return _in_pages([])
         from orchestrator.usage.store import summed_usage
 
         await self._flush()
         period = Period(*(finite(query.get(name)) for name in Period._fields))
         wanted = {name: query[name] for name in ("owner", "name", "job", "host") if name in query}
-        return await archive.ask(summed_usage, archive.store.database, query["by"], period, wanted, timeout_s=TIMEOUT_S)
+        rows = await archive.ask(summed_usage, archive.store.database, query["by"], period, wanted, timeout_s=TIMEOUT_S)
+        return _in_pages(rows)
 
     async def jobs(self, _: Request) -> list[Json]:
         return [
