@@ -46,12 +46,6 @@ class Home:
         return [self.socket] if os.environ.get("SWEEPCTL_HOME") else list(dict.fromkeys([self.socket, SYSTEM_SOCKET]))
 
     @property
-    def sudo_hint(self) -> str:
-        """For a user who misses a sweep, because they ran it with sudo and now look for it without."""
-        elsewhere = self.root != SYSTEM_ROOT and not os.environ.get("SWEEPCTL_HOME") and os.path.isdir(SYSTEM_ROOT)
-        return " A sweep that was run with sudo is read with sudo too." if elsewhere else ""
-
-    @property
     def database(self) -> Path:
         return self.root / "sweepctl.db"
 

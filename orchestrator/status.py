@@ -176,7 +176,7 @@ def sweep_note(status: Status) -> str:
     if status.stopping in (State.PAUSED, State.CANCELLED):
         return f"being {status.stopping}; {status.reason or 'its GPU is being put back'}"
     if status.reason and (status.waiting_s or 0) >= NOTABLE_WAIT_S and status.state == State.WAITING:
-        return f"{status.reason} (for {duration_text(status.waiting_s)} now)"
+        return f"{status.reason} (it has waited {duration_text(status.waiting_s)})"
     note = status.reason or _waiting_text(status)
     if status.recurs_at and status.state in ENDED:
         return "; ".join(

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 from urllib.parse import quote, urlencode
 
 from orchestrator.errors import DeniedError, InputError, LeaseEndedError, NotFoundError, UnavailableError
-from orchestrator.paths import Home
+from orchestrator.paths import SYSTEM_ROOT, Home
 from orchestrator.records import Json
 from orchestrator.users import Caller
 
@@ -211,6 +211,20 @@ class Client:
 def closed_socket(home: Home) -> Path | None:
     """The socket of a daemon that this user may not use, if there is one."""
     return next((path for path in home.sockets() if os.path.exists(path) and not os.access(path, os.W_OK)), None)
+
+
+def unreadable_results(home: Home) -> str | None:
+    """Why this user may be missing results that exist on this node."""
+    if closed_socket(home):
+        return "Only members of the daemon's group can see its records."
+    database = home.database if os.environ.get("SWEEPCTL_HOME") else Home.at(SYSTEM_ROOT).database
+    is_elsewhere = database != home.database and os.path.isdir(database.parent)
+    if (is_elsewhere or (os.path.exists(database) and not os.access(database, os.R_OK))) and not Client.find(home):
+        return (
+            f"No daemon is running, so the results in {database.parent} are left out. "
+            "Start it with `sudo systemctl start sweepctl`, or read them with sudo."
+        )
+    return None
 
 
 def transports(home: Home, own_routes: Callable[[], Sequence[Route]]) -> list[Transport]:

@@ -12,6 +12,8 @@ from orchestrator import units
 from orchestrator.cli import output
 from orchestrator.cli.output import Json
 from orchestrator.errors import InputError
+from orchestrator.paths import SYSTEM_ROOT, Home
+from orchestrator.transport import closed_socket, unreadable_results
 
 if TYPE_CHECKING:
     from orchestrator.usage.savings import Savings, Total
@@ -109,8 +111,6 @@ def _print_group(found: "Savings", by: str) -> None:
 
 def _own_notices() -> list[str]:
     """For a user whom the daemon's socket is closed to."""
-    from orchestrator.paths import SYSTEM_ROOT, Home
-    from orchestrator.transport import closed_socket
     from orchestrator.usage import notices
 
     home = Home.find()
@@ -161,6 +161,8 @@ def savings(
             _print_group(found, grouping)
     elif notices := _own_notices():
         output.say("\n".join(["Only members of the daemon's group can read its account. Of your jobs:", *notices]))
+    elif unreadable := unreadable_results(Home.find()):
+        output.say(unreadable)
     elif user or name:
         output.say("No job of that user or name is on record for that time. `sweepctl savings` lists those that are.")
     else:

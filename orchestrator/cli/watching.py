@@ -19,6 +19,7 @@ from orchestrator.records import ACTIVE, State
 from orchestrator.results import listing
 from orchestrator.results.sources import find_study
 from orchestrator.status import Status
+from orchestrator.transport import unreadable_results
 
 NONE_YET = "No sweeps yet. `sweepctl init` writes a starter spec, and `sweepctl tune` needs none."
 RECENT_LEASES = 20
@@ -130,7 +131,7 @@ def status(
         lease_board.print_list(listed)
     if not statuses and not listed:
         unfiltered = wanted == listing.NO_FILTER
-        output.say(f"{NONE_YET}{Home.find().sudo_hint}" if unfiltered else "No sweep passes these filters.")
+        output.say(unreadable_results(Home.find()) or (NONE_YET if unfiltered else "No sweep passes these filters."))
     if wanted == listing.NO_FILTER:
         holding.show_holds()
 

@@ -115,6 +115,12 @@ class ForeignProcesses:
         return None
 
 
+def _is_stopped(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.status() == psutil.STATUS_STOPPED
+    return False
+
+
 class _OverError(Exception):
     def __init__(self, cause: Cause, reason: str) -> None:
         self.cause, self.reason = cause, reason
@@ -154,6 +160,7 @@ class _Holder:
         self._granted_s: float | None = None
         self._check_after_s, self._next_check_s = CHECK_S, 0.0
         self._told: set[str] = set()
+        self._parent = psutil.Process(os.getppid())
 
     def _tell(self, text: str) -> None:
         if text not in self._told:
@@ -234,8 +241,10 @@ class _Holder:
     def _look_around(self) -> None:
         if self._borrower is not None and not processes.alive(self._borrower):
             raise _OverError(Cause.ABANDONED, "The process that had borrowed it has gone.")
-        if self._order.attended and self._borrower is not None and self._borrower.status() == psutil.STATUS_STOPPED:
+        if self._order.attended and self._borrower is not None and _is_stopped(self._borrower):
             raise _OverError(Cause.ABANDONED, "The process that tunes it has been stopped.")
+        if self._order.attended and _is_stopped(self._parent):
+            raise _OverError(Cause.FAILED, "The process that lends it was stopped, so its setting could not change.")
         assert self._granted_s is not None
         duration_s = self._order.duration_s
         if duration_s is not None and time.monotonic() - self._granted_s >= duration_s:

@@ -65,8 +65,8 @@ def check_borrower(terms: Terms, borrower: Borrower, policy: Policy) -> None:
         raise DeniedError("Site policy lets only root hold a lease (allow_leases). Use `sweepctl submit`, or ask.")
     if terms.attach and not policy.allow_attaching_others:
         raise DeniedError(
-            "attach: your own processes need none, and site policy does not let you attach other users' "
-            "(allow_attaching_others)."
+            "Site policy does not let you attach other users' processes (allow_attaching_others). Run this as the "
+            "job's own user. Your own processes need no attaching."
         )
 
 

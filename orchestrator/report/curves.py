@@ -337,6 +337,8 @@ def pareto(subjects: Sequence[Subject], view: View) -> Drawn | None:
     arranged = Arrangement(subjects, lines, view, None)
     drawing = arranged.drawing(("Slowdown (%)", "Energy saving (%)"), levels_of, True)
     notes = [*arranged.notes, "Line: the Pareto front; pale points are off it."]
+    if any(dot.winner and not dot.joined for line in lines for dot in line.dots):
+        notes.append("The best is chosen with the noise allowed for, so its own mean lies off the front.")
     if far:
         notes.append(f"Points over {reach_pct:.0f}% slower are not drawn ({far}).")
     return Drawn(drawing, "What the saving costs", notes)

@@ -11,7 +11,7 @@ from orchestrator.paths import Home
 from orchestrator.records import Run, Sample, Sweep
 from orchestrator.status import Listed, Status
 from orchestrator.store import packed
-from orchestrator.transport import Client, InProcess, Route, Transport, closed_socket, transports
+from orchestrator.transport import Client, InProcess, Route, Transport, transports, unreadable_results
 from orchestrator.users import caller_name
 
 T = TypeVar("T")
@@ -130,8 +130,9 @@ def look_up(reference: str) -> FoundStudy | NotFoundError:
             missing.append(str(error))
     if not candidates:
         why = missing[0] if missing else "Name a sweep by its id or name. `sweepctl status` lists them."
-        closed = " Only members of the daemon's group can see its work." if closed_socket(home) else ""
-        return NotFoundError(why + home.sudo_hint + closed)
+        if unreadable := unreadable_results(home):
+            why = f"There is no sweep {reference[:200]!r} that you can read. {unreadable}"
+        return NotFoundError(why)
 
     def rank(found: FoundStudy) -> tuple[bool, bool, bool, float]:
         newest = found.statuses[-1]

@@ -141,9 +141,10 @@ class _Expansion:
         value = self._amount(term)
         if not self.low <= value <= self.high:
             asked = f"{term} ({value:g})" if isinstance(term, str) else f"{value:g}"
+            of_what = f"100% is the present {self._amount('100%'):g}, after any hold. " if isinstance(term, str) else ""
             raise KnobError(
                 f"{asked} is outside the {self.low:g} to {self.high:g} that {_label(self.gpus)} allows",
-                'Choose within that range, or write "min" or "max".',
+                f'{of_what}Choose within that range, or write "min" or "max".',
                 self.knob.name,
             )
         return value

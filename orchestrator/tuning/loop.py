@@ -13,9 +13,10 @@ from orchestrator.meter.activity import Signal
 from orchestrator.records import Json, Setting
 from orchestrator.tuning.controller import Tuner
 from orchestrator.tuning.observer import JobObserver, Wait
-from orchestrator.tuning.records import Decision, Observation, Options
+from orchestrator.tuning.records import Decision, JobKind, Observation, Options, TuningResult
 from orchestrator.tuning.signals import LABELS
 from orchestrator.tuning.stored import Tuning
+from orchestrator.tuning.veto import limit_kept
 
 CAP_STEP = 0.015
 """Caps are tried in steps of this share of the limit found."""
@@ -23,6 +24,8 @@ BASIS = "its own baseline slices"
 
 Follower = Callable[[Observation, Decision], None]
 """Is shown each observation, with what the controller made of it."""
+
+NOTABLE_DOUBT_PCT = 0.5
 
 
 def described(options: Options) -> str:
@@ -52,6 +55,9 @@ def options_for(asked: Options, offer: Settable) -> Options:
 
 
 class LeaseSetter(Protocol):
+    doubtful_loss_s: float
+    """The most that the job may have lost while nobody knew which setting was in force."""
+
     @property
     def setting(self) -> Setting:
         """What is in force now."""
@@ -121,8 +127,24 @@ class Loop:
         energies_j = [card.energy_j for card in self.observer.used]
         return sum(filter(None, energies_j)) if energies_j and None not in energies_j else None
 
+    def _with_doubt(self, outcome: TuningResult) -> TuningResult:
+        loss_s, time_s = self._setter.doubtful_loss_s if self._setter else 0.0, self.observer.time_s
+        if not 0 < loss_s < time_s or not self._options.limits_slowdown:
+            return outcome
+        low_pct, high_pct = outcome.slowdown_ci_pct or (0.0, 0.0)
+        interval_pct = low_pct, high_pct + 100 * loss_s / (time_s - loss_s)
+        is_kept = limit_kept(interval_pct, self._options.max_slowdown_pct / 100)
+        notes = outcome.notes
+        if interval_pct[1] - high_pct >= NOTABLE_DOUBT_PCT:
+            notes = (
+                *notes,
+                "For a while it was not known which setting was in force. The slowdown's interval allows for that.",
+            )
+            is_kept = None if outcome.job_kind is JobKind.REQUESTS else is_kept
+        return replace(outcome, slowdown_ci_pct=interval_pct, limit_kept=outcome.limit_kept and is_kept, notes=notes)
+
     def tuning(self, notes: Sequence[str] = ()) -> Tuning:
-        outcome = self.tuner.outcome(self._energy_j)
+        outcome = self._with_doubt(self.tuner.outcome(self._energy_j))
         return Tuning(
             outcome=replace(outcome, notes=()),
             goal=described(self._options),

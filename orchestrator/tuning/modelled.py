@@ -113,6 +113,8 @@ class ModelledCounters:
 class ModelledJob:
     """Its GPUs work in step, at the pace of the slowest."""
 
+    doubtful_loss_s = 0.0
+
     def __init__(
         self, model: str, gpus: Sequence[GpuInfo], seed: int = 0, phases: Sequence[ModelledPhase] = PHASES
     ) -> None:

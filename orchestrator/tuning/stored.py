@@ -1,5 +1,6 @@
 """What a tuning leaves: stored as the account of its lease, and read by its report, `exec --best` and the next job."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from pydantic import TypeAdapter, ValidationError
@@ -7,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from orchestrator.answers.answer import Effect, Estimate
 from orchestrator.errors import InputError
 from orchestrator.leases.records import LeaseRecord
-from orchestrator.records import Json
+from orchestrator.records import Json, Setting
 from orchestrator.tuning.records import Span, TuningResult
 
 
@@ -33,6 +34,14 @@ class Tuning:
             Estimate(outcome.energy_saving_pct, outcome.energy_saving_ci_pct),
             Estimate(outcome.slowdown_pct, outcome.slowdown_ci_pct),
         )
+
+    @property
+    def usual_setting(self) -> Setting:
+        """The one under which the job spent most of its time."""
+        times_s: defaultdict[Setting, float] = defaultdict(float)
+        for span in self.timeline:
+            times_s[span.setting] += span.end_s - span.start_s
+        return max(times_s, key=times_s.__getitem__, default=Setting())
 
     def summary(self) -> Json:
         """The figures that every listing carries."""

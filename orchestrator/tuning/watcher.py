@@ -17,6 +17,7 @@ from orchestrator.errors import InputError, SweepctlError
 from orchestrator.gpu import allocation
 from orchestrator.gpu.backend import backend_for
 from orchestrator.gpu.device import GpuError, UnknownOrderError
+from orchestrator.gpu.journal import still_changed
 from orchestrator.hardware import GpuInfo
 from orchestrator.job.family import Family
 from orchestrator.job.summary import LiveSummary
@@ -48,6 +49,8 @@ SILENT_S = 5.0
 """The loop has hung if it made no observation for so long. That is counted in looks, to leave out time suspended."""
 ADOPTED_CALM = 5
 """An adopted job is looked at, and reported on, this many times less often."""
+SLOW_SETTING_S = 2.0
+"""If a change of setting takes longer, the lender was hanging, and the time is not known to be the new setting's."""
 STOP_TIMEOUT_S = 5.0
 DRIVER_RETRY_S = 60.0
 UNREACHABLE_AFTER_S = 2.0
@@ -68,11 +71,28 @@ class _LeaseSetter:
         self._suspended = False
         self._offered: tuple[Lease, Settable] | None = None
         self._refusal: str | None = None
+        self.doubtful_loss_s = 0.0
+        self._known_s = time.monotonic()
+        """Up to when it is known, or has been counted as doubtful, what was in force."""
+        self._given_back: Lease | None = None
 
     @property
     def setting(self) -> Setting:
-        lease = self._lease.in_force
-        return lease.setting if lease else Setting()
+        lease, in_force = self._lease.latest, self._lease.in_force
+        if lease and not in_force and lease is not self._given_back:
+            if lease.ended and (lease.ended.restored or not still_changed(gpu.uuid for gpu in lease.grant.gpus)):
+                self._given_back = lease
+            else:
+                self._doubt(lease, [lease.setting])
+        self._known_s = time.monotonic()
+        return in_force.setting if in_force else Setting()
+
+    def _doubt(self, lease: Lease, settings: Sequence[Setting]) -> None:
+        """Any of these may have been in force lately. A cap, like a clock, slows work by at most its ratio."""
+        choices = lease.grant.choices
+        shares = [value / max(choices[knob.name]) for setting in settings for knob, value in setting.items()]
+        self.doubtful_loss_s += (time.monotonic() - self._known_s) * (1 - min(shares, default=1.0))
+        self._known_s = time.monotonic()
 
     def suspend(self, suspended: bool) -> None:
         """While nobody watches the job, its GPUs go back."""
@@ -95,6 +115,7 @@ class _LeaseSetter:
         if self._offered is None:
             return
         lease, self.has_set = self._offered[0], self.has_set or not setting.untouched
+        before, self._known_s = lease.setting, time.monotonic()
         try:
             lease.apply(setting)
         except (SweepctlError, OSError, RuntimeError) as error:  # the last if a lender of our own has just closed
@@ -104,6 +125,8 @@ class _LeaseSetter:
                     self._tell(self._refusal)
             elif lease is self._lease.in_force:
                 lease.release()
+        if time.monotonic() - self._known_s > SLOW_SETTING_S:
+            self._doubt(lease, [before, setting])
 
     def notes(self) -> list[str]:
         """Ask before the lease is released in the ordinary way."""

@@ -208,7 +208,7 @@ def search(wanted: Search, known_numbers: Mapping[str, int]) -> list[Work]:
         leases = leasing.each_recorded(Selection(since=wanted.active_since or None))
         found += [lease for lease in leases if lease.kind != LeaseKind.SWEEP and wanted.kind in (None, kind_of(lease))]
     text = wanted.words.casefold()
-    words, cards = GPU_NUMBER.sub("", text).split(), list(GPU_NUMBER.finditer(text))
+    words, cards = GPU_NUMBER.sub("", text).replace("*", " ").split(), list(GPU_NUMBER.finditer(text))
 
     def matches(work: Work) -> bool:
         return (

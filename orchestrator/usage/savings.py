@@ -166,7 +166,7 @@ class Totals:
                 group[key].add(use)
                 day = date.fromtimestamp(lease.ended_at or lease.granted_at).isoformat()
                 details = self.jobs.setdefault(key, dict.fromkeys(JOB_DETAILS) | {"host": lease.host, "day": day})
-                done = f"tuned as {lease.id}" if lease.kind.is_tuning else f"run at {lease.setting} as {lease.id}"
+                done = f"{'tuned' if lease.account.summary.get('tuned') else f'run at {lease.setting}'} as {lease.id}"
                 details |= {"name": lease.name, "note": details["note"] or done}
             elif name == "day":
                 group[date.fromtimestamp(lease.granted_at).isoformat(),].add(use)

@@ -15,7 +15,7 @@ from orchestrator.store.database import Database
 from tests.conftest import needs_root
 from tests.support.borrower import borrower
 from tests.support.chaos import HOLDER
-from tests.support.node import FIRST, GATED, OPEN_TO_USERS, SECOND, User, go
+from tests.support.node import FIRST, GATED, OPEN_TO_USERS, SECOND, User, as_user, go
 from tests.support.standin import HANG, until
 
 SHOW = ("standin", "show", "0")
@@ -141,6 +141,18 @@ def test_a_false_account_harms_nobody_and_counts_for_no_more_than_the_daemon_saw
     ended(machine, job)
     totals = machine.json("savings")
     assert totals["saved_kwh"] == 0 and totals["energy_kwh"] * 3.6e6 < 600 * (time.monotonic() - began_s)
+
+
+@needs_root
+def test_with_the_daemon_down_a_user_is_not_told_that_there_are_no_results(machine):
+    machine.configure(OPEN_TO_USERS)
+    daemon = machine.daemon()
+    machine.reach("done", machine.submit(machine.spec()))
+    daemon.terminate()
+    daemon.wait()
+    for words in (["best", "test"], ["status"], ["savings"]):
+        done = machine.cli(*words, status=None, **as_user(machine, FIRST))
+        assert "No daemon is running, so the results in" in " ".join((done.stdout + done.stderr).split())
 
 
 def test_a_long_list_of_leases_comes_whole_and_in_order(machine):

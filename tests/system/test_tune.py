@@ -294,6 +294,22 @@ def test_a_tuner_that_is_stopped_gives_the_gpu_back_until_it_goes_on(machine, st
     assert job.poll() is None and machine.restored()
 
 
+def test_under_a_daemon_that_is_stopped_the_gpu_goes_back_and_the_interval_allows_for_the_doubt(machine):
+    daemon = machine.daemon()
+    job = subprocess.Popen(["standin", "job", "0", "1", "100000"], env=machine.env)
+    machine.started.append(job)
+    tuner = machine.start("tune", "--max-slowdown", "20%", "--summary", "summary.json", "--pid", job.pid)
+    until(lambda: not machine.restored(), what="the first setting")
+    daemon.send_signal(signal.SIGSTOP)
+    until(machine.restored)
+    time.sleep(10)
+    daemon.send_signal(signal.SIGCONT)
+    until(lambda: not machine.restored(), what="the next setting")
+    tuner.send_signal(signal.SIGINT)
+    assert "not known which setting was in force" in machine.finish(tuner).stderr
+    assert summary(machine)["slowdown_ci_pct"][1] > summary(machine)["slowdown_pct"] + 0.5 and machine.restored()
+
+
 @pytest.mark.parametrize("stream", ["pipe", "file"])
 @pytest.mark.parametrize(("burst", "step_ms"), [(400, 200), (80, 10)], ids=["bursts of 400", "8,000 a second"])
 def test_long_lines_that_come_fast_are_all_counted(machine, burst, step_ms, stream):

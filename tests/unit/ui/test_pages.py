@@ -111,7 +111,7 @@ def test_it_only_reads(ask, home):
     for method in ("POST", "PUT", "DELETE"):
         assert "only reads" in ask("/", 405, method)
     assert "No sweeps to show" in words(ask("/")) and "no daemon" in words(ask("/"))
-    assert "Nothing is on record yet" in ask("/history") and "No lease is on record" in ask("/savings")
+    assert "without the daemon." in ask("/history") and "No lease is on record" in ask("/savings")
     assert not home.exists()
 
 
