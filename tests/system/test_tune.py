@@ -298,7 +298,7 @@ def test_under_a_daemon_that_is_stopped_the_gpu_goes_back_and_the_interval_allow
     daemon = machine.daemon()
     job = subprocess.Popen(["standin", "job", "0", "1", "100000"], env=machine.env)
     machine.started.append(job)
-    tuner = machine.start("tune", "--max-slowdown", "20%", "--summary", "summary.json", "--pid", job.pid)
+    tuner = machine.start("tune", "--max-slowdown", "20%", "--summary", "job.json", "--pid", job.pid)
     until(lambda: not machine.restored(), what="the first setting")
     daemon.send_signal(signal.SIGSTOP)
     until(machine.restored)
