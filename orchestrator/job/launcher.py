@@ -29,7 +29,7 @@ from orchestrator.processes import Identity, with_descendants
 
 EVERY_SIGNAL = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 TERMINAL_STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
-DELIVERY_S = 0.05
+DELIVERY_S = 0.1
 """A signal to a process group or a control group has reached all its members by then."""
 LOOK_S = (0.01, 1.0)
 """A job that leaves our process group sends no word of it. Most that do so do it at once, so looks grow rarer."""

@@ -8,6 +8,7 @@ import signal
 import socket
 import time
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from importlib import resources
 
 from aiohttp import web
@@ -36,7 +37,8 @@ REFRESH_HEADER = "X-Refresh"
 REST_HEADER = "X-Rest-Ms"
 """How long the browser is to wait before it asks again, so that a page which is dear to make is made less often."""
 PERIOD_S = 2.0
-DAEMON = "daemon"
+_pinged: ContextVar[Daemon | None] = ContextVar("pinged", default=None)
+"""How the daemon answered for the present request."""
 log = logging.getLogger("sweepctl")
 
 
@@ -65,7 +67,8 @@ def _page(write: Callable[[PageRequest], str], policy: str = PAGE_POLICY, needs_
     """A question to a daemon that hangs waits for a minute, so the daemon is pinged before and during the work."""
 
     async def handle(request: web.Request) -> web.Response:
-        daemon = request[DAEMON] = await _daemon(must_answer=needs_answers)
+        daemon = await _daemon(must_answer=needs_answers)
+        _pinged.set(daemon)
         ticked, refreshing = list(dict.fromkeys(request.query.getall("sweep", ()))), REFRESH_HEADER in request.headers
         asked = PageRequest(daemon, request.query, ticked, request.match_info.get("id", ""), refreshing)
         began_s, page = time.monotonic(), asyncio.ensure_future(asyncio.to_thread(write, asked))
@@ -95,7 +98,7 @@ def application(token: str, monitor: Monitor) -> web.Application:
             return _response("Open the whole address that `sweepctl ui` printed, with its token.\n", 403, "text/plain")
 
         def problem(status: int, message: str) -> web.Response:
-            page = renderer.render("problem.html", message=message, status=status, daemon=request.get(DAEMON))
+            page = renderer.render("problem.html", message=message, status=status, daemon=_pinged.get())
             return _response(page, status)
 
         try:

@@ -11,6 +11,7 @@ from aiohttp import web
 
 from orchestrator.daemon.api import application
 from orchestrator.daemon.holds import HoldsTask
+from orchestrator.daemon.node import NodeTask
 from orchestrator.errors import InputError
 from orchestrator.gpu import probe
 from orchestrator.hardware import GpuInfo
@@ -43,7 +44,9 @@ class Node:
         site, queue = Site(self.home.config), RecordedQueue(self.home, Store(self.url))
         self.supervisor = supervisor.Supervisor(self.home, site, queue, self.url)
         await queue.adopt_spool(lambda _: True)
-        self._api = web.AppRunner(application(self.supervisor, queue, HoldsTask(self.home, site, None), None))
+        holds = HoldsTask(self.home, site, None)
+        node = NodeTask(self.supervisor, holds, None)
+        self._api = web.AppRunner(application(self.supervisor, queue, holds, node, None))
         self._serving = asyncio.create_task(self.supervisor.serve())
         await self._api.setup()
         await web.UnixSite(self._api, str(self.home.socket)).start()

@@ -51,8 +51,8 @@ def test_in_a_browser_with_no_network_charts_are_drawn_and_names_stay_text(swept
     )
     if "No usable sandbox" in done.stderr:
         pytest.skip("Chromium has no sandbox for this user")
-    page = re.sub(r"<script.*?</script>", "", done.stdout, flags=re.S)
-    assert page.count("<figure") == page.count('class="marks"') >= 4
+    page = done.stdout
+    assert page.count("<figure") == page.count('class="tips"') >= 4 and "<script" not in page
     assert [line for line in done.stderr.splitlines() if "CONSOLE" in line] == []
     text = re.sub(r'="[^"]*"', "", page)
     assert "<img" not in text and "&lt;/script&gt;&lt;img src=x" in text and "simulated" in text

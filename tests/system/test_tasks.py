@@ -17,7 +17,7 @@ def test_every_page_installs_the_service_as_the_reference_does():
 def test_an_overnight_study_ends_in_a_figure_and_a_table(machine):
     become_h100s(machine)
     found = machine.controls()
-    assert "energy saving" in Task(machine, "overnight-study", job_s=0.4).follow()
+    assert "Best for least energy, at most 10% slower" in Task(machine, "overnight-study", job_s=0.4).follow()
     assert (machine.root / "figure.pdf").read_bytes().startswith(b"%PDF")
     assert "1575" in (machine.root / "table.tex").read_text() and "<svg" in (machine.root / "study.html").read_text()
     assert len(list(csv.DictReader((machine.root / "runs.csv").open()))) >= 7 * 4 and machine.controls() == found

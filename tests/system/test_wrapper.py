@@ -16,6 +16,7 @@ import termios
 import time
 from typing import NamedTuple
 
+import psutil
 import pytest
 
 from orchestrator import boot
@@ -81,6 +82,14 @@ def read_available(fd):
     return data
 
 
+def cats_of(machine, process):
+    found = set()
+    for one in machine.descendants(process):
+        with contextlib.suppress(psutil.Error):
+            found |= {one} if one.name() == "cat" else set()
+    return found
+
+
 def send(machine, process, number, target):
     if target == "process":
         process.send_signal(number)
@@ -89,7 +98,7 @@ def send(machine, process, number, target):
     elif target == "queued":
         ctypes.CDLL(None).sigqueue(process.pid, number, ctypes.c_void_p(77))
     else:  # as systemd and Slurm do
-        for one in machine.processes() + [one for one in machine.descendants(process) if one.name() == "cat"]:
+        for one in [*machine.processes(), *cats_of(machine, process)]:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(one.pid, number)
 
@@ -151,8 +160,11 @@ def experience(machine, case, prefix):
     until(lambda: has_noted("ready\n"), what="the job's start")
     os.write(typing_fd, b"typed\n")
     for number, target in case.signals:
+        witnesses = cats_of(machine, process)
         send(machine, process, number, target)
         until(lambda: has_noted(f"signal {number},"), 10, f"signal {number} to {target}")  # noqa: B023
+        if prefix and target in ("group", "all"):  # or the next would go by a list that lacks the new witness
+            until(lambda: cats_of(machine, process) - witnesses, what="a new witness")  # noqa: B023
         time.sleep(0.15 if prefix else 0)  # a second delivery would come by then
     (folder / "go").touch()
     until(lambda: output.extend(read_available(ours)) or process.poll() is not None, what="the end")

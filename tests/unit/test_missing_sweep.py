@@ -1,7 +1,7 @@
 import pytest
 
 import orchestrator
-from orchestrator import paths
+from orchestrator import paths, transport
 from orchestrator.errors import NotFoundError
 
 
@@ -9,10 +9,10 @@ from orchestrator.errors import NotFoundError
 def test_a_user_who_misses_a_sweep_is_told_of_root_s(monkeypatch, tmp_path, root_has_a_home):
     monkeypatch.delenv("SWEEPCTL_HOME", raising=False)
     monkeypatch.setattr(paths, "SYSTEM_SOCKET", tmp_path / "socket")
-    monkeypatch.setattr(paths, "SYSTEM_ROOT", tmp_path / "system")
+    monkeypatch.setattr(transport, "SYSTEM_ROOT", tmp_path / "system")
     monkeypatch.setattr(paths.Home, "find", lambda: paths.Home.at(tmp_path / "mine"))
     if root_has_a_home:
-        paths.SYSTEM_ROOT.mkdir()
+        transport.SYSTEM_ROOT.mkdir()
     with pytest.raises(NotFoundError) as caught:
         orchestrator.load("missing")
     assert ("with sudo" in str(caught.value)) == root_has_a_home
