@@ -102,7 +102,16 @@ def stop(
     """Pause or cancel the sweep with this id, or the whole study of this name."""
     _steer(found, reference, "pause" if state == State.PAUSED else "cancel", {}, Observer())
     _warn_of_namesakes(reference, found)
-    return _await_stop(found, on_delay)
+    statuses = _await_stop(found, on_delay)
+    if found.source.daemon is None:
+        from orchestrator.gpu.journal import still_changed
+        from orchestrator.sweep.running import restore_abandoned
+
+        # The supervisor that was asked to stop a sweep may have died before it did.
+        asked = {one.id for one in found.statuses if one.state in ACTIVE and not (one.simulated or one.elsewhere)}
+        stopped = [one for one in statuses if one.id in asked and one.state not in ACTIVE]
+        restore_abandoned(still_changed(uuid for one in stopped for uuid in one.uuids))
+    return statuses
 
 
 def resume(reference: str, accept_changes: bool, observer: Observer) -> StudyOutcome:

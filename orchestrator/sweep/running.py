@@ -105,14 +105,19 @@ class InTerminal:
         self._renew_environments(tickets)  # for their on_end commands
         if tickets:
             self._foreground.stop(tickets, state)
-        reports = [probe.restore(uuid) for uuid in uuids]
-        if failures := [one.message for one in reports if one.state == RestoreState.FAILED or one.abandoned]:
-            raise SweepctlError(" ".join(failures))
+        restore_abandoned(uuids)
 
     def carry_out(self, study: list[Status], observer: Observer) -> StudyOutcome:
         finished = _supervise(self._foreground, self.started, observer)
         now = {status.id: status for status in finished.statuses}
         return replace(finished, statuses=[now.get(status.id, status) for status in study])
+
+
+def restore_abandoned(uuids: Iterable[str]) -> None:
+    """A GPU that something living has changed is left to that."""
+    reports = [probe.restore(uuid) for uuid in uuids]
+    if failures := [one.message for one in reports if one.state == RestoreState.FAILED or one.abandoned]:
+        raise SweepctlError(" ".join(failures))
 
 
 def refuse_if_locked(gpus: Iterable[GpuInfo]) -> None:

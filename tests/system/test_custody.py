@@ -58,6 +58,19 @@ def test_the_survivor_of_a_kill_restores(machine, victim):
     assert machine.json("status", "test")["state"] == "paused"
 
 
+def test_cancel_restores_although_the_supervisor_dies_after_it_was_asked(machine):
+    machine.start("run", machine.spec(["sleep", "60"], sweep=BOTH))
+    machine.wait_until_changed()
+    victims = machine.processes("orchestrator.")
+    for victim in victims:
+        victim.suspend()
+    cancelling = machine.start("cancel", "test")
+    until(lambda: any("cancel" in path.name for path in (machine.home / "spool").iterdir()))
+    machine.kill(victims)
+    machine.finish(cancelling)
+    assert machine.restored() and not machine.journals()
+
+
 @pytest.mark.parametrize("then", ["restore", "run", "daemon", "cancel"])
 def test_after_all_are_killed_whoever_comes_next_restores(machine, then):
     machine.start("run", machine.spec(["sh", "-c", "setsid sleep 60 & sleep 60"], sweep=BOTH))
