@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from orchestrator.gpu import standing
 from orchestrator.gpu.device import Controls, Gpu, GpuError, RefusedError, UnsupportedError, Writes
 from orchestrator.gpu.journal import Entry, Journal, boot_id, is_token, readable_values
-from orchestrator.gpu.lock_signs import lock_seen
+from orchestrator.gpu.lock_signs import SLOWING, is_off_lock, lock_seen
 from orchestrator.gpu.standing import HeldSetting, Wanted
 from orchestrator.gpu.undoing import RESTORE_RETRY_S, Changes, recover, undo_one
 from orchestrator.gpu.writes import avoided_by, differ, writes_for
@@ -50,6 +50,7 @@ class Custody:
         self._may_write = gpu.info.refusal is None
         self._leased: Writes = {}
         self._locked_at_mhz: set[int] = set()
+        self._has_locked = False
         self._wanted: Wanted | None = None
         """The hold that was last looked at, whether or not it could be set."""
         self.hold_failure: str | None = None
@@ -186,6 +187,7 @@ class Custody:
         value = self._changes.targets(leased, stands)[name]
         if name == GRAPHICS_LOCK.name and value is not None:
             self._locked_at_mhz.add(value[1])
+            self._has_locked = True
         try:
             if is_first:
                 self._changes.save()
@@ -291,11 +293,15 @@ class Custody:
 
     def _look_for_lock(self) -> None:
         outside, name = self._entry.outside, GRAPHICS_LOCK.name
-        if name in outside and (self.gpu.state().graphics_mhz or 0) > outside[name][1]:
-            del outside[name]
+        if name in outside:
+            state = self.gpu.state()
+            # A lock of ours, even one that has just been lifted, can keep the card below theirs.
+            slowed = bool(state.throttle & SLOWING or self._has_locked or name in self._changes.stands.writes)
+            if is_off_lock(state.graphics_mhz, outside[name], slowed):
+                del outside[name]
         for writes in (self._changes.stands.writes, outside):
             self._locked_at_mhz.update(writes.get(name, ())[1:])
-        if lock := lock_seen(self.gpu, self._locked_at_mhz):
+        if lock := lock_seen(self.gpu, self._locked_at_mhz, self._tick):
             outside[name] = lock
 
     def _put_back_others(self) -> None:

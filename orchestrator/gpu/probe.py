@@ -12,6 +12,7 @@ from orchestrator.errors import InputError, SweepctlError
 from orchestrator.gpu.backend import backend_for
 from orchestrator.gpu.device import GpuError, GpuProcess, matching, select_each
 from orchestrator.gpu.journal import Journal, journalled_uuids
+from orchestrator.gpu.lock_signs import EMPTY_SIGN_S
 from orchestrator.gpu.reach import with_reach
 from orchestrator.gpu.recovery import KeepReport, KeepState, RestoreReport, RestoreState, keep_here, restore_here
 from orchestrator.gpu.standing import with_found_lock, with_hold
@@ -22,8 +23,8 @@ from orchestrator.paths import Home
 TIMEOUT_S = 15.0
 START_TIMEOUTS = 4
 """The driver's start gets this many time limits: without persistence mode it takes up to 3 s for each card."""
-STRAGGLER_S = 2.5
-"""How long the other GPUs get once one has answered. They are asked side by side, and a healthy one needs far less."""
+STRAGGLER_S = EMPTY_SIGN_S + 1.5
+"""How long the other GPUs get once one has answered. They are asked side by side, and a locked one takes longest."""
 
 
 class _Started(NamedTuple):

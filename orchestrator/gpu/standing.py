@@ -17,7 +17,7 @@ from orchestrator.gpu import journal
 from orchestrator.gpu.device import Gpu, UnsupportedError, Writes
 from orchestrator.gpu.journal import Entry
 from orchestrator.gpu.layers import AsFound, effective
-from orchestrator.gpu.lock_signs import SLOWING, TOLERANCE, lock_seen
+from orchestrator.gpu.lock_signs import SLOWING, is_off_lock, lock_seen
 from orchestrator.gpu.writes import Undo, differ, writes_for
 from orchestrator.hardware import GpuInfo
 from orchestrator.knobs import GRAPHICS_LOCK, LIMIT, LOCKS, MEMORY_LOCK, Value, control_named
@@ -173,16 +173,11 @@ def with_found_lock(gpu: Gpu) -> GpuInfo:
     return replace(gpu.info, found_lock_mhz=None if lock is None else list(lock))
 
 
-def _off_lock(clock_mhz: int | None, lock: Value, slowed: bool) -> bool:
-    """A lock holds at idle too. A card that idles under its lock all the same is only locked once more."""
-    if clock_mhz is None:
-        return False
-    low_mhz, high_mhz = lock
-    return clock_mhz > high_mhz or (not slowed and clock_mhz < low_mhz * (1 - TOLERANCE))
-
-
 def reverted(gpu: Gpu, writes: Writes) -> Writes:
-    """Those of the writes that the card is seen to have lost, as after a driver reload."""
+    """Those of the writes that the card is seen to have lost, as after a driver reload.
+
+    A card that idles under its lock all the same is only locked once more.
+    """
     if not writes:
         return {}
     values, state = gpu.controls().values, gpu.state()
@@ -190,7 +185,7 @@ def reverted(gpu: Gpu, writes: Writes) -> Writes:
     slowed = bool(state.throttle & SLOWING)
     lost = {}
     for name, value in writes.items():
-        off_lock = name in clocks_mhz and _off_lock(clocks_mhz[name], value, slowed)
+        off_lock = name in clocks_mhz and is_off_lock(clocks_mhz[name], value, slowed)
         if off_lock or differ(name, values.get(name), value):
             lost[name] = value
     # A card at its cap hides a lost lock, but whatever took the cap away took the rest too.

@@ -159,7 +159,7 @@ def recover(gpu: Gpu, journal: Journal, retry_s: float, tick: Callable[[], None]
     def undo_all() -> None:
         with contextlib.suppress(GpuError):  # undoing meets the same error, and reports it
             changes.look_at_limit(entry.found)
-            if entry.ranged and GRAPHICS_LOCK.name in entry.undo and (lock := fixed_lock_seen(gpu)):
+            if entry.ranged and GRAPHICS_LOCK.name in entry.undo and (lock := fixed_lock_seen(gpu, tick)):
                 entry.outside[GRAPHICS_LOCK.name] = lock
         changes.keep_outside()
         changes.undo_all(retry_s, tick)

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -290,7 +291,9 @@ def _hold(lender: _Lender) -> None:
     home = Home.at(Path(order.home))
     for gpu in gpus:
         gpu.info = with_reach(home, gpu.info)
-        gpu.info = standing.with_found_lock(gpu)
+    with ThreadPoolExecutor(len(gpus)) as pool:  # a lock takes seconds to confirm
+        for gpu, info in zip(gpus, list(pool.map(standing.with_found_lock, gpus)), strict=True):
+            gpu.info = info
     lender.link.post(Opened([standing.with_hold(gpu.info) for gpu in gpus]))
     holder = _Holder(order, gpus, lender)
     try:

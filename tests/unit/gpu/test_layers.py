@@ -4,6 +4,7 @@ import os
 import random
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -63,7 +64,7 @@ class Card:
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(lock_signs, "STEADY_PERIOD_S", 0)
+    monkeypatch.setattr(lock_signs, "time", SimpleNamespace(sleep=lambda seconds: None))
     monkeypatch.setattr(keeper, "FOLLOW_TIMEOUT_S", 0)
     monkeypatch.setattr(undoing, "end_marked", lambda token: None)
     monkeypatch.setattr(os, "fsync", lambda fd: None)
@@ -234,6 +235,42 @@ def test_a_card_that_cannot_reach_its_top_is_not_locked(described):
     card = Card(**described)
     card.reach_mhz = 1740
     assert lock_signs.lock_seen(card) is None
+
+
+class Woken(Card):
+    """Empty, and kept at a raised clock for a while after a visit, as an H200 is for 2 s."""
+
+    def __init__(self, monkeypatch, clock_mhz, awake_s):
+        super().__init__()
+        self.busy, self.clock_mhz, self.awake_s = False, clock_mhz, awake_s
+        monkeypatch.setattr(lock_signs, "time", self)
+
+    def sleep(self, seconds):
+        self.awake_s -= seconds
+
+    def state(self):
+        return super().state()._replace(graphics_mhz=self.clock_mhz) if self.awake_s > 0 else super().state()
+
+
+@pytest.mark.parametrize("awake_s", [2.1, 10])
+def test_a_card_that_a_visit_has_woken_is_left_with_no_lock(monkeypatch, awake_s):
+    card, told = Woken(monkeypatch, 870, awake_s), []
+    custody = Custody(card, Journal(UUID), None, report=told.append)
+    assert bool(told) == (awake_s > lock_signs.EMPTY_SIGN_S)
+    card.sleep(awake_s)
+    custody.apply(Setting(1500))
+    assert card.lock == (1500, 1500)
+    custody.restore()
+    custody.release()
+    assert card.lock is None
+
+
+def test_a_dead_holder_s_ceiling_that_lingers_on_the_empty_card_is_lifted(monkeypatch):
+    card = Woken(monkeypatch, 1200, awake_s=0)
+    Custody(card, dead := Journal(UUID), None, ranged=True).apply(Setting(1200))
+    card.awake_s = 2.1
+    assert undoing.recover(card, dead, 0, lambda: None)
+    assert card.lock is None
 
 
 def test_a_limit_that_is_lowered_and_given_back_during_a_lease_is_followed_both_ways():
