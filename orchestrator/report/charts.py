@@ -97,6 +97,12 @@ class ChartSeries:
     dots: list[Dot] = field(default_factory=list)
     has_line: bool = True
 
+    @property
+    def has_diamonds(self) -> bool:
+        """Whether its baselines are marked. If it had no other dots, the marks would hide its colour."""
+        marked = [dot.baseline for dot in self.dots]
+        return any(marked) and (self.look == BASELINE_LOOK or len(marked) == 1 or not all(marked))
+
 
 class RuleLine(NamedTuple):
     """A line across a panel, at a value of `channel`."""

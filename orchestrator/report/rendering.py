@@ -203,7 +203,8 @@ class _Painter:
             for is_joined, is_hollow in ((False, False), (False, True), (True, False), (True, True)):
                 some = places(one, joined=is_joined, breaks_limit=is_hollow)
                 self._mark(axes, some, pen.dot(one.look, is_hollow, size), alpha=1 if is_joined else 0.35, zorder=3)
-            self._mark(axes, places(one, baseline=True), pen.of(Symbol.DIAMOND), zorder=4)
+            if one.has_diamonds:
+                self._mark(axes, places(one, baseline=True), pen.of(Symbol.DIAMOND), zorder=4)
             self._mark(axes, places(one, winner=True), pen.of(Symbol.RING), zorder=5)
             self.tips += [(axes, _at(panel.x, dot.x), dot.y, _tip(dot, panel.y_title)) for dot in one.dots]
 

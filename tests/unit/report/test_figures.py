@@ -105,6 +105,14 @@ def test_cards_are_compared_at_the_same_caps_which_are_named():
     assert legend(apart)[:2] == ["a, 150 W", "b, 300 W"]
 
 
+def test_lines_of_a_sweep_that_sets_nothing_keep_their_colours():
+    shapes = [{"n": n, "precision": precision} for n in (1, 10) for precision in ("fp16", "fp32")]
+    results = results_of([run for params in shapes for run in repeats(None, [100, 101], params=params)])
+    drawn = chart("energy-vs-precision", results)
+    assert [text for text in legend(drawn) if "baseline" in text] == ["baseline, n=1", "baseline, n=10"]
+    assert [series.has_diamonds for series in panels(drawn)[0].series] == [False, False]
+
+
 def test_every_line_is_in_the_legend_and_those_left_out_are_counted():
     drawn = chart(ENERGY, capped(121, range(100, 140)))
     assert len(panels(drawn)[0].series) == 12
