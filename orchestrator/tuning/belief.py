@@ -141,12 +141,16 @@ class LevelCurve:
 
 
 class Belief:
-    def __init__(self, values: list[float], reference: float, is_clock: bool, server: bool, busy_share: float) -> None:
+    def __init__(
+        self, values: list[float], reference: float, is_clock: bool, server: bool, busy_share: float, is_rank: bool
+    ) -> None:
         """`reference` is the clock, or the power, at the baseline. Levels above it change nothing."""
         self.reference, self.busy_share = reference, busy_share
         self.depths = np.maximum(0, np.log(reference / np.array(values)))
         time, power = priors(is_clock, server)
         self.time, self.power = LevelCurve(time.at(self.depths)), LevelCurve(power.at(self.depths))
+        self.own_time = LevelCurve(time.at(self.depths)) if is_rank else self.time
+        """The part of `time` that this GPU's level causes. The rest is spent waiting for slower ranks."""
         self.bound = LevelCurve(bound_prior(is_clock, busy_share).at(self.depths))
         """What stands for `time` while no signal is trusted."""
         self.server = server

@@ -3,7 +3,6 @@
 The job may end at any moment, so time is spent only after it has been earned.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -128,15 +127,15 @@ def probe(own: PhaseDemand, depth: float, allowance: Slack, slice_s: float) -> P
 
 def shared_level(own: PhaseDemand, aim: Objective, allowance: Slack, unmeasured_s: float) -> int | None:
     """The level of a rank's next round, which no comparison will check for `unmeasured_s`. None if none is worth it."""
-    belief, cost = own.belief, own.cost(aim)
-    free = -np.expm1(-belief.bound.mean) <= allowance.rate
-    fits = free
-    if not allowance.steady and allowance.in_hand_s > 0:
-        unspent_share = allowance.in_hand_s / (allowance.rate * allowance.job_s)
-        deeper = belief.depths <= ranks.depth_for(-math.log1p(-allowance.rate), unspent_share)
-        deeper &= own.loss <= allowance.rate + allowance.in_hand_s / ranks.ROUND_S
-        deeper &= (own.worst_loss - allowance.rate) * unmeasured_s <= allowance.until_veto_s
+    belief = own.belief
+    fits = free = -np.expm1(-belief.bound.mean) <= allowance.rate
+    caused = own if allowance.steady else own._replace(time=belief.own_time, hoped=belief.own_time)
+    if not allowance.steady:
+        # The boldest rank sets the job's pace. So time in hand is spent slowly, and none is won back by baselines.
+        deeper = caused.loss <= allowance.rate + allowance.in_hand_s / max(ranks.ROUND_S, allowance.job_s)
+        deeper &= (own.worst_loss - allowance.rate) * unmeasured_s * 2**own.cut_short <= allowance.until_veto_s
         fits = free | deeper
+    cost = caused.cost(aim)
     # What the signal shows may be another rank's doing, so it cannot talk this one out of what the bound allows.
     bounded_cost = own._replace(hoped=belief.bound).cost(aim)
     levels = [int(np.where(*one, np.inf).argmin()) for one in ((fits, cost), (free, bounded_cost))]

@@ -296,7 +296,7 @@ class Tuner:
             if self.evidence.peers is Peers.NONE:
                 learner.rest_s = REST_S
             else:  # the other ranks go on slowing the job, so this one's baseline would win nothing back
-                self._propose(number, learner, seen)
+                self._propose(number, learner, seen, by_bound=True)
         return self._explained(number, learner, seen)
 
     def _entry(self) -> LedgerEntry:
@@ -331,8 +331,8 @@ class Tuner:
             return False
         return allowance.forbids(loss, self._options.calm_period_s + held_back_s)
 
-    def _propose(self, number: int, learner: Learner, seen: Observation) -> None:
-        """Begin the phase's next round, or leave it at the baseline for a while."""
+    def _propose(self, number: int, learner: Learner, seen: Observation, by_bound: bool = False) -> None:
+        """Begin the phase's next round, or leave it at the baseline. `by_bound` keeps a rank to the clock's bound."""
         fresh = learner.renew() and not learner.comparisons
         learner.rest_s = REST_S
         if fresh and memories.recall(self._remembered, self._detector.phases[number], self._ladder, learner):
@@ -354,6 +354,7 @@ class Tuner:
             own = own._replace(deepest=min(own.deepest, 0.0 if lowest == BASELINE else learner.belief.depths[lowest]))
         phases_s = sum(other.working_s for other in self._learners.values() if other.belief)
         if self.evidence.peers is not Peers.NONE:
+            allowance = allowance._replace(steady=allowance.steady or by_bound)
             if (level := budget.shared_level(own, self._aim, allowance, ranks.unmeasured_s(seen))) is not None:
                 learner.begin_shared(level, seen)
         elif learner.probe_depth and not allowance.steady and self.evidence.kind is JobKind.BATCH:

@@ -187,7 +187,8 @@ class Learner:
 
         self.deepest_measured, self._retry_at_s = 0.0, None
         share = self._stretching_share(self.traits.mean("bound_share") or 1.0)
-        return Belief(self._ladder.values, reference, self._ladder.is_clock, self._server, share)
+        is_rank = self._peers is not Peers.NONE
+        return Belief(self._ladder.values, reference, self._ladder.is_clock, self._server, share, is_rank)
 
     def _open_account(self, signal: Signal | None, belief: "Belief | None") -> None:
         old = self.account
@@ -331,6 +332,9 @@ class Learner:
         if pace.scatter_variance is not None:
             self._scatter.add(pace.scatter_variance * slices[1].measured_s, SLICE_S[0])
         slowed = belief.time.learn(round_.level, -pace.log_ratio, pace, round_.design.slice_s)
+        if belief.own_time is not belief.time:
+            caused = ranks.own_slowdown(pace, contrast(*(part.activity for part in slices)))
+            belief.own_time.learn(round_.level, caused, pace, round_.design.slice_s)
         if slowed.surprise > ALARM:
             round_.hold_s = 0.0
         variance = max(belief.time.noise_variance, pace.scatter_variance or 0.0)

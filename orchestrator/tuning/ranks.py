@@ -6,7 +6,7 @@ slow. All of them therefore compare at the same moments of the wall clock.
 
 from orchestrator.tuning.ladder import BASELINE
 from orchestrator.tuning.records import PERIOD_S, Observation
-from orchestrator.tuning.rounds import Design, JudgedObservation, Round
+from orchestrator.tuning.rounds import Contrast, Design, JudgedObservation, Round
 
 ROUND_S = 14.0
 SLICE_S = 2.0
@@ -17,8 +17,6 @@ EDGE_S = 0.15
 """An observation that ends this near an edge is taken to end at it."""
 LONGEST_STEP = 0.35
 """How much deeper than any level measured the next may be. Rounds are rarer than a lone job's, so it is more."""
-DEPTH_IN_HAND = 1.0
-"""How much deeper than the bound allows a rank goes while all of the limit is unspent."""
 
 
 def _into_round_s(seen: Observation) -> float:
@@ -44,16 +42,17 @@ def can_compare(seen: Observation) -> bool:
 
 
 def unmeasured_s(seen: Observation) -> float:
-    """For how long a level that is set after this observation is in force before a comparison, or the next round."""
-    return 2 * SLICE_S if can_compare(seen) else ROUND_S - _into_round_s(seen)
+    """For how long a level that is set after this observation would be in force until a comparison has measured it."""
+    return 2 * SLICE_S + (0.0 if can_compare(seen) else ROUND_S - _into_round_s(seen))
 
 
-def depth_for(free_depth: float, unspent_share: float) -> float:
-    """Ranks cannot tell whose clock slows the job, so beliefs of their own would drift apart.
+def own_slowdown(pace: Contrast, activity: Contrast | None) -> float:
+    """The log of the slowdown that this rank's level causes. It leaves out any longer wait for the other ranks.
 
-    They all measure the same slowdown, though, and a depth that follows from that alone keeps them together.
+    A rank that blamed its own clock for that wait would stay at a high one, and be slowed with nothing saved.
     """
-    return free_depth + DEPTH_IN_HAND * max(0.0, unspent_share)
+    slowed = -pace.log_ratio
+    return slowed - max(0.0, min(slowed, -activity.log_ratio)) if activity else slowed
 
 
 class SharedRound(Round):

@@ -138,6 +138,8 @@ class Slice:
         """The pace if it followed the clock entirely, where the baseline's is 1."""
         self.evening = Rate()
         """The time with the usual gaps, over the time that really passed."""
+        self.activity = Rate()
+        """Of the multiprocessors. It falls while a rank waits for others, even if it spins in a kernel."""
         self._settled_s = 0.0
 
     @property
@@ -158,6 +160,7 @@ class Slice:
             self._settled_s += seen.duration_s
             self.least_pace.add(step.working_s - step.bound_s, step.working_s)
             self.evening.add(step.working_s, step.actual_s)
+            self.activity.add((seen.counters.sm_pct or 0.0) * seen.duration_s, seen.duration_s)
             if step.energy_j is not None:
                 self.power.add(step.energy_j, seen.duration_s if self._server else step.working_s)
         for one in (pace, self.witness):

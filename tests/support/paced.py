@@ -356,6 +356,8 @@ class Ranks:
     """
 
     TICK_S = 0.1
+    scatter = 0.02
+    """Of a counter, from one observation to the next."""
 
     def __init__(self, respond, rest, baseline_s, starts_s, shares, seed=0, spins=True, peers=Peers.SCHEDULED):
         self._respond, self._rest, self._left_s = respond, rest, baseline_s
@@ -427,7 +429,7 @@ class Ranks:
         return self
 
     def _observation(self, start, end, sums, setting, last_mhz):
-        duration_s, scatter = (end - start) * self.TICK_S, self.random.gauss(1, 0.02)
+        duration_s, scatter = (end - start) * self.TICK_S, self.random.gauss(1, self.scatter)
         energy_j, clock, busy, *others = sums
         counters = Activity(busy / duration_s, *(scatter * total / duration_s for total in others))
         return Observation(

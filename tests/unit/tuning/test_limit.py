@@ -218,6 +218,15 @@ def test_ranks_that_start_apart_keep_the_limit_and_save(work, spins):
     assert sum(map(job.saving_pct, range(3))) / 3 > 0.5 * job.best_fixed_pct(map(Setting, CLOCKS), 5)
 
 
+@pytest.mark.parametrize("spins", [True, False])
+def test_with_quiet_counters_no_rank_is_left_at_a_high_clock_while_others_slow_the_job(spins):
+    for seed in range(3):
+        job = Ranks(MIXED, IDLE, 300, [0, 3.3], [1, 1], seed, spins)
+        job.scatter = 0.004
+        job.tuned_by([tuner_for(), tuner_for()])
+        assert min(map(job.saving_pct, range(2))) > 0.8 * job.best_fixed_pct(map(Setting, CLOCKS), 5)
+
+
 def test_ranks_whose_wall_clocks_may_differ_keep_to_the_bound():
     tuners = [tuner_for() for _ in range(2)]
     Ranks(MEMORY, IDLE, 200, [0, 5], [1, 1], peers=Peers.UNSYNCHRONISED).tuned_by(tuners)
