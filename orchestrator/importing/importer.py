@@ -17,10 +17,10 @@ from orchestrator.importing.series import LogSummary, summarise
 from orchestrator.importing.source import Progress, no_progress
 from orchestrator.records import Json, Origin, Run, Sweep, new_id
 from orchestrator.store.derived import finished_sweep
-from orchestrator.store.store import SampleFields, Store
 
 if TYPE_CHECKING:
     from orchestrator.importing.recorded import Recorded
+    from orchestrator.store.store import SampleFields, Store
 
 
 def _names(recorded: list["Recorded"], given: str | None) -> list[str]:
@@ -35,7 +35,7 @@ def _names(recorded: list["Recorded"], given: str | None) -> list[str]:
 
 
 def store_imported(
-    store: Store,
+    store: "Store",
     imported: "Imported",
     name: str | None,
     path: Path,
@@ -45,7 +45,7 @@ def store_imported(
     stored, studies = [], defaultdict[str, str](new_id)
     total, count = sum(len(one.runs) for one in imported.sweeps), itertools.count(1)
 
-    def with_samples(runs: list[Run]) -> Iterator[tuple[Run, Iterable[SampleFields]]]:
+    def with_samples(runs: list[Run]) -> Iterator[tuple[Run, Iterable["SampleFields"]]]:
         for run in runs:
             yield run, imported.samples_of(run)
             progress("Storing", next(count) / total)
