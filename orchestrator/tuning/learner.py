@@ -307,6 +307,8 @@ class Learner:
         if (belief := self.belief) is None or bound is None or (self.signal and pace is None):
             return
         depth = float(belief.depths[level])
+        # The saving is a share of what was drawn at the level, so the baseline's power in a switch would add to it.
+        round_.spent.energy_j -= slices[0].settling_excess_j + slices[2].settling_excess_j
         self.comparisons += 1
         self._cut_short = 0
         self.deepest_measured = max(self.deepest_measured, depth)

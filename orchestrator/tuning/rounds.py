@@ -141,6 +141,13 @@ class Slice:
         self.activity = Rate()
         """Of the multiprocessors. It falls while a rank waits for others, even if it spins in a kernel."""
         self._settled_s = 0.0
+        self._settling = Rate()
+
+    @property
+    def settling_excess_j(self) -> float:
+        """What was drawn, while the setting took effect, beyond the power under it."""
+        power_w = self.power.value
+        return self._settling.amount - power_w * self._settling.over if power_w else 0.0
 
     @property
     def measured_s(self) -> float:
@@ -156,13 +163,17 @@ class Slice:
     def add(self, step: JudgedObservation) -> None:
         seen, pace = step.seen, self.pace
         timed = pace is None or pace.signal is not Signal.WORK or pace.reported_s is not None
-        if seen.start_s >= step.settled_s and timed:
+        over_s = seen.duration_s if self._server else step.working_s
+        if seen.start_s < step.settled_s:
+            if step.energy_j is not None:
+                self._settling.add(step.energy_j, over_s)
+        elif timed:
             self._settled_s += seen.duration_s
             self.least_pace.add(step.working_s - step.bound_s, step.working_s)
             self.evening.add(step.working_s, step.actual_s)
             self.activity.add((seen.counters.sm_pct or 0.0) * seen.duration_s, seen.duration_s)
             if step.energy_j is not None:
-                self.power.add(step.energy_j, seen.duration_s if self._server else step.working_s)
+                self.power.add(step.energy_j, over_s)
         for one in (pace, self.witness):
             if one:
                 one.take(step)
