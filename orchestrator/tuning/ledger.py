@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 Z_95 = NormalDist().inv_cdf(0.975)
 GUESSED_FREEDOM = 2.0
 """The degrees of freedom of the noise that is guessed before any comparison has left a residual."""
+DEEPEST_BOUND = 0.95
+"""No card's lowest clock loses more of the time than this."""
 PROVISIONAL_ROUNDS = 10
 """A signal that loses its trust loses the refunds of this many rounds. Earlier ones were confirmed by those after."""
 
@@ -60,6 +62,8 @@ class LedgerEntry:
     squared_s: float = 0.0
     fourth_s: float = 0.0
     """Sums of powers of the time that each comparison stands for. They say how many comparisons really count."""
+    log_bound_s: float = 0.0
+    """The time, weighted by the log of the clock's bound. Disputes are shares of that."""
 
     def __add__(self, other: "LedgerEntry") -> "LedgerEntry":
         return LedgerEntry(
@@ -68,6 +72,7 @@ class LedgerEntry:
             self.most_lost_s + other.most_lost_s,
             self.squared_s + other.squared_s,
             self.fourth_s + other.fourth_s,
+            self.log_bound_s + other.log_bound_s,
         )
 
     def error(self, estimate: LedgerEstimate) -> float:
@@ -194,14 +199,14 @@ class BeliefAccount:
 
     def _disputed(self, entries: Entries) -> Entries:
         bounded, measured = entries
-        if not (dispute := self.trust.dispute):
+        if not (dispute := self.trust.dispute) or not bounded.most_lost_s:
             return entries
-        # Where the second signal shows more, or less, the interval reaches to what that one says.
-        more, less = max(dispute, 0.0), max(-dispute, 0.0)
-        lost_s, saved_j = bounded.most_lost_s, bounded.saved_j.above
+        # The figures are those of the signal that shows more slowdown, and the intervals reach to what the other says.
+        lost_s = abs(dispute) * bounded.log_bound_s
+        unsaved_j = bounded.saved_j.above * lost_s / bounded.most_lost_s
+        is_worse = float(dispute > 0)
         doubt = LedgerEntry(
-            LedgerEstimate(below=less * lost_s, above=more * lost_s),
-            LedgerEstimate(below=more * saved_j, above=less * saved_j),
+            LedgerEstimate(is_worse * lost_s, below=lost_s), LedgerEstimate(-is_worse * unsaved_j, above=unsaved_j)
         )
         return Entries(bounded, measured + doubt)
 
@@ -210,7 +215,9 @@ class BeliefAccount:
         lost_share = 0.0 if self.kind is JobKind.REQUESTS or not spent.time_s else spent.bound_s / spent.time_s
         least_j = baseline_j.times(1 - lost_share)
         saved_j = least_j._replace(value=least_j.value - spent.energy_j, above=baseline_j.value * lost_share)
-        return LedgerEntry(LedgerEstimate(spent.bound_s, below=spent.bound_s), saved_j, spent.bound_s)
+        log_bound_s = -spent.time_s * math.log1p(-min(spent.bound_s / spent.time_s, DEEPEST_BOUND)) if spent.time_s else 0.0
+        lost_s = LedgerEstimate(spent.bound_s, below=spent.bound_s)
+        return LedgerEntry(lost_s, saved_j, spent.bound_s, log_bound_s=log_bound_s)
 
     def _most_lost_s(self, spent: Spent) -> float:
         return spent.bound_s if self._has_bound else math.inf
