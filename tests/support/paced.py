@@ -364,7 +364,7 @@ class Ranks:
         self._starts_s, self._shares, self._spins = starts_s, shares, spins
         self.random = random.Random(seed)
         self._host = HostActivity(1.0 if spins else 0.02, False, peers, self.random.uniform(0, 1e6))
-        self._switch_ticks = [self.random.randint(1, 5) for _ in shares]
+        self.switch_ticks = [self.random.randint(1, 5) for _ in shares]
         self.times_s = [0.0 for _ in shares]
         self.energies_j = [0.0 for _ in shares]
         self._lost_s = 0.0
@@ -421,7 +421,7 @@ class Ranks:
                 if until[rank] == tick:
                     seen = self._observation(since[rank], tick, sums[rank].tolist(), asked[rank], float(rows[rank, 1]))
                     if (setting := tuner.observe(seen).setting) != asked[rank]:
-                        asked[rank], due[rank] = setting, tick + self._switch_ticks[rank]
+                        asked[rank], due[rank] = setting, tick + self.switch_ticks[rank]
                     sums[rank], since[rank] = 0.0, tick
                     until[rank] = tick + max(1, round(tuner.period_s / self.TICK_S))
         self.times_s = [(tick - start) * self.TICK_S for start in first]

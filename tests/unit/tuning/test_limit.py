@@ -102,6 +102,26 @@ def test_a_count_and_counters_that_disagree_are_both_distrusted_aloud():
     assert tuner.outcome().signal is None and "neither was trusted" in tuner.outcome().notes[0]
 
 
+def test_where_a_count_shows_less_slowdown_than_the_counters_theirs_is_reported():
+    tuner = tuner_for()
+    job = Job([Stage(MEMORY, 1800)], step_s=0.02, distort=lambda seen, pace: seen._replace(work=seen.work / pace**0.7))
+    job.tuned_by(tuner)
+    outcome = tuner.outcome()
+    assert outcome.signal == "work" and job.slowdown_pct > 3
+    assert job.slowdown_pct <= outcome.slowdown_pct + 0.3 <= 5.5
+    assert outcome.energy_saving_pct <= job.saving_pct + 0.3
+
+
+def test_the_power_drawn_while_a_clock_changes_is_not_taken_for_a_saving():
+    excess_pct = []
+    for seed in range(3):
+        tuners, job = [tuner_for(), tuner_for()], Ranks(MEMORY, IDLE, 300, [0, 0], [1, 1], seed)
+        job.scatter, job.switch_ticks = 0.001, [5, 5]
+        job.tuned_by(tuners)
+        excess_pct.append(tuners[0].outcome().energy_saving_pct - job.saving_pct(0))
+    assert sum(excess_pct) / 3 == pytest.approx(0, abs=0.15)
+
+
 def test_a_signal_that_nothing_checks_earns_its_refund_by_falling_with_the_clock():
     tuner = tuner_for()
     job = Job([Stage(MEMORY, 1200)], distort=lambda seen, pace: alone(seen)).tuned_by(tuner)
