@@ -108,6 +108,9 @@ class Evidence:
     def add(self, seen: Observation) -> None:
         idle = seen.is_idle
         if idle and not self.busy_s:
+            # A batch job computes until its first work. A server may wake to a burst that would pass for one.
+            is_asleep = seen.host.cpu_share is not None and seen.host.cpu_share < 1 - ALWAYS
+            self._pause_s = self._pause_s + seen.duration_s if is_asleep and seen.host.peers is Peers.NONE else 0.0
             return
         if not idle:
             self._host = seen.host

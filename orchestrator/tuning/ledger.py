@@ -215,7 +215,9 @@ class BeliefAccount:
         lost_share = 0.0 if self.kind is JobKind.REQUESTS or not spent.time_s else spent.bound_s / spent.time_s
         least_j = baseline_j.times(1 - lost_share)
         saved_j = least_j._replace(value=least_j.value - spent.energy_j, above=baseline_j.value * lost_share)
-        log_bound_s = -spent.time_s * math.log1p(-min(spent.bound_s / spent.time_s, DEEPEST_BOUND)) if spent.time_s else 0.0
+        log_bound_s = (
+            -spent.time_s * math.log1p(-min(spent.bound_s / spent.time_s, DEEPEST_BOUND)) if spent.time_s else 0.0
+        )
         lost_s = LedgerEstimate(spent.bound_s, below=spent.bound_s)
         return LedgerEntry(lost_s, saved_j, spent.bound_s, log_bound_s=log_bound_s)
 

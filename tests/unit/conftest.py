@@ -3,6 +3,7 @@
 import multiprocessing.process
 import sys
 
+import matplotlib.font_manager  # noqa: F401  # on a new machine this runs fc-list once
 import pytest
 
 STARTING_EVENTS = {"subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.exec"}

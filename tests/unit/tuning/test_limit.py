@@ -179,6 +179,21 @@ def test_a_server_that_does_not_say_so_keeps_the_limit_on_its_latency(host, load
     assert job.saving_pct > 0.5 or load > 0.1
 
 
+@pytest.mark.parametrize("host", ["sleeping", "spinning"])
+def test_a_server_that_wakes_to_a_long_first_burst_is_not_taken_for_a_batch_job(host):
+    tuner = tuner_for()
+    job = Server(ON_THE_GPU, IDLE, [8 + 0.98 * number for number in range(100)], [1.0] * 100, host=host).tuned_by(tuner)
+    assert tuner.outcome().job_kind is JobKind.REQUESTS and job.slowdown_pct <= 5
+
+
+def test_a_job_that_slept_and_then_computed_before_its_first_work_is_a_batch_job():
+    tuner = Tuner(Options())
+    for at, (busy_pct, cpu_share) in enumerate([(0.0, 0.0)] * 40 + [(0.0, 1.0)] * 2 + [(100.0, 1.0)] * 10):
+        host = HostActivity(cpu_share, False)
+        tuner.observe(Observation(at / 2, at / 2 + 0.5, 100.0, counters=Activity(busy_pct), host=host))
+    assert tuner.outcome().job_kind is JobKind.BATCH
+
+
 def test_a_server_whose_latency_is_read_may_use_the_limit():
     tuner = tuner_for(server=True)
     arrivals_s = [number / 20 for number in range(8000)]
