@@ -58,8 +58,9 @@ class Timestamps:
     def seconds(self, cells: pa.Array) -> np.ndarray:
         """NaN for what is no time."""
         _, offsets, text = cells.buffers()
-        # On the whole column's bytes this is five times as fast as Arrow's own replacing.
-        dashed = pa.py_buffer(text.to_pybytes().replace(b"/", b"-"))
+        # Arithmetic on the whole column's bytes is many times as fast as Arrow's own replacing.
+        codes = np.frombuffer(text, np.uint8)
+        dashed = pa.py_buffer(codes - (codes == ord("/")).view(np.uint8) * (ord("/") - ord("-")))
         iso = pa.Array.from_buffers(pa.string(), len(cells), [None, offsets, dashed], offset=cells.offset)
         if len(cells) and re.match(r"\d{8} ", cells[0].as_py()):
             iso = pc.binary_replace_slice(pc.binary_replace_slice(cells, 6, 6, "-"), 4, 4, "-")
