@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+MARKS_VARIABLE = "SWEEPCTL_MARKS"
 SYSTEM_ROOT = Path("/var/lib/sweepctl")
 SYSTEM_SOCKET = Path("/run/sweepctl/sweepctl.sock")
 SYSTEM_CONFIG = Path("/etc/sweepctl/config.toml")

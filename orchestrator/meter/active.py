@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.meter.sensor import Sensor
-from orchestrator.meter.trace import PowerCurve, Trace, Window
+from orchestrator.meter.sensor import Sensor, Window
+from orchestrator.meter.trace import PowerCurve, Trace
 
 USUAL_LAG_S = 0.3
 SLOW_LAG_S = 1.2

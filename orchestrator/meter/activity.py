@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from orchestrator.clock import Clock
 from orchestrator.gpu.device import SHORTEST_ACTIVITY_S, Activity, Gpu, counters_of
-from orchestrator.meter.trace import Window
+from orchestrator.meter.sensor import Window
 
 PERIOD_S = 1.5
 """A reading costs an H100's host 2.3 ms, so this is 0.15% of a core for each GPU."""

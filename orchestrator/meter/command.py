@@ -24,7 +24,9 @@ from orchestrator.meter import marks
 from orchestrator.meter.choice import GpuChoice, choose_gpus
 from orchestrator.meter.meter import Meter, Usage
 from orchestrator.meter.sampler import Sampler
-from orchestrator.meter.trace import TraceForm, Window, write_trace
+from orchestrator.meter.sensor import Window
+from orchestrator.meter.trace import TraceForm, write_trace
+from orchestrator.paths import MARKS_VARIABLE
 from orchestrator.processes import Identity
 from orchestrator.records import Json, Sample
 
@@ -219,7 +221,7 @@ def measure_command(
     ):
         caller.give(reader.path)
         Path(folder).chmod(0o711)
-        caller = replace(caller, env=caller.env | choice.environment | {marks.VARIABLE: str(reader.path)})
+        caller = replace(caller, env=caller.env | choice.environment | {MARKS_VARIABLE: str(reader.path)})
         exit_status, window = _run(meter, argv, caller, stdout, use.follow)
         reader.read()
         meter.mark()

@@ -7,8 +7,8 @@ from enum import StrEnum, auto
 from itertools import pairwise
 from typing import NamedTuple
 
-from orchestrator.meter.sensor import Sensor
-from orchestrator.meter.trace import FLAT_SHARE, HOLE_S, CounterReading, PowerCurve, Trace, Window
+from orchestrator.meter.sensor import Sensor, Window
+from orchestrator.meter.trace import FLAT_SHARE, HOLE_S, CounterReading, PowerCurve, Trace
 
 TIMING_ERROR_S = 0.001
 """Work starts and ends within about this much of the times that its program reports."""

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.meter.meter import Meter
-from orchestrator.meter.trace import Window
+from orchestrator.meter.sensor import Window
+from orchestrator.paths import MARKS_VARIABLE
 
-VARIABLE = "SWEEPCTL_MARKS"
 MOST_REGIONS = 100_000
 MOST_NAMES = 1000
 LONGEST_NAME = 200
@@ -28,7 +28,7 @@ _ONE_STRETCH_S = 0.001
 
 
 def send(kind: str, value: float, name: str) -> None:
-    if path := os.environ.get(VARIABLE):
+    if path := os.environ.get(MARKS_VARIABLE):
         # With no reader the pipe cannot be opened, and the program simply runs unobserved.
         with contextlib.suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as pipe:
             os.set_blocking(pipe.fileno(), True)

@@ -15,7 +15,7 @@ from orchestrator.meter.activity import ActivityLog
 from orchestrator.meter.energy import Energy, combine
 from orchestrator.meter.rapl import CpuMeter
 from orchestrator.meter.sampler import Sampler
-from orchestrator.meter.trace import Window
+from orchestrator.meter.sensor import Window
 from orchestrator.records import Json, Run, Sample
 
 SHORTEST_GAP_S = 0.5

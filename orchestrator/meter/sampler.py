@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from orchestrator.clock import Clock
 from orchestrator.gpu.device import Gpu
 from orchestrator.meter.energy import Energy, refresh_of, series_energy
-from orchestrator.meter.sensor import HUNT_STEP_S, Edge, highest_plausible_w, learn
-from orchestrator.meter.trace import CounterReading, Trace, Window
+from orchestrator.meter.sensor import HUNT_STEP_S, Edge, Window, highest_plausible_w, learn
+from orchestrator.meter.trace import CounterReading, Trace
 
 _EDGE_STALE_S = 60.0
 """After this long, the phase of a counter whose period is known exactly is learned again."""

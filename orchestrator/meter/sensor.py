@@ -11,6 +11,8 @@ from orchestrator.clock import Clock
 from orchestrator.gpu.device import Gpu, GpuState
 from orchestrator.hardware import GpuInfo
 
+Window = tuple[float, float]
+"""A start and an end, in seconds on the meter's clock."""
 HUNT_STEP_S = 0.003
 _EDGES_WANTED = 5
 _SHORTEST_WATCH_S = 0.2

@@ -25,8 +25,6 @@ FLAT_SHARE = 0.06
 """Power is flat when it stays within this share of its level."""
 _KEPT_IN_FULL = 1000
 """When a long trace is thinned, this many of its latest power samples stay as they are."""
-Window = tuple[float, float]
-"""A start and an end, in seconds on the meter's clock."""
 _NO_STATE = GpuState(0.0, None, None, None, None, None, None)
 COLUMNS = ("gpu", "t_s", "power_w", *Sample._fields[3:])
 

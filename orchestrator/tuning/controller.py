@@ -44,6 +44,8 @@ REST_S = 2.0
 """How long a phase stays at the baseline before a refusal, or an empty budget, is looked at again."""
 LONGEST_GAP_S = 5.0
 """An observation that is longer, or later, says that the observer was held up. It is counted but not compared."""
+LEAST_PRINTING = 0.001
+"""Printing that costs less than this share of the job's time is left out of the account."""
 NO_POWER = "the card reports no power or no clock, so nothing is changed"
 NO_KNOB = "no setting takes, so nothing is changed"
 DISTRUST = {
@@ -85,7 +87,7 @@ class Tuner:
         self._retired_comparisons = 0
         self._notes: dict[str, None] = {}
         self._decision = Decision(Setting(), TunerState.WATCHING, "starting")
-        self._time_s = self._baseline_s = 0.0
+        self._time_s = self._baseline_s = self._printing_s = 0.0
         self._energy_j: float | None = None
         self._signal_s: dict[Signal | None, float] = defaultdict(float)
         self._last: Placed | None = None
@@ -106,6 +108,7 @@ class Tuner:
             return self._decision
         seen = self._latest = seen.plausible()
         self._time_s += seen.duration_s
+        self._printing_s += seen.printing_s
         self._has_set = self._has_set or not seen.setting.untouched
         if seen.energy_j is not None:
             self._energy_j = (self._energy_j or 0.0) + seen.energy_j
@@ -301,7 +304,15 @@ class Tuner:
 
     def _entry(self) -> LedgerEntry:
         parked = self.parking.account.entry.queued(self._wake_queueing)
-        return self._ledger.total(self.evidence.kind, self.evidence.queueing, parked)
+        entry = self._ledger.total(self.evidence.kind, self.evidence.queueing, parked)
+        if not self._prints_much:
+            return entry
+        lost_s, lost_j = self._printing_s, self._printing_s * (self._energy_j or 0.0) / self._time_s
+        return entry + LedgerEntry(LedgerEstimate(lost_s, below=lost_s), LedgerEstimate(-lost_j, above=lost_j), lost_s)
+
+    @property
+    def _prints_much(self) -> bool:
+        return self._printing_s > LEAST_PRINTING * self._time_s
 
     @property
     def _wake_queueing(self) -> float:
@@ -316,6 +327,8 @@ class Tuner:
         queues = evidence.kind is JobKind.REQUESTS and not of_latency
         queueing = max(evidence.queueing, evidence.queueing_now) if queues else None
         allowance = veto.allowance(self._entry(), evidence, self._aim.limit, queueing)
+        if self._prints_much:
+            allowance = allowance._replace(rate=max(0.0, allowance.rate - self._printing_s / self._time_s))
         shares_baselines = self.evidence.peers is Peers.SCHEDULED and self.evidence.kind is JobKind.BATCH
         return allowance._replace(steady=False) if shares_baselines and learner.account.trusted else allowance
 
@@ -494,6 +507,11 @@ class Tuner:
             )
         if names := self.requirements.unknown_names:
             notes.append(f"--require: nothing gave a value of {some_of(names)}.")
+        if self._prints_much:
+            notes.append(
+                f"The job prints so much that --progress may itself have cost {self._printing_s / self._time_s:.1%} "
+                "of its time, which counts towards the limit."
+            )
         if self._guards.ceiling_broken:
             notes.append("At times nothing that could be set kept the power ceiling.")
         notes += self._slos.notes() if self._slos else ()

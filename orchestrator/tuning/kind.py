@@ -15,6 +15,8 @@ ALWAYS = 0.9
 SLEEP_SHARES = (0.025, 0.05)
 """A job may be waiting for requests once it has slept for the higher share of its time, until that is the lower."""
 SLEEP_MEMORY_S = 1800.0
+UNSEEN_WORK_S = 1.8
+"""A job's first work can go on for this long before its card is found and shows it."""
 LONGEST_SLEEP_S = 30.0
 """One pause counts for no more than this, so that a job which was once suspended is soon a batch job again."""
 SHORTEST_REQUEST_S = 0.01
@@ -81,7 +83,7 @@ class Evidence:
             return "it accepts connections"
         if self._host.listens is None or self._host.cpu_share is None:
             return "its processes cannot be inspected"
-        return "it sleeps between pieces of work" if self._sleeps else None
+        return "it sleeps while the GPU is idle" if self._sleeps else None
 
     @property
     def kind(self) -> JobKind:
@@ -112,6 +114,8 @@ class Evidence:
             is_asleep = seen.host.cpu_share is not None and seen.host.cpu_share < 1 - ALWAYS
             self._pause_s = self._pause_s + seen.duration_s if is_asleep and seen.host.peers is Peers.NONE else 0.0
             return
+        if not self.busy_s and self._pause_s < UNSEEN_WORK_S:
+            self._pause_s = 0.0
         if not idle:
             self._host = seen.host
             if seen.host.listens:

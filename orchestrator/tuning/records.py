@@ -168,6 +168,8 @@ class Observation(NamedTuple):
     """The clock at `end_s`. It shows when a new setting has taken effect."""
     host: HostActivity = HostActivity()
     served: Served | None = None
+    printing_s: float = 0.0
+    """The most that the job can have lost by printing in such a way that we can read its progress."""
     stirred: bool = False
     """Whether it ended early, on the first sign of work on an idle card."""
     parked: bool = False

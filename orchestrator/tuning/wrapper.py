@@ -20,7 +20,7 @@ from orchestrator.job.launcher import Exit, Signals, check_command
 from orchestrator.job.relay import Copies, JobStreams
 from orchestrator.job.wrapper import Started, Tell, Watcher, run_job
 from orchestrator.leases import leasing
-from orchestrator.meter import marks
+from orchestrator.paths import MARKS_VARIABLE
 from orchestrator.records import Json
 from orchestrator.spec.model import Goal
 from orchestrator.tuning.goals import aim_of
@@ -153,8 +153,8 @@ def _wrap(request: TuneOptions, tell: Tell, trace_fds: Sequence[int]) -> TunedJo
     variables = backend_for().unchecked_environment(request.gpus) if request.gpus else {}
     began_s = time.monotonic()
     exit_ = run_job(request.command, variables | request.pace.environment | watcher.variables, watcher, output, tell)
-    if not watcher.final and marks.VARIABLE in watcher.variables:
-        shutil.rmtree(os.path.dirname(watcher.variables[marks.VARIABLE]), ignore_errors=True)
+    if not watcher.final and MARKS_VARIABLE in watcher.variables:
+        shutil.rmtree(os.path.dirname(watcher.variables[MARKS_VARIABLE]), ignore_errors=True)
     return TunedJob(_closing(watcher, request, exit_, time.monotonic() - began_s), exit_)
 
 

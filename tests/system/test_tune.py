@@ -348,7 +348,7 @@ def test_a_server_is_known_by_what_it_does_and_not_by_its_name(machine):
     told = dict(zip(commands, (machine.finish(tuner).stderr for tuner in tuners), strict=True))
     kinds = [summary(machine, gpu)["job_kind"] for gpu in range(len(commands))]
     assert kinds == ["requests", "requests", "batch", "batch", "batch"], told
-    assert "accepts connections" in told["listening"] and "sleeps between" in told["sleeping"]
+    assert "accepts connections" in told["listening"] and "it sleeps while" in told["sleeping"]
     assert "one rank of several" in told["rank"]
 
 

@@ -190,6 +190,14 @@ def test_a_generated_job_finds_no_difference(machine, seed):
     until(lambda: machine.restored() and not machine.journals())
 
 
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_job_starts_with_too_little_memory_for_numpy(machine, wrapper):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_AS, (100 * MEGABYTE,) * 2)
+
+    assert machine.cli(*WRAPPERS[wrapper], "sh", "-c", "echo ran; exit 3", status=3, preexec_fn=limit).stdout == "ran\n"
+
+
 def on_terminal(machine, *words):
     ours, theirs = os.openpty()
     termios.tcsetwinsize(theirs, (24, 80))

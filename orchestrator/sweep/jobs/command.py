@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from orchestrator.errors import RunFailure
 from orchestrator.job.lines import TimedLines, settled_matches
 from orchestrator.meter.marks import MOST_REGIONS
-from orchestrator.meter.trace import Window
+from orchestrator.meter.sensor import Window
 from orchestrator.spec.template import fill
 from orchestrator.sweep.jobs.host import JobHost, JobProcess, Launch, Values
 from orchestrator.sweep.jobs.job import Measured, RunRequest

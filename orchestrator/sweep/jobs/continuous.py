@@ -8,7 +8,7 @@ from orchestrator.gpu.device import SHORTEST_ACTIVITY_S
 from orchestrator.job.lines import TimedLines
 from orchestrator.job.progress import CountIncrease, ProgressCounter
 from orchestrator.meter.activity import UNITS_OF_WORK, Signal
-from orchestrator.meter.trace import Window
+from orchestrator.meter.sensor import Window
 from orchestrator.records import Run
 from orchestrator.sweep.jobs.host import UNMATCHED_AFTER_S, JobHost, JobProcess, Launch
 from orchestrator.sweep.jobs.job import Measured, RunRequest

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from orchestrator.errors import RunFailure
-from orchestrator.meter.trace import Window
+from orchestrator.meter.sensor import Window
 from orchestrator.records import Json, Params
 from orchestrator.sweep.metrics import Output
 

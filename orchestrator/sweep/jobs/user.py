@@ -6,7 +6,8 @@ from orchestrator.errors import RunFailure
 from orchestrator.gpu.journal import journal_folder
 from orchestrator.job.lines import TimedLines, matches, plain, settled_matches
 from orchestrator.meter import marks
-from orchestrator.meter.trace import Window
+from orchestrator.meter.sensor import Window
+from orchestrator.paths import MARKS_VARIABLE
 from orchestrator.spec.template import fill
 from orchestrator.sweep.jobs.host import JobHost, JobProcess, Launch, Values
 from orchestrator.sweep.jobs.hosted import HostedJob
@@ -96,7 +97,7 @@ class UserJob(HostedJob):
         pipe.unlink(missing_ok=True)
         self.reader = marks.MarkReader(pipe, self.meter)
         host.identity.give(pipe)
-        host.env[marks.VARIABLE] = str(pipe)
+        host.env[MARKS_VARIABLE] = str(pipe)
         self._files = {metric.file for metric in self.workload.metrics.values() if metric.file}
 
     def _read_file(self, path: str, values: Values, limit_bytes: int) -> MetricFile | None:

@@ -11,7 +11,7 @@ from orchestrator.job.lines import TimedLines, matches
 from orchestrator.job.numbers import Units, caught, is_usable
 from orchestrator.meter.activity import activity_to_json
 from orchestrator.meter.meter import Measurement, Meter, Usage
-from orchestrator.meter.trace import Window
+from orchestrator.meter.sensor import Window
 from orchestrator.processes import Identity
 from orchestrator.records import LAST_LINES, Run
 from orchestrator.spec.model import ExtraSensor, Spec

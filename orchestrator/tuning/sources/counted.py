@@ -11,6 +11,7 @@ from pathlib import Path
 from orchestrator.job.numbers import is_usable
 from orchestrator.job.terminal import PIPE_BYTES
 from orchestrator.meter import marks
+from orchestrator.paths import MARKS_VARIABLE
 from orchestrator.processes import Identity
 from orchestrator.tuning.sources.source import PaceSource, listen, start_thread
 from orchestrator.units import some_of
@@ -72,7 +73,7 @@ class CountedWork(Counts):
             fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
         owner.give(path)
         owner.give(self._folder)
-        self.environment = {marks.VARIABLE: str(path)}
+        self.environment = {MARKS_VARIABLE: str(path)}
         start_thread("listen", lambda: listen({fd: self.hear}))
 
     def close(self) -> None:

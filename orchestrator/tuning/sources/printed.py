@@ -15,6 +15,8 @@ from orchestrator.tuning.sources.source import MOST_BYTES, Hear, PaceSource, lis
 
 LOG_PERIOD_S = 0.05
 """How often a log is looked at, and so how well a line's time is known."""
+LINE_COST_S = 2e-6
+"""A line that is written at once, and into a pipe, costs its writer up to this much more than a buffered one."""
 
 
 class PrintedWork(PaceSource):
@@ -35,6 +37,7 @@ class PrintedWork(PaceSource):
 
         def hear(data: bytes, t_s: float, behind: bool = False) -> None:
             nonlocal splitter
+            self.charge_printing(LINE_COST_S * data.count(b"\n"))
             with self._hearing:
                 if not self._failure:
                     self._take_lines(splitter.feed(data, t_s))

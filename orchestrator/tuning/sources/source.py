@@ -56,6 +56,7 @@ class JobReport(NamedTuple):
     latency_s: float | None = None
     metrics: Mapping[str, float] | None = None
     served: Served | None = None
+    printing_s: float = 0.0
 
 
 class PaceSource:
@@ -83,6 +84,10 @@ class PaceSource:
         with self._lock:
             self._has_gap = self._has_gap or self._told.work is not None
             self._told = self._told._replace(work=None, work_at_s=None)
+
+    def charge_printing(self, lost_s: float) -> None:
+        with self._lock:
+            self._told = self._told._replace(printing_s=self._told.printing_s + lost_s)
 
     def tell(self, latency_s: float | None, metrics: Mapping[str, float], served: Served | None = None) -> None:
         with self._lock:

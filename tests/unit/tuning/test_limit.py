@@ -122,6 +122,17 @@ def test_the_power_drawn_while_a_clock_changes_is_not_taken_for_a_saving():
     assert sum(excess_pct) / 3 == pytest.approx(0, abs=0.15)
 
 
+def test_what_reading_its_progress_costs_a_job_comes_out_of_the_limit():
+    def printing(seen, pace):
+        return seen._replace(printing_s=0.03 * seen.duration_s)
+
+    tuner = tuner_for()
+    job = Job([Stage(COMPUTE, 300)], step_s=0.02, distort=printing).tuned_by(tuner)
+    outcome = tuner.outcome()
+    assert 1 < job.slowdown_pct < 2.3 and outcome.slowdown_pct == pytest.approx(job.slowdown_pct + 3.2, abs=0.3)
+    assert "--progress may itself have cost 3.0%" in outcome.notes[-1]
+
+
 def test_a_signal_that_nothing_checks_earns_its_refund_by_falling_with_the_clock():
     tuner = tuner_for()
     job = Job([Stage(MEMORY, 1200)], distort=lambda seen, pace: alone(seen)).tuned_by(tuner)
@@ -186,9 +197,10 @@ def test_a_server_that_wakes_to_a_long_first_burst_is_not_taken_for_a_batch_job(
     assert tuner.outcome().job_kind is JobKind.REQUESTS and job.slowdown_pct <= 5
 
 
-def test_a_job_that_slept_and_then_computed_before_its_first_work_is_a_batch_job():
+@pytest.mark.parametrize("cpu_shares", [[0.0] * 40 + [1.0] * 2, [0.0] * 3], ids=["computes", "is not yet seen to work"])
+def test_a_job_that_does_not_sleep_just_before_its_first_work_is_a_batch_job(cpu_shares):
     tuner = Tuner(Options())
-    for at, (busy_pct, cpu_share) in enumerate([(0.0, 0.0)] * 40 + [(0.0, 1.0)] * 2 + [(100.0, 1.0)] * 10):
+    for at, (busy_pct, cpu_share) in enumerate([(0.0, share) for share in cpu_shares] + [(100.0, 1.0)] * 10):
         host = HostActivity(cpu_share, False)
         tuner.observe(Observation(at / 2, at / 2 + 0.5, 100.0, counters=Activity(busy_pct), host=host))
     assert tuner.outcome().job_kind is JobKind.BATCH

@@ -19,13 +19,13 @@ def test_printed_work_is_unknown_then_counted_and_zero_between_lines():
     source = PrintedWork(r"step (\d+)", "a log")
     hear = source.hearer()
     hear(b"loading\nstep 100\n", 1.0)
-    assert source.take() == JobReport(), "a resumed job's first count is no work"
+    assert source.take()[:2] == (None, None), "a resumed job's first count is no work"
     hear(b"step 110\n", 2.0)
     hear(b"step 120\nstep 1", 3.0)
-    assert source.take() == JobReport(10, 3.0)
-    assert source.take() == JobReport(0, None)
+    assert source.take()[:2] == (10, 3.0)
+    assert source.take()[:2] == (0, None)
     hear(b"30\n", 4.0)
-    assert source.take() == JobReport(10, 4.0)
+    assert source.take()[:2] == (10, 4.0)
     assert source.notes() == []
 
 
@@ -34,7 +34,7 @@ def test_a_count_that_starts_again_is_never_negative_work():
     hear = source.hearer()
     for t_s, step in enumerate([1, 2, 3, 4, 1, 2, 3, 4]):
         hear(b"step %d\n" % step, t_s)
-    assert source.take() == JobReport(4, 7)
+    assert source.take()[:2] == (4, 7)
 
 
 def test_a_real_progress_bar_is_counted():
@@ -46,7 +46,13 @@ def test_a_real_progress_bar_is_counted():
             drawn = screen.tell()
             bar.update(7)
             hear(screen.getvalue()[drawn:].encode(), t_s)
-    assert source.take() == JobReport(7 * 48, 49)
+    assert source.take()[:2] == (7 * 48, 49)
+
+
+def test_each_printed_line_is_charged_once():
+    source = PrintedWork("step (\\d+)", "the output")
+    source.hearer()(b"noise\n" * 1000, 1.0)
+    assert (source.take().printing_s, source.take().printing_s) == (pytest.approx(0.002), 0)
 
 
 @pytest.mark.parametrize(
