@@ -4,7 +4,8 @@
 
 Each side is a whole process, start-up and imports included, and the best of three with the files in the page cache.
 pandas only parses. `analyze` also checks the log, finds its bursts and prints JSON; `import` also creates a database
-and stores every run and sample. Memory is the peak over a process and its workers together, shared pages counted once.
+and stores every run and sample. A start-up is the same call on a few rows. Memory is the peak over a process and its
+workers together, shared pages counted once.
 """
 
 import json
@@ -74,16 +75,16 @@ def dcgmi_rows(first, count):
         yield (header if n % DCGMI_ROWS_A_HEADER == 0 else "") + line("     GPU 0", cells)
 
 
-def write_smi(path, narrow):
+def write_smi(path, narrow, least_bytes, rows_at_once):
     names = ["timestamp", "index", "power.draw [W]"]
     if not narrow:
         names[2:] = ["name", names[2], "clocks.sm [MHz]", "clocks.mem [MHz]", "temperature.gpu", "utilization.gpu [%]"]
     count = 0
     with path.open("w") as file:
         file.write(", ".join(names) + "\n")
-        while file.tell() < LARGE_BYTES:
-            file.writelines(smi_rows(count, 50_000, narrow))
-            count += 50_000
+        while not count or file.tell() < least_bytes:
+            file.writelines(smi_rows(count, rows_at_once, narrow))
+            count += rows_at_once
     return count
 
 
@@ -125,13 +126,19 @@ def run_once(command, scratch):
         return Cost(wall_s, usage.ru_utime + usage.ru_stime, memory_mb, stdout.read())
 
 
-def compare(job, words, peer, paths, scratch):
+def start_up_s(words, scratch):
+    command = boot.command("orchestrator.cli", *map(str, words), "--json")
+    return min(run_once(command, scratch).wall_s for _ in range(TRIES))
+
+
+def compare(job, words, start_s, peer, paths, scratch):
     """A table's row, and what sweepctl printed. The two sides take turns, so that load falls on both alike."""
     commands = boot.command("orchestrator.cli", *map(str, words), "--json"), [sys.executable, "-c", peer, *paths]
     tries = [[run_once(command, scratch) for command in commands] for _ in range(TRIES)]
     ours, theirs = (min(side, key=lambda cost: cost.wall_s) for side in zip(*tries, strict=True))
     row = {"job": job, "MB": round(sum(path.stat().st_size for path in paths) / 1e6)}
     row |= {"wall s": ours.wall_s, "pandas wall s": theirs.wall_s, "wall ratio": ours.wall_s / theirs.wall_s}
+    row |= {"start-up s": start_s, "ratio beyond it": (ours.wall_s - start_s) / theirs.wall_s}
     row |= {"CPU s": ours.cpu_s, "pandas CPU s": theirs.cpu_s, "CPU ratio": ours.cpu_s / theirs.cpu_s}
     row |= {"peak MB": round(ours.memory_mb), "pandas peak MB": round(theirs.memory_mb)}
     return row, ours.stdout
@@ -143,12 +150,18 @@ def main(scratch):
     for n, path in enumerate(paths):
         path.write_text("".join(dcgmi_rows(n * ROWS_A_FILE, ROWS_A_FILE)))
     words = ["import", scratch / "logs", "--pattern", "{arch}-{app}-{freq}-{run}", "--period", f"{PERIOD_S}s"]
-    row, printed = compare(f"import {FILES} dcgmi logs", words, READ_DCGMI, paths, scratch)
+    (scratch / "few").mkdir()
+    shutil.copy(paths[0], scratch / "few")
+    start_s = start_up_s(["import", scratch / "few", *words[2:]], scratch)
+    row, printed = compare(f"import {FILES} dcgmi logs", words, start_s, READ_DCGMI, paths, scratch)
     assert sum(sweep["runs_done"] for sweep in json.loads(printed)["sweeps"]) == FILES
     rows, log = [row], scratch / "smi.csv"
     for job, narrow in (("analyze nvidia-smi, 8 fields", False), ("analyze nvidia-smi, 3 fields", True)):
-        count = write_smi(log, narrow)
-        row, printed = compare(f"{job}, {count / 1e6:.1f} million rows", ["analyze", log], READ_CSV, [log], scratch)
+        write_smi(log, narrow, 1, ROWS_A_FILE)
+        start_s = start_up_s(["analyze", log], scratch)
+        count = write_smi(log, narrow, LARGE_BYTES, 50_000)
+        label = f"{job}, {count / 1e6:.1f} million rows"
+        row, printed = compare(label, ["analyze", log], start_s, READ_CSV, [log], scratch)
         assert json.loads(printed)["gpus"][0]["samples"] == count
         rows.append(row)
     show(f"{len(os.sched_getaffinity(0))} cores, load {os.getloadavg()[1]:.1f}", rows)

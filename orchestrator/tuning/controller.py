@@ -312,7 +312,8 @@ class Tuner:
 
     @property
     def _prints_much(self) -> bool:
-        return self._printing_s > LEAST_PRINTING * self._time_s
+        has_worked = self.evidence.known and self.evidence.busy_s > 0
+        return has_worked and self._printing_s > LEAST_PRINTING * self._time_s
 
     @property
     def _wake_queueing(self) -> float:

@@ -133,6 +133,13 @@ def test_what_reading_its_progress_costs_a_job_comes_out_of_the_limit():
     assert "--progress may itself have cost 3.0%" in outcome.notes[-1]
 
 
+@pytest.mark.parametrize("is_server", [None, True, False])
+def test_a_job_that_prints_before_any_work_on_the_gpu_has_no_slowdown_yet(is_server):
+    tuner = Tuner(Options(server=is_server))
+    tuner.observe(Observation(0.0, 0.5, 50.0, gpu_util_pct=0.0, printing_s=0.01))
+    assert tuner.outcome().slowdown_pct is None
+
+
 def test_a_signal_that_nothing_checks_earns_its_refund_by_falling_with_the_clock():
     tuner = tuner_for()
     job = Job([Stage(MEMORY, 1200)], distort=lambda seen, pace: alone(seen)).tuned_by(tuner)
