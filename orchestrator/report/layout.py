@@ -56,16 +56,17 @@ def keys_of(panels: Sequence[Panel]) -> list[Key]:
     series = [(one, one.has_line and not panel.x.categories) for panel in panels for one in panel.series]
     traces, rules = ([one for panel in panels for one in getattr(panel, name)] for name in ("traces", "rules"))
     dots = [dot for one, _ in series for dot in one.dots] + [cell.dot for panel in panels for cell in panel.cells]
-    black = [trace for trace in traces if (trace.name, trace.look) == ("baseline", Look(BLACK))]
+    lines = [Key(trace.name, (Symbol.LINE,), trace.look) for trace in traces if trace.name]
+    black = Key("baseline", (Symbol.LINE,), Look(BLACK))
     keys = [
         Key(one.name, (Symbol.LINE, Symbol.DOT) if has_line else (Symbol.DOT,), one.look)
         for one, has_line in series
         if one.name and one.look != BASELINE_LOOK
     ]
-    keys += [Key(trace.name, (Symbol.LINE,), trace.look) for trace in traces if trace.name and trace not in black]
+    keys += [key for key in lines if key != black]
     baseline = {
         Symbol.DASHES: any(not rule.is_limit for rule in rules),
-        Symbol.LINE: bool(black) or any(one.look == BASELINE_LOOK and has_line for one, has_line in series),
+        Symbol.LINE: black in lines or any(one.look == BASELINE_LOOK and has_line for one, has_line in series),
         Symbol.DIAMOND: any(one.has_diamonds for one, _ in series),
     }
     if symbols := tuple(symbol for symbol, is_used in baseline.items() if is_used):
