@@ -4,6 +4,8 @@ import io
 import re
 from typing import IO
 
+FORMULA = r"^(\s*[=+\-@]|[\t\r])"
+"""The start of a cell that a spreadsheet would run. An apostrophe before it keeps it text."""
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 

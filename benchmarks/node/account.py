@@ -12,7 +12,7 @@ import time
 
 import psycopg
 
-from benchmarks.common import scratch_home, show
+from benchmarks.common import scratch_home, show, standin_machine
 from orchestrator import boot
 from orchestrator.store.database import Database
 from tests.support.standin.postgres import Postgres
@@ -50,6 +50,15 @@ def best_s(argv):
     return min(times_s)
 
 
+def row(url, way, by, columns, period):
+    since, until = period
+    within = f"ended_at > extract(epoch from date '{since}') and began_at < extract(epoch from date '{until}' + 1)"
+    bare = f"select {columns}, {SUMS} from gpu_usage where {within} group by {columns}"
+    words = ("savings", "--by", by, "--since", since, "--until", until, "--price", "0.3", "--format", "csv")
+    ours_s, bare_s = best_s(boot.command("orchestrator.cli", *words)), best_s([sys.executable, "-c", BARE, url, bare])
+    return {"by": by, "from": since, "to": until, "read": way, "s": ours_s, "bare s": bare_s, "ratio": ours_s / bare_s}
+
+
 def main():
     scratch_home()
     with contextlib.closing(Postgres()) as server:
@@ -58,18 +67,12 @@ def main():
         with psycopg.connect(url, autocommit=True) as connection:
             connection.execute(FILL)
             connection.execute("vacuum")
-        rows = []
-        for by, columns, (since, until) in CALLS:
-            within = (
-                f"ended_at > extract(epoch from date '{since}') and began_at < extract(epoch from date '{until}' + 1)"
-            )
-            bare = f"select {columns}, {SUMS} from gpu_usage where {within} group by {columns}"
-            words = ("savings", "--by", by, "--since", since, "--until", until, "--price", "0.3", "--format", "csv")
-            ours_s, bare_s = (
-                best_s(boot.command("orchestrator.cli", *words)),
-                best_s([sys.executable, "-c", BARE, url, bare]),
-            )
-            rows.append({"by": by, "from": since, "to": until, "s": ours_s, "bare s": bare_s, "ratio": ours_s / bare_s})
+        rows = [row(url, "directly", *call) for call in CALLS]
+        with standin_machine() as machine:
+            machine.env["SWEEPCTL_DATABASE_URL"] = url
+            machine.daemon()
+            os.environ["SWEEPCTL_HOME"] = str(machine.home)
+            rows += [row(url, "through the daemon", *call) for call in CALLS]
     show("savings --format csv, on 1,752,000 rows", rows)
 
 

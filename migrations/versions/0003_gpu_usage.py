@@ -22,3 +22,4 @@ def upgrade() -> None:
         sa.Column("tunings", sa.Integer, nullable=False),
     )
     op.create_index("gpu_usage_by_age", "gpu_usage", ["ended_at"])
+    op.create_index("leases_by_kind", "leases", ["kind", "created_at"])

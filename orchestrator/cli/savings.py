@@ -16,7 +16,8 @@ from orchestrator.paths import SYSTEM_ROOT, Home
 from orchestrator.transport import closed_socket, unreadable_results
 
 if TYPE_CHECKING:
-    from orchestrator.usage.savings import Savings, Total
+    from orchestrator.usage.savings import Savings
+    from orchestrator.usage.totals import Total
 
 GROUPINGS = ("user", "job", "name", "host", "gpu")
 FORMATS = ("table", "csv", "json")
@@ -95,10 +96,9 @@ def _cells(found: "Savings", total: "Total") -> dict[str, object]:
 
 def _print_group(found: "Savings", by: str) -> None:
     title, rows, notes = "GPU" if by == "gpu" else by, [], []
-    for key, total in found.totals.largest_first(by):
+    for key, total, details in found.totals.largest_first(by):
         row: dict[str, object] = {title: key[0]}
         if by == "job":
-            details = found.totals.jobs[key]
             row |= {"user": key[1] if key[1] != key[0] else None, "name": details["name"], "in": details["place"]}
             remarks = [details["note"], details["split"] and f"a shared GPU was divided {details['split']}"]
             notes += [f"{key[0]}: {remark}" for remark in remarks if remark]
@@ -151,13 +151,11 @@ def savings(
     if form == "json":
         output.emit(found.to_json())
     elif form == "csv":
-        from orchestrator.report.export import Export, write_csv
-
-        write_csv(sys.stdout, Export(*found.csv_table(groupings[0])))
+        found.write_csv(sys.stdout.buffer, groupings[0])
     elif not found.totals.overall.is_empty:
         ends = [f"{word} {datetime.fromtimestamp(at):%F %H:%M}" for word, at in found.period._asdict().items() if at]
         output.say("\n".join([*filter(None, [" ".join(ends).capitalize()]), *_sentences(found)]))
-        for grouping in found.totals.groups:
+        for grouping in found.totals.tables:
             _print_group(found, grouping)
     elif notices := _own_notices():
         output.say("\n".join(["Only members of the daemon's group can read its account. Of your jobs:", *notices]))

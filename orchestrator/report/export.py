@@ -20,11 +20,12 @@ from orchestrator.records import Json, Params, Sample
 from orchestrator.report import paper
 from orchestrator.report.subject import Subject, coordinates
 from orchestrator.results.loaded import Results, our_active_columns, run_columns
+from orchestrator.textfile import FORMULA
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_FORMULA = re.compile(FORMULA)
 ROWS_ON_A_PAGE = 50
 MOST_LATEX_ROWS = 2000
 """pdflatex holds a whole `tabular` in its memory."""
@@ -82,12 +83,11 @@ def _text(value: Any) -> str:
 
 
 def _csv_cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula; a leading apostrophe keeps it text."""
     if value is None or type(value) is int:
         return value  # the writer spells these itself, several times faster
     if type(value) is float:
         return f"{value:.12g}"
-    return "'" + value if isinstance(value, str) and FORMULA.match(value) else _text(value)
+    return "'" + value if isinstance(value, str) and _FORMULA.match(value) else _text(value)
 
 
 def _markdown_cell(value: Any) -> str:

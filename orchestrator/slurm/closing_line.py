@@ -15,7 +15,7 @@ from orchestrator.paths import Home
 from orchestrator.spec.policy import load_config
 from orchestrator.transport import Client
 from orchestrator.units import duration_text, energy_text
-from orchestrator.usage.savings import JOULES_PER_KWH, Totals
+from orchestrator.usage.records import JOULES_PER_KWH, Period
 
 SETTLE_S = 6.0
 """How long the daemon may take to see that the job has left its GPUs."""
@@ -24,18 +24,19 @@ CLOCK_SLACK_S = 60.0
 
 
 def _line(client: Client, job: str, owner: str, began_at: float) -> str | None:
+    from orchestrator.usage.totals import Totals
+
     deadline_s, host = time.monotonic() + SETTLE_S, socket.gethostname()
     while time.monotonic() < deadline_s and any(one["id"] == job for one in client.call("jobs", timeout_s=TIMEOUT_S)):
         time.sleep(0.2)
-    totals = Totals.by(["job"])
     wanted = {"by": "job", "job": job, "owner": owner, "host": host}
-    totals.add_watched("job", client.call("usage-sums", timeout_s=TIMEOUT_S, since=began_at, **wanted))
+    totals = Totals({"job": client.call("usage-sums", timeout_s=TIMEOUT_S, since=began_at, **wanted)}, (), Period())
     if not (total := totals.overall).is_metered:
         return None
     used, idle = (energy_text(JOULES_PER_KWH * kwh) for kwh in (total.energy_kwh, total.idle_kwh))
     text = f"On {host} this job used {used} in {duration_text(3600 * total.watched_gpu_hours)} of GPU time"
     text += f", {idle} of it idle." if total.idle_kwh else "."
-    details = totals.jobs[job, owner]
+    details = totals.largest_first("job")[0].job
     if details["split"]:
         text += f" A GPU that it shared was divided {details['split']}."
     return f"sweepctl: {text}" + (f" It was {details['note'].rstrip('.')}." if details["note"] else "")

@@ -1,10 +1,13 @@
 """Connecting to SQLite or Postgres, and bringing the schema up to date."""
 
 import contextlib
+import csv
+import io
+import itertools
 import os
 import sqlite3
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,6 +20,7 @@ from orchestrator.store import sqlite_file
 from orchestrator.store.schema import HEAD, metadata
 
 NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse.sshfs", "fuse.gluster", "9p")
+CSV_PAGE = 2000
 _UPGRADE_LOCK = 0x5357_4550
 """The key of the advisory lock that Postgres holds while a node changes the schema."""
 _BAD_VALUE_CLASSES = ("22", "54")
@@ -60,6 +64,11 @@ def _revision_in(connection: sa.Connection) -> str | None:
     if not sa.inspect(connection).has_table(_versions.name):
         return None
     return connection.scalar(_versions.select())
+
+
+def _csv_of(rows: Iterable[Sequence[Any]]) -> str:
+    csv.writer(text := io.StringIO()).writerows(rows)
+    return text.getvalue()
 
 
 class Database:
@@ -136,6 +145,17 @@ class Database:
         # SQLite commits to a deleted file without complaint.
         if self.file and sqlite_file.file_id(self.file) != written_to:
             raise self._deleted()
+
+    def csv_pages(self, query: sa.Select[Any]) -> list[str]:
+        """A query's rows as CSV with no header. Postgres writes them itself, several times faster than Python would."""
+        with self.reading() as connection:
+            if self.file:
+                return [_csv_of(rows) for rows in connection.execute(query).partitions(CSV_PAGE)]
+            compiled = query.compile(connection)
+            cursor: Any = connection.connection.cursor()
+            with cursor, cursor.copy(f"COPY ({compiled}) TO STDOUT CSV", compiled.params) as copy:
+                lines = iter(copy)
+                return list(iter(lambda: b"".join(itertools.islice(lines, CSV_PAGE)).decode(), ""))
 
     def _deleted(self) -> UnavailableError:
         return UnavailableError(f"The database {self} has been deleted or replaced.")

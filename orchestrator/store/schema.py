@@ -71,6 +71,7 @@ leases = sa.Table(
     *_of(sa.JSON(none_as_null=True), "saved_ci_j"),
     sa.Index("leases_by_name", "name", "created_at"),
     sa.Index("leases_by_age", "created_at"),
+    sa.Index("leases_by_kind", "kind", "created_at"),
 )
 gpu_usage = sa.Table(
     "gpu_usage",

@@ -18,7 +18,7 @@ from orchestrator.records import ACTIVE, ENDED, Json, State
 from orchestrator.results import listing
 from orchestrator.status import Status, quarantine_text
 from orchestrator.transport import Client
-from orchestrator.usage.savings import usage_service
+from orchestrator.usage.service import usage_service
 
 T = TypeVar("T")
 Work = Status | LeaseRecord

@@ -21,12 +21,14 @@ from orchestrator.ui.overview import KINDS, Daemon, Search, Work, kind_of, overv
 from orchestrator.ui.previews import Preview
 from orchestrator.ui.rendering import EnergyUnit, Renderer
 from orchestrator.usage import savings
+from orchestrator.usage.totals import Total
 
 PAGE_ROWS = 50
 MOST_PANELS = 8
 CHARTS_IN_A_PANEL = 2
 MOST_COMPARED = 12
 MOST_QUEUE_ROWS = 20
+GROUPS_SHOWN = 50
 SAVINGS_PERIOD = "30d"
 GROUPINGS = ("user", "job", "name", "host", "gpu")
 CHART_DAYS = 31
@@ -160,10 +162,11 @@ class Pages:
 
     def savings(self, asked: PageRequest) -> str:
         found = savings.savings(asked.text("since"), asked.number("price"), asked.number("co2"), groupings=GROUPINGS)
-        groups = {by: found.totals.largest_first(by) for by in GROUPINGS}
+        groups = {by: found.totals.largest_first(by, GROUPS_SHOWN) for by in GROUPINGS}
         days = [date.today() - timedelta(days=ago) for ago in reversed(range(CHART_DAYS))]
-        by_day = savings.savings(days[0].isoformat(), groupings=["day"]).totals.groups["day"]
-        month = [(day, by_day[day.isoformat(),]) for day in days] if by_day else []
+        daily = savings.savings(days[0].isoformat(), groupings=["day"]).totals.largest_first("day")
+        by_day = {group.key[0]: group.total for group in daily}
+        month = [(day, by_day.get(day.isoformat(), Total())) for day in days] if by_day else []
         unit = EnergyUnit.for_largest((), found.totals.overall.energy_kwh)
         return self._render("savings.html", asked, found=found, groups=groups, month=month, periods=PERIODS, unit=unit)
 

@@ -22,7 +22,7 @@ from orchestrator.records import without_output
 from orchestrator.report import tables
 from orchestrator.status import UUID_START, Status, model_of, sweep_note
 from orchestrator.ui.overview import Work, gpu_numbers, kind_of
-from orchestrator.usage.savings import JOULES_PER_KWH
+from orchestrator.usage.records import JOULES_PER_KWH
 
 THROTTLES = {
     Throttle.POWER_CAP: "at its power limit",

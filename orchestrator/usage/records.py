@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+JOULES_PER_KWH = 3.6e6
 IDLE_NOISE = 1.1
 """An idle card's mean draw may be this many times one reading of it."""
 NO_JOB = "(no job)"

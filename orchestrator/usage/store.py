@@ -15,37 +15,32 @@ def put_usage(database: Database, rows: Sequence[Usage]) -> None:
     put_rows(database, gpu_usage, [vars(row) for row in rows])
 
 
-def _sums(by: str, period: Period, wanted: dict[str, str]) -> sa.Executable:
-    """Rows that lie partly within the period are summed apart, with their times, so that they can be cut to it."""
+def summed_usage(database: Database, by: str, period: Period, wanted: dict[str, str]) -> list[str]:
+    """Pages of CSV with a row for each group: the grouping's columns, by job also JOB_DETAILS, and then AMOUNTS.
+
+    A row that lies partly within the period counts with that part.
+    """
     columns = gpu_usage.c
-    within, whole = list[sa.ColumnElement[bool]](), list[sa.ColumnElement[bool]]()
+    within = [columns[name] == storable_text(value) for name, value in wanted.items()]
+    first: sa.ColumnElement[float] = columns.began_at
+    last: sa.ColumnElement[float] = columns.ended_at
+    cut = []
     if period.since is not None:
         within.append(columns.ended_at > period.since)
-        whole.append(columns.began_at >= period.since)
+        cut.append(columns.began_at < period.since)
+        first = sa.case((cut[-1], period.since), else_=first)
     if period.until is not None:
         within.append(columns.began_at < period.until)
-        whole.append(columns.ended_at <= period.until)
-    within += [columns[name] == storable_text(value) for name, value in wanted.items()]
+        cut.append(columns.ended_at > period.until)
+        last = sa.case((cut[-1], period.until), else_=last)
+
+    def counted(name: str) -> sa.ColumnElement[Any]:
+        if not cut or name == "tunings":
+            return columns[name]
+        share = (last - first) / (columns.ended_at - columns.began_at)
+        return sa.case((sa.or_(*cut), columns[name] * share), else_=columns[name])
+
     keys = [columns[name] for name in GROUPINGS[by]]
-    figures: list[sa.ColumnElement[Any]] = [sa.func.max(columns[name]) for name in JOB_DETAILS if by == "job"]
-    figures += [sa.func.sum(columns[name]) for name in AMOUNTS]
-    times = [columns.began_at, columns.ended_at]
-    inner = sa.select(sa.null(), sa.null(), *keys, *figures).where(*within, *whole).group_by(*keys)
-    if period == Period():
-        return inner
-    edges = sa.select(*times, *keys, *figures).where(*within, ~sa.and_(*whole)).group_by(*times, *keys)
-    return sa.union_all(edges, inner)
-
-
-def summed_usage(database: Database, by: str, period: Period, wanted: dict[str, str]) -> list[Sequence[Any]]:
-    """Each row has the grouping's columns, by job also JOB_DETAILS, and then AMOUNTS. A group may have several."""
-    with database.reading() as connection:
-        found: Sequence[Sequence[Any]] = connection.execute(_sums(by, period, wanted)).all()
-    rows: list[Sequence[Any]] = []
-    for began_at, ended_at, *row in found:
-        if began_at is not None:
-            share, first = period.share_of(began_at, ended_at), len(row) - len(AMOUNTS)
-            amounts = zip(AMOUNTS, row[first:], strict=True)
-            row[first:] = [value if name == "tunings" else value and share * value for name, value in amounts]
-        rows.append(row)
-    return rows
+    details = [sa.func.max(columns[name]) for name in JOB_DETAILS if by == "job"]
+    amounts = [sa.func.sum(counted(name)) for name in AMOUNTS]
+    return database.csv_pages(sa.select(*keys, *details, *amounts).where(*within).group_by(*keys))

@@ -1,5 +1,7 @@
 """From readings to rows, and from rows to a month's account, on both databases."""
 
+import csv
+import io
 import json
 import os
 from datetime import datetime
@@ -12,9 +14,9 @@ from orchestrator.records import State
 from orchestrator.store.maintenance import copy
 from orchestrator.store.store import Store
 from orchestrator.usage.ledger import NodeLedger
-from orchestrator.usage.records import CardReading, NodeJob, Period, Share, Split
+from orchestrator.usage.records import CardReading, NodeJob, Share, Split
 from orchestrator.usage.savings import savings
-from orchestrator.usage.store import put_usage, summed_usage
+from orchestrator.usage.store import put_usage
 from tests.support.standin import run_here
 
 KWH = 3.6e6
@@ -61,7 +63,7 @@ def month(store):
 
 
 def energies(found, by):
-    return {key[0]: round(total.energy_kwh, 6) for key, total in found.totals.groups[by].items()}
+    return {key[0]: round(total.energy_kwh, 6) for key, total, _ in found.totals.largest_first(by)}
 
 
 def test_a_month_is_grouped_across_nodes_and_cut_at_its_start(month):
@@ -84,7 +86,8 @@ def test_a_lease_adds_its_saving_and_only_the_energy_that_no_watcher_counted(mon
     mine.id = "l2"
     mine.account = LenderReadings(4 * HOUR_S, {"G0": 4 * KWH}, 9 * KWH, {}, 3 * KWH, "slurm-1").entered_in(account)
     put_lease(month.database, mine)
-    total = savings(groupings=["job"]).totals.groups["job"]["slurm-1", "ann"]
+    key, total, job = savings(groupings=["job"]).totals.largest_first("job")[0]
+    assert key == ("slurm-1", "ann") and job["place"] == "Slurm job 1" and job["note"].startswith("tuned as l1")
     assert (total.energy_kwh, total.watched_kwh, total.saved_kwh) == pytest.approx((9, 8, 2))
 
 
@@ -94,9 +97,8 @@ def test_the_command_gives_a_table_csv_and_json(month, tmp_path):
         assert done.returncode == status, done.stderr
         return done.stdout + done.stderr
 
-    lines = told(
-        "--by", "user,job", "--since", "2026-12-01", "--format", "CSV", "--price", "2", "--co2", "500"
-    ).splitlines()
+    text = told("--by", "user,job", "--since", "2026-12-01", "--format", "CSV", "--price", "2", "--co2", "500")
+    lines = [",".join(row) for row in csv.reader(io.StringIO(text))]
     assert lines[0].startswith("job,user,name,place,host,split,note,day,energy_kwh,cost,co2_kg,saved_kwh,saved_low_kwh")
     assert lines[1].startswith("slurm-1,ann,train.py,Slurm job 1,b,evenly,") and ",5,10,2.5,0.5,0.25,1," in lines[1]
     assert lines[3].startswith("j2,bob,'=serve,,a,evenly,,2026-12-01,1,2,0.5,,,,")
@@ -107,10 +109,22 @@ def test_the_command_gives_a_table_csv_and_json(month, tmp_path):
     assert "not after --since" in told("--since", "2026-12-02", "--until", "2026-11-01", status=2)
 
 
-def test_a_copy_of_the_database_has_the_account(month, tmp_path):
-    target = Store(f"sqlite:///{tmp_path}/copy.db")
+def test_any_name_reaches_the_csv_file_as_text(store, tmp_path):
+    names = ['a,"b"', "two\nlines\r", "\\.", "NULL", "nan", "100%s", "日本語", "007", " +1", "@x", "\tx"]
+    ledger = NodeLedger("a")
+    for place, name in enumerate(names):
+        hours(ledger, 20 * place, len(names) - place, Share(NodeJob(f"j{place}", "ann", name)), uuid=f"G{place}")
+    put_usage(store.database, ledger.to_store())
+    savings(groupings=["name"]).write_csv(file := io.BytesIO(), "name")
+    written = [row["name"] for row in csv.DictReader(io.StringIO(file.getvalue().decode(), newline=""))]
+    assert written == [*names[:-3], *(f"'{name}" for name in names[-3:])]
+    assert savings(name="100%s").totals.overall.energy_kwh == pytest.approx(6)
+
+
+def test_a_copy_of_the_database_has_the_account(month, tmp_path, monkeypatch):
+    url = f"sqlite:///{tmp_path}/copy.db"
     for _ in range(2):
-        copy(month, target)
-    assert sorted(summed_usage(target.database, "user", Period(), {})) == sorted(
-        summed_usage(month.database, "user", Period(), {})
-    )
+        copy(month, Store(url))
+    original = savings(groupings=["job"]).to_json()
+    monkeypatch.setenv("SWEEPCTL_DATABASE_URL", url)
+    assert savings(groupings=["job"]).to_json() == original and len(original["by_job"]) == 3

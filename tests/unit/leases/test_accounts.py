@@ -11,7 +11,7 @@ from orchestrator.leases.estimate import Expectation, estimate
 from orchestrator.leases.records import SAVED_ON, Account, LeaseKind, LeaseRecord, LenderReadings
 from orchestrator.records import Origin, State, Sum
 from orchestrator.usage.records import Period
-from orchestrator.usage.savings import Totals
+from orchestrator.usage.totals import Totals
 
 KWH = 3.6e6
 SWEEP = Expectation("s1", "train", power_w=400, saving_pct=20, saving_ci_pct=(10, 50))
@@ -25,10 +25,11 @@ def lease(owner="a", gpus="G0", origin=Origin.MEASURED, granted_at=0.0, **accoun
 
 
 def total_up(leases, since=None):
-    totals = Totals.by(["user", "gpu"])
-    for one in leases:
-        totals.add_lease(one, Period(since))
-    return totals
+    return Totals({"user": [], "gpu": []}, leases, Period(since))
+
+
+def groups(totals, by):
+    return {group.key[0]: group.total for group in totals.largest_first(by)}
 
 
 def test_a_saving_is_of_what_the_baseline_would_have_used():
@@ -92,19 +93,19 @@ def test_measured_energy_and_estimated_savings_are_kept_apart():
     overall = totals.overall
     assert (overall.leases, overall.estimated, overall.unmetered) == (3, 1, 1)
     assert (overall.energy_kwh, overall.saved_kwh) == pytest.approx((3, 1))
-    assert overall.saved_ci_kwh == pytest.approx((0.5, 2)) and totals.groups["user"]["b",].estimated == 0
+    assert overall.saved_ci_kwh == pytest.approx((0.5, 2)) and groups(totals, "user")["b"].estimated == 0
 
 
 def test_a_lease_is_divided_among_its_gpus_and_cut_at_the_start_of_the_period():
     both = lease(gpus="G0,G1", energy_j=4 * KWH, gpu_energy_j={"G0": 3 * KWH, "G1": KWH}, saved_j=KWH)
     totals = total_up([both], since=1800)
-    assert [totals.groups["gpu"][uuid,].energy_kwh for uuid in ("G0", "G1")] == pytest.approx([1.5, 0.5])
+    assert [groups(totals, "gpu")[uuid].energy_kwh for uuid in ("G0", "G1")] == pytest.approx([1.5, 0.5])
     assert totals.overall.saved_kwh == pytest.approx(0.5) and totals.overall.saved_ci_kwh is None
 
 
 def test_a_saving_stays_on_the_gpus_that_worked():
     both = lease(gpus="G0,G1", energy_j=KWH, saved_j=KWH, summary={SAVED_ON: ["G1"]})
-    assert [total.saved_kwh for total in total_up([both]).groups["gpu"].values()] == pytest.approx([0, 1])
+    assert [total.saved_kwh for total in groups(total_up([both]), "gpu").values()] == pytest.approx([0, 1])
 
 
 @pytest.mark.parametrize("seed", range(20))
