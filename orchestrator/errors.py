@@ -1,6 +1,5 @@
 """Errors that reach the user as one message and an exit status."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -65,6 +64,8 @@ def no_such_sweep(reference: str) -> NotFoundError:
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A remedy for a misspelt word: the nearest choice, and all of them."""
+    import difflib
+
     known = sorted(choices)
     close = difflib.get_close_matches(word.lower()[:100], known, n=1, cutoff=0.5)
     guess = f"Did you mean {close[0]!r}? " if close else ""

@@ -6,6 +6,10 @@ from typing import Any, Self
 ASSUMED_STEP_MHZ = 15
 ASSUMED_LOWEST_MHZ = 300
 """The ladder that is offered on a card that can lock its clock but lists none. Most cards that list one have these."""
+_OVERSHOOT = 2.0
+"""A capped H100 overshoots its limit by 30%. A reading of twice the highest limit is the sensor's fault."""
+_LARGEST_LIMIT_W = 1500.0
+"""Stands in for the limit of a card that reports none."""
 
 
 @dataclass
@@ -59,6 +63,10 @@ class GpuInfo:
     def ceiling_w(self) -> float | None:
         """A held cap is the highest that anyone may set."""
         return self.power_limit_w if "power_limit" in self.held else None
+
+    @property
+    def highest_plausible_w(self) -> float:
+        return _OVERSHOOT * (self.max_limit_w or _LARGEST_LIMIT_W)
 
     def graphics_clocks(self, memory_mhz: int | None = None) -> list[int]:
         """The graphics clocks that may be asked for at a memory clock, by default the one in use."""

@@ -1,7 +1,7 @@
 """The values that pass between layers: settings, points, runs and sweeps."""
 
 import json
-import secrets
+import os
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from functools import cached_property
@@ -256,7 +256,7 @@ def without_output(message: str | None) -> str | None:
 
 def new_id() -> str:
     """A sweep id: random, so that nodes can share or merge databases, and led by a letter, so that it stays text."""
-    return "s" + secrets.token_hex(5)
+    return "s" + os.urandom(5).hex()
 
 
 @dataclass

@@ -1,11 +1,13 @@
 """Text files as people really save them."""
 
 import io
+import json
 import re
 from typing import IO
 
 FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 """The start of a cell that a spreadsheet would run. An apostrophe before it keeps it text."""
+UNREADABLE = "\N{REPLACEMENT CHARACTER}"
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
@@ -21,6 +23,14 @@ def as_text(stream: IO[bytes], head: bytes) -> IO[str]:
 
 def decode(raw: bytes) -> str:
     return as_text(io.BytesIO(raw), raw).read()
+
+
+def decode_unicode(raw: bytes) -> str:
+    """For the site's configuration: chardet's models would stay in the daemon and in each job's watcher, at 35 MB.
+
+    A byte of an older encoding becomes UNREADABLE.
+    """
+    return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw), errors="replace").read()
 
 
 def without_colours(text: str) -> str:

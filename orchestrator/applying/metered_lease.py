@@ -1,13 +1,17 @@
 """Some work under one setting, and the account of it. It is the watcher of `exec` and `orchestrator.hold`."""
 
+import contextlib
 import os
+import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 
 from orchestrator.applying.choosing import Choice, choose
 from orchestrator.applying.executing import ExecOptions, JobFigures
+from orchestrator.errors import SweepctlError
 from orchestrator.gpu.backend import backend_for
 from orchestrator.gpu.standing import Baseline
 from orchestrator.gpu.writes import UNENFORCED_RATIO
@@ -18,7 +22,7 @@ from orchestrator.leases import leasing
 from orchestrator.leases.borrower import KeptLease
 from orchestrator.leases.estimate import Saving, estimate
 from orchestrator.leases.records import SAVED_ON, SAVING_NOTE, Account, Grant, Terms
-from orchestrator.meter.watch import BackgroundWatch, used_since
+from orchestrator.meter.watch import GpuWatch, used_since
 from orchestrator.records import Setting, Sum
 
 LOOK_S = 1.0
@@ -32,6 +36,37 @@ LEAST_COVERAGE = 0.98
 """Of the time. With less the energy is not the job's, and is given only as a lower bound."""
 SLACK_S = 0.25
 """The readings are taken just outside the work, by a process that may have to wait for a core."""
+
+
+class BackgroundWatch:
+    """Watches on a thread, so that a driver that hangs costs only the figures and never keeps a lease."""
+
+    def __init__(self, uuids: Sequence[str]) -> None:
+        self._questions: queue.SimpleQueue[Future[list[Sum] | None]] = queue.SimpleQueue()
+        threading.Thread(target=self._serve, args=[uuids], name="sweepctl-tally", daemon=True).start()
+
+    def read(self, timeout_s: float) -> list[Sum] | None:
+        """Each GPU's sums as of now, or None if they do not come in time."""
+        answer: Future[list[Sum] | None] = Future()
+        self._questions.put(answer)
+        try:
+            return answer.result(timeout_s)
+        except TimeoutError:
+            return None
+
+    def _serve(self, uuids: Sequence[str]) -> None:
+        watches = []
+        with contextlib.suppress(SweepctlError):
+            watches = [GpuWatch(gpu) for gpu in backend_for().open(uuids, with_clocks=False)]
+        period_s = min((watch.period_s for watch in watches), default=None)
+        while True:
+            answer = None
+            with contextlib.suppress(queue.Empty):
+                answer = self._questions.get(timeout=period_s)
+            for watch in watches:
+                (watch.read if answer else watch.look)(time.monotonic())
+            if answer:
+                answer.set_result([replace(watch.sum) for watch in watches] or None)
 
 
 class MeteredLease:

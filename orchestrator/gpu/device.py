@@ -12,6 +12,7 @@ from orchestrator.knobs import Value
 
 Writes = dict[str, Value]
 """Values by the names of their controls, in the order of writing."""
+DRIVER_TIMEOUT_S = 15.0
 BUSY_PCT = 30
 SHORTEST_ACTIVITY_S = 0.12
 """The counters refresh every 100 ms, and two readings of one refresh say nothing."""

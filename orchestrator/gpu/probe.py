@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from orchestrator.children import Child, Link
 from orchestrator.errors import InputError, SweepctlError
 from orchestrator.gpu.backend import backend_for
-from orchestrator.gpu.device import GpuError, GpuProcess, matching, select_each
+from orchestrator.gpu.device import DRIVER_TIMEOUT_S, GpuError, GpuProcess, matching, select_each
 from orchestrator.gpu.journal import Journal, journalled_uuids
 from orchestrator.gpu.lock_signs import EMPTY_SIGN_S
 from orchestrator.gpu.reach import with_reach
@@ -20,7 +20,6 @@ from orchestrator.gpu.undoing import RESTORE_RETRY_S
 from orchestrator.hardware import GpuInfo
 from orchestrator.paths import Home
 
-TIMEOUT_S = 15.0
 START_TIMEOUTS = 4
 """The driver's start gets this many time limits: without persistence mode it takes up to 3 s for each card."""
 STRAGGLER_S = EMPTY_SIGN_S + 1.5
@@ -105,7 +104,7 @@ def _in_child(task: Callable[..., None], *arguments: object) -> Iterator[_Probe]
 
 
 def full_survey(
-    timeout_s: float = TIMEOUT_S, wanted: Sequence[int | str] | None = None, with_clients: bool = False
+    timeout_s: float = DRIVER_TIMEOUT_S, wanted: Sequence[int | str] | None = None, with_clients: bool = False
 ) -> Survey:
     """The GPUs that answer, and what is wrong with the rest. All the `wanted` ones get the whole time limit."""
     described: dict[str, GpuInfo] = {}
@@ -133,14 +132,14 @@ def full_survey(
     return found
 
 
-def survey(timeout_s: float = TIMEOUT_S, wanted: Sequence[int | str] | None = None) -> list[GpuInfo]:
+def survey(timeout_s: float = DRIVER_TIMEOUT_S, wanted: Sequence[int | str] | None = None) -> list[GpuInfo]:
     """Every GPU that answers; or the wanted indices and UUIDs, in that order, without a call into the others."""
     found = full_survey(timeout_s, wanted)
     return found.gpus if wanted is None else found.chosen(wanted)
 
 
 def restore(
-    uuid: str, timeout_s: float = TIMEOUT_S, retry_s: float = RESTORE_RETRY_S, dead_token: str | None = None
+    uuid: str, timeout_s: float = DRIVER_TIMEOUT_S, retry_s: float = RESTORE_RETRY_S, dead_token: str | None = None
 ) -> RestoreReport:
     """Undo one GPU's journal. It raises nothing. A write that fails is tried again for `retry_s`.
 

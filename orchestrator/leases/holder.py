@@ -5,7 +5,6 @@ import os
 import signal
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from orchestrator.gpu.custody import Custody
 from orchestrator.gpu.device import Gpu, GpuError, GpuProcess, RefusedError, Writes, works_unlisted
 from orchestrator.gpu.journal import BusyError, Journal
 from orchestrator.gpu.reach import with_reach
+from orchestrator.hardware import GpuInfo
 from orchestrator.job.neighbours import Claims, Resident, listing, residents
 from orchestrator.knobs import control_named
 from orchestrator.leases.events import Cause, Ended, Notice
@@ -285,15 +285,24 @@ class _Holder:
                 custody.release()
 
 
+def _with_found_locks(gpus: Sequence[Gpu]) -> list[GpuInfo]:
+    """A lock takes seconds to confirm. A node has a holder for each card, so one card does without a pool's memory."""
+    if len(gpus) == 1:
+        return [standing.with_found_lock(gpus[0])]
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(len(gpus)) as pool:
+        return list(pool.map(standing.with_found_lock, gpus))
+
+
 def _hold(lender: _Lender) -> None:
     order: HolderOrder = lender.hear(None)
     gpus = backend_for().open(order.gpus)
     home = Home.at(Path(order.home))
     for gpu in gpus:
         gpu.info = with_reach(home, gpu.info)
-    with ThreadPoolExecutor(len(gpus)) as pool:  # a lock takes seconds to confirm
-        for gpu, info in zip(gpus, list(pool.map(standing.with_found_lock, gpus)), strict=True):
-            gpu.info = info
+    for gpu, info in zip(gpus, _with_found_locks(gpus), strict=True):
+        gpu.info = info
     lender.link.post(Opened([standing.with_hold(gpu.info) for gpu in gpus]))
     holder = _Holder(order, gpus, lender)
     try:

@@ -29,7 +29,6 @@ from orchestrator.leases.records import (
     new_lease_id,
 )
 from orchestrator.leases.spool import LeaseSpool, SpooledLease
-from orchestrator.meter.sensor import highest_plausible_w
 from orchestrator.paths import Home
 from orchestrator.processes import ProcessId
 from orchestrator.records import Json, Setting, State, Sum
@@ -261,7 +260,7 @@ class Loan:
         assert self._granted_s is not None
         powers_w, time_s = [one.power_w for one in sums], time.monotonic() - self._granted_s
         self.power_w = None if None in powers_w else sum(filter(None, powers_w))
-        highest_w = sum(highest_plausible_w(gpu) for gpu in self._gpus)
+        highest_w = sum(gpu.highest_plausible_w for gpu in self._gpus)
         energy_j = {gpu.uuid: one.energy_j for gpu, one in zip(self._gpus, sums, strict=True)}
         before_j, self._read_j = self._read_j, sum(energy_j.values())
         if (

@@ -1,6 +1,6 @@
 """What is asked for, granted and accounted, and which records a reader wants."""
 
-import secrets
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -50,7 +50,7 @@ def asked_for(setting: Setting) -> dict[str, float]:
 
 
 def new_lease_id() -> str:
-    return "l" + secrets.token_hex(5)
+    return "l" + os.urandom(5).hex()
 
 
 @dataclass(frozen=True)

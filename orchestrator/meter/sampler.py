@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from orchestrator.clock import Clock
 from orchestrator.gpu.device import Gpu
 from orchestrator.meter.energy import Energy, refresh_of, series_energy
-from orchestrator.meter.sensor import HUNT_STEP_S, Edge, Window, highest_plausible_w, learn
+from orchestrator.meter.sensor import HUNT_STEP_S, Edge, Window, learn
 from orchestrator.meter.trace import CounterReading, Trace
 
 _EDGE_STALE_S = 60.0
@@ -39,7 +39,7 @@ class Sampler:
     def __init__(self, gpu: Gpu, clock: Clock, period_s: float | None = None) -> None:
         self.gpu = gpu
         self._clock = clock
-        self._highest_w = highest_plausible_w(gpu.info)
+        self._highest_w = gpu.info.highest_plausible_w
         self.trace = Trace()
         self.sensor, self.trace.edge, buffered = learn(gpu, clock)
         spacing_s = self.sensor.buffer_period_s

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from orchestrator.clock import Clock
 from orchestrator.gpu.device import Gpu, GpuState
-from orchestrator.hardware import GpuInfo
 
 Window = tuple[float, float]
 """A start and an end, in seconds on the meter's clock."""
@@ -30,10 +29,6 @@ _CONTINUOUS_SHARE = 0.7
 """A counter that has moved at this share of the reads refreshes faster than it can be read."""
 _STEADY = 1.05
 _SHARED_RATIO = 1.15
-_OVERSHOOT = 2.0
-"""A capped H100 overshoots its limit by 30%. A reading of twice the highest limit is the sensor's fault."""
-_LARGEST_LIMIT_W = 1500.0
-"""Stands in for the limit of a card that reports none."""
 
 
 class Counter(StrEnum):
@@ -84,10 +79,6 @@ class Sensor:
     def resting_s(self, buffered: bool) -> float:
         """The pause after which the next window can be measured on its own."""
         return self.tail_s(buffered) + self.level_s(buffered)
-
-
-def highest_plausible_w(info: GpuInfo) -> float:
-    return _OVERSHOOT * (info.max_limit_w or _LARGEST_LIMIT_W)
 
 
 def _period(edges: list[Edge]) -> tuple[float, float]:
@@ -188,7 +179,7 @@ def learn(gpu: Gpu, clock: Clock) -> tuple[Sensor, Edge | None, list[tuple[float
     watched = _watch(gpu, clock)
     counter = _counter(watched)
     period_s, period_error = _period(watched.edges) if counter is Counter.STEPPED else (0.0, 0.0)
-    highest_w = highest_plausible_w(gpu.info)
+    highest_w = gpu.info.highest_plausible_w
     power_period_s = _change_period_s(watched.states, highest_w) or period_s or _USUAL_REFRESH_S
     buffered = gpu.drain()
     sensor = Sensor(

@@ -5,19 +5,11 @@
 
 import contextlib
 import math
-import queue
-import threading
-import time
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterable
 from dataclasses import replace
-from statistics import fmean
 from typing import NamedTuple
 
-from orchestrator.errors import SweepctlError
-from orchestrator.gpu.backend import backend_for
 from orchestrator.gpu.device import Gpu, GpuError, GpuState
-from orchestrator.meter.sensor import highest_plausible_w
 from orchestrator.records import Sum
 
 COUNTER_PERIOD_S = 10.0
@@ -53,7 +45,7 @@ class Stretch(NamedTuple):
 
 class GpuWatch:
     def __init__(self, gpu: Gpu, counter_period_s: float = COUNTER_PERIOD_S) -> None:
-        self._gpu, self._highest_w, self._counter_period_s = gpu, highest_plausible_w(gpu.info), counter_period_s
+        self._gpu, self._highest_w, self._counter_period_s = gpu, gpu.info.highest_plausible_w, counter_period_s
         self.sum = Sum(from_counter=gpu.energy_j() is not None)
         self.period_s = CHECK_PERIOD_S if self.sum.from_counter else POWER_PERIOD_S
         self._states: list[GpuState] = []
@@ -85,11 +77,13 @@ class GpuWatch:
         if elapsed_s > LONGEST_POWER_GAP_S:
             return None
         if len(buffered_w) >= FEWEST_STEPS:
-            return fmean(buffered_w)
+            return sum(buffered_w) / len(buffered_w)
         polled_w = self._plausible(state.power_w for state in states)
         if polled_w and elapsed_s > FEWEST_STEPS * REFRESH_S:
             self._agreement = POLLED_AGREEMENT
-        return fmean([*polled_w, last_w] if len(polled_w) == 1 and last_w else polled_w) if polled_w else None
+        if len(polled_w) == 1 and last_w:
+            polled_w.append(last_w)
+        return sum(polled_w) / len(polled_w) if polled_w else None
 
     def sample(self, now_s: float) -> Stretch:
         """The time since the last sample, without the counter. It raises GpuError."""
@@ -151,34 +145,3 @@ class GpuWatch:
         elif now_s - self._sampled_at_s >= 0.9 * self.period_s:
             with contextlib.suppress(GpuError):
                 self.sample(now_s)
-
-
-class BackgroundWatch:
-    """Watches on a thread, so that a driver that hangs costs only the figures and never keeps a lease."""
-
-    def __init__(self, uuids: Sequence[str]) -> None:
-        self._questions: queue.SimpleQueue[Future[list[Sum] | None]] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, args=[uuids], name="sweepctl-tally", daemon=True).start()
-
-    def read(self, timeout_s: float) -> list[Sum] | None:
-        """Each GPU's sums as of now, or None if they do not come in time."""
-        answer: Future[list[Sum] | None] = Future()
-        self._questions.put(answer)
-        try:
-            return answer.result(timeout_s)
-        except TimeoutError:
-            return None
-
-    def _serve(self, uuids: Sequence[str]) -> None:
-        watches = []
-        with contextlib.suppress(SweepctlError):
-            watches = [GpuWatch(gpu) for gpu in backend_for().open(uuids, with_clocks=False)]
-        period_s = min((watch.period_s for watch in watches), default=None)
-        while True:
-            answer = None
-            with contextlib.suppress(queue.Empty):
-                answer = self._questions.get(timeout=period_s)
-            for watch in watches:
-                (watch.read if answer else watch.look)(time.monotonic())
-            if answer:
-                answer.set_result([replace(watch.sum) for watch in watches] or None)

@@ -3,16 +3,17 @@
 import json
 import sys
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 
+from orchestrator import textfile
 from orchestrator.errors import InputError
 from orchestrator.records import Json
-from orchestrator.textfile import decode
 
 LARGEST_BYTES = 1 << 20
 
 
-def read_document(path: Path) -> Json:
+def read_document(path: Path, decode: Callable[[bytes], str] = textfile.decode) -> Json:
     """A TOML or JSON file; "-" is standard input."""
     try:
         with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:

@@ -17,6 +17,7 @@ from orchestrator.spec.fields import Celsius, Megahertz, Name, Percent, Seconds,
 from orchestrator.spec.load import read_document
 from orchestrator.spec.model import ExtraSensor
 from orchestrator.spec.workload import DEFAULT_RESIDENTS
+from orchestrator.textfile import UNREADABLE, decode_unicode
 from orchestrator.users import user_name
 from orchestrator.validation import validate
 
@@ -171,7 +172,10 @@ class Config(Section):
 
 
 def load_config(path: Path, required: bool = False) -> Config:
-    return validate(Config, read_document(path) if required or path.exists() else {}, str(path))
+    document = read_document(path, decode_unicode) if required or path.exists() else {}
+    if keys := [key for key, value in document.items() if UNREADABLE in str(value)]:
+        raise InputError(f"{path}: {keys[0]} has a character that is not UTF-8. Save the file as UTF-8.")
+    return validate(Config, document, str(path))
 
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:

@@ -14,7 +14,7 @@ from orchestrator.paths import Home
 from orchestrator.status import Status
 from orchestrator.store.spool import DAEMON, Spool
 from orchestrator.store.tickets import Ticket
-from orchestrator.textfile import decode
+from orchestrator.textfile import decode_unicode
 
 if TYPE_CHECKING:
     from orchestrator.store.store import Store
@@ -36,7 +36,7 @@ class Archive:
     @cached_property
     def _configured_url(self) -> str | None:
         with contextlib.suppress(OSError, ValueError):
-            return tomllib.loads(decode(self.home.config.read_bytes())).get("database_url")
+            return tomllib.loads(decode_unicode(self.home.config.read_bytes())).get("database_url")
         return None
 
     @property

@@ -124,7 +124,7 @@ def _copy_usage(source: Database, target: Database) -> None:
             return
         with target.reading() as connection:
             known = sa.select(gpu_usage.c.id, gpu_usage.c.ended_at).where(gpu_usage.c.id.in_([r["id"] for r in rows]))
-            present = dict(connection.execute(known).tuples().all())
+            present = {row.id: row.ended_at for row in connection.execute(known)}
         if lacking := [dict(row) for row in rows if present.get(row["id"], -math.inf) < row["ended_at"]]:
             put_rows(target, gpu_usage, lacking)
         after = rows[-1]["id"]

@@ -6,8 +6,7 @@ import subprocess
 from collections.abc import Collection, Mapping, Sequence
 
 from orchestrator import boot
-from orchestrator.gpu import probe
-from orchestrator.gpu.device import ActivityCounters, Gpu, UnknownOrderError, counters_of, matching
+from orchestrator.gpu.device import DRIVER_TIMEOUT_S, ActivityCounters, Gpu, UnknownOrderError, counters_of, matching
 from orchestrator.gpu.nvidia import spelling
 from orchestrator.gpu.nvidia.rights import privileged
 from orchestrator.hardware import GpuInfo
@@ -38,14 +37,16 @@ def _seen_by_cuda(env: Mapping[str, str]) -> list[str]:
     command = boot.command("orchestrator.gpu.nvidia.load", "uuids")
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         done = subprocess.run(
-            command, env={**os.environ, **env}, stdin=subprocess.DEVNULL, capture_output=True, timeout=probe.TIMEOUT_S
+            command, env={**os.environ, **env}, stdin=subprocess.DEVNULL, capture_output=True, timeout=DRIVER_TIMEOUT_S
         )
         return done.stdout.decode().split()
     return []
 
 
 class NvidiaBackend:
-    def survey(self, timeout_s: float = probe.TIMEOUT_S, wanted: Sequence[int | str] | None = None) -> list[GpuInfo]:
+    def survey(self, timeout_s: float = DRIVER_TIMEOUT_S, wanted: Sequence[int | str] | None = None) -> list[GpuInfo]:
+        from orchestrator.gpu import probe
+
         return probe.survey(timeout_s, wanted)
 
     def start(self, wanted: Sequence[int | str] | None = None) -> tuple[list[str], bool]:

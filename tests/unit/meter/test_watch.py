@@ -5,11 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from orchestrator.hardware import GpuInfo
 from orchestrator.meter.watch import GpuWatch, used_since
 
 
 class Card:
-    info = SimpleNamespace(max_limit_w=700)
+    info = GpuInfo(0, "GPU-0", "card", "580", max_limit_w=700)
 
     def __init__(self, counter_j, power_w=100.0):
         self.counter_j, self.power_w = counter_j, power_w
