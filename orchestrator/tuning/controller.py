@@ -253,7 +253,7 @@ class Tuner:
             above = BASELINE if self._options.limits_slowdown else self._slos.level(ladder)
         if self._options.limits_slowdown:
             slack = veto.allowance(self._entry(), evidence, self._aim.limit, self._wake_queueing)
-            stake_s = min(stake_s, parking.stake_s(slack.in_hand_s, slack.rate if serves else None))
+            stake_s = min(stake_s, parking.stake_s(slack, serves))
         mean_w = (self._energy_j or 0.0) / self._time_s + self._options.rest_of_node_w * self._options.gpus
         level = parking.propose(ladder, stake_s, mean_w, above)
         if level is None:

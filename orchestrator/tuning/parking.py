@@ -1,39 +1,48 @@
 """The policy for an idle card: lower its clock, wake on the first sign of work, and charge each wake to the limit.
 
 A card with a model loaded keeps its top clock. The sign of work comes a tenth of a second late, so the work that ends a
-gap begins slowly. Each gap stakes a part of the time in hand on that, and more the longer it promises to last.
+gap begins slowly. The time in hand is spent on that at those ages of a gap at which a wake is least likely.
 """
 
+import bisect
+import itertools
 import math
 from collections import deque
 
 from orchestrator.records import Setting
-from orchestrator.tuning.ladder import BASELINE, Ladder
+from orchestrator.tuning.ladder import BASELINE, LOWEST_SHARE, Ladder
 from orchestrator.tuning.ledger import LedgerEntry, LedgerEstimate, student_widening
 from orchestrator.tuning.records import CALM_PERIOD_S, Idling, Observation
 from orchestrator.tuning.traits import Mean, bound_share
+from orchestrator.tuning.veto import Slack
 
-GAPS_KEPT = 100
-FIRST_GAP_S = 10.0
-"""The usual gap, until there have been some."""
+GAPS_KEPT = 200
 SIGN_S = 0.25
 """The longest that work runs before power or utilisation shows it."""
+BINDING_S = CALM_PERIOD_S + SIGN_S
+"""A parked clock meets any work that comes within this time of its choice."""
 FIRST_EXPOSURE_S = 0.3
 EXPOSURES_KEPT = 8
 """A wake's exposure is the busy time that ran at the parked clock. The next may be the longest of these last."""
 RISING_PERIOD_S = 0.2
 MOST_STAKE = 0.8
-STAKE_GAPS = 2.0
-"""A gap stakes all of the time in hand, up to MOST_STAKE, if it promises to go on for this many usual gaps."""
-REGULAR_GAPS = 15
-REGULAR_MARGIN = 0.95
-"""After so many gaps, none is expected to end before this share of the shortest."""
+"""The share of the time in hand that one wake may lose."""
+SPEND_OVER_GAPS = 30
+"""Time in hand beyond half of an exposure, or owed, is spread over this many wakes."""
+ENDS_AHEAD = 8
+"""How likely a gap is to end now is judged by so many of the gaps that ended next after this age."""
+FIRST_GAP_S = 10.0
+"""The longest gap, until there have been some."""
+ENOUGH_GAPS = 15
+RARE = 0.02
+"""The share of the wakes that may pass the limit on the 95th percentile of latency."""
 TAIL = 0.95
 LEAST_STEP = 0.04
 """The parked clock moves by no less than this share of the top."""
 CLOCKED_IDLE = 0.35
 VOLTAGE_KNEE = 0.7
 """For choosing a depth: the share of idle power that follows the clock, and where its voltage begins to rise."""
+PLANNED_SHARES = (1.0, 0.9, 0.8, VOLTAGE_KNEE, LOWEST_SHARE)
 TIME_PRICE = 2.0
 """A lost second is worth this many seconds of the job's mean power, which the learner could have bought with it."""
 BETWEEN_SLICES_S = (3.0, 60.0)
@@ -133,6 +142,54 @@ class Delays:
         return felt_s / (self._lost_s + FIRST_EXPOSURE_S) * busy_s / self._latency_s
 
 
+class GapLengths:
+    """The lengths of the last gaps, and from them how much idle time each age of a gap gives for one wake."""
+
+    def __init__(self) -> None:
+        self._in_order_s: deque[float] = deque(maxlen=GAPS_KEPT)
+        self._sorted_s: list[float] = []
+        self._at_ends_s: list[float] = []
+        """`worth_s` at the last choice of each gap, in ascending order."""
+
+    def add(self, gap_s: float) -> None:
+        self._in_order_s.append(gap_s)
+        self._sorted_s = sorted(self._in_order_s)
+        self._at_ends_s = sorted(self.worth_s(max(0.0, one_s - BINDING_S)) for one_s in self._sorted_s)
+
+    def worth_s(self, age_s: float) -> float:
+        """Where few gaps were longer, one more is imagined, that lasts as long again."""
+        first = bisect.bisect(self._sorted_s, age_s)
+        ended = max(ENDS_AHEAD, bisect.bisect(self._sorted_s, age_s + BINDING_S) - first)
+        next_s = self._sorted_s[first : first + ended]
+        outlasting = len(self._sorted_s) - first - len(next_s)
+        idle_s = sum(next_s) - len(next_s) * age_s
+        if outlasting:
+            return (idle_s + outlasting * (next_s[-1] - age_s)) / len(next_s)
+        return (idle_s + age_s) / (len(next_s) + 1)
+
+    def seldom_ends(self, age_s: float) -> bool:
+        if len(self._sorted_s) < ENOUGH_GAPS:
+            return age_s > 2 * max(self._sorted_s, default=FIRST_GAP_S)
+        return self.worth_s(age_s) > self._at_ends_s[-1 - int(RARE * len(self._at_ends_s))]
+
+    def least_yield_s(self, depth: float) -> float:
+        """What a step down must yield, for the clock to be this share below the top at the mean wake.
+
+        A step's yield is the idle time for each wake, times the share of the clocked power that it saves for each
+        share of the clock.
+        """
+        steps = sorted(
+            (worth_s * (_clocked_share(high) - _clocked_share(low)) / (high - low), high - low)
+            for worth_s in self._at_ends_s
+            for high, low in itertools.pairwise(PLANNED_SHARES)
+        )
+        left = depth * len(self._at_ends_s)
+        for yield_s, step in reversed(steps):
+            if (left := left - step) < 0:
+                return yield_s
+        return 0.0
+
+
 class Parking:
     def __init__(self) -> None:
         self.account = IdleAccount()
@@ -145,7 +202,9 @@ class Parking:
         self._setting: Setting | None = None
         self._idle_s = 0.0
         self._idle_share = Mean(600.0)
-        self._gaps_s: deque[float] = deque(maxlen=GAPS_KEPT)
+        self._gaps = GapLengths()
+        self._least_yield_s: float | None = None
+        """It is worked out once for each gap."""
         self._stretches_s: deque[float] = deque(maxlen=GAPS_KEPT)
         """The work between two gaps, in the seconds that count towards the limit."""
         self._exposures_s = deque([FIRST_EXPOSURE_S], maxlen=EXPOSURES_KEPT)
@@ -202,8 +261,8 @@ class Parking:
             self._resting_w = max(seen.power_w or 0.0, self._resting_w if self.level is not None else 0.0)
             self._counted_s = counted_s
         elif self.gap_s:
-            self._gaps_s.append(self.gap_s + (seen.duration_s if seen.stirred else seen.duration_s / 2))
-            self.gap_s, self.wakes = 0.0, self.wakes + 1
+            self._gaps.add(self.gap_s + (seen.duration_s if seen.stirred else seen.duration_s / 2))
+            self.gap_s, self.wakes, self._least_yield_s = 0.0, self.wakes + 1, None
 
     def _add_parked(self, seen: Observation, top_mhz: float) -> None:
         parked_mhz = self._low_mhz = seen.setting.graphics_mhz or top_mhz
@@ -241,36 +300,42 @@ class Parking:
         self.account.lost_s += exposed_s * (1 - clock_share)
         self.delays.add_wake(exposed_s * (1 - clock_share))
 
-    def _left_s(self) -> float:
-        """How much longer the gap promises to last. One more like it is imagined, that lasts as long again."""
-        longer_s = [gap_s - self.gap_s for gap_s in self._gaps_s if gap_s > self.gap_s]
-        return (sum(longer_s) + self.gap_s) / (len(longer_s) + 1)
-
-    def stake_s(self, in_hand_s: float, felt_share: float | None) -> float:
+    def stake_s(self, slack: Slack, serves: bool) -> float:
         """The time that the wake may lose.
 
-        With `felt_share`, all but the rarest wakes cost no more than that share of a long stretch of work, so that the
-        limit holds for the 95th percentile of latency as well as for its mean.
+        If the job `serves`, all but the rarest wakes cost no more than the limit's share of a long stretch of work, so
+        that the limit holds for the 95th percentile of latency as well as for its mean.
         """
-        gaps_s = self._gaps_s
-        if len(gaps_s) >= REGULAR_GAPS and self.gap_s + CALM_PERIOD_S < REGULAR_MARGIN * min(gaps_s):
-            return MOST_STAKE * in_hand_s
-        usual_s = (sum(gaps_s) + FIRST_GAP_S) / (len(gaps_s) + 1)
-        stake_s = in_hand_s * min(MOST_STAKE, max(self._left_s() / usual_s, 0.5) / STAKE_GAPS)
-        if felt_share is None or self.gap_s > 2 * max(gaps_s, default=FIRST_GAP_S):
+        stretches_s = self._stretches_s
+        if self._least_yield_s is None:
+            exposure_s = sum(self._exposures_s) / len(self._exposures_s)
+            spare_s = (slack.in_hand_s - self._longest_exposure_s / 2) / SPEND_OVER_GAPS
+            each_s = slack.rate * sum(stretches_s) / len(stretches_s) + spare_s
+            self._least_yield_s = self._gaps.least_yield_s(each_s / exposure_s) if exposure_s else 0.0
+        stake_s = MOST_STAKE * slack.in_hand_s
+        if not serves or self._gaps.seldom_ends(self.gap_s):
             return stake_s
-        return min(stake_s, felt_share * sorted(self._stretches_s)[int(TAIL * (len(self._stretches_s) - 1))])
+        return min(stake_s, slack.rate * sorted(stretches_s)[int(TAIL * (len(stretches_s) - 1))])
+
+    @property
+    def _longest_exposure_s(self) -> float:
+        """A wake cannot slow more work than comes before the next gap."""
+        if len(self._stretches_s) < ENOUGH_GAPS:
+            return max(self._exposures_s)
+        return min(max(self._exposures_s), max(itertools.islice(reversed(self._stretches_s), ENOUGH_GAPS)))
 
     def _best_level(self, ladder: Ladder, stake_s: float, mean_w: float) -> int | None:
-        top_mhz, exposure_s = self._top_mhz, max(self._exposures_s)
+        top_mhz, exposure_s = self._top_mhz, self._longest_exposure_s
         resting_share = min(1.0, (self._resting_mhz or top_mhz) / top_mhz)
-        at_stake_j = CLOCKED_IDLE * self._resting_w * self._left_s()
+        clocked_w = CLOCKED_IDLE * self._resting_w
+        at_stake_j = clocked_w * self._gaps.worth_s(self.gap_s)
+        wake_j = max(TIME_PRICE * mean_w * exposure_s, clocked_w * (self._least_yield_s or 0.0))
         best, best_j = None, 0.0
         for level, clock_mhz in enumerate(ladder.values):
             share = clock_mhz / top_mhz
-            if (lost_s := exposure_s * (1 - share)) > stake_s:
+            if exposure_s * (1 - share) > stake_s:
                 break
-            gain_j = at_stake_j * (_clocked_share(resting_share) - _clocked_share(share)) - TIME_PRICE * mean_w * lost_s
+            gain_j = at_stake_j * (_clocked_share(resting_share) - _clocked_share(share)) - wake_j * (1 - share)
             if gain_j > best_j and share <= resting_share - LEAST_STEP:
                 best, best_j = level, gain_j
         held = self.level
