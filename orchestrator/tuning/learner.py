@@ -50,6 +50,7 @@ LEAST_CHANGE = 0.08
 CLOCK_MOVED = 0.05
 POWER_MOVED = 0.15
 """When the baseline has moved by this share, every level means something else, and the belief starts again."""
+STEADY_CLOCK = 0.003
 RETRY_S = (20.0, 600.0)
 """A belief that no level is worth taking is dropped after as long again as the phase had run, within these bounds."""
 SHORT_STEP_S = 1.0
@@ -209,9 +210,15 @@ class Learner:
             return None
         return self.traits.unevenness.gaps if (self.traits.mean("dram_pct") or 0) >= LEAST_DRAM_PCT else None
 
+    @property
+    def _blend(self) -> float:
+        """Arithmetic is timed by the mean clock, so it can stand for the pace only while the clock is steady."""
+        is_usable = (self.signal, self._witness) == (Signal.DRAM, Signal.ARITHMETIC) and not self._server
+        return self.traits.unevenness.blend if is_usable and self.traits.gap_bias < STEADY_CLOCK else 0.0
+
     def _design(self, slice_s: float) -> Design:
         timeout_s = OVERDUE * self.slice_cost_s + SLICE_S[1]
-        return Design(self.signal, self._witness, self._server, slice_s, timeout_s, self._gaps)
+        return Design(self.signal, self._witness, self._server, slice_s, timeout_s, self._gaps, self._blend)
 
     def begin(self, level: int, hold_s: float, probing: bool = False) -> None:
         self._retry_at_s, self._probing = None, probing
@@ -258,7 +265,7 @@ class Learner:
         if self.signal is Signal.WORK and (self.traits.work.usual_gap_s or math.inf) > SHORT_STEP_S:
             share = 1.0
         if round_ and round_.design.gaps and level in (round_.level, BASELINE):
-            step, share = round_.design.gaps.evened(step), 1.0
+            step, share = round_.design.gaps.evened(step, round_.design.blend), 1.0
         if round_ and level == round_.level:
             round_.spent.add(step, share)
         elif level is not None and level != BASELINE:
@@ -344,12 +351,13 @@ class Learner:
         # One pair of flanks can agree by chance, so uneven work is taken to be as noisy as it usually is.
         gaps, spells = round_.design.gaps, max(1.0, round_.design.slice_s / SPELL_S)
         if witness := contrast(*(part.witness for part in slices)):
-            gap = Contrast(0.0, witness.flank_gap - pace.flank_gap, None)
+            apart = 2.0 if round_.design.blend else 1.0  # a blend lies halfway to the witness
+            gap = Contrast(0.0, apart * (witness.flank_gap - pace.flank_gap), None)
             least = 1.5 * gaps.mix_variance / spells if gaps else 0.0
-            excess = pace.log_ratio - witness.log_ratio
+            excess = apart * (pace.log_ratio - witness.log_ratio)
             if self._witness is Signal.ARITHMETIC:  # it is counted in cycles, and timed by the mean clock
                 excess -= min(max(0.0, excess), self.traits.gap_bias)
-            trust.add_check(bound, excess, max(gap.flank_variance, least))
+            trust.add_check(bound, excess, max(gap.flank_variance, least), bool(round_.design.blend))
         if gaps and (evening := contrast(*(part.evening for part in slices))):
             trust.add_gaps(bound, evening.log_ratio, max(evening.flank_variance, 1.5 * gaps.variance / spells))
         return slowed

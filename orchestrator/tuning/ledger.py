@@ -226,9 +226,9 @@ class BeliefAccount:
 
     def _compared(self, spent: Spent, effect: LevelEffect) -> Entries:
         weight = LedgerEntry(squared_s=spent.time_s**2, fourth_s=spent.time_s**4)
-        measured = LedgerEntry(
-            effect.lost.times(spent.time_s), effect.saved.times(spent.energy_j), self._most_lost_s(spent)
-        )
+        in_stalls_j = LedgerEstimate(above=max(0.0, effect.saved.value) * spent.stalled_j)
+        saved_j = effect.saved.times(spent.energy_j).plus(in_stalls_j)
+        measured = LedgerEntry(effect.lost.times(spent.time_s), saved_j, self._most_lost_s(spent))
         return Entries(self._bounded(spent, effect.baseline_power.times(spent.energy_j)) + weight, measured + weight)
 
     def _believed(self, unmatched: dict[int, Spent]) -> Entries:

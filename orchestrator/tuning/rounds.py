@@ -1,13 +1,14 @@
 """A round at one level: a slice of time at it, one at the baseline, another at it, and then a hold."""
 
 import math
+import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from orchestrator.meter.activity import Signal
 from orchestrator.tuning.ladder import BASELINE
 from orchestrator.tuning.records import Observation
-from orchestrator.tuning.signals import work_done
+from orchestrator.tuning.signals import traffic_of, work_done
 
 GOLDEN = (math.sqrt(5) - 1) / 2
 """Its multiples spread evenly and never repeat, so holds varied by them keep step with no rhythm of the job."""
@@ -76,9 +77,9 @@ class Gaps(NamedTuple):
     mix_variance: float
     """Of one observation's traffic, and of its arithmetic against its traffic, as shares of their means."""
 
-    def evened(self, step: JudgedObservation) -> JudgedObservation:
+    def evened(self, step: JudgedObservation, blend: float) -> JudgedObservation:
         seen = step.seen
-        if (traffic := work_done(Signal.DRAM, seen)) is None:
+        if (traffic := traffic_of(seen, blend)) is None:
             return step
         working_s = seen.busy_share * seen.duration_s + self.per_traffic_s * traffic
         energy_j = None if seen.energy_j is None else seen.energy_j + self.power_w * (working_s - seen.duration_s)
@@ -92,9 +93,9 @@ def report_time_s(seen: Observation) -> float:
 class _Pace(Rate):
     """One signal's pace. Counted work is timed from report to report, so a step that straddles an edge is left out."""
 
-    def __init__(self, signal: Signal) -> None:
+    def __init__(self, signal: Signal, blend: float = 0.0) -> None:
         super().__init__()
-        self.signal = signal
+        self.signal, self._blend = signal, blend
         self.measured_s = 0.0
         self.reported_s: float | None = None
         self._working = Rate()
@@ -109,7 +110,7 @@ class _Pace(Rate):
             if seen.latency_s:
                 self.add(seen.work or 1.0, (seen.work or 1.0) * seen.latency_s)
                 self.measured_s += seen.duration_s
-        elif (amount := work_done(self.signal, seen)) is not None:
+        elif (amount := traffic_of(seen, self._blend) if self._blend else work_done(self.signal, seen)) is not None:
             self.add(amount, step.working_s)
             self.measured_s += seen.duration_s
 
@@ -129,10 +130,10 @@ class _Pace(Rate):
 class Slice:
     """Pace and power over a few seconds at one setting."""
 
-    def __init__(self, signal: Signal | None, witness: Signal | None, server: bool) -> None:
-        self._server = server
-        self.pace = _Pace(signal) if signal else None
-        self.witness = _Pace(witness) if witness else None
+    def __init__(self, design: "Design") -> None:
+        self._server = design.server
+        self.pace = _Pace(design.signal, design.blend) if design.signal else None
+        self.witness = _Pace(design.witness) if design.witness else None
         self.power = Rate()
         self.least_pace = Rate()
         """The pace if it followed the clock entirely, where the baseline's is 1."""
@@ -212,15 +213,18 @@ class Spent:
     time_s: float = 0.0
     energy_j: float = 0.0
     bound_s: float = 0.0
+    stalled_j: float = 0.0
+    """The energy of stalls, of which no comparison speaks."""
 
     def add(self, step: JudgedObservation, share: float) -> None:
         """`share` is the part of the observation that was not a stall."""
         self.time_s += share * step.working_s
         self.energy_j += share * (step.energy_j or 0.0)
         self.bound_s += step.bound_s
+        self.stalled_j += (1 - share) * (step.energy_j or 0.0)
 
     def __add__(self, other: "Spent") -> "Spent":
-        return Spent(self.time_s + other.time_s, self.energy_j + other.energy_j, self.bound_s + other.bound_s)
+        return Spent(*map(operator.add, vars(self).values(), vars(other).values()))
 
 
 class Tolerance(NamedTuple):
@@ -246,6 +250,8 @@ class Design(NamedTuple):
     timeout_s: float
     """A slice that is not full after this long never will be, since its signal has stopped."""
     gaps: Gaps | None = None
+    blend: float = 0.0
+    """See `traffic_of`."""
 
 
 class Round:
@@ -263,7 +269,7 @@ class Round:
         self._odd_slices = 0
 
     def _new_slice(self) -> Slice:
-        return Slice(self.design.signal, self.design.witness, self.design.server)
+        return Slice(self.design)
 
     @property
     def compared(self) -> bool:

@@ -66,6 +66,18 @@ def work_done(signal: Signal, seen: Observation) -> float | None:
     return seen.work
 
 
+def traffic_of(seen: Observation, blend: float) -> float | None:
+    """The work by its DRAM traffic. With `blend`, the usual traffic for a unit of arithmetic, by the mean of both.
+
+    Where a job's batches differ, one that moves more data often computes less.
+    """
+    traffic = work_done(Signal.DRAM, seen)
+    if traffic is None or not blend:
+        return traffic
+    arithmetic = work_done(Signal.ARITHMETIC, seen)
+    return None if arithmetic is None else (traffic + blend * arithmetic) / 2
+
+
 def systematic_error(signal: Signal, depth: float, dram_pct: float | None, server: bool = False) -> float:
     """The standard error of a slowdown, as a share. `depth` is the log of the baseline's clock over the setting's."""
     error = BATCHING_ERROR_PER_DEPTH * depth if server and signal is not Signal.LATENCY else 0.0
@@ -117,7 +129,7 @@ class Trust:
         self._silent_rounds = self._probes = 0
         self._response = _Slope()
         self._difference, self._recent_difference = _Slope(), _Slope(TRUST_MEMORY)
-        self._hidden = _Slope()
+        self._hidden, self._second_share = _Slope(), _Slope()
 
     @property
     def probe_depth(self) -> float | None:
@@ -151,11 +163,15 @@ class Trust:
             if self._since_proof.value < proven_slowed / 2:
                 self._proof = None
 
-    def add_check(self, bound: float, excess: float, variance: float) -> None:
-        """A second signal showed `excess` more slowdown than this one, where the clock's bound was `bound`."""
+    def add_check(self, bound: float, excess: float, variance: float, is_blended: bool = False) -> None:
+        """A second signal showed `excess` more slowdown than this one, where the clock's bound was `bound`.
+
+        `is_blended` says that the slowdown was taken as the mean of the two.
+        """
         if bound > 0:
             for slope in (self._difference, self._recent_difference):
                 slope.add(bound, excess, max(variance, LEAST_DIFFERENCE_NOISE**2))
+            self._second_share.add(bound, bound / 2 if is_blended else 0.0, 0.0)
 
     def add_gaps(self, bound: float, hidden: float, variance: float) -> None:
         """With its gaps as they fell, the job was slowed by `hidden` less than with the usual ones."""
@@ -184,13 +200,15 @@ class Trust:
 
     @property
     def dispute(self) -> float:
-        """How much more slowdown than this signal the second one may show, as a share of the bound.
+        """How much more slowdown than was measured either signal may show, as a share of the bound.
 
         A difference within noise counts for little. One clear of it counts in full, with the top of its interval.
         A second signal that is too noisy to show a disagreement disputes nothing.
         """
         size, error = abs(self._difference.value), self._difference.error
         weight = 1 / (1 + (error / DISAGREEMENT) ** 4)
-        return math.copysign(
-            weight * min(max(0.0, 3 * size - NOISE_ERRORS * error), size + 2 * error), self._difference.value
-        )
+        size = weight * min(max(0.0, 3 * size - NOISE_ERRORS * error), size + 2 * error)
+        counted = self._second_share.value
+        if self._difference.value > 0:
+            return size * (1 - counted)
+        return size * counted if counted else -size

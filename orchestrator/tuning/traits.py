@@ -22,6 +22,10 @@ TINY_KERNELS = 0.25
 UNEVEN = 0.08
 """Work is uneven when its busy share scatters by this share of itself."""
 GAPS_MEMORY_S = 120.0
+LEAST_BLEND_S = 8.0
+BLEND_NOISE = 0.02
+BLEND_GAIN = 0.5
+"""Traffic that scatters by BLEND_NOISE is blended with arithmetic, if that leaves BLEND_GAIN of its variance."""
 LEAST_WAITING_POWER = 0.15
 """As a share of the mean power."""
 FREQUENT_S = 5.0
@@ -85,30 +89,46 @@ class Unevenness:
 
     def __init__(self) -> None:
         self._time_s = 0.0
-        self._means = [0.0] * 10
+        self._means = [0.0] * 12
 
     def add(self, seen: Observation) -> None:
         traffic, busy, power_w = seen.counters.dram_pct, seen.busy_share, seen.power_w
         if traffic is None or power_w is None:
             return
         arithmetic = (work_done(Signal.ARITHMETIC, seen) or 0.0) / seen.duration_s
-        values = [busy, traffic, arithmetic, power_w, (seen.gpu_util_pct or 0.0) / 100]
-        values += [busy**2, power_w * busy, traffic**2, arithmetic**2, traffic * arithmetic]
+        values = [busy, traffic, arithmetic, power_w, (seen.gpu_util_pct or 0.0) / 100, power_w * busy]
+        values += [busy**2, traffic**2, arithmetic**2, busy * traffic, busy * arithmetic, traffic * arithmetic]
         self._time_s += seen.duration_s
         share = min(1.0, seen.duration_s / min(self._time_s, GAPS_MEMORY_S))
         self._means = [mean + share * (value - mean) for mean, value in zip(self._means, values, strict=True)]
 
+    def _variance(self, of_busy: float, of_traffic: float, of_arithmetic: float) -> float:
+        """Of a sum of those three, each as a share of its mean. The weights add up to 0."""
+        b, t, a = (
+            weight / mean for weight, mean in zip((of_busy, of_traffic, of_arithmetic), self._means, strict=False)
+        )
+        products = (b * b, t * t, a * a, 2 * b * t, 2 * b * a, 2 * t * a)
+        return max(0.0, sum(product * mean for product, mean in zip(products, self._means[6:], strict=True)))
+
+    @property
+    def blend(self) -> float:
+        """For `traffic_of`. It is 0 unless traffic and arithmetic together are much steadier than traffic alone."""
+        busy, traffic, arithmetic = self._means[:3]
+        if not (busy and traffic and arithmetic) or self._time_s < LEAST_BLEND_S:
+            return 0.0
+        alone, together = self._variance(-1, 1, 0), self._variance(-1, 0.5, 0.5)
+        return traffic / arithmetic if alone > max(together / BLEND_GAIN, BLEND_NOISE**2) else 0.0
+
     @property
     def gaps(self) -> Gaps | None:
         """None if the work is steady, or if its kernels are so small that the gaps between them stretch too."""
-        busy, traffic, arithmetic, power_w, utilised, busy_2, power_busy, traffic_2, arithmetic_2, both = self._means
+        busy, traffic, arithmetic, power_w, utilised, power_busy, busy_2 = self._means[:7]
         variance = busy_2 - busy**2
         if variance <= (UNEVEN * busy) ** 2 or not (traffic and arithmetic) or utilised > busy + TINY_KERNELS / 2:
             return None
         waiting_w = power_w - busy * (power_busy - power_w * busy) / variance
-        mix = arithmetic_2 / arithmetic**2 - 2 * both / (arithmetic * traffic) + traffic_2 / traffic**2
         waiting_w = min(max(waiting_w, LEAST_WAITING_POWER * power_w), power_w)
-        return Gaps((1 - busy) / traffic, waiting_w, variance / busy**2, max(0.0, mix))
+        return Gaps((1 - busy) / traffic, waiting_w, variance / busy**2, self._variance(0, 1, -1))
 
 
 class Traits:
