@@ -126,9 +126,11 @@ def find_header(lines: list[str], body: list[list[str]], separator: str, is_know
 
 
 class Delimited:
-    def __init__(self, path: Path, text: str, roles: dict[str, Scales], is_known: Callable[[str], bool]) -> None:
+    def __init__(
+        self, path: Path, text: str, roles: dict[str, Scales], is_known: Callable[[str], bool], added_lines: int = 0
+    ) -> None:
         """`text` is the start of the file. `is_known` says whether a cell is a name that the caller knows."""
-        self.path, self._roles = path, roles
+        self.path, self._roles, self.added_lines = path, roles, added_lines
         numbered = {
             number: line
             for number, line in enumerate(text.split("\n", SAMPLED_LINES)[:SAMPLED_LINES], 1)

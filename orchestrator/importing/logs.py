@@ -86,13 +86,13 @@ class Log:
 
 def read_log(path: Path, options: LogOptions | None = None, progress: Progress = no_progress) -> Log:
     options = options or LogOptions()
-    blocks = text_blocks(path, progress, options.sheet)
-    first = top = next(blocks, "")
+    top, blocks, added_lines = text_blocks(path, progress, options.sheet)
+    first = top
     formats.refuse_unread(path, top)
     if formats.REPORT_MARK in top:
         blocks = formats.report_as_csv(itertools.chain([top], blocks))
         first = next(blocks)
-    table = Delimited(path, first, ROLES, is_known)
+    table = Delimited(path, first, ROLES, is_known, added_lines)
     known = formats.recognise(top, table)
     left_out, warnings = LeftOut(), list[str]()
     layout = find_layout(table, known, options.mapping, warnings)

@@ -59,7 +59,11 @@ def read_rows(
 ) -> Iterator[Rows]:
     """Everything below the header. `may_be_cut` is for files whose writer can be killed in mid-line."""
     left_out.add("they stand above the header", table.rows_above)
-    columns, line, spaced = sorted({0, *wanted}), table.heading_end + 1, table.separator == delimited.SPACES
+    columns, line, spaced = (
+        sorted({0, *wanted}),
+        table.heading_end + 1 - table.added_lines,
+        table.separator == delimited.SPACES,
+    )
     for number, block in enumerate(blocks):
         if number == 0:
             block = "".join(block.split("\n", table.heading_end)[table.heading_end :])

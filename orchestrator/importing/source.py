@@ -10,7 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.errors import InputError, suggest
 from orchestrator.importing.columns import listed
@@ -87,14 +87,14 @@ def _flat(value: object, name: str = "", depth: int = 0) -> Iterator[tuple[str, 
 
 
 def _lines_of_records(path: Path, blocks: Iterable[str]) -> Iterator[list[object]]:
-    """A last line that was cut off is left out, as in any log."""
+    """A last line that was cut off is left out, as in any log. A blank one keeps its place, for messages."""
     number = 0
     for block in blocks:
         records = []
         for line in block.removesuffix("\n").split("\n"):
             number += 1
             try:
-                records += [json.loads(line)] if line.strip() else []
+                records.append(json.loads(line) if line.strip() else {})
             except (ValueError, RecursionError):
                 if not block.endswith(line):
                     raise InputError(f"{path}, line {number}: this is no JSON object. Mend or remove it.") from None
@@ -127,13 +127,22 @@ def no_progress(task: str, share: float) -> None:
     """Show nothing."""
 
 
-def text_blocks(path: Path, progress: Progress = no_progress, sheet: str | None = None) -> Iterator[str]:
+class Text(NamedTuple):
+    first: str
+    """The first block."""
+    rest: Iterator[str]
+    added_lines: int = 0
+    """Those at its top that the file itself does not have."""
+
+
+def text_blocks(path: Path, progress: Progress = no_progress, sheet: str | None = None) -> Text:
     """A workbook and JSON records come as CSV."""
     blocks = _blocks(path, progress, sheet)
     first = next(blocks, "")
     if holds_records(first) and '"tune_params' not in first:  # Kernel Tuner's cache has its own reader
-        return records_as_csv(path, first, blocks)
-    return itertools.chain([first], blocks)
+        blocks = records_as_csv(path, first, blocks)
+        return Text(next(blocks, ""), blocks, added_lines=1)
+    return Text(first, blocks)
 
 
 def _blocks(path: Path, progress: Progress, sheet: str | None) -> Iterator[str]:

@@ -145,8 +145,7 @@ def read_table(path: Path) -> list[Recorded]:
 
 
 def import_table(path: Path, options: TableOptions, progress: Progress = no_progress) -> Imported:
-    blocks = text_blocks(path, progress, options.sheet)
-    first = next(blocks, "")
+    first, blocks, added_lines = text_blocks(path, progress, options.sheet)
     blocks = itertools.chain([first], blocks)
     if kernel_tuner.is_cache(first):
         if options.by or options.mapping:
@@ -155,7 +154,7 @@ def import_table(path: Path, options: TableOptions, progress: Progress = no_prog
     else:
         # An export can hold any text that a job printed.
         formats.refuse_unread(path, "" if first.startswith("sweep,") else first)
-        table = Delimited(path, first, all_roles(), is_known)
+        table = Delimited(path, first, all_roles(), is_known, added_lines)
         if table.separator == "|" and table.heading and first.count(table.heading[0]) > 1:
             raise InputError(f"{path} holds several tables, which may be of different work. Import each by itself.")
         try:

@@ -174,7 +174,11 @@ class Pages:
         """The reference is the oldest unless one is chosen, so the order of the ticks plays no part."""
         if not 2 <= len(asked.sweeps) <= MOST_COMPARED:
             raise InputError(f"Tick from 2 to {MOST_COMPARED} sweeps in the history to compare them.")
-        studies = {sweep_id: find_study(sweep_id).statuses for sweep_id in asked.sweeps}
+        found = {sweep_id: look_up(sweep_id) for sweep_id in asked.sweeps}
+        gone = {sweep_id: one for sweep_id, one in found.items() if isinstance(one, NotFoundError)}
+        studies = {sweep_id: one.statuses for sweep_id, one in found.items() if not isinstance(one, NotFoundError)}
+        if len(studies) < 2 and gone:
+            raise next(iter(gone.values()))
 
         def rank(sweep_id: str) -> tuple[bool, float, list[int]]:
             first = studies[sweep_id][0]
@@ -185,7 +189,7 @@ class Pages:
         read = partial(previews.of_comparison, ids)
         outcome = self._cache.get(tuple(ids), tuple(map(_version, statuses)), read, asked.timeout_s)
         unfinished = [status for status in statuses if status.state not in ENDED]
-        return self._render("compare.html", asked, ids=ids, outcome=outcome, unfinished=unfinished)
+        return self._render("compare.html", asked, ids=ids, outcome=outcome, unfinished=unfinished, gone=gone)
 
     def sweep_report(self, asked: PageRequest) -> str:
         return self._cache.once(partial(previews.sweep_report, asked.id, whole_study=False))

@@ -177,3 +177,10 @@ def test_answers_of_unequal_length_are_refused_with_the_right_role(cli, written,
         f"cap_w,power_w,time_s,{column}\n200,198,100,{{}}\n250,245,130,{{}}\n300,290,105,{{}}\n".format(*amounts)
     )
     assert answer(cli, path, *suggested(cli("import", path))) == (200, 25.8, 8.7)
+
+
+def test_a_json_line_that_is_left_out_is_named_by_its_place_in_the_file(cli, written):
+    lines = [json.dumps({"t": t_s, "power_w": 100}) for t_s in range(30)]
+    lines[2:2], lines[6] = [""], json.dumps({"t": "soon", "power_w": 100})
+    warnings = cli("analyze", written("\n".join(lines) + "\n"))["warnings"]
+    assert len(warnings) == 1 and "line 7" in warnings[0]

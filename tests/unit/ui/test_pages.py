@@ -249,3 +249,11 @@ def test_page_and_report_tell_the_time_in_the_node_s_zone(ask, monkeypatch):
         page, report = ask(f"/sweep/{made}"), ask(f"/sweep/{made}/report")
     time.tzset()
     assert f"{re.search('made ([0-9:]+)', page)[1]} XYZ" in report
+
+
+def test_a_comparison_goes_on_without_a_sweep_that_is_deleted(ask):
+    ids = [measured(number) for number in (1, 2, 3)]
+    own_store().delete(ids[0])
+    page = ask("/compare", sweep=ids)
+    assert f"{ids[0]} no longer exists" in words(page) and 'id="best"' in page
+    assert f"There is no sweep '{ids[0]}'" in words(ask("/compare", 404, sweep=ids[:2]))
