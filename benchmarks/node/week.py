@@ -33,6 +33,7 @@ SHARES = {"training": 0.55, "server": 0.18, "notebook": 0.12, "short": 0.05}
 """Of the cards' time. For the rest they are empty."""
 POOL = {"training": 28, "server": 6, "notebook": 6, "short": 14}
 DEFAULTS = [*map(Setting, range(1965, 1829, -15)), *(Setting(power_limit_w=cap_w) for cap_w in (650, 600, 550, 500))]
+HINDSIGHT = "each job's best clock"
 MANNERS = {"server": Manner.SERVER, "notebook": Manner.NOTEBOOK}
 
 
@@ -72,6 +73,18 @@ def adopted(job, tuner):
     return job.run(decide)
 
 
+def with_hindsight(case, alone):
+    """The job at the lowest fixed clock that keeps its limit, from the moment at which it could be adopted."""
+    low, high, best = -1, len(CLOCKS_MHZ) - 1, alone
+    while high - low > 1:
+        middle, job = (low + high) // 2, case.make()
+        job.period_s, setting = 20, Setting(CLOCKS_MHZ[middle])
+        job.run(lambda seen, job=job, setting=setting: setting if job.time_s >= AUTO.min_job_time_s else AS_FOUND)
+        is_kept = 100 * (case.speed(job) / case.speed(alone) - 1) <= AUTO.max_slowdown_pct
+        low, high, best = (low, middle, job) if is_kept else (middle, high, best)
+    return best
+
+
 def watched(job, manner):
     """The job left alone, and what the watcher would estimate of it."""
     busy, estimates_j, job.period_s = Mean(BUSY_MEMORY_S), [], ADOPTED_PERIOD_S
@@ -93,6 +106,7 @@ def trial(kind_and_seed):
     case, tuner = case_of(kind, seed), Tuner(Options(CLOCKS_MHZ, calm_period_s=ADOPTED_PERIOD_S))
     alone, estimate_j = watched(case.make(), MANNERS.get(kind, Manner.BATCH))
     runs = {"sweepctl": adopted(case.make(), tuner), "GEEPAFS": geepafs(case.make(), CLOCKS_MHZ, 5)}
+    runs[HINDSIGHT] = alone if kind == "short" else with_hindsight(case, alone)
     runs |= {setting: serving.run_at(case.make(), setting) for setting in DEFAULTS}
     effects = {
         method: (
@@ -132,7 +146,12 @@ def main():
         kept = [one for one in DEFAULTS if all(max(slowdowns[one][key]) <= AUTO.max_slowdown_pct for key in keys)]
         return max(kept, key=lambda one: saved_j[one]["all"], default=None)
 
-    methods = ["sweepctl", "GEEPAFS", *dict.fromkeys(filter(None, map(best_default, (["all"], ["training"]))))]
+    methods = [
+        "sweepctl",
+        "GEEPAFS",
+        HINDSIGHT,
+        *dict.fromkeys(filter(None, map(best_default, (["all"], ["training"])))),
+    ]
     rows = [
         {
             "jobs": key,

@@ -17,29 +17,39 @@ from orchestrator.tuning.traits import Mean
 
 DEEPEST = 1.05
 """The log of the top clock over the lowest that is used. A lower one saves little, and can make a KV cache thrash."""
-STEP = 0.02
+STEP = 0.012
 """The resting depth grows by this for each late request that the objective allows, and falls by it for each that is."""
+EARLY_GAIN = 5.0
+EARLY_LATE = 6.0
+"""The first steps are larger by EARLY_GAIN times, and by half of that once EARLY_LATE late ones have been allowed."""
+KNEE_DEPTHS = (0.25, 0.45)
+KNEE_SHARES = (1.6, 0.55)
+"""Between these depths the voltage stops falling, and a late request buys much less. So the first share of the budget
+is aimed at above them, while any is in hand, and the second below."""
 FAST_RATE_HZ = 0.03
-"""It grows by this each second while hardly any request comes near its threshold."""
+"""The depth grows by this each second while hardly any request comes near its threshold."""
 MOST_RISE_HZ = 0.06
 """It falls by no more than this each second, since the late requests that follow are still the old clock's."""
 SETTLING = 1000.0
 LEAST_GAIN = 0.15
 ALARM = 4.0
 """A steady clock saves most, so steps shrink towards LEAST_GAIN once SETTLING late requests have been allowed. They do
-not while ALARM times too many are late."""
+not while ALARM times too many are late, or the objective is being missed."""
 RESERVE = 0.03
 RECENT_S = 10.0
 LEAST_RECENT = 10
 BUDGET_OVER = 0.5
 """Budget in hand, or owed, is spread over this share of the requests so far."""
-OVERDRAFT = 0.004
+OVERDRAFT = 0.005
 """Once this share of all requests is late beyond the budget, more lateness sends the GPU to the baseline."""
-QUEUE_SHARES = (0.3, 1.0)
+QUEUE_SHARES = (0.25, 0.85)
 """The clock rises to the top as the queue would take from one to the other of the tightest threshold to serve."""
 PATIENCE = 2.0
 SMALL_BUDGET = 3.0
 """Those shares grow by up to PATIENCE times themselves while a budget of well over SMALL_BUDGET requests is unused."""
+URGENCY = 5.0
+URGENT_DEBT = 0.015
+"""They shrink while the budget is overdrawn, to 1 / (1 + URGENCY) once URGENT_DEBT of all requests are owed."""
 SHORT_QUEUE = 3
 """A server that meets its objective serves at least this many within that threshold."""
 LONGEST_WAIT_S = 5.0
@@ -55,7 +65,7 @@ SETTLE_S = 1.0
 BLOCK_S = (1.9, 4.0)
 BLOCK_SHARE = 0.008
 """A block at the baseline lasts this share of the time so far, within those bounds."""
-BETWEEN_BLOCKS_S = (25.0, 220.0)
+BETWEEN_BLOCKS_S = (25.0, 400.0)
 """Blocks at the baseline are half of the time so far apart, within these bounds."""
 LEAST_BLOCKS = 5
 CARRY_OVER = 0.02
@@ -85,10 +95,12 @@ class _Budget:
         return self.allowed * self.count - self.late
 
     @property
-    def spare(self) -> float:
-        """From 1 while none of the budget has been used, to 0 once half has, or while it is small."""
+    def patience(self) -> float:
+        """The factor on QUEUE_SHARES."""
+        if self.in_hand < 0:
+            return 1 / (1 + URGENCY * min(1.0, -self.in_hand / self.count / URGENT_DEBT))
         budget = self.allowed * self.count
-        return max(0.0, budget - 2 * self.late) / (budget + SMALL_BUDGET)
+        return 1 + PATIENCE * max(0.0, budget - 2 * self.late) / (budget + SMALL_BUDGET)
 
     @property
     def has_room(self) -> bool:
@@ -111,18 +123,21 @@ class _Budget:
         self.recent_near = kept * self.recent_near + new.near
         self.recent_late = kept * self.recent_late + new.late
 
-    def step(self, new: Latencies, duration_s: float, at_top: bool) -> float:
+    def step(self, new: Latencies, duration_s: float, at_top: bool, depth: float) -> float:
         """How much deeper these requests say that the resting clock may go."""
         target = (1 - RESERVE) * self.allowed + (self.in_hand - RESERVE * self.allowed * self.count) / max(
             BUDGET_OVER * self.count, 5 / self.allowed
         )
-        target = min(max(target, 0.0), 2 * self.allowed)
+        past_knee = min(max((depth - KNEE_DEPTHS[0]) / (KNEE_DEPTHS[1] - KNEE_DEPTHS[0]), 0.0), 1.0)
+        share = KNEE_SHARES[0] + past_knee * (KNEE_SHARES[1] - KNEE_SHARES[0])
+        target = (share if self.in_hand > 0 else min(share, 1.0)) * min(max(target, 0.0), 2 * self.allowed)
         fastest = FAST_RATE_HZ * duration_s / math.sqrt(max(1.0, self.slo.threshold_s / 3))
         # With many requests a second, one late one says little.
         expected = max(1.0, self.allowed * self.recent_count / 2)
         change = STEP * (target * new.total - (0.0 if at_top and self.in_hand > 0 else new.late)) / expected
-        if self.recent_late <= ALARM * self.allowed * self.recent_count:
+        if self.recent_late <= ALARM * self.allowed * self.recent_count and not self.is_missed_now:
             change *= max(LEAST_GAIN, SETTLING / (SETTLING + self.allowed * self.count))
+        change *= 1 + EARLY_GAIN * EARLY_LATE / (EARLY_LATE + self.allowed * self.count)
         if self.has_room and new.total:
             change = max(change, fastest if self.in_hand >= 0 else fastest / 4)
         return min(max(change, -MOST_RISE_HZ * duration_s / max(1.0, self.slo.threshold_s / 3)), fastest)
@@ -207,7 +222,7 @@ class SloPolicy:
             if new is not None:
                 at_top = self._at_top_s >= budget.slo.threshold_s + seen.duration_s
                 budget.add(new, seen.duration_s, at_top)
-                steps.append(budget.step(new, seen.duration_s, at_top))
+                steps.append(budget.step(new, seen.duration_s, at_top, self._depth))
         if len(steps) == len(self._budgets):
             self._silent_s = 0.0
             self._depth = min(max(self._depth + min(steps), 0.0), DEEPEST)
@@ -215,7 +230,7 @@ class SloPolicy:
             self._served_hz.add(served.requests / seen.duration_s, seen.duration_s)
         if served.waiting:
             wait_s = served.waiting / max(self._served_hz.value or 0.0, SHORT_QUEUE / self._wait_s)
-            low, high = (share * (1 + PATIENCE * min(one.spare for one in self._budgets)) for share in QUEUE_SHARES)
+            low, high = (share * min(one.patience for one in self._budgets) for share in QUEUE_SHARES)
             self._boost = min(max(self._boost, (wait_s / self._wait_s - low) / (high - low)), 2.0)
 
     @property
@@ -232,7 +247,9 @@ class SloPolicy:
 
     @property
     def wake_stake_s(self) -> float:
-        return 0.0 if self.holds_back else WAKE_SHARE * min(budget.slo.threshold_s for budget in self._budgets)
+        """A wake makes only a few tokens late, so an objective on each token binds only once its budget is spent."""
+        spent_s = [budget.slo.threshold_s for budget in self._budgets if budget.in_hand <= 0]
+        return 0.0 if self.holds_back else WAKE_SHARE * min([self._wait_s, *spent_s])
 
     def level(self, ladder: Ladder) -> int:
         """The deepest that the objectives allow now."""
