@@ -1,4 +1,4 @@
-"""On a GPU, read-only: record uneven PyTorch jobs for `benchmarks.tuner.control held-out` to replay.
+"""On a GPU, read-only: record uneven PyTorch jobs for `benchmarks.tuner.control` to replay.
 
     python -m benchmarks.record_uneven FOLDER [KIND ...]
 
@@ -84,7 +84,52 @@ def recommender(torch, nn):
         table.weight.cpu()
 
 
-JOBS = {job.__name__: job for job in (embedding, segmentation, diffusion, recommender)}
+def speech(torch, nn):
+    """A recurrent net with a CTC loss, on utterances of uneven length whose features are made on the host."""
+    model, head = nn.LSTM(160, 1024, 4, batch_first=True, bidirectional=True).cuda(), nn.Linear(2048, 64).cuda()
+    optimiser = torch.optim.Adam([*model.parameters(), *head.parameters()])
+    while True:
+        frames = random.randint(100, 800)
+        features = torch.fft.rfft(torch.randn(96, frames, 318)).abs().log1p().cuda()
+        scores = head(model(features)[0]).log_softmax(-1).transpose(0, 1)
+        labels = torch.randint(1, 64, (96, frames // 8), device="cuda")
+        nn.functional.ctc_loss(scores, labels, [frames] * 96, [frames // 8] * 96).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        torch.cuda.synchronize()
+        yield frames
+
+
+def graph(torch, nn):
+    """Message passing on subgraphs of uneven size, which the host samples."""
+    features = torch.randn(2_000_000, 256, device="cuda")
+    layers = nn.ModuleList(nn.Linear(256, 256) for _ in range(3)).cuda()
+    optimiser = torch.optim.Adam(layers.parameters())
+    while True:
+        nodes = random.choice([100, 200, 400]) * 1000
+        sources, targets = torch.randint(nodes, (2, 10 * nodes)).cuda()
+        state = features[torch.randint(len(features), (nodes,), device="cuda")]
+        for layer in layers:
+            state = layer(state + torch.zeros_like(state).index_add(0, targets, state[sources]) / 10).relu()
+        state.square().mean().backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        torch.cuda.synchronize()
+        yield nodes
+
+
+def spectral(torch, nn):
+    """A pseudo-spectral solver in double precision, with a snapshot that the host analyses after uneven spans."""
+    field = torch.rand(384, 384, 384, device="cuda", dtype=torch.double)
+    damping = torch.rand(384, 384, 193, device="cuda", dtype=torch.double)
+    while True:
+        for _ in range(steps := random.randint(100, 700)):
+            field = torch.fft.irfftn(torch.fft.rfftn(field + 0.1 * field.sin()) * damping).tanh()
+        field.cpu().square().mean()
+        yield steps
+
+
+JOBS = {job.__name__: job for job in (embedding, segmentation, diffusion, recommender, speech, graph, spectral)}
 
 
 def work(kind):

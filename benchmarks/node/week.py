@@ -59,7 +59,7 @@ def case_of(kind, seed):
         make, physics = serving.notebook_of(bool(seed % 2), "notebook", seed)
         return Case(make, lambda job: fmean(job.latencies_s), physics.idle_w(CLOCKS_MHZ[-1]))
     length_s = rng.uniform(20, 110) if kind == "short" else rng.uniform(1800, 3 * 3600)
-    return Case(jobs.uneven(seed, jobs.ROUGH + jobs.HELD_OUT, baseline_s=length_s).make, lambda job: job.time_s)
+    return Case(jobs.uneven(seed, baseline_s=length_s).make, lambda job: job.time_s)
 
 
 def adopted(job, tuner):

@@ -45,7 +45,7 @@ class Suite(NamedTuple):
 SUITES = {
     "uneven": Suite(jobs.uneven, peers=True),
     "held-out": Suite(partial(jobs.uneven, stems=jobs.HELD_OUT), peers=True),
-    "overlapped": Suite(partial(jobs.uneven, stems=jobs.ROUGH + jobs.HELD_OUT, hidden=(0.0, 1.0)), peers=True),
+    "overlapped": Suite(partial(jobs.uneven, hidden=(0.0, 1.0)), peers=True),
     "recorded": Suite(jobs.recorded, peers=True),
     "simulated": Suite(jobs.simulated, peers=True),
     "counted": Suite(partial(jobs.simulated, counts=True)),

@@ -18,11 +18,11 @@ from tests.support.paced import Job, Response, Stage, idle, modelled
 
 HOUR_S = 3600
 ROUGH = [DATA / "rough" / name for name in ("accumulate", "finetune", "rollout")]
-HELD_OUT = [
-    Path(__file__).parents[1] / "recordings" / name
-    for name in ("diffusion", "embedding", "recommender", "segmentation")
-]
-"""These were recorded by `benchmarks.record_uneven`. The method has since been changed with them in view."""
+RECORDINGS = Path(__file__).parents[1] / "recordings"
+"""These were made by `benchmarks.record_uneven`."""
+UNEVEN = ROUGH + [RECORDINGS / name for name in ("diffusion", "embedding", "recommender", "segmentation")]
+"""The method was developed with these in view."""
+HELD_OUT = [RECORDINGS / name for name in ("graph", "spectral", "speech")]
 SMOOTHING_MHZ = 60
 A100_LIMITS_W = (100, 400)
 """Of the SXM card. The recording has no caps, so one is taken to give the highest clock whose power fits."""
@@ -161,7 +161,7 @@ def short(seed):
     return Case(card, lambda **more: Job(stages, seed, **more), CARDS[card].graphics_mhz, CARDS[card].limits_w)
 
 
-def uneven(seed, stems=ROUGH, hidden=(0.0, 0.0), baseline_s=HOUR_S, **fields):
+def uneven(seed, stems=UNEVEN, hidden=(0.0, 0.0), baseline_s=HOUR_S, **fields):
     """A real job's recording, with a response to the clock that is drawn for each seed."""
     stem, rng = stems[seed % len(stems)], random.Random(f"uneven {seed}")
     stages = replayed.stages_of(replayed.recording(stem), replayed.some_physics(rng, hidden), seed, baseline_s)
