@@ -446,7 +446,7 @@ class Tuner:
         comparisons = self._retired_comparisons + sum(learner.comparisons for learner in self._learners.values())
         comparisons += self.parking.account.slices
         if self._slos and not self._options.limits_slowdown:
-            served = self._slos.account.entry
+            served = self._slos.account.entry(self.parking.account.parked_s, self.parking.account.baseline_w)
             entry, comparisons = (
                 (entry + served, comparisons + len(self._slos.account.blocks)) if served else (entry, 0)
             )

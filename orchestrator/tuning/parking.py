@@ -66,7 +66,9 @@ class IdleAccount:
         self._parked_j = self._doubt_j = 0.0
         self._pending_s = 0.0
         """Parked time since the last slice."""
-        self._baseline_w = self._baseline_j = self._squared_s = self._squared_steps_w = 0.0
+        self.baseline_w = 0.0
+        """The idle power in the last slice."""
+        self._baseline_j = self._squared_s = self._squared_steps_w = 0.0
 
     @property
     def slice_is_due(self) -> bool:
@@ -79,9 +81,9 @@ class IdleAccount:
 
     def add_slice(self, power_w: float) -> None:
         if self.slices:
-            self._squared_steps_w += (power_w - self._baseline_w) ** 2
+            self._squared_steps_w += (power_w - self.baseline_w) ** 2
         self.slices += 1
-        self._baseline_w = power_w
+        self.baseline_w = power_w
         self._baseline_j += self._pending_s * power_w
         self._squared_s += self._pending_s**2
         self._pending_s = 0.0
@@ -92,17 +94,17 @@ class IdleAccount:
 
     @property
     def saved_j(self) -> float | None:
-        return self._baseline_j + self._pending_s * self._baseline_w - self._parked_j if self.slices else None
+        return self._baseline_j + self._pending_s * self.baseline_w - self._parked_j if self.slices else None
 
     @property
     def entry(self) -> LedgerEntry:
         lost_s = LedgerEstimate(self.lost_s, below=self.lost_s)
         if (saved_j := self.saved_j) is None:
             return LedgerEntry(lost_s, LedgerEstimate(above=CLOCKED_IDLE * 2 * self._parked_j), self.lost_s)
-        guess_w = SLICE_NOISE * self._baseline_w
+        guess_w = SLICE_NOISE * self.baseline_w
         noise_w = math.sqrt((guess_w**2 + self._squared_steps_w / 2) / self.slices) * student_widening(self.slices + 2)
         error_j = math.hypot(noise_w * math.sqrt(self._squared_s + self._pending_s**2), guess_w / 3 * self.parked_s)
-        saved = LedgerEstimate(saved_j - self.lost_s * self._baseline_w, believed=error_j, above=self._doubt_j)
+        saved = LedgerEstimate(saved_j - self.lost_s * self.baseline_w, believed=error_j, above=self._doubt_j)
         return LedgerEntry(lost_s, saved, self.lost_s)
 
 

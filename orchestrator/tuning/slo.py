@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from orchestrator.tuning.ladder import BASELINE, Ladder
 from orchestrator.tuning.ledger import LedgerEntry, LedgerEstimate, student_widening
 from orchestrator.tuning.records import Latencies, Observation, Served, Slo, SloResult
-from orchestrator.tuning.rounds import GOLDEN
+from orchestrator.tuning.rounds import GOLDEN, Rate
 from orchestrator.tuning.traits import Mean
 
 DEEPEST = 1.05
@@ -68,6 +68,10 @@ BLOCK_SHARE = 0.008
 BETWEEN_BLOCKS_S = (25.0, 400.0)
 """Blocks at the baseline are half of the time so far apart, within these bounds."""
 LEAST_BLOCKS = 5
+LEAST_IDLE_S = 0.05
+"""Even a server that never idles is given this much, or blocks that are all alike would leave the line to chance."""
+ALIKE = 0.005
+"""Kinds of work whose mix differs by less than this among the blocks cannot be told apart."""
 CARRY_OVER = 0.02
 """A block begins with the batches of a lower clock. This share of the baseline's energy is allowed for that."""
 
@@ -155,6 +159,8 @@ class SloAccount:
         """Each is its seconds, tokens generated, tokens read and joules."""
         self._totals = [0.0] * 4
         self._block = [0.0] * 4
+        self._idle_s = 0.0
+        self._idle, self._idle_at_baseline = Rate(), Rate()
         self._count = 0
         self._time_s = self._due_s = self._settled_s = 0.0
 
@@ -168,6 +174,9 @@ class SloAccount:
         self._settled_s = self._settled_s + seen.duration_s if at_baseline else 0.0
         if seen.energy_j is None:
             return
+        if seen.is_idle and not seen.stirred:
+            self._idle_s += seen.duration_s
+            (self._idle_at_baseline if at_baseline and settled else self._idle).add(seen.energy_j, seen.duration_s)
         served = seen.served or Served()
         counted = sum(new.total for new in served.latencies if new) if seen.work is None else seen.work
         row = (seen.duration_s, counted, served.prompt_tokens, seen.energy_j)
@@ -180,24 +189,37 @@ class SloAccount:
             between_s = min(max(BETWEEN_BLOCKS_S[0], self._time_s / 2), BETWEEN_BLOCKS_S[1])
             self._due_s = self._time_s + between_s * (0.75 + 0.5 * (self._count * GOLDEN % 1))
 
-    @property
-    def entry(self) -> LedgerEntry | None:
-        """None until the blocks are enough to say how well they agree."""
+    def entry(self, parked_s: float, idle_w: float) -> LedgerEntry | None:
+        """None until the blocks are enough to say how well they agree. `idle_w` is that of the baseline, or else 0.
+
+        Blocks that all met a backlog cannot show that the baseline would have ended it sooner and then idled. So the
+        line also goes through idle time, with the weight that idling has had. That overlooks how much more small
+        batches cost, so the interval reaches up to the line that all but ignores it.
+        """
         if len(self.blocks) < LEAST_BLOCKS:
             return None
+        idle_w = idle_w or self._idle_at_baseline.value or self._idle.value or 0.0
+        idle_s = math.sqrt(sum(block[0] ** 2 for block in self.blocks) * (parked_s + self._idle_s) / self._totals[0])
+        most_j, saved_j = (self._saved_j(time_s, idle_w) for time_s in (LEAST_IDLE_S, max(LEAST_IDLE_S, idle_s)))
+        if saved_j is None:
+            return None
+        return LedgerEntry(saved_j=saved_j._replace(above=max(0.0, (most_j or saved_j).value - saved_j.value)))
+
+    def _saved_j(self, idle_s: float, idle_w: float) -> LedgerEstimate | None:
         import numpy as np
 
-        table, totals = np.array(self.blocks), np.array(self._totals[:3])
-        terms, energies_j = table[:, :3], table[:, 3]
-        weights = totals @ np.linalg.pinv(terms)
-        if not np.allclose(weights @ terms, totals, rtol=1e-6):  # no block has had such work
+        table, totals = np.array([*self.blocks, [idle_s, 0.0, 0.0, idle_s * idle_w]]), np.array(self._totals[:3])
+        scales = np.maximum(np.linalg.norm(table[:, :3], axis=0), 1.0)
+        terms, totals, energies_j = table[:, :3] / scales, totals / scales, table[:, 3]
+        weights = totals @ np.linalg.pinv(terms, ALIKE)
+        if not np.allclose(weights @ terms, totals, rtol=CARRY_OVER):  # no block has had such work
             return None
-        fit, _, rank, _ = np.linalg.lstsq(terms, energies_j, rcond=None)
+        fit, _, rank, _ = np.linalg.lstsq(terms, energies_j, ALIKE)
         freedom = len(table) - int(rank)
         noise_j = math.sqrt(((energies_j - terms @ fit) ** 2).sum() / freedom) * student_widening(freedom)
         baseline_j = float(weights @ energies_j)
         error_j = math.hypot(noise_j * float(np.linalg.norm(weights)), CARRY_OVER * baseline_j)
-        return LedgerEntry(saved_j=LedgerEstimate(baseline_j - self._totals[3], believed=error_j))
+        return LedgerEstimate(baseline_j - self._totals[3], believed=error_j)
 
 
 class SloPolicy:

@@ -10,10 +10,12 @@ from orchestrator.gpu.simulated.cards import Load
 from orchestrator.records import Setting
 from orchestrator.spec.model import Goal
 from orchestrator.tuning.controller import Tuner
-from orchestrator.tuning.records import HostActivity, Observation, Options, Peers, Slo, TunerState
+from orchestrator.tuning.ladder import Ladder
+from orchestrator.tuning.records import HostActivity, Latencies, Observation, Options, Peers, Served, Slo, TunerState
+from orchestrator.tuning.slo import SloPolicy
 from orchestrator.tuning.stored import Tuning
 from orchestrator.tuning.text import findings
-from orchestrator.tuning.traits import Traits
+from orchestrator.tuning.traits import Traits, Unevenness
 from tests.support import replayed
 from tests.support.paced import AS_FOUND, COMPUTE, IDLE, MEMORY, Job, Server, Stage, best_fixed_pct, modelled
 from tests.support.replayed import CLOCKS_MHZ, Physics, Row
@@ -228,3 +230,51 @@ def test_a_clock_that_recovers_in_the_gaps_is_known_to_overstate_the_work(under_
         mean_mhz = (under_load_mhz + 1980) / 2
         traits.add_baseline(Observation(second, second + 1, 300, Setting(), mean_mhz, half_busy, last_mhz=1980))
     assert traits.gap_bias == pytest.approx(bias, abs=0.005)
+
+
+def swamped(apart_s, **options):
+    """The outcome of bursts that take about 20 s to serve, and the true saving."""
+    rng = random.Random(0)
+    arrivals = [Request(1 + at_s + rng.random(), 2000, 20) for at_s in range(0, 1400, apart_s) for _ in range(300)]
+    tuner, job, alone, _ = served(sorted(arrivals), Slo("ttft p99 < 80s", "ttft", 99, 80.0), **options)
+    alone_j = alone.energy_j + (job.time_s - alone.time_s) * Physics().idle_w(CLOCKS_MHZ[-1])
+    return tuner.outcome(), 100 * (1 - job.energy_j / alone_j)
+
+
+@pytest.mark.parametrize("apart_s", [120, 22], ids=["parked between bursts", "never empty"])
+def test_a_swamped_server_is_not_credited_with_busy_power_for_its_longer_backlog(apart_s):
+    outcome, true_pct = swamped(apart_s)
+    assert outcome.energy_saving_ci_pct[0] <= true_pct <= outcome.energy_saving_ci_pct[1]
+    assert outcome.energy_saving_pct == pytest.approx(true_pct, abs=1)
+
+
+def test_no_saving_is_given_where_the_baseline_has_hardly_met_the_work():
+    outcome, true_pct = swamped(120, goal=Goal(require=["power_w < 900"]))
+    assert true_pct > 20 and outcome.energy_saving_pct is None and outcome.limit_kept
+
+
+def test_a_server_in_debt_to_its_objective_answers_a_queue_sooner():
+    def clock_mhz(late):
+        policy, ladder = SloPolicy([TTFT]), Ladder(Options(CLOCKS_MHZ))
+        for second in range(61):
+            latencies = Latencies(20, late if second == 0 else 0, 0, 0.5)
+            page = Served((latencies,), 20, waiting=3 * (second == 60))
+            policy.add(Observation(second, second + 1, 300, Setting(), counters=Activity(80.0), served=page), False)
+        return ladder.setting(policy.level(ladder)).graphics_mhz or CLOCKS_MHZ[-1]
+
+    assert clock_mhz(late=0) < 1000 < 1500 < clock_mhz(late=20)
+
+
+def test_a_regular_gap_is_parked_at_once_and_woken_just_before_its_usual_end():
+    arrivals_s = [1.0 + 10 * cell for cell in range(360)]
+    job = Server(ON_THE_GPU, IDLE, arrivals_s, [3.0] + [0.2] * 359, host="spinning").tuned_by(tuner_for())
+    assert recovered(job) > 0.5 and sorted(job.latencies_s)[-4] <= 1.05 * 0.2
+
+
+@pytest.mark.parametrize(("tensor_pcts", "is_blended"), [((60, 20), True), ((20, 60), False)])
+def test_arithmetic_is_blended_into_the_pace_only_where_it_makes_up_for_the_traffic(tensor_pcts, is_blended):
+    unevenness = Unevenness()
+    for second in range(20):
+        counters = Activity(80.0, 70.0, (20.0, 60.0)[second % 2], tensor_pct=tensor_pcts[second % 2])
+        unevenness.add(Observation(second, second + 1, 300, Setting(), 1980, counters))
+    assert bool(unevenness.blend) is is_blended
