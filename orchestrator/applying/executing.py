@@ -16,6 +16,7 @@ from orchestrator.applying.choosing import AskedSetting
 from orchestrator.errors import InputError, SweepctlError, SweepctlWarning
 from orchestrator.hardware import GpuInfo
 from orchestrator.job.launcher import Exit, check_command
+from orchestrator.job.programs import name_of
 from orchestrator.job.relay import JobStreams
 from orchestrator.job.wrapper import WATCHER_DIED, Started, Tell, Watcher, run_job
 from orchestrator.knobs import GRAPHICS_CLOCK, MEMORY_CLOCK, POWER_LIMIT
@@ -111,7 +112,7 @@ def execute(command: Sequence[str], request: ExecOptions, tell: Tell) -> Execute
     """Run a command once. Whatever keeps it from starting is an InputError, and nothing after that is an error."""
     request.asked_setting.check()
     check_command(command)
-    watcher = Watcher(WATCHER, replace(request, program=leasing.name_of(command)), tell)
+    watcher = Watcher(WATCHER, replace(request, program=name_of(command)), tell)
     try:
         ready = watcher.await_ready(None)
     except SweepctlError as refusal:
@@ -166,7 +167,7 @@ def hold(
     except ValueError as error:
         raise InputError(f"duration: {error}.") from None
     wanted = str(gpus).split(",") if isinstance(gpus, int | str) else gpus
-    program = leasing.name_of([sys.argv[0] or "python"])
+    program = name_of([sys.argv[0] or "python"])
     watcher = Watcher(
         WATCHER, ExecOptions(asked_setting, wanted, name, wait, duration_s, (), LeaseKind.PYTHON, program), _warn
     )

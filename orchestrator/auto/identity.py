@@ -16,8 +16,8 @@ import psutil
 
 from orchestrator import boot
 from orchestrator.gpu.device import GpuProcess
-from orchestrator.job.neighbours import Resident, any_matches, is_interpreter, printable_name, residents
-from orchestrator.leases.leasing import name_of
+from orchestrator.job.neighbours import Resident, any_matches, residents
+from orchestrator.job.programs import is_interpreter, name_of, printable_name
 from orchestrator.processes import MARKER, ProcessId
 from orchestrator.tuning.host import KERNEL_MODULES, LAUNCHERS
 from orchestrator.usage.records import NodeJob

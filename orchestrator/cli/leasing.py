@@ -11,6 +11,7 @@ from orchestrator import units
 from orchestrator.cli import endings, output
 from orchestrator.cli.holding import Best, Cap, Clock, For, Memory
 from orchestrator.errors import InputError
+from orchestrator.job.programs import printable_name
 
 if TYPE_CHECKING:
     from orchestrator.applying.executing import JobFigures
@@ -78,7 +79,7 @@ def exec_(
     request = executing.ExecOptions(
         AskedSetting(executing.knobs_asked(clock, memory, cap), best, goal),
         gpus=None if gpus is None else gpus.split(","),
-        name=name,
+        name=name and printable_name(name, None),
         wait=wait,
         duration_s=output.parsed("--for", units.seconds, duration),
         attach=[int(word) if word.isdecimal() else word for word in attach or ()],

@@ -12,6 +12,7 @@ from orchestrator.cli.holding import For
 from orchestrator.cli.leasing import Attach, JobGpus, Summary, Wait, tell_beside_job
 from orchestrator.cli.output import MaxPower, Require, RestOfNode
 from orchestrator.errors import InputError
+from orchestrator.job.programs import printable_name
 from orchestrator.leases.records import LeaseRecord
 
 if TYPE_CHECKING:
@@ -116,7 +117,7 @@ def tune(
         command=command or (),
         pid=pid,
         simulate=simulate,
-        name=name,
+        name=name and printable_name(name, None),
         gpus=None if gpus is None else gpus.split(","),
         goal=GoalChanges(minimize, maximize, max_slowdown, max_power, require or None),
         pace=PaceOptions(progress, log, metrics, work, latency, server, tuple(slo or ())),

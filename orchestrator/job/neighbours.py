@@ -4,7 +4,6 @@ import contextlib
 import fnmatch
 import os
 import pwd
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -13,10 +12,9 @@ import psutil
 from orchestrator import processes
 from orchestrator.gpu.device import Gpu, GpuProcess, works_unlisted
 from orchestrator.hardware import GpuInfo
+from orchestrator.job.programs import printable_name, script_of
 from orchestrator.users import caller_uid
 
-_INTERPRETER = re.compile(r"python[\d.]*|node|julia|Rscript|(ba|da)?sh")
-LONGEST_NAME = 60
 MOST_NAMED = 5
 
 
@@ -49,15 +47,6 @@ def listing(found: Iterable[Resident]) -> str:
     return f"{named} and {len(ordered) - MOST_NAMED} more" if len(ordered) > MOST_NAMED else named
 
 
-def printable_name(name: str) -> str:
-    """A process chooses its own name, which may hold control codes or not be UTF-8."""
-    return "".join(letter if letter.isprintable() else "?" for letter in name[:LONGEST_NAME])
-
-
-def is_interpreter(name: str) -> bool:
-    return _INTERPRETER.fullmatch(name) is not None
-
-
 def _names(process: psutil.Process) -> tuple[list[str], str | None]:
     """What a process is called, and the script or module that it runs if it is an interpreter."""
     names, arguments = [process.name()], []
@@ -66,8 +55,7 @@ def _names(process: psutil.Process) -> tuple[list[str], str | None]:
     script = None
     if arguments:
         names.append(os.path.basename(arguments[0]))
-        if is_interpreter(names[-1]) and "-c" not in arguments[1:3]:
-            script = next((os.path.basename(word) for word in arguments[1:] if not word.startswith("-")), None)
+        script = script_of(arguments)
     return [printable_name(name) for name in names], script and printable_name(script)
 
 

@@ -4,7 +4,6 @@ import contextlib
 import heapq
 import itertools
 import os
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -35,18 +34,6 @@ from orchestrator.users import caller_name, caller_uid
 ACTIVE_TIMEOUT_S = 5.0
 CANCEL_TIMEOUT_S = 1.5
 DAEMON_RETRY_S = 1.0
-_INTERPRETER = re.compile(r"python[\d.]*|node|julia|Rscript|(ba|da)?sh|torchrun|env")
-_SCRIPT = re.compile(r"[\w./+-]+")
-
-
-def name_of(command: Sequence[str]) -> str:
-    """The program, or the script or module that it interprets. No other argument, since any may be a secret."""
-    name = os.path.basename(command[0])
-    if _INTERPRETER.fullmatch(name) and "-c" not in command[1:4]:
-        scripts = (word for word in command[1:] if _SCRIPT.fullmatch(word) and word[0] != "-" and not word.isdigit())
-        names = map(os.path.basename, scripts)
-        name = next((one for one in names if not _INTERPRETER.fullmatch(one)), name)
-    return name.encode(errors="replace").decode()[:LONGEST_NAME] or "job"
 
 
 def check_writable(option: str, path: Path | None) -> None:

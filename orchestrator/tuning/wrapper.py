@@ -17,6 +17,7 @@ from orchestrator.answers.goal_changes import GoalChanges
 from orchestrator.errors import InputError, SweepctlError
 from orchestrator.gpu.backend import backend_for
 from orchestrator.job.launcher import Exit, Signals, check_command
+from orchestrator.job.programs import name_of
 from orchestrator.job.relay import Copies, JobStreams
 from orchestrator.job.wrapper import Started, Tell, Watcher, run_job
 from orchestrator.leases import leasing
@@ -128,7 +129,7 @@ def _attach(pid: int, request: TuneOptions, tell: Tell, trace_fds: Sequence[int]
     """The job is only looked at, and never gets a signal from us. Ctrl-C, or the end of `--for`, leaves it running."""
     job = _running(pid)
     with contextlib.suppress(psutil.Error):
-        request = replace(request, name=request.name or leasing.name_of(job.cmdline() or [job.name()]))
+        request = replace(request, name=request.name or name_of(job.cmdline() or [job.name()]))
     watcher = Watcher(WATCHER, replace(request, name=request.name or "job"), tell, trace_fds)
     if not watcher.await_ready(None):
         raise SweepctlError("The process that watches the GPU ended as it started. Check `sweepctl doctor`.")
@@ -147,7 +148,7 @@ def _wrap(request: TuneOptions, tell: Tell, trace_fds: Sequence[int]) -> TunedJo
     output = JobStreams(copied=request.pace.reads_output)
     if output.problem:
         tell(output.problem)
-    request = replace(request, name=request.name or leasing.name_of(request.command), copies=output.copies)
+    request = replace(request, name=request.name or name_of(request.command), copies=output.copies)
     watcher = Watcher(WATCHER, request, tell, [*trace_fds, *output.copies.pipe_fds, *output.copies.file_fds])
     watcher.await_ready(None if request.wait else START_TIMEOUT_S)
     variables = backend_for().unchecked_environment(request.gpus) if request.gpus else {}

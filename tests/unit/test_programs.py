@@ -1,0 +1,37 @@
+"""What a command is called."""
+
+import shlex
+
+import pytest
+
+from orchestrator.job.programs import name_of
+
+NAMES = {
+    "./train --key s3cret": "train",
+    "python3.12 -u 'my model.py' --token s3cret": "my model.py",
+    "python 'runs/train (1).py' s3cret.py": "train (1).py",
+    "python lr=0.1.py s3cret": "lr=0.1.py",
+    "python 'caf\udce9\n.py' s3cret": "caf??.py",
+    "python -X importtime -Wignore::DeprecationWarning train s3cret": "train",
+    "python -um vllm.entrypoints s3cret": "vllm.entrypoints",
+    "python -mcProfile s3cret": "cProfile",
+    "python -c print s3cret": "python",
+    "python -uc print s3cret": "python",
+    "python - s3cret": "python",
+    "bash -x job s3cret": "job",
+    "bash -eo pipefail job s3cret": "job",
+    "bash -lc train s3cret": "bash",
+    "bash --norc job s3cret": "bash",
+    "sh -s s3cret": "sh",
+    "node -e run s3cret": "node",
+    "torchrun --standalone --rdzv-id s3cret --nproc-per-node 8 train.py s3cret": "train.py",
+    "torchrun --nproc-per-node=8 -m train s3cret": "train",
+    "env -u HOME TOKEN=s3cret python train.py s3cret": "train.py",
+    "env TOKEN=s3cret python -c print": "python",
+    "python": "python",
+}
+
+
+@pytest.mark.parametrize("command", NAMES, ids=range(len(NAMES)))
+def test_a_job_is_named_for_its_program_or_script_and_never_for_an_argument(command):
+    assert name_of(shlex.split(command)) == NAMES[command]
