@@ -48,6 +48,8 @@ LEAST_PRINTING = 0.001
 """Printing that costs less than this share of the job's time is left out of the account."""
 NO_POWER = "the card reports no power or no clock, so nothing is changed"
 NO_KNOB = "no setting takes, so nothing is changed"
+ONLY_PARKING = "Only parking's saving is counted. The rest takes five returns to the baseline during typical work."
+NEVER_PARKED = "The idle GPU was not parked, because the job had not worked for long enough to pay for a slow wake."
 DISTRUST = {
     SignalVerdict.CONTRADICTED: "At times {} disagreed with the card's other counters, so neither was trusted.",
     SignalVerdict.FLAT: "At times {} did not fall even at a very low clock, so it was not trusted.",
@@ -92,7 +94,7 @@ class Tuner:
         self._signal_s: dict[Signal | None, float] = defaultdict(float)
         self._last: Placed | None = None
         self._latest: Observation | None = None
-        self._has_set = False
+        self._has_set = self._could_park = False
 
     def offer(self, options: Options, memory: Json | None = None) -> None:
         """Change what may be set, as when a lease is granted or the job starts on another GPU. The ledger stays."""
@@ -254,6 +256,7 @@ class Tuner:
         if self._options.limits_slowdown:
             slack = veto.allowance(self._entry(), evidence, self._aim.limit, self._wake_queueing)
             stake_s = min(stake_s, parking.stake_s(slack, serves))
+            self._could_park = self._could_park or (serves and self._aim.limit > 0 and parking.is_worthwhile)
         mean_w = (self._energy_j or 0.0) / self._time_s + self._options.rest_of_node_w * self._options.gpus
         level = parking.propose(ladder, stake_s, mean_w, above)
         if level is None:
@@ -445,11 +448,14 @@ class Tuner:
         entry, energy_j = self._entry(), metered_j or self._energy_j
         comparisons = self._retired_comparisons + sum(learner.comparisons for learner in self._learners.values())
         comparisons += self.parking.account.slices
+        notes = list(self._notes)
         if self._slos and not self._options.limits_slowdown:
-            served = self._slos.account.entry(self.parking.account.parked_s, self.parking.account.baseline_w)
-            entry, comparisons = (
-                (entry + served, comparisons + len(self._slos.account.blocks)) if served else (entry, 0)
-            )
+            account, idle = self._slos.account, self.parking.account
+            if self._has_set and (served := account.entry(idle.parked_s, idle.baseline_w)):
+                entry, comparisons = entry + served, comparisons + len(account.blocks)
+            elif comparisons:
+                entry += account.unmeasured
+                notes.append(ONLY_PARKING)
         signal = max(self._signal_s, key=self._signal_s.__getitem__, default=None)
         was_slowed = (comparisons or entry.most_lost_s) and self._options.limits_slowdown
         slowdown = self._slowdown(entry, signal) if was_slowed else None
@@ -472,7 +478,7 @@ class Tuner:
             slowdown_ci_pct=slowdown.ci_pct if slowdown else None,
             setting=fixed.setting,
             phases=tuple(learner.summary(number) for number, learner in sorted(self._learners.items())),
-            notes=(*self._notes, *self._meanings(signal)),
+            notes=(*notes, *self._meanings(signal)),
             tuned=self._has_set,
             job_kind=self.evidence.kind if self.evidence.known else None,
             limit_kept=False if False in kept else None if None in kept else True,
@@ -518,6 +524,8 @@ class Tuner:
         notes += self._slos.notes() if self._slos else ()
         if not evidence.known or not self._options.limits_slowdown:
             return notes
+        if self._could_park and not self.parking.account.parked_s and self.parking.keeps_its_clock:
+            notes.append(NEVER_PARKED)
         if evidence.doubt:
             notes.append(doubt_text(evidence.doubt))
         if evidence.kind is JobKind.REQUESTS and signal is Signal.LATENCY:

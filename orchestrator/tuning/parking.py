@@ -233,6 +233,11 @@ class Parking:
         return (self._idle_share.value or 0.0) >= WORTHWHILE_SHARE
 
     @property
+    def keeps_its_clock(self) -> bool:
+        """Whether the idle card stays near the top by itself."""
+        return (self._resting_mhz or 0.0) > VOLTAGE_KNEE * self._top_mhz
+
+    @property
     def idling(self) -> Idling:
         account = self.account
         return Idling(self._idle_s, self.wakes, account.parked_s, account.saved_j)

@@ -72,6 +72,8 @@ LEAST_IDLE_S = 0.05
 """Even a server that never idles is given this much, or blocks that are all alike would leave the line to chance."""
 ALIKE = 0.005
 """Kinds of work whose mix differs by less than this among the blocks cannot be told apart."""
+MOST_SAVED = 1.5
+"""For each joule that was used."""
 CARRY_OVER = 0.02
 """A block begins with the batches of a lower clock. This share of the baseline's energy is allowed for that."""
 
@@ -204,6 +206,11 @@ class SloAccount:
         if saved_j is None:
             return None
         return LedgerEntry(saved_j=saved_j._replace(above=max(0.0, (most_j or saved_j).value - saved_j.value)))
+
+    @property
+    def unmeasured(self) -> LedgerEntry:
+        """In place of `entry`, no saving, and room for the most that is likely."""
+        return LedgerEntry(saved_j=LedgerEstimate(above=MOST_SAVED * self._totals[3]))
 
     def _saved_j(self, idle_s: float, idle_w: float) -> LedgerEstimate | None:
         import numpy as np

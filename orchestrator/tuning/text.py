@@ -103,7 +103,9 @@ def evidence_sentence(tuning: Tuning) -> str:
     outcome = tuning.outcome
     if not outcome.comparisons:
         if tuning.max_slowdown_pct is None:
-            return "No saving is claimed yet: that takes five returns to the baseline, or about two minutes of work."
+            return (
+                "No saving is claimed yet: that takes two minutes, with five returns to the baseline in typical work."
+            )
         return "No setting was compared with the baseline, so no saving is claimed."
     comparisons = "1 comparison" if outcome.comparisons == 1 else f"{outcome.comparisons} comparisons"
     text = (

@@ -188,6 +188,7 @@ def test_an_objective_that_the_baseline_misses_leaves_the_gpu_there_and_is_said_
     tuner, _, _, saving_pct = served(requests(120, 4), Slo("ttft p99 < 50ms", "ttft", 99, 0.05))
     outcome = tuner.outcome()
     assert (outcome.limit_kept, outcome.tuned, round(saving_pct)) == (False, False, 0)
+    assert outcome.saved_j is None and "energy saving" not in told(tuner, None)
     assert any("missed even at the baseline" in note for note in outcome.notes)
     assert any("over 40 ms counted as late" in note for note in outcome.notes)
 
@@ -278,3 +279,20 @@ def test_arithmetic_is_blended_into_the_pace_only_where_it_makes_up_for_the_traf
         counters = Activity(80.0, 70.0, (20.0, 60.0)[second % 2], tensor_pct=tensor_pcts[second % 2])
         unevenness.add(Observation(second, second + 1, 300, Setting(), 1980, counters))
     assert bool(unevenness.blend) is is_blended
+
+
+def test_a_quiet_server_is_credited_with_its_parking_before_the_rest_can_be_measured():
+    tuner, _, _, saving_pct = served(requests(150, 0.1), TTFT)
+    outcome = tuner.outcome()
+    assert outcome.saved_j == pytest.approx(outcome.idle.saved_j, rel=0.1) and outcome.energy_saving_pct > 10
+    assert outcome.energy_saving_pct <= saving_pct <= outcome.energy_saving_ci_pct[1]
+    assert any("Only parking's saving" in note for note in outcome.notes)
+
+
+@pytest.mark.parametrize(("host", "is_parked"), [("spinning", False), ("notebook", True)])
+def test_a_job_that_cannot_yet_pay_for_a_wake_is_told_so(host, is_parked):
+    tuner = tuner_for()
+    Server(ON_THE_GPU, IDLE, [1.0 + 12 * cell for cell in range(8)], [0.3] * 8, host=host).tuned_by(tuner)
+    outcome = tuner.outcome()
+    assert bool(outcome.idle.parked_s) is is_parked
+    assert any("was not parked" in note for note in outcome.notes) is not is_parked
