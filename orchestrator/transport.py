@@ -195,7 +195,7 @@ class Client:
         target = "/v1/" + "/".join(quote(str(part), safe="", errors="replace") for part in parts)
         for _ in range(40):
             status, answer = self._once(
-                "GET" if body is None else "POST", f"{target}?{urlencode(query)}", body, timeout_s
+                "GET" if body is None else "POST", f"{target}?{urlencode(query, errors='replace')}", body, timeout_s
             )
             if status != 429:
                 break

@@ -67,8 +67,8 @@ def _sentences(found: "Savings") -> list[str]:
         ),
         (
             others,
-            f"No saving is claimed for {others}: set by hand, tuned too briefly, or unlike the job or baseline that "
-            "was measured.",
+            f"No saving is claimed for {others} lease{'s' * (others != 1)}: set by hand, tuned too briefly, or unlike "
+            "the job or baseline that was measured.",
         ),
         (total.unmetered, f"The energy of {total.unmetered} is unknown."),
     )
@@ -163,8 +163,10 @@ def savings(
         output.say(unreadable)
     elif user or name:
         output.say("No job of that user or name is on record for that time. `sweepctl savings` lists those that are.")
+    elif since or until:
+        output.say("Nothing is on record for that time. `sweepctl savings` lists all that is.")
     else:
         output.say(
-            "No lease of a real GPU is on record for that. `sweepctl exec --best` and `sweepctl tune` make them, and "
+            "No lease of a real GPU is on record. `sweepctl exec --best` and `sweepctl tune` make them, and "
             "[auto] in the daemon's configuration accounts for every job."
         )

@@ -13,6 +13,7 @@ from orchestrator.children import Child
 from orchestrator.daemon.holds import HoldsTask
 from orchestrator.errors import SweepctlError
 from orchestrator.job.wrapper import LEAN
+from orchestrator.leases.loan import Loan
 from orchestrator.leases.records import LeaseKind
 from orchestrator.paths import write_durably
 from orchestrator.records import ACTIVE
@@ -20,7 +21,7 @@ from orchestrator.store.spool import WATCHING
 from orchestrator.sweep.scheduling.supervisor import Supervisor
 from orchestrator.usage import notices
 from orchestrator.usage.ledger import NodeLedger
-from orchestrator.usage.records import CardReading, Usage
+from orchestrator.usage.records import CardReading, NodeJob, Usage
 from orchestrator.usage.service import UsageService
 from orchestrator.usage.store import put_usage
 
@@ -31,6 +32,8 @@ END_TIMEOUT_S = 8.0
 STORE_PERIOD_S = 30.0
 """A kill of the daemon loses no more of the account than this."""
 STORE_TIMEOUT_S = 10.0
+FIRST_READING_S = 3.0
+"""A job's first reading can begin this long before the job does."""
 
 log = logging.getLogger("sweepctl")
 
@@ -136,13 +139,28 @@ class NodeTask:
             self._claim.close()
             self._claim = None
 
+    def _runs_under(self, loan: Loan, reading: CardReading, job: NodeJob) -> bool:
+        """A job is seen to have gone only at the next look, when the card may already be another lease's."""
+        granted_at, before = loan.record.granted_at, self.ledger.latest.get(reading.uuid)
+        if not loan.granted or granted_at is None or reading.ended_at < granted_at:
+            return False
+        is_new = before is None or all(share.job.id != job.id for share in before.shares)
+        is_welcome = loan.job in (None, job.id) or job.owner == loan.record.owner
+        return is_welcome and (is_new or reading.ended_at - reading.time_s >= granted_at)
+
     def _under_lease(self, reading: CardReading) -> CardReading:
         """A job under `exec` or `tune` goes by the name that it has there, so that its saving stands beside it."""
         for loan in self._supervisor.leases.loans.values():
-            is_asked_for = loan.terms.kind not in (LeaseKind.SWEEP, LeaseKind.AUTO)
-            if is_asked_for and loan.granted and reading.uuid in loan.terms.gpus and reading.shares:
-                loan.job = loan.job or reading.shares[0].job.id
-                self._lease_names[loan.job] = loan.terms.name
+            if loan.terms.kind in (LeaseKind.SWEEP, LeaseKind.AUTO) or reading.uuid not in loan.terms.gpus:
+                continue
+            for job in (share.job for share in reading.shares):
+                if self._runs_under(loan, reading, job):
+                    loan.job = loan.job or job.id
+                    self._lease_names[job.id] = loan.terms.name
+                    # `tune` asks for its lease only once the job has worked for a moment.
+                    process = loan.borrower.process
+                    began_at = process.started_at if process else loan.record.created_at
+                    self.ledger.rename(job, loan.terms.name, began_at - FIRST_READING_S)
         shares = [
             one._replace(job=one.job._replace(name=name), note="")
             if (name := self._lease_names.get(one.job.id))

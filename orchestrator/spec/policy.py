@@ -173,7 +173,13 @@ class Config(Section):
 
 def load_config(path: Path, required: bool = False) -> Config:
     document = read_document(path, decode_unicode) if required or path.exists() else {}
-    if keys := [key for key, value in document.items() if UNREADABLE in str(value)]:
+    values = {
+        f"{name}.{key}": value
+        for name, part in document.items()
+        if isinstance(part, dict)
+        for key, value in part.items()
+    }
+    if keys := [key for key, value in (values | document).items() if UNREADABLE in str(value)]:
         raise InputError(f"{path}: {keys[0]} has a character that is not UTF-8. Save the file as UTF-8.")
     return validate(Config, document, str(path))
 

@@ -93,6 +93,13 @@ class NodeLedger:
                 row.split = row.split if reading.utilization_pct == 0 and row.split else reading.split.value
             self._count(job.owner, reading.uuid, energy_j=energy_j, idle_j=idle_j, could_save_j=could_save_j)
 
+    def rename(self, job: NodeJob, name: str, since: float) -> None:
+        """Give a lease's name to those of the job's rows that began since then."""
+        for (_, its_job), (row, _) in self._open.items():
+            if its_job == job and row.began_at >= since and (row.name, row.note) != (name, ""):
+                row.name, row.note = name, ""
+                self.unstored[row.id] = row
+
     def enter_tuning(self, job: NodeJob, lease: LeaseRecord) -> None:
         """What an adopted job has saved so far. Its energy is in the rows of its readings."""
         account, uuids = lease.account, lease.uuids

@@ -46,6 +46,7 @@ class Savings:
         del figures["saved_low_kwh"], figures["saved_high_kwh"]
         return figures | {
             "saved_ci_kwh": total.saved_ci_kwh if total.has_saving else None,
+            "could_save_kwh": total.could_save_kwh or None,
             "cost": self.cost(total.energy_kwh),
             "saved_cost": self.cost(total.saved_kwh),
             "co2_kg": self.co2_kg(total.energy_kwh),
@@ -71,6 +72,7 @@ class Savings:
         }
         for name in ("watched_kwh", "watched_gpu_hours", "idle_kwh", "shared_kwh", "could_save_kwh", "leases", "hours"):
             figures[name] = table[name]
+        figures["could_save_kwh"] = pc.if_else(pc.equal(table["could_save_kwh"], 0), None, table["could_save_kwh"])
         texts = {name: pc.replace_substring_regex(table[name], FORMULA, r"'\0") for name in text_names(by)}
         return texts | {name: pc.round(column, CSV_DECIMALS) for name, column in figures.items()}
 

@@ -157,7 +157,6 @@ def _watched_table(by: str, pages: Sequence[str]) -> pa.Table:
     )
     has_job = sums[0].is_valid()
     columns = {name: pc.if_else(has_job, sums[name], None) for name in texts}
-    columns |= {name: sums[name].fill_null(NO_JOB) for name in key_names(by)}
     figures, zeros = _watched_figures(sums), pa.repeat(0, len(sums))
     return pa.table(columns | {name: figures.get(name, zeros).cast(kind) for name, kind in FIGURES.items()})
 
@@ -224,6 +223,8 @@ class Totals:
                 rows[key] = watched | dict(zip(names, key, strict=True)) | told | figures
             merged = pa.Table.from_pylist(list(rows.values()), table.schema)
             table = pa.concat_tables([table.filter(pc.invert(is_leased)), merged])
+        for place, name in enumerate(names):  # only now, since a job may have that very name
+            table = table.set_column(place, name, table[name].fill_null(NO_JOB))
         return table.combine_chunks().sort_by([("energy_kwh", "descending"), *((name, "ascending") for name in names)])
 
     def largest_first(self, by: str, most: int | None = None) -> list[Group]:

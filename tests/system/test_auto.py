@@ -52,7 +52,7 @@ def test_watching_sets_nothing_and_its_rows_add_up_to_the_counter(machine):
         (watched_s,) = database.execute(span, [card["gpu_uuid"]]).fetchone()
     assert KWH * card["energy_kwh"] == pytest.approx(above_idle_j + idle_w * watched_s, rel=0.02)
     assert rows.keys() == {"=train", "short", "(no job)"} and rows["short"]["split"] == "by utilisation"
-    assert rows["=train"]["energy_kwh"] > rows["short"]["energy_kwh"] > rows["(no job)"]["could_save_kwh"] == 0
+    assert rows["=train"]["energy_kwh"] > rows["short"]["energy_kwh"] > 0 and rows["(no job)"]["could_save_kwh"] is None
     assert rows["=train"]["could_save_kwh"] > 0 and rows["=train"]["saved_ci_kwh"] is None
     assert machine.calls(0) == machine.calls(1) == []
     table = list(csv.DictReader(io.StringIO(machine.read("savings", "--by", "job", "--format", "csv", "--price", 2))))
@@ -129,15 +129,24 @@ def test_a_kill_or_a_change_of_mode_puts_the_card_back_and_spares_the_job(machin
     assert job.poll() is None
 
 
-def test_a_lease_on_a_watched_node_is_counted_once_under_its_own_name(machine):
+def test_leases_that_follow_each_other_on_a_watched_node_are_counted_once_under_their_own_names(machine):
     configure(machine, "watch")
     machine.daemon()
     until(lambda: by_job(machine))
-    machine.cli("exec", "--gpus", 0, "--clock", 1500, "--name", "mine", "--", "standin", "job", 0, 1, 6000)
+    commands = {"first": ("exec", "--clock", 1500), "(no job)": ("exec", "--clock", 1500), "third": ("tune",)}
+    for name, words in commands.items():
+        machine.cli(*words, "--gpus", 0, "--name", name, "--", "standin", "job", 0, 1, 7000)
     until(lambda: not notes(machine))
-    (lease,), row = machine.client().call("leases"), by_job(machine)["mine"]
-    assert row["leases"] == 1 and KWH * row["energy_kwh"] == pytest.approx(lease["energy_j"], rel=0.25)
-    assert row["energy_kwh"] == pytest.approx(row["watched_kwh"], rel=0.01)
+    found = machine.json("savings", "--by", "job,name")
+    assert sorted(row["name"] for row in found["by_name"]) == ["(no job)", "(no job)", "first", "third"]
+    assert sum(row["energy_kwh"] for row in found["by_name"]) == pytest.approx(found["energy_kwh"], rel=0.01)
+    rows = {row["name"]: row for row in found["by_job"]}
+    for lease in machine.client().call("leases"):
+        row = rows[lease["name"]]
+        whole_j = lease["energy_j"] * max(1.0, 7 / lease["time_s"])  # `tune` takes the GPU once the job is on it
+        assert row["leases"] == 1 and KWH * row["energy_kwh"] == pytest.approx(whole_j, rel=0.25)
+        assert row["energy_kwh"] == pytest.approx(row["watched_kwh"], rel=0.01)
+    assert "No job of that user or name" in machine.read("savings", "--name", "caf\udce9")
 
 
 def test_a_card_that_hangs_costs_no_other_figures(machine):
