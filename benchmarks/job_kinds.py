@@ -100,10 +100,14 @@ def ask_until(port, end_s):
             time.sleep(0.2)
 
 
-def own_cpu_s(wrapper):
-    """Of the wrapper and its watcher, without the job."""
-    ours = [wrapper, *(child for child in wrapper.children() if "tuning.watcher" in " ".join(child.cmdline()))]
-    return sum(time.clock_gettime(~process.pid << 3 | 2) for process in ours)
+def ours(wrapper):
+    """The wrapper and its watcher, without the job."""
+    return [wrapper, *(child for child in wrapper.children() if "tuning.watcher" in " ".join(child.cmdline()))]
+
+
+def cpu_s(processes):
+    """It raises OSError once one of them has gone."""
+    return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
 
 
 def trial(name, command, seconds, flags=("--dry-run",), port=None):
@@ -116,14 +120,14 @@ def trial(name, command, seconds, flags=("--dry-run",), port=None):
         words = ("tune", *flags, "--name", name, "--summary", path, "--", "sh", "-c", script, "sh", *command)
         process = subprocess.Popen(boot.command("orchestrator.cli", *map(str, words)), stdout=subprocess.DEVNULL)
         while not (gpu.clients() and gpu.state().utilization_pct) and process.poll() is None:
-            time.sleep(0.1)
+            ask_until(port, time.monotonic() + 0.1) if port else time.sleep(0.1)  # a server works only when asked
         cpu_pct = None
         with contextlib.suppress(psutil.Error, OSError):
-            wrapper = psutil.Process(process.pid)
             time.sleep(1)
-            began_s, used_s = time.monotonic(), own_cpu_s(wrapper)
+            processes = ours(psutil.Process(process.pid))
+            began_s, used_s = time.monotonic(), cpu_s(processes)
             ask_until(port, began_s + seconds) if port else time.sleep(seconds - 4)
-            cpu_pct = 100 * (own_cpu_s(wrapper) - used_s) / (time.monotonic() - began_s)
+            cpu_pct = 100 * (cpu_s(processes) - used_s) / (time.monotonic() - began_s)
         if port:
             process.terminate()
         process.wait()
@@ -148,15 +152,15 @@ def main():
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     seconds, python = options.seconds, sys.executable
-    ours = ("-m", "benchmarks.job_kinds", "--seconds", seconds, "--job")
+    this = ("-m", "benchmarks.job_kinds", "--seconds", seconds, "--job")
     torchrun = (python, "-m", "torch.distributed.run", "--nproc-per-node=1", "--master-addr=127.0.0.1")
     train = (python, EXAMPLES / "train.py", "--batch", 16_384, "--steps", round(50 * seconds))
     server = ("env", "A=1", python, EXAMPLES / "serve.py", "--port", port)
     trials = {
-        "training with a data loader": {"command": (python, *ours, "training")},
-        "training under torchrun": {"command": (*torchrun, *ours, "distributed")},
-        "a loop of requests": {"command": (python, *ours, "requests")},
-        "a notebook": {"command": (python, *ours, "notebook")},
+        "training with a data loader": {"command": (python, *this, "training")},
+        "training under torchrun": {"command": (*torchrun, *this, "distributed")},
+        "a loop of requests": {"command": (python, *this, "requests")},
+        "a notebook": {"command": (python, *this, "notebook")},
         "a saturated server": {"command": server, "port": port},
         "train.py, not a dry run": {"command": train, "flags": ()},
     }
