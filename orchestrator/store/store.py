@@ -1,6 +1,7 @@
 """Reading and writing sweeps, runs and samples."""
 
 import dataclasses
+import functools
 import hashlib
 import importlib
 import itertools
@@ -51,15 +52,19 @@ def storable(row: Json) -> Json:
     return {name: storable_text(value) if isinstance(value, str) else _finite(value) for name, value in row.items()}
 
 
+@functools.cache
+def _upsert(dialect: str, table: sa.Table, columns: tuple[str, ...]) -> sa.Executable:
+    """Each new statement would copy the table's columns, and leave them to the collector."""
+    insert = importlib.import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
+    replacing = {name: insert.excluded[name] for name in columns if name != "id"}
+    statement: sa.Executable = insert.on_conflict_do_update(index_elements=["id"], set_=replacing)
+    return statement
+
+
 def put_rows(database: Database, table: sa.Table, rows: Sequence[Json]) -> None:
     """Replace the rows of these ids, or add them."""
     with database.writing() as connection:
-        dialect = importlib.import_module(f"sqlalchemy.dialects.{connection.dialect.name}")
-        insert = dialect.insert(table)
-        replacing = {name: insert.excluded[name] for name in rows[0] if name != "id"}
-        connection.execute(
-            insert.on_conflict_do_update(index_elements=["id"], set_=replacing), list(map(storable, rows))
-        )
+        connection.execute(_upsert(connection.dialect.name, table, tuple(rows[0])), list(map(storable, rows)))
 
 
 def _point_key(connection: sa.Connection, run: Run) -> str:

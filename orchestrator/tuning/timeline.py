@@ -1,58 +1,69 @@
 """The job from start to end in a bounded number of spans."""
 
+import operator
+from array import array
 from collections import defaultdict
+from dataclasses import dataclass
 
 from orchestrator.records import Setting
 from orchestrator.tuning.records import Observation, Span
-from orchestrator.tuning.rounds import Rate
 
 MOST_SPANS = 600
 FIRST_SPAN_S = 1.0
 
 
+@dataclass(slots=True)
 class _Stretch:
-    def __init__(self, start_s: float) -> None:
-        self.start_s = self.end_s = start_s
-        self.seconds: dict[tuple[int, Setting], float] = defaultdict(float)
-        self.baseline, self.power, self.clock, self.pace = Rate(), Rate(), Rate(), Rate()
+    """A node's watcher keeps thousands of these."""
 
-    @property
-    def usual(self) -> tuple[int, Setting]:
-        return max(self.seconds, key=self.seconds.__getitem__)
+    start_s: float
+    end_s: float
+    usual: tuple[int, Setting]
+    """The phase and the setting that took most of it."""
+    usual_s: float
+    sums: "array[float]"
+    """For the baseline's share, the power, the clock and the pace in turn: an amount, and what it is taken over."""
 
     def absorb(self, later: "_Stretch") -> None:
-        self.end_s = later.end_s
-        for key, time_s in later.seconds.items():
-            self.seconds[key] += time_s
-        self.seconds = defaultdict(float, {self.usual: self.seconds[self.usual]})
-        for own, other in zip(self._rates(), later._rates(), strict=True):
-            own.add(other.amount, other.over)
+        self.end_s, self.sums = later.end_s, array("d", map(operator.add, self.sums, later.sums))
+        if later.usual == self.usual:
+            self.usual_s += later.usual_s
+        elif later.usual_s > self.usual_s:
+            self.usual, self.usual_s = later.usual, later.usual_s
 
-    def _rates(self) -> tuple[Rate, ...]:
-        return self.baseline, self.power, self.clock, self.pace
+    def span(self, origin_s: float) -> Span:
+        pairs = zip(self.sums[::2], self.sums[1::2], strict=True)
+        baseline, power_w, clock_mhz, pace = (
+            amount / over if min(amount, over) > 0 else None for amount, over in pairs
+        )
+        return Span(
+            self.start_s - origin_s, self.end_s - origin_s, *self.usual, baseline or 0.0, power_w, clock_mhz, pace
+        )
 
 
 class Timeline:
     def __init__(self) -> None:
         self._stretches: list[_Stretch] = []
+        self._seconds: dict[tuple[int, Setting], float] = defaultdict(float)
+        """Of the last stretch, by phase and setting."""
         self._span_s = FIRST_SPAN_S
 
     def add(self, seen: Observation, phase: int, at_baseline: bool, pace: tuple[float, float] | None) -> None:
         """`pace` is an amount of work, and the amount that the baseline would have done."""
-        if not self._stretches or self._stretches[-1].end_s - self._stretches[-1].start_s >= self._span_s:
-            if len(self._stretches) == MOST_SPANS:
+        key, duration_s, unknown = (phase, seen.setting), seen.duration_s, (0.0, 0.0)
+        power = unknown if seen.energy_j is None else (seen.energy_j, duration_s)
+        clock = unknown if seen.achieved_mhz is None else (seen.achieved_mhz * duration_s, duration_s)
+        sums = array("d", (at_baseline * duration_s, duration_s, *power, *clock, *(pace or unknown)))
+        new, stretches = _Stretch(seen.start_s, seen.end_s, key, duration_s, sums), self._stretches
+        if stretches and stretches[-1].end_s - stretches[-1].start_s < self._span_s:
+            new.usual_s += 0.0 if key == stretches[-1].usual else self._seconds[key]
+            stretches[-1].absorb(new)
+        else:
+            if len(stretches) == MOST_SPANS:
                 self._halve()
-            self._stretches.append(_Stretch(seen.start_s))
-        last, duration_s = self._stretches[-1], seen.duration_s
-        last.end_s = seen.end_s
-        last.seconds[phase, seen.setting] += duration_s
-        last.baseline.add(duration_s if at_baseline else 0.0, duration_s)
-        if seen.energy_j is not None:
-            last.power.add(seen.energy_j, duration_s)
-        if seen.achieved_mhz is not None:
-            last.clock.add(seen.achieved_mhz * duration_s, duration_s)
-        if pace:
-            last.pace.add(*pace)
+            self._stretches.append(new)
+            self._seconds.clear()
+        self._seconds[key] += duration_s
 
     def _halve(self) -> None:
         for earlier, later in zip(self._stretches[::2], self._stretches[1::2], strict=True):
@@ -61,16 +72,4 @@ class Timeline:
         self._span_s *= 2
 
     def spans(self) -> tuple[Span, ...]:
-        origin_s = self._stretches[0].start_s if self._stretches else 0.0
-        return tuple(
-            Span(
-                part.start_s - origin_s,
-                part.end_s - origin_s,
-                *part.usual,
-                part.baseline.value or 0.0,
-                part.power.value,
-                part.clock.value,
-                part.pace.value,
-            )
-            for part in self._stretches
-        )
+        return tuple(stretch.span(self._stretches[0].start_s) for stretch in self._stretches)
