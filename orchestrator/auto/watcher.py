@@ -5,6 +5,7 @@ the daemon starts another.
 """
 
 import contextlib
+import gc
 import os
 import signal
 import threading
@@ -26,6 +27,8 @@ from orchestrator.usage.records import CardReading
 PERIODS_S = (1.0, 4.0)
 """Between reports: while jobs come and go, and once they have settled."""
 RETRY_S = 10.0
+COLLECT_PERIOD_S = 60.0
+"""Only a full collection empties the interpreter's lists of free objects, which grow to several MB."""
 HANG_S = 1.5
 SILENT_S = 10.0
 END_TIMEOUT_S = 5.0
@@ -150,7 +153,8 @@ def main() -> None:
     threading.stack_size(THREAD_STACK_BYTES)
     link = Link.to_parent()
     with contextlib.suppress(EOFError):
-        node, changed_s = _Node(link.receive()), time.monotonic()
+        gc.freeze()
+        node, changed_s, collect_at_s = _Node(link.receive()), time.monotonic(), 0.0
         try:
             while True:
                 with contextlib.suppress(BlockingIOError):
@@ -158,6 +162,9 @@ def main() -> None:
                     changed_s = time.monotonic()
                 period_s = PERIODS_S[time.monotonic() - changed_s > SETTLED_S]
                 link.post(node.report())
+                if time.monotonic() > collect_at_s:
+                    collect_at_s = time.monotonic() + COLLECT_PERIOD_S
+                    gc.collect()
                 node.order = link.receive(period_s, [node.changed_fd]) or node.order
         finally:
             node.end()

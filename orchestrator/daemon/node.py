@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import logging
 import socket
@@ -190,9 +191,12 @@ class NodeTask:
                 notices.leave(self._home, uid, job, lease)
 
     async def _keep_storing(self) -> None:
+        gc.freeze()  # the libraries need not be walked again
         while True:
             await asyncio.sleep(STORE_PERIOD_S)
             await self.store()
+            if self._child:
+                gc.collect()  # see `auto.watcher.COLLECT_PERIOD_S`
 
     async def store(self) -> None:
         """Rows that the database does not take wait in a file."""

@@ -5,7 +5,6 @@ import re
 import shlex
 from typing import Annotated, Any
 
-import regex
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -107,6 +106,8 @@ Command = Annotated[list[str], BeforeValidator(_argv), WithJsonSchema({"type": [
 
 
 def _pattern(text: str) -> str:
+    import regex
+
     # The engine unrolls counted repeats when it compiles them.
     unrolled = math.prod(int(count) or 1 for count in re.findall(r"\{(\d{1,12})", text[:2000]))
     if len(text) > 2000 or unrolled > 1_000_000:

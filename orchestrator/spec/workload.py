@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
-import regex
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictInt, field_validator, model_validator
 
 from orchestrator.errors import suggest
@@ -52,6 +51,8 @@ class Metric(Section):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
+        import regex
+
         if sum((self.regex is not None, self.key is not None, self.reported)) != 1:
             raise ValueError("give exactly one of `regex`, `json` and `reported = true`")
         if self.regex is not None and self.take != "count" and not regex.compile(self.regex).groups:

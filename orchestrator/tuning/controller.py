@@ -77,7 +77,7 @@ class Tuner:
         self._settling = Settling()
         self._detector = Phases()
         self._detector.expects_rhythm = any(phase.is_rhythm for phase in self._remembered)
-        self._timeline = Timeline()
+        self._timeline = Timeline(options.most_spans)
         self._ledger = Ledger()
         self.parking = Parking()
         self._slos = SloPolicy(options.slos) if options.slos else None

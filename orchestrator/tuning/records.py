@@ -16,12 +16,14 @@ from orchestrator.spec.model import Goal
 DEFAULT_SLOWDOWN_PCT = 5.0
 PERIOD_S = 0.5
 CALM_PERIOD_S = 0.8
-ADOPTED_PERIOD_S = 2.0
-"""The same for a job that the daemon has adopted, since a node has many."""
 """An observation costs an H100's host up to 6 ms, so they are fewer while nothing is being compared or doubted.
 
 With a longer period, a change of phase could take over 3 s to find.
 """
+ADOPTED_PERIOD_S = 2.0
+"""The same for a job that the daemon has adopted, since a node has many."""
+ADOPTED_SPANS = 120
+"""A node's watcher and its daemon both hold the timelines of all adopted jobs."""
 IDLE_BELOW_PCT = 0.5
 SURELY_BUSY_PCT = 20.0
 """Activity that read zero while utilisation is this high are dead, as DCGM's can be after a fault."""
@@ -60,6 +62,8 @@ class Options:
     """What else stays on for as long as the job runs, for each GPU."""
     calm_period_s: float = CALM_PERIOD_S
     """How long an observation lasts while nothing is being compared or doubted."""
+    most_spans: int = 600
+    """In the timeline. It is an even number."""
 
     @property
     def limits_slowdown(self) -> bool:

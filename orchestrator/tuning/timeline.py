@@ -8,14 +8,11 @@ from dataclasses import dataclass
 from orchestrator.records import Setting
 from orchestrator.tuning.records import Observation, Span
 
-MOST_SPANS = 600
 FIRST_SPAN_S = 1.0
 
 
 @dataclass(slots=True)
 class _Stretch:
-    """A node's watcher keeps thousands of these."""
-
     start_s: float
     end_s: float
     usual: tuple[int, Setting]
@@ -42,7 +39,8 @@ class _Stretch:
 
 
 class Timeline:
-    def __init__(self) -> None:
+    def __init__(self, most_spans: int) -> None:
+        self._most_spans = most_spans
         self._stretches: list[_Stretch] = []
         self._seconds: dict[tuple[int, Setting], float] = defaultdict(float)
         """Of the last stretch, by phase and setting."""
@@ -59,7 +57,7 @@ class Timeline:
             new.usual_s += 0.0 if key == stretches[-1].usual else self._seconds[key]
             stretches[-1].absorb(new)
         else:
-            if len(stretches) == MOST_SPANS:
+            if len(stretches) == self._most_spans:
                 self._halve()
             self._stretches.append(new)
             self._seconds.clear()

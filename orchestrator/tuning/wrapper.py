@@ -25,7 +25,7 @@ from orchestrator.paths import MARKS_VARIABLE
 from orchestrator.records import Json
 from orchestrator.spec.model import Goal
 from orchestrator.tuning.goals import aim_of
-from orchestrator.tuning.records import ADOPTED_PERIOD_S, Options
+from orchestrator.tuning.records import ADOPTED_PERIOD_S, ADOPTED_SPANS, Options
 from orchestrator.tuning.sources.choice import PaceOptions
 from orchestrator.validation import validate
 
@@ -99,7 +99,7 @@ def options_of(request: TuneOptions) -> Options:
         goal=goal_of(request.goal), server=pace.serves, slos=pace.slos, rest_of_node_w=request.rest_of_node_w
     )
     if request.adopted_for is not None:
-        options = replace(options, calm_period_s=ADOPTED_PERIOD_S)
+        options = replace(options, calm_period_s=ADOPTED_PERIOD_S, most_spans=ADOPTED_SPANS)
     if pace.latency is not None and not options.limits_slowdown:
         raise InputError(
             "--latency is held to --max-slowdown, which --slo replaces. Give that too, or leave out --latency."

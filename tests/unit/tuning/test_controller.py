@@ -10,7 +10,7 @@ from orchestrator.gpu.simulated.cards import CARDS, Load
 from orchestrator.meter.activity import Signal
 from orchestrator.records import Setting
 from orchestrator.spec.model import Goal
-from orchestrator.tuning import phases, timeline
+from orchestrator.tuning import phases
 from orchestrator.tuning.controller import Tuner
 from orchestrator.tuning.records import Options, TunerState
 from tests.support.paced import AS_FOUND, COMPUTE, IDLE, MEMORY, Job, Stage, best_fixed_pct, modelled
@@ -280,12 +280,11 @@ def test_a_dry_run_shows_the_pace_and_sets_nothing():
 
 
 def test_its_state_stops_growing(monkeypatch):
-    monkeypatch.setattr(timeline, "MOST_SPANS", 20)
     monkeypatch.setattr(phases, "MOST_PHASES", 3)
     kinds = [modelled("h100", Load(1.0, 0.5, 0.03, 0.4), (2.0**power, 0, 0)) for power in range(2, 7)]
     sizes = []
     for rounds in (2, 8):
-        tuner = tuner_for()
+        tuner = Tuner(Options(CLOCKS, CAPS, most_spans=20))
         job = Job([Stage(kind, 15) for kind in kinds] * rounds).tuned_by(tuner)
         sizes.append(len(pickle.dumps(tuner)))
     assert sizes[1] < 1.1 * sizes[0]
