@@ -161,7 +161,6 @@ class SloAccount:
         """Each is its seconds, tokens generated, tokens read and joules."""
         self._totals = [0.0] * 4
         self._block = [0.0] * 4
-        self._idle_s = 0.0
         self._idle, self._idle_at_baseline = Rate(), Rate()
         self._count = 0
         self._time_s = self._due_s = self._settled_s = 0.0
@@ -177,7 +176,6 @@ class SloAccount:
         if seen.energy_j is None:
             return
         if seen.is_idle and not seen.stirred:
-            self._idle_s += seen.duration_s
             (self._idle_at_baseline if at_baseline and settled else self._idle).add(seen.energy_j, seen.duration_s)
         served = seen.served or Served()
         counted = sum(new.total for new in served.latencies if new) if seen.work is None else seen.work
@@ -201,7 +199,8 @@ class SloAccount:
         if len(self.blocks) < LEAST_BLOCKS:
             return None
         idle_w = idle_w or self._idle_at_baseline.value or self._idle.value or 0.0
-        idle_s = math.sqrt(sum(block[0] ** 2 for block in self.blocks) * (parked_s + self._idle_s) / self._totals[0])
+        idling = (parked_s + self._idle.over + self._idle_at_baseline.over) / self._totals[0]
+        idle_s = math.sqrt(idling * sum(block[0] ** 2 for block in self.blocks))
         most_j, saved_j = (self._saved_j(time_s, idle_w) for time_s in (LEAST_IDLE_S, max(LEAST_IDLE_S, idle_s)))
         if saved_j is None:
             return None

@@ -54,7 +54,6 @@ class Timeline:
         sums = array("d", (at_baseline * duration_s, duration_s, *power, *clock, *(pace or unknown)))
         new, stretches = _Stretch(seen.start_s, seen.end_s, key, duration_s, sums), self._stretches
         if stretches and stretches[-1].end_s - stretches[-1].start_s < self._span_s:
-            new.usual_s += 0.0 if key == stretches[-1].usual else self._seconds[key]
             stretches[-1].absorb(new)
         else:
             if len(stretches) == self._most_spans:
@@ -62,6 +61,8 @@ class Timeline:
             self._stretches.append(new)
             self._seconds.clear()
         self._seconds[key] += duration_s
+        last = self._stretches[-1]
+        last.usual, last.usual_s = max(self._seconds.items(), key=operator.itemgetter(1))
 
     def _halve(self) -> None:
         for earlier, later in zip(self._stretches[::2], self._stretches[1::2], strict=True):
