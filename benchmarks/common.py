@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 from orchestrator import boot
@@ -16,6 +17,11 @@ DATA = Path(os.environ.get("SWEEPCTL_DATA", Path(__file__).parents[2] / "shared"
 
 def show(title, rows):
     table(title, list(rows[0]), [list(row.values()) for row in rows])
+
+
+def cpu_s(*processes):
+    """By their own CPU clocks, as clock_getcpuclockid gives them. It raises OSError once one has gone."""
+    return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
 
 
 def sweepctl(*words, check=True):

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.common import scratch_home, show
+from benchmarks.common import cpu_s, scratch_home, show
 from orchestrator import boot
 from orchestrator.gpu.backend import backend_for
 
@@ -105,11 +105,6 @@ def ours(wrapper):
     return [wrapper, *(child for child in wrapper.children() if "tuning.watcher" in " ".join(child.cmdline()))]
 
 
-def cpu_s(processes):
-    """It raises OSError once one of them has gone."""
-    return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
-
-
 def trial(name, command, seconds, flags=("--dry-run",), port=None):
     (gpu,) = backend_for().open([0])
     time.sleep(2)  # the job before must have left the card
@@ -125,9 +120,9 @@ def trial(name, command, seconds, flags=("--dry-run",), port=None):
         with contextlib.suppress(psutil.Error, OSError):
             time.sleep(1)
             processes = ours(psutil.Process(process.pid))
-            began_s, used_s = time.monotonic(), cpu_s(processes)
+            began_s, used_s = time.monotonic(), cpu_s(*processes)
             ask_until(port, began_s + seconds) if port else time.sleep(seconds - 4)
-            cpu_pct = 100 * (cpu_s(processes) - used_s) / (time.monotonic() - began_s)
+            cpu_pct = 100 * (cpu_s(*processes) - used_s) / (time.monotonic() - began_s)
         if port:
             process.terminate()
         process.wait()

@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-from benchmarks.common import show, standin_machine
+from benchmarks.common import cpu_s, show, standin_machine
 from orchestrator import boot
 from orchestrator.applying.metered_lease import ACCOUNT_PERIOD_S
 from tests.support.lease_kills import LeaseKills
@@ -56,12 +56,9 @@ def delays_s(machine, *before):
 
 
 def cpu_pct(processes):
-    def used_s():  # by each process's own CPU clock, as clock_getcpuclockid gives it
-        return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
-
-    before_s = used_s()
+    before_s = cpu_s(*processes)
     time.sleep(WATCH_S)
-    return 100 * (used_s() - before_s) / WATCH_S
+    return 100 * (cpu_s(*processes) - before_s) / WATCH_S
 
 
 def private_mb(processes):

@@ -8,7 +8,7 @@ import time
 
 import psutil
 
-from benchmarks.common import prepared, scratch_home, show, sweepctl_json
+from benchmarks.common import cpu_s, prepared, scratch_home, show, sweepctl_json
 from orchestrator import boot
 from workloads.timing import Loop
 
@@ -23,10 +23,6 @@ meter = Meter(backend_for().open([0]), Clock(), period_s=0.1)
 print(flush=True)
 meter.sleep(600)
 """
-
-
-def cpu_s(process):
-    return time.clock_gettime(~process.pid << 3 | 2)  # the process's own CPU clock, as clock_getcpuclockid gives it
 
 
 def cost():

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from benchmarks.common import show, standin_machine
+from benchmarks.common import cpu_s, show, standin_machine
 from orchestrator.daemon.node import STORE_PERIOD_S
 from orchestrator.usage.ledger import NodeLedger
 from orchestrator.usage.records import CardReading, NodeJob, Share
@@ -26,10 +26,6 @@ SETTLE_S = 240
 def ours(daemon):
     process = psutil.Process(daemon.pid)
     return [process, *process.children(recursive=True)]
-
-
-def cpu_s(processes):
-    return [time.clock_gettime(~process.pid << 3 | 2) for process in processes]
 
 
 def memory_mb(daemon):
@@ -47,11 +43,11 @@ def busy(mode, seconds):
             until(lambda: all(machine.calls(gpu) for gpu in range(GPUS)), timeout_s=120)
         time.sleep(SETTLE_S if mode == "tune" else 15)
         processes, began_s = ours(daemon), time.monotonic()
-        before_s = cpu_s(processes)
+        before_s = list(map(cpu_s, processes))
         time.sleep(seconds)
         shares = [
             100 * (now - then) / (time.monotonic() - began_s)
-            for now, then in zip(cpu_s(processes), before_s, strict=True)
+            for now, then in zip(map(cpu_s, processes), before_s, strict=True)
         ]
         return {
             "mode": mode,
@@ -75,7 +71,7 @@ def flood(jobs):
             sum(counter_j(machine, gpu) for gpu in range(GPUS)),
             time.monotonic(),
         )
-        before_s = sum(cpu_s(ours(daemon)))
+        before_s = cpu_s(*ours(daemon))
 
         def one_after_another(gpu):
             for _ in range(jobs // GPUS):
@@ -84,7 +80,7 @@ def flood(jobs):
         with ThreadPoolExecutor(GPUS) as pool:
             list(pool.map(one_after_another, range(GPUS)))
         ended_s, used_j = time.monotonic(), sum(counter_j(machine, gpu) for gpu in range(GPUS)) - first_j
-        cpu_pct = 100 * (sum(cpu_s(ours(daemon))) - before_s) / (ended_s - began_s)
+        cpu_pct = 100 * (cpu_s(*ours(daemon)) - before_s) / (ended_s - began_s)
         until(lambda: not notes(machine))
         caught_up_s = time.monotonic() - ended_s
         rows = [row for row in machine.json("savings", "--by", "job")["by_job"] if row["name"]]

@@ -16,8 +16,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.common import scratch_home, show, sweepctl, sweepctl_json
-from benchmarks.node.cost import cpu_s
+from benchmarks.common import cpu_s, scratch_home, show, sweepctl, sweepctl_json
 from orchestrator import boot
 from orchestrator.gpu.backend import backend_for
 
@@ -48,7 +47,7 @@ def main():
         time.sleep(0.1)
     time.sleep(3)
     ours = [psutil.Process(daemon.pid), *psutil.Process(daemon.pid).children()]
-    began_s, before_s = time.monotonic(), sum(cpu_s(ours))
+    began_s, before_s = time.monotonic(), cpu_s(*ours)
     with tempfile.TemporaryDirectory() as folder:
         for name, (seconds, rows, pause_s) in JOBS.items():
             Path(folder, name).write_text(JOB.format(seconds=seconds, rows=rows, pause_s=pause_s))
@@ -56,7 +55,7 @@ def main():
             for job in [subprocess.Popen([sys.executable, os.path.join(folder, name)]) for name in names]:
                 job.wait()
     time.sleep(2)
-    cpu_pct = 100 * (sum(cpu_s(ours)) - before_s) / (time.monotonic() - began_s)
+    cpu_pct = 100 * (cpu_s(*ours) - before_s) / (time.monotonic() - began_s)
     daemon.terminate()
     daemon.wait()
     time.sleep(0.5)
