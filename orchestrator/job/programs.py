@@ -10,23 +10,33 @@ LONGEST_COMMAND_NAME = 200
 
 
 class _Options(NamedTuple):
-    """The letters of an interpreter's short options."""
+    """An interpreter's own options: letters for the short ones, and patterns for the long ones."""
 
     with_value: str = ""
     with_code: str = ""
     """After these there is no script."""
+    long_plain: str = ""
+    long_with_value: str = ""
 
 
 _INTERPRETERS = {
-    r"python[\d.]*": _Options("WX", "c"),
-    r"(ba|da)?sh": _Options("oO", "cs"),
-    "node": _Options("rC", "ep"),
-    "julia": _Options("CJLpt", "eE"),
-    "Rscript": _Options("", "e"),
-    "torchrun": _Options("rt"),
-    "env": _Options("Cu", "S"),
+    r"python[\d.]*": _Options("WXm", "c"),
+    r"(ba|da)?sh": _Options("oO", "cs", "login|norc|noprofile|posix|verbose", "rcfile|init-file"),
+    "node": _Options("rC", "ep", "no-warnings|enable-source-maps|expose-gc|inspect", "require|import"),
+    "julia": _Options("CHJLpt", "eEm", "project|quiet", "threads|procs|sysimage"),
+    "Rscript": _Options("g", "e", "vanilla|verbose|no-(save|restore|environ|site-file|init-file)"),
+    "torchrun": _Options(
+        "rt",
+        long_plain="standalone|module|no-python|run-path",
+        long_with_value=(
+            "nnodes|nproc-per-node|node-rank|master-(addr|port)|local-(addr|ranks-filter)|rdzv-(backend|endpoint|id|conf)"
+            "|max-restarts|monitor-interval|start-method|role|log-dir|logs-specs|redirects|tee"
+        ),
+    ),
+    "env": _Options("aCu", "S", "ignore-environment", "chdir|unset"),
 }
-_SCRIPT_ENDINGS = (".py", ".sh", ".js", ".mjs", ".jl", ".R")
+_LONG_WITH_CODE = ("eval", "print", "run", "module", "split-string")
+"""An option that begins one of these may be short for it."""
 
 
 def printable_name(name: str, longest: int | None = LONGEST_NAME) -> str:
@@ -45,27 +55,32 @@ def is_interpreter(name: str) -> bool:
 def script_of(command: Sequence[str]) -> str | None:
     """The script or module that an interpreter runs. None for any other program, and where it is in doubt.
 
-    Nobody knows whether a long option takes a value, so after one only a file that ends as scripts do can be it.
+    It is in doubt after a long option that is not listed, since the next word may be that option's value.
     """
     name = os.path.basename(command[0])
     if (options := _options_of(name)) is None:
         return None
-    words, in_doubt = iter(command[1:]), False
+    words = iter(command[1:])
     for word in words:
-        if word.startswith("--") and word != "--":
-            in_doubt = in_doubt or "=" not in word
-        elif word.startswith("-"):
-            flags = re.split(f"[{options.with_value}m]", word)[0]
-            rest = word.removeprefix(flags)
-            if (word == "-" and name != "env") or set(flags) & set(options.with_code):
-                return None
-            if rest.startswith("m") and name.startswith(("python", "torchrun")):
-                return rest[1:] or next(words, None)
-            if len(rest) == 1 and rest in options.with_value:
-                next(words, None)
-        elif name == "env" and "=" in word:
+        if word == "--" or (name == "env" and (word == "-" or re.match(r"[^-].*=", word))):
             continue
-        elif not in_doubt or word.endswith(_SCRIPT_ENDINGS):
+        if word.startswith("--"):
+            option, has_value, _ = word[2:].replace("_", "-").partition("=")
+            if re.fullmatch(options.long_with_value, option) and not has_value:
+                next(words, None)
+            elif not re.fullmatch(options.long_plain, option) and (
+                not has_value or any(whole.startswith(option) for whole in _LONG_WITH_CODE)
+            ):
+                return None
+        elif word.startswith("-"):
+            flags = re.split(f"[{options.with_value}]", word)[0]
+            if word == "-" or set(flags) & set(options.with_code):
+                return None
+            if rest := word.removeprefix(flags):
+                value = rest[1:] or next(words, None)
+                if rest[0] == "m":
+                    return value
+        else:
             return script_of([word, *words]) or os.path.basename(word)
     return None
 
