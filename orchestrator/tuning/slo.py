@@ -28,6 +28,11 @@ KNEE_SHARES = (1.6, 0.55)
 is aimed at above them, while any is in hand, and the second below."""
 FAST_RATE_HZ = 0.03
 """The depth grows by this each second while hardly any request comes near its threshold."""
+LIGHT_LOAD = 0.6
+LOAD_MEMORY_S = 60.0
+SPARE_GAIN = 4.0
+"""A card that is less busy than LIGHT_LOAD even in its bursts holds few requests at once, and hides no backlog. With
+all of that share to spare, the depth grows faster by SPARE_GAIN times, and may pass DEEPEST by 1."""
 MOST_RISE_HZ = 0.06
 """It falls by no more than this each second, since the late requests that follow are still the old clock's."""
 SETTLING = 1000.0
@@ -129,7 +134,7 @@ class _Budget:
         self.recent_near = kept * self.recent_near + new.near
         self.recent_late = kept * self.recent_late + new.late
 
-    def step(self, new: Latencies, duration_s: float, at_top: bool, depth: float) -> float:
+    def step(self, new: Latencies, duration_s: float, at_top: bool, depth: float, spare: float) -> float:
         """How much deeper these requests say that the resting clock may go."""
         target = (1 - RESERVE) * self.allowed + (self.in_hand - RESERVE * self.allowed * self.count) / max(
             BUDGET_OVER * self.count, 5 / self.allowed
@@ -138,6 +143,7 @@ class _Budget:
         share = KNEE_SHARES[0] + past_knee * (KNEE_SHARES[1] - KNEE_SHARES[0])
         target = (share if self.in_hand > 0 else min(share, 1.0)) * min(max(target, 0.0), 2 * self.allowed)
         fastest = FAST_RATE_HZ * duration_s / math.sqrt(max(1.0, self.slo.threshold_s / 3))
+        fastest *= 1 + SPARE_GAIN * spare * self.has_room
         # With many requests a second, one late one says little.
         expected = max(1.0, self.allowed * self.recent_count / 2)
         change = STEP * (target * new.total - (0.0 if at_top and self.in_hand > 0 else new.late)) / expected
@@ -235,6 +241,8 @@ class SloPolicy:
         self._wait_s = min((slo.threshold_s for slo in slos if slo.counts_waiting), default=LONGEST_WAIT_S)
         self._depth = self._boost = 0.0
         self._served_hz = Mean()
+        self._load = Mean(LOAD_MEMORY_S)
+        """The card's busy share. Like the rate of serving it is a mean over the busy time, so bursts decide it."""
         self._at_top_s = 0.0
         self._silent_s = math.inf
         self._level = BASELINE
@@ -245,17 +253,18 @@ class SloPolicy:
         self._silent_s += seen.duration_s
         if (served := seen.served) is None:
             return
-        steps = []
+        if busy_s := seen.busy_share * seen.duration_s:
+            self._load.add(seen.busy_share, busy_s)
+            self._served_hz.add(None if served.requests is None else served.requests / busy_s, busy_s)
+        steps, spare = [], max(0.0, 1 - (self._load.value or 1.0) / LIGHT_LOAD)
         for budget, new in zip(self._budgets, served.latencies, strict=False):
             if new is not None:
                 at_top = self._at_top_s >= budget.slo.threshold_s + seen.duration_s
                 budget.add(new, seen.duration_s, at_top)
-                steps.append(budget.step(new, seen.duration_s, at_top, self._depth))
+                steps.append(budget.step(new, seen.duration_s, at_top, self._depth, spare))
         if len(steps) == len(self._budgets):
             self._silent_s = 0.0
-            self._depth = min(max(self._depth + min(steps), 0.0), DEEPEST)
-        if served.requests is not None and not seen.is_idle:
-            self._served_hz.add(served.requests / seen.duration_s, seen.duration_s)
+            self._depth = min(max(self._depth + min(steps), 0.0), DEEPEST + spare)
         if served.waiting:
             wait_s = served.waiting / max(self._served_hz.value or 0.0, SHORT_QUEUE / self._wait_s)
             low, high = (share * min(one.patience for one in self._budgets) for share in QUEUE_SHARES)

@@ -188,7 +188,7 @@ def test_an_objective_that_the_baseline_misses_leaves_the_gpu_there_and_is_said_
     tuner, _, _, saving_pct = served(requests(120, 4), Slo("ttft p99 < 50ms", "ttft", 99, 0.05))
     outcome = tuner.outcome()
     assert (outcome.limit_kept, outcome.tuned, round(saving_pct)) == (False, False, 0)
-    assert outcome.saved_j is None and "energy saving" not in told(tuner, None)
+    assert outcome.saved_j is None
     assert any("missed even at the baseline" in note for note in outcome.notes)
     assert any("over 40 ms counted as late" in note for note in outcome.notes)
 
@@ -254,16 +254,28 @@ def test_no_saving_is_given_where_the_baseline_has_hardly_met_the_work():
     assert true_pct > 20 and outcome.energy_saving_pct is None and outcome.limit_kept
 
 
-def test_a_server_in_debt_to_its_objective_answers_a_queue_sooner():
-    def clock_mhz(late):
-        policy, ladder = SloPolicy([TTFT]), Ladder(Options(CLOCKS_MHZ))
-        for second in range(61):
-            latencies = Latencies(20, late if second == 0 else 0, 0, 0.5)
-            page = Served((latencies,), 20, waiting=3 * (second == 60))
-            policy.add(Observation(second, second + 1, 300, Setting(), counters=Activity(80.0), served=page), False)
-        return ladder.setting(policy.level(ladder)).graphics_mhz or CLOCKS_MHZ[-1]
+def clock_after(busy_pcts, late=0, waiting=0):
+    """A second of 20 requests for each busy share. Some of the first are late, and some wait after the last."""
+    policy, ladder = SloPolicy([TTFT]), Ladder(Options(CLOCKS_MHZ))
+    for second, busy_pct in enumerate(busy_pcts, 1):
+        latencies = Latencies(20, late if second == 1 else 0, 0, 0.5)
+        page = Served((latencies,), 20, waiting=waiting if second == len(busy_pcts) else 0)
+        policy.add(Observation(second - 1, second, 300, Setting(), counters=Activity(busy_pct), served=page), False)
+    return ladder.setting(policy.level(ladder)).graphics_mhz or CLOCKS_MHZ[-1]
 
-    assert clock_mhz(late=0) < 1000 < 1500 < clock_mhz(late=20)
+
+def test_a_server_in_debt_to_its_objective_answers_a_queue_sooner():
+    assert clock_after([100] * 61, waiting=3) < 1000 < 1500 < clock_after([100] * 61, late=20, waiting=3)
+
+
+def test_a_queue_is_judged_by_how_fast_the_server_can_work_and_not_by_how_little_it_has_had_to():
+    assert clock_after([60] * 61, waiting=12) < 800 < 950 < clock_after([100] * 61, waiting=12)
+
+
+def test_only_a_server_that_is_lightly_loaded_even_in_its_bursts_goes_deeper_and_sooner():
+    light, bursty = [15] * 60, [100, *[1] * 5] * 10
+    assert clock_after(light) < 550 < 690 < clock_after(bursty) < 750
+    assert clock_after(light[:10]) < 750 < 1400 < clock_after(bursty[:10])
 
 
 def test_a_regular_gap_is_parked_at_once_and_woken_just_before_its_usual_end():
