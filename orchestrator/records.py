@@ -15,6 +15,8 @@ Scalar = bool | int | float | str
 Params = dict[str, Scalar]
 Json = dict[str, Any]
 """A JSON object at an edge: as it is stored, sent or printed."""
+LONGEST_NAME = 200
+"""Of a sweep or a lease."""
 
 
 class State(StrEnum):

@@ -3,7 +3,6 @@
 import re
 import shlex
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from orchestrator.answers.goal import goal_of
 from orchestrator.answers.goal_changes import GoalChanges
@@ -14,9 +13,6 @@ from orchestrator.hardware import GpuInfo
 from orchestrator.knobs import GRAPHICS_CLOCK, GRAPHICS_LOCK, MEMORY_CLOCK, MEMORY_LOCK, POWER_LIMIT, UNKNOWN
 from orchestrator.records import Json, Origin, Setting, Sweep
 from orchestrator.spec.model import Goal
-
-if TYPE_CHECKING:
-    pass
 
 FLAGS = {GRAPHICS_CLOCK: "--clock", MEMORY_CLOCK: "--memory", POWER_LIMIT: "--cap"}
 COMMENT_PREFIX = "sweepctl:"

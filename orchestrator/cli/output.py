@@ -8,16 +8,13 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Annotated, Any
+from typing import IO, Annotated, Any
 
 import typer
 
 from orchestrator.errors import InputError, suggest
 from orchestrator.paths import drafted
 from orchestrator.units import cell_text
-
-if TYPE_CHECKING:
-    pass
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 SweepName = Annotated[

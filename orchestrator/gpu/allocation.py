@@ -6,15 +6,11 @@ import os
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from orchestrator.errors import DeniedError, InputError, SweepctlError
 from orchestrator.gpu.backend import backend_for
 from orchestrator.gpu.device import UnknownOrderError, matching, select
 from orchestrator.hardware import GpuInfo
-
-if TYPE_CHECKING:
-    pass
 
 
 def run_slurm(*argv: str, script: str | None = None, with_stderr: bool = False) -> str:

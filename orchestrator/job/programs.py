@@ -5,8 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-LONGEST_NAME = 60
-LONGEST_COMMAND_NAME = 200
+from orchestrator.records import LONGEST_NAME
+
+LONGEST_PROCESS_NAME = 60
 
 
 class _Options(NamedTuple):
@@ -39,7 +40,7 @@ _LONG_WITH_CODE = ("eval", "print", "run", "module", "split-string")
 """An option that begins one of these may be short for it."""
 
 
-def printable_name(name: str, longest: int | None = LONGEST_NAME) -> str:
+def printable_name(name: str, longest: int | None = LONGEST_PROCESS_NAME) -> str:
     """A name may hold control codes, or not be UTF-8."""
     return "".join(letter if letter.isprintable() else "?" for letter in name[:longest])
 
@@ -86,4 +87,4 @@ def script_of(command: Sequence[str]) -> str | None:
 
 
 def name_of(command: Sequence[str]) -> str:
-    return printable_name(script_of(command) or os.path.basename(command[0]), LONGEST_COMMAND_NAME) or "job"
+    return printable_name(script_of(command) or os.path.basename(command[0]), LONGEST_NAME) or "job"

@@ -25,9 +25,9 @@ from orchestrator.hardware import GpuInfo
 from orchestrator.leases.borrower import KeptLease, Lease, Lender
 from orchestrator.leases.daemon_lender import DaemonLender
 from orchestrator.leases.packed import PAGE, unpack
-from orchestrator.leases.records import LONGEST_NAME, LeaseKind, LeaseRecord, Selection, Terms
+from orchestrator.leases.records import LeaseKind, LeaseRecord, Selection, Terms
 from orchestrator.paths import Home
-from orchestrator.records import State
+from orchestrator.records import LONGEST_NAME, State
 from orchestrator.transport import TIMEOUT_S, Client, Route, Transport, closed_socket, transports
 from orchestrator.users import caller_name, caller_uid
 

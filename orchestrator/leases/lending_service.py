@@ -15,7 +15,7 @@ from orchestrator.leases.loan import Borrower, Loan
 from orchestrator.leases.queue import CANCELLED, LeaseQueue
 from orchestrator.leases.records import Account, LeaseKind, Terms
 from orchestrator.processes import ProcessId
-from orchestrator.records import Json
+from orchestrator.records import LONGEST_NAME, Json
 from orchestrator.spec.fields import Seconds, Section, Text, UserId
 from orchestrator.transport import Request, Route
 from orchestrator.users import Caller
@@ -46,7 +46,7 @@ def _at_most(largest_bytes: int) -> AfterValidator:
     return AfterValidator(check)
 
 
-Word = Annotated[Text, Field(min_length=1, max_length=records.LONGEST_NAME)]
+Word = Annotated[Text, Field(min_length=1, max_length=LONGEST_NAME)]
 Uuid = Annotated[str, Field(pattern=r"^[\w-]{1,100}$")]
 Amount = Annotated[float, Field(ge=0, le=LARGEST_NUMBER)]
 Signed = Annotated[float, Field(ge=-LARGEST_NUMBER, le=LARGEST_NUMBER)]

@@ -15,7 +15,6 @@ from orchestrator.units import energy_text, finite
 
 LARGEST_DETAILS_BYTES = 512 << 10
 LARGEST_SUMMARY_BYTES = 8 << 10
-LONGEST_NAME = 200
 SAVED_ON = "saved_on"
 """The key in an account's summary of the GPUs to which its saving belongs."""
 SAVING_NOTE = "saving_note"

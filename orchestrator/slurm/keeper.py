@@ -12,8 +12,9 @@ from orchestrator.applying.choosing import Choice
 from orchestrator.applying.metered_lease import LOOK_S, MeteredLease
 from orchestrator.errors import InputError, SweepctlError
 from orchestrator.gpu import allocation, probe
-from orchestrator.leases.records import LONGEST_NAME, LeaseKind, Terms, asked_for
+from orchestrator.leases.records import LeaseKind, Terms, asked_for
 from orchestrator.paths import Home
+from orchestrator.records import LONGEST_NAME
 from orchestrator.slurm import submitting
 from orchestrator.slurm.hooks import NOT_APPLIED, JobFiles
 from orchestrator.spec import gate

@@ -18,7 +18,7 @@ from pydantic import (
 
 from orchestrator import units
 from orchestrator.errors import suggest
-from orchestrator.records import RESERVED_NAMES, Scalar
+from orchestrator.records import LONGEST_NAME, RESERVED_NAMES, Scalar
 
 MOST_POINTS = 100_000
 LONGEST_COMMAND = 128 << 10
@@ -85,7 +85,7 @@ def _name(name: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(_name)]
-SweepName = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]+$")]
+SweepName = Annotated[str, Field(min_length=1, max_length=LONGEST_NAME, pattern=r"^[^\x00-\x1f\x7f]+$")]
 
 
 def _argv(value: Any) -> Any:

@@ -2,17 +2,12 @@
 
 import socket
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from orchestrator import __version__
 from orchestrator.processes import Identity
-from orchestrator.records import Origin, Run, State, Sweep, new_id
+from orchestrator.records import LONGEST_NAME, Origin, Run, State, Sweep, new_id
 from orchestrator.store.archive import own_store
-
-if TYPE_CHECKING:
-    pass
-
-LONGEST_NAME = 200
 
 
 def finished_sweep(name: str, origin: str, runs: int, **more: Any) -> Sweep:

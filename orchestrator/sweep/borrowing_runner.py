@@ -14,9 +14,9 @@ from orchestrator.gpu.journal import Entry, Journal
 from orchestrator.leases.borrower import RELEASE_TIMEOUT_S, Lease
 from orchestrator.leases.daemon_lender import DaemonLender
 from orchestrator.leases.events import Cause
-from orchestrator.leases.records import LONGEST_NAME, Account, LeaseKind, Terms
+from orchestrator.leases.records import Account, LeaseKind, Terms
 from orchestrator.paths import Home
-from orchestrator.records import Json, Run, Sample, Setting
+from orchestrator.records import LONGEST_NAME, Json, Run, Sample, Setting
 from orchestrator.results.sources import Source
 from orchestrator.spec.model import Spec
 from orchestrator.sweep.borrowed_reports import PIECE_CHARACTERS

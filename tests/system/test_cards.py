@@ -53,7 +53,7 @@ def test_every_card_ends_a_sweep_with_an_answer_or_a_true_explanation_and_is_res
         flags = [sorted(set(row["flags"].split(";")) - METERS_FLAGS - {""}) for row in rows]
         assert [(r["graphics_mhz"], r["achieved_mhz"], f) for r, f in zip(rows, flags, strict=True)] == expected
         assert {row["mechanism"] for row in rows} == {mechanism}
-        assert answer["beats_baseline"] and answer["apply"]
+        assert answer.get("beats_baseline") and answer["apply"], machine.read("logs", "test")
         warned = any("Persistence mode is off" in caveat for caveat in answer["notes"])
         assert warned == (PROFILES[name].fields.get("persistence") == 0)
     assert machine.restored() and not machine.journals()
