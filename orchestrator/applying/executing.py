@@ -112,7 +112,7 @@ def execute(command: Sequence[str], request: ExecOptions, tell: Tell) -> Execute
     """Run a command once. Whatever keeps it from starting is an InputError, and nothing after that is an error."""
     request.asked_setting.check()
     check_command(command)
-    watcher = Watcher(WATCHER, replace(request, program=name_of(command)), tell)
+    watcher = Watcher(WATCHER, replace(request, program=name_of(command, is_running=False)), tell)
     try:
         ready = watcher.await_ready(None)
     except SweepctlError as refusal:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -53,17 +54,23 @@ def is_interpreter(name: str) -> bool:
     return _options_of(name) is not None
 
 
-def script_of(command: Sequence[str]) -> str | None:
+def _can_be_run(word: str, is_module: bool) -> bool:
+    return bool(re.fullmatch(r"[\w.]+", word) if is_module else os.path.exists(word) or shutil.which(word))
+
+
+def script_of(command: Sequence[str], is_running: bool = True) -> str | None:
     """The script or module that an interpreter runs. None for any other program, and where it is in doubt.
 
-    It is in doubt after a long option that is not listed, since the next word may be that option's value.
+    It is in doubt after a long option that is not listed, since the next word may be that option's value. A
+    command that is yet to run may be mistyped, so its script must exist.
     """
     name = os.path.basename(command[0])
     if (options := _options_of(name)) is None:
         return None
-    words = iter(command[1:])
+    words, is_module = iter(command[1:]), False
     for word in words:
-        if word == "--" or (name == "env" and (word == "-" or re.match(r"[^-].*=", word))):
+        is_module = is_module or (name == "torchrun" and word in ("-m", "--module"))
+        if word == "--" or word.startswith("+") or (name == "env" and (word == "-" or re.match(r"[^-].*=", word))):
             continue
         if word.startswith("--"):
             option, has_value, _ = word[2:].replace("_", "-").partition("=")
@@ -80,11 +87,13 @@ def script_of(command: Sequence[str]) -> str | None:
             if rest := word.removeprefix(flags):
                 value = rest[1:] or next(words, None)
                 if rest[0] == "m":
-                    return value
+                    return value if value and _can_be_run(value, is_module=True) else None
+        elif is_running or _can_be_run(word, is_module):
+            return script_of([word, *words], is_running) or os.path.basename(word)
         else:
-            return script_of([word, *words]) or os.path.basename(word)
+            return None
     return None
 
 
-def name_of(command: Sequence[str]) -> str:
-    return printable_name(script_of(command) or os.path.basename(command[0]), LONGEST_NAME) or "job"
+def name_of(command: Sequence[str], is_running: bool = True) -> str:
+    return printable_name(script_of(command, is_running) or os.path.basename(command[0]), LONGEST_NAME) or "job"

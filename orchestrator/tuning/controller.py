@@ -64,6 +64,23 @@ class _Fixed(NamedTuple):
     power_w: float | None = None
 
 
+class _Tokens:
+    """A server's tokens, and the energy of the times in which its page could not count them."""
+
+    def __init__(self) -> None:
+        self._count = self._since_page_j = self._uncounted_j = 0.0
+
+    def add(self, seen: Observation) -> None:
+        self._since_page_j += (seen.energy_j or 0.0) if self._count else 0.0
+        if seen.served:
+            self._count += seen.served.tokens or 0.0
+            self._uncounted_j += self._since_page_j if seen.served.tokens is None else 0.0
+            self._since_page_j = 0.0
+
+    def each_j(self, energy_j: float | None) -> float | None:
+        return (energy_j - self._uncounted_j - self._since_page_j) / self._count if energy_j and self._count else None
+
+
 class Tuner:
     def __init__(self, options: Options, memory: Json | None = None) -> None:
         """`memory` is what `memory()` gave for an earlier job of the same name."""
@@ -81,7 +98,7 @@ class Tuner:
         self._ledger = Ledger()
         self.parking = Parking()
         self._slos = SloPolicy(options.slos) if options.slos else None
-        self._tokens = 0.0
+        self._tokens = _Tokens()
         self._only_watching = True
         self._learners: dict[int, Learner] = {}
         self._learning_as = (self.evidence.kind, self.evidence.peers)
@@ -139,7 +156,7 @@ class Tuner:
         return self._decision
 
     def _add_served(self, seen: Observation) -> None:
-        self._tokens += (seen.served.tokens or 0.0) if seen.served else 0.0
+        self._tokens.add(seen)
         if self._slos:
             at_baseline = seen.setting == self._ladder.baseline
             self._slos.add(seen, at_baseline)
@@ -487,7 +504,7 @@ class Tuner:
             fixed_power_w=fixed.power_w,
             idle=self.parking.idling if self.evidence.busy_s else None,
             slos=slos,
-            energy_per_token_j=energy_j / self._tokens if energy_j and self._tokens else None,
+            energy_per_token_j=self._tokens.each_j(energy_j),
         )
         return self._with_the_node(result, entry.lost_s.value)
 

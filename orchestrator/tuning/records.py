@@ -303,13 +303,17 @@ class SloResult:
     requests: int
     threshold_s: float | None
     """The bucket's edge by which they were judged."""
+    unread_s: float = 0.0
+    """The working time of which the page told nothing, where that was enough to matter."""
 
     @property
     def kept(self) -> bool | None:
         """Like the limit on slowdown, it has a tolerance: a tenth of the share that may be late, or half a point."""
-        return (
-            None if self.met_pct is None else self.target_pct - self.met_pct <= min(0.5, (100 - self.target_pct) / 10)
-        )
+        if self.met_pct is None:
+            return None
+        if self.target_pct - self.met_pct > min(0.5, (100 - self.target_pct) / 10):
+            return False
+        return None if self.unread_s else True
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,17 @@ LEAST_STEPS = 3
 """The clock is lowered by no fewer levels, so that it is not set at every observation."""
 SILENT_S = 3.0
 """With no page for this long, the GPU goes to the baseline."""
+MOST_UNREAD = 0.05
+"""No objective is said to be met if the page told nothing of this share of the work, and of 2 × SILENT_S."""
+SURGE = 1.5
+SURGE_REQUESTS = 2
+SURGE_S = 1.5
+PEAK_MEMORY_S = 600.0
+"""Arrivals over SURGE_S are a surge if they pass their earlier peak SURGE times, and by so many requests more."""
+SATURATED = 0.85
+"""A card that is less busy than this owes its resting clock to a light load, so a surge sends that back to the top."""
+STANDING_QUEUE = 0.1
+"""The resting clock is not lowered while the queue would take this share of the tightest threshold to serve."""
 WAKE_SHARE = 0.2
 """A wake may cost this share of the tightest threshold."""
 SETTLE_S = 1.0
@@ -154,9 +165,9 @@ class _Budget:
             change = max(change, fastest if self.in_hand >= 0 else fastest / 4)
         return min(max(change, -MOST_RISE_HZ * duration_s / max(1.0, self.slo.threshold_s / 3)), fastest)
 
-    def result(self) -> SloResult:
+    def result(self, unread_s: float) -> SloResult:
         met_pct = 100 * (1 - self.late / self.count) if self.count else None
-        return SloResult(self.slo.text, self.slo.percentile, met_pct, round(self.count), self.edge_s)
+        return SloResult(self.slo.text, self.slo.percentile, met_pct, round(self.count), self.edge_s, unread_s)
 
 
 class SloAccount:
@@ -234,6 +245,33 @@ class SloAccount:
         return LedgerEstimate(baseline_j - self._totals[3], believed=error_j)
 
 
+class _Arrivals:
+    """How fast requests come, by those that ended and the change in those that are present."""
+
+    def __init__(self) -> None:
+        self._time_s = self._present = self._rate_hz = self._peak_hz = 0.0
+        self._latest: deque[tuple[float, float]] = deque()
+        """Times and rates that do not count towards the peak yet, or a surge would raise it as it grew."""
+
+    def is_surging(self, served: Served, duration_s: float) -> bool:
+        present = (served.waiting or 0.0) + (served.running or 0.0)
+        came = (served.requests or 0.0) + present - self._present
+        self._rate_hz = math.exp(-duration_s / SURGE_S) * self._rate_hz + came / SURGE_S
+        self._time_s, self._present = self._time_s + duration_s, present
+        self._peak_hz *= math.exp(-duration_s / PEAK_MEMORY_S)
+        self._latest.append((self._time_s, self._rate_hz))
+        while self._latest[0][0] < self._time_s - 2 * SURGE_S:
+            self._peak_hz = max(self._peak_hz, self._latest.popleft()[1])
+        is_known = self._time_s > 6 * SURGE_S
+        return is_known and bool(served.waiting) and self._rate_hz > SURGE * self._peak_hz + SURGE_REQUESTS / SURGE_S
+
+
+def _is_stale(served: Served, seen: Observation) -> bool:
+    """Whether the card works while its page says that nothing has happened and nothing is there."""
+    news = (served.requests, served.tokens, served.waiting, *(new.total for new in served.latencies if new))
+    return not seen.is_idle and served.running == 0 and not any(news)
+
+
 class SloPolicy:
     def __init__(self, slos: Sequence[Slo]) -> None:
         self.account = SloAccount()
@@ -243,15 +281,34 @@ class SloPolicy:
         self._served_hz = Mean()
         self._load = Mean(LOAD_MEMORY_S)
         """The card's busy share. Like the rate of serving it is a mean over the busy time, so bursts decide it."""
+        self._arrivals = _Arrivals()
         self._at_top_s = 0.0
+        """Since the baseline ended any queue that a lower clock had left to it."""
+        self._inherits_queue = False
         self._silent_s = math.inf
+        self._worked_s = self._unread_s = self._lost_s = 0.0
+        """The card's working time, that since the last page, and that of which no later page told."""
         self._level = BASELINE
 
-    def add(self, seen: Observation, at_baseline: bool) -> None:
-        self._at_top_s = self._at_top_s + seen.duration_s if at_baseline else 0.0
+    def _add_time(self, seen: Observation, at_baseline: bool) -> None:
+        is_drained = seen.served is not None and not seen.served.waiting
+        self._inherits_queue = not at_baseline or (self._inherits_queue and not is_drained)
+        self._at_top_s = 0.0 if self._inherits_queue else self._at_top_s + seen.duration_s
         self._boost *= math.exp(-seen.duration_s / BOOST_DECAY_S)
         self._silent_s += seen.duration_s
-        if (served := seen.served) is None:
+        if not seen.is_idle and self._silent_s < math.inf:
+            self._worked_s += seen.duration_s
+            self._unread_s += seen.duration_s
+
+    def _hear(self, served: Served) -> None:
+        """A page that comes back counts the requests of its absence, unless its server has started again."""
+        if not self.is_heard and not any(new and new.total for new in served.latencies):
+            self._lost_s += self._unread_s
+        self._silent_s = self._unread_s = 0.0
+
+    def add(self, seen: Observation, at_baseline: bool) -> None:
+        self._add_time(seen, at_baseline)
+        if (served := seen.served) is None or _is_stale(served, seen):
             return
         if busy_s := seen.busy_share * seen.duration_s:
             self._load.add(seen.busy_share, busy_s)
@@ -262,13 +319,16 @@ class SloPolicy:
                 at_top = self._at_top_s >= budget.slo.threshold_s + seen.duration_s
                 budget.add(new, seen.duration_s, at_top)
                 steps.append(budget.step(new, seen.duration_s, at_top, self._depth, spare))
+        queue_share = (served.waiting or 0.0) / max((self._served_hz.value or 0.0) * self._wait_s, SHORT_QUEUE)
         if len(steps) == len(self._budgets):
-            self._silent_s = 0.0
-            self._depth = min(max(self._depth + min(steps), 0.0), DEEPEST + spare)
+            self._hear(served)
+            step = min(*steps, 0.0) if queue_share > STANDING_QUEUE else min(steps)
+            self._depth = min(max(self._depth + step, 0.0), DEEPEST + spare)
+        if self._arrivals.is_surging(served, seen.duration_s) and (self._load.value or 1.0) < SATURATED:
+            self._depth = 0.0
         if served.waiting:
-            wait_s = served.waiting / max(self._served_hz.value or 0.0, SHORT_QUEUE / self._wait_s)
             low, high = (share * min(one.patience for one in self._budgets) for share in QUEUE_SHARES)
-            self._boost = min(max(self._boost, (wait_s / self._wait_s - low) / (high - low)), 2.0)
+            self._boost = min(max(self._boost, (queue_share - low) / (high - low)), 2.0)
 
     @property
     def is_heard(self) -> bool:
@@ -299,7 +359,9 @@ class SloPolicy:
         return self._level
 
     def results(self) -> tuple[SloResult, ...]:
-        return tuple(budget.result() for budget in self._budgets)
+        unread_s = self._lost_s + self._unread_s
+        is_much = unread_s > max(2 * SILENT_S, MOST_UNREAD * self._worked_s)
+        return tuple(budget.result(unread_s if is_much else 0.0) for budget in self._budgets)
 
     def notes(self) -> list[str]:
         notes = []

@@ -34,8 +34,12 @@ def signal_sentence(tuning: Tuning) -> str:
 def _slo_sentence(slo: SloResult) -> str:
     if slo.met_pct is None:
         return f"{slo.objective}: no request could be judged."
-    verdict = "was met" if slo.met_pct >= slo.target_pct else "was all but met" if slo.kept else "was MISSED"
-    return f"{slo.objective} {verdict}: {math.floor(100 * slo.met_pct) / 100:g}% of {slo.requests:,} were in time."
+    counted = f"{math.floor(100 * slo.met_pct) / 100:g}% of {slo.requests:,} were in time"
+    if slo.unread_s:
+        counted += f", but the metrics page told nothing of {duration_text(slo.unread_s)} of work"
+    kept = "was met" if slo.met_pct >= slo.target_pct else "was all but met"
+    verdict = {True: kept, False: "was MISSED", None: "cannot be shown to have been met"}[slo.kept]
+    return f"{slo.objective} {verdict}: {counted}."
 
 
 def _idle_sentence(idle: Idling, dry_run: bool) -> str:

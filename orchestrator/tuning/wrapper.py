@@ -148,7 +148,7 @@ def _wrap(request: TuneOptions, tell: Tell, trace_fds: Sequence[int]) -> TunedJo
     output = JobStreams(copied=request.pace.reads_output)
     if output.problem:
         tell(output.problem)
-    request = replace(request, name=request.name or name_of(request.command), copies=output.copies)
+    request = replace(request, name=request.name or name_of(request.command, is_running=False), copies=output.copies)
     watcher = Watcher(WATCHER, request, tell, [*trace_fds, *output.copies.pipe_fds, *output.copies.file_fds])
     watcher.await_ready(None if request.wait else START_TIMEOUT_S)
     variables = backend_for().unchecked_environment(request.gpus) if request.gpus else {}

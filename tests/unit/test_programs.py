@@ -40,6 +40,7 @@ NAMES = {
     "torchrun --nproc-per-node=8 -m train s3cret": "train",
     "env -u HOME TOKEN=s3cret python train.py s3cret": "train.py",
     "env TOKEN=s3cret python -c print": "python",
+    "bash +x job s3cret": "job",
     "python": "python",
 }
 
@@ -47,3 +48,22 @@ NAMES = {
 @pytest.mark.parametrize("command", NAMES, ids=range(len(NAMES)))
 def test_a_job_is_named_for_its_program_or_script_and_never_for_an_argument(command):
     assert name_of(shlex.split(command)) == NAMES[command]
+
+
+MISTYPED = {
+    "python train.py s3cret": "train.py",
+    "env TOKEN=s3cret sh train.py": "train.py",
+    "torchrun -m models.train s3cret": "models.train",
+    "bash -l 'TOKEN=s3cret python train.py'": "bash",
+    "python 'train.py --token s3cret'": "python",
+    "python -m 'train --token s3cret'": "python",
+    "env TOKEN= s3cret python train.py": "env",
+    "julia -O 3 train.py": "julia",
+}
+
+
+@pytest.mark.parametrize("command", MISTYPED, ids=range(len(MISTYPED)))
+def test_a_command_that_is_yet_to_run_is_named_only_for_a_script_that_exists(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").touch()
+    assert name_of(shlex.split(command), is_running=False) == MISTYPED[command]

@@ -12,7 +12,7 @@ from orchestrator.spec.model import Goal
 from orchestrator.tuning.controller import Tuner
 from orchestrator.tuning.ladder import Ladder
 from orchestrator.tuning.records import HostActivity, Latencies, Observation, Options, Peers, Served, Slo, TunerState
-from orchestrator.tuning.slo import SloPolicy
+from orchestrator.tuning.slo import SloAccount, SloPolicy
 from orchestrator.tuning.stored import Tuning
 from orchestrator.tuning.text import findings
 from orchestrator.tuning.traits import Traits, Unevenness
@@ -233,11 +233,11 @@ def test_a_clock_that_recovers_in_the_gaps_is_known_to_overstate_the_work(under_
     assert traits.gap_bias == pytest.approx(bias, abs=0.005)
 
 
-def swamped(apart_s, **options):
+def swamped(apart_s):
     """The outcome of bursts that take about 20 s to serve, and the true saving."""
     rng = random.Random(0)
     arrivals = [Request(1 + at_s + rng.random(), 2000, 20) for at_s in range(0, 1400, apart_s) for _ in range(300)]
-    tuner, job, alone, _ = served(sorted(arrivals), Slo("ttft p99 < 80s", "ttft", 99, 80.0), **options)
+    tuner, job, alone, _ = served(sorted(arrivals), Slo("ttft p99 < 80s", "ttft", 99, 80.0))
     alone_j = alone.energy_j + (job.time_s - alone.time_s) * Physics().idle_w(CLOCKS_MHZ[-1])
     return tuner.outcome(), 100 * (1 - job.energy_j / alone_j)
 
@@ -250,16 +250,73 @@ def test_a_swamped_server_is_not_credited_with_busy_power_for_its_longer_backlog
 
 
 def test_no_saving_is_given_where_the_baseline_has_hardly_met_the_work():
-    outcome, true_pct = swamped(120, goal=Goal(require=["power_w < 900"]))
-    assert true_pct > 20 and outcome.energy_saving_pct is None and outcome.limit_kept
+    def entry(tokens_at_baseline):
+        account = SloAccount()
+        for second in range(600):
+            tokens = tokens_at_baseline if account.wants_baseline else 100
+            seen = Observation(second, second + 1, 130 + tokens, Setting(), counters=Activity(tokens), work=tokens)
+            account.add(seen, account.wants_baseline)
+        return account.entry(0.0, 130.0)
+
+    assert entry(tokens_at_baseline=0) is None and entry(tokens_at_baseline=100).saved_j.value == pytest.approx(
+        0, abs=1
+    )
 
 
-def clock_after(busy_pcts, late=0, waiting=0):
+def paged(change):
+    """The outcome, the true joules for each token and the clock at each second, with the page changed by `change`."""
+    arrivals = requests(120, 4)
+    tuner, job, clocks_mhz = tuner_for(server=True, slos=[TTFT]), ModelServer(arrivals, [TTFT]), {}
+
+    def decide(seen):
+        setting = tuner.observe(seen._replace(served=change(seen.end_s, seen.served))).setting
+        clocks_mhz[round(seen.end_s)] = setting.graphics_mhz
+        return setting
+
+    return tuner, job.run(decide).energy_j / sum(one.generated for one in arrivals), clocks_mhz
+
+
+NOTHING_NEW = Served((Latencies(0, 0, 0, 0.5),), 0, 0, waiting=0, running=0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda at_s, page: page if at_s < 40 else None,
+        lambda at_s, page: page if at_s < 40 else NOTHING_NEW,
+        lambda at_s, page: None if 40 < at_s < 80 else Served(NOTHING_NEW.latencies) if 80 < at_s < 81 else page,
+    ],
+    ids=["gone", "stale", "back after a restart"],
+)
+def test_an_objective_is_not_said_to_be_met_by_a_page_that_missed_much_of_the_work(change):
+    tuner, _, clocks_mhz = paged(change)
+    assert clocks_mhz[39] and not any(clocks_mhz[at_s] for at_s in range(45, 79))
+    assert tuner.outcome().limit_kept is None and "cannot be shown to have been met" in told(tuner, None)
+
+
+def test_the_energy_of_a_token_leaves_out_the_time_in_which_none_could_be_counted():
+    tuner, true_j, _ = paged(lambda at_s, page: page if at_s < 60 else None)
+    assert tuner.outcome().energy_per_token_j == pytest.approx(true_j, rel=0.3)
+
+
+def test_a_queue_that_a_low_clock_left_behind_is_not_blamed_on_the_baseline():
+    def notes(is_lowered_at_first):
+        policy = SloPolicy([TTFT])
+        for second in range(20):
+            page = Served((Latencies(10, 10, 10, 0.5),), 10, waiting=30 - second)
+            policy.add(Observation(second, second + 1, 300, Setting(), served=page), second or not is_lowered_at_first)
+        return " ".join(policy.notes())
+
+    assert "even at the baseline" in notes(is_lowered_at_first=False) and not notes(is_lowered_at_first=True)
+
+
+def clock_after(busy_pcts, late=0, waiting=0, last_requests=20):
     """A second of 20 requests for each busy share. Some of the first are late, and some wait after the last."""
     policy, ladder = SloPolicy([TTFT]), Ladder(Options(CLOCKS_MHZ))
     for second, busy_pct in enumerate(busy_pcts, 1):
         latencies = Latencies(20, late if second == 1 else 0, 0, 0.5)
-        page = Served((latencies,), 20, waiting=waiting if second == len(busy_pcts) else 0)
+        is_last = second == len(busy_pcts)
+        page = Served((latencies,), last_requests if is_last else 20, waiting=waiting * is_last)
         policy.add(Observation(second - 1, second, 300, Setting(), counters=Activity(busy_pct), served=page), False)
     return ladder.setting(policy.level(ladder)).graphics_mhz or CLOCKS_MHZ[-1]
 
@@ -270,6 +327,10 @@ def test_a_server_in_debt_to_its_objective_answers_a_queue_sooner():
 
 def test_a_queue_is_judged_by_how_fast_the_server_can_work_and_not_by_how_little_it_has_had_to():
     assert clock_after([60] * 61, waiting=12) < 800 < 950 < clock_after([100] * 61, waiting=12)
+
+
+def test_a_surge_sends_a_lightly_loaded_server_to_the_top_clock_before_its_queue_is_long():
+    assert clock_after([15] * 60, waiting=1) < 550 < 1950 < clock_after([15] * 60, waiting=1, last_requests=60)
 
 
 def test_only_a_server_that_is_lightly_loaded_even_in_its_bursts_goes_deeper_and_sooner():
