@@ -52,7 +52,7 @@ def _sentences(found: "Savings") -> list[str]:
     could = f"{_amount_text(total.could_save_kwh)} kWh{_worth_text(found, total.could_save_kwh)}"
     if total.watched_kwh:
         measured = f"Measured: the GPUs used {used}. They were idle for {_amount_text(total.idle_kwh)} kWh of that."
-        estimated = f"Estimated: {total.estimated} job{'s' * (total.estimated != 1)} saved {saved}."
+        estimated = f"Estimated: {total.estimated} lease{'s' * (total.estimated != 1)} saved {saved}."
     else:
         measured = f"Measured: {metered} lease{'s' * (metered != 1)} used {used}."
         estimated = f"Estimated: {total.estimated} of them saved {saved}."

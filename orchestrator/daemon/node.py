@@ -22,7 +22,7 @@ from orchestrator.store.spool import WATCHING
 from orchestrator.sweep.scheduling.supervisor import Supervisor
 from orchestrator.usage import notices
 from orchestrator.usage.ledger import NodeLedger
-from orchestrator.usage.records import CardReading, NodeJob, Usage
+from orchestrator.usage.records import CardReading, NodeJob, Share, Usage
 from orchestrator.usage.service import UsageService
 from orchestrator.usage.store import put_usage
 
@@ -53,8 +53,8 @@ class NodeTask:
         self._tasks: list[asyncio.Task[None]] = []
         self._storing = asyncio.Lock()
         self._closing = False
-        self._lease_names: dict[str, str] = {}
-        """By job. A job's last reading comes after its lease has ended."""
+        self._under_leases: dict[str, tuple[str, str]] = {}
+        """By job, the id and name that its lease gives it. A job's last reading comes after its lease has ended."""
 
     @property
     def problems(self) -> list[str]:
@@ -140,51 +140,55 @@ class NodeTask:
             self._claim.close()
             self._claim = None
 
+    def _as_entered(self, job: NodeJob) -> NodeJob:
+        job_id, name = self._under_leases.get(job.id, (job.id, job.name))
+        return job._replace(id=job_id, name=name)
+
     def _runs_under(self, loan: Loan, reading: CardReading, job: NodeJob) -> bool:
         """A job is seen to have gone only at the next look, when the card may already be another lease's."""
         granted_at, before = loan.record.granted_at, self.ledger.latest.get(reading.uuid)
         if not loan.granted or granted_at is None or reading.ended_at < granted_at:
             return False
-        is_new = before is None or all(share.job.id != job.id for share in before.shares)
+        entered_as = self._as_entered(job).id
+        is_new = before is None or all(share.job.id != entered_as for share in before.shares)
         is_welcome = loan.job in (None, job.id) or job.owner == loan.record.owner
         return is_welcome and (is_new or reading.ended_at - reading.time_s >= granted_at)
 
     def _under_lease(self, reading: CardReading) -> CardReading:
-        """A job under `exec` or `tune` goes by the name that it has there, so that its saving stands beside it."""
+        """All the steps under one `exec` or `tune` are one job of its name, so that its saving stands beside them."""
         for loan in self._supervisor.leases.loans.values():
             if loan.terms.kind in (LeaseKind.SWEEP, LeaseKind.AUTO) or reading.uuid not in loan.terms.gpus:
                 continue
             for job in (share.job for share in reading.shares):
                 if self._runs_under(loan, reading, job):
                     loan.job = loan.job or job.id
-                    self._lease_names[job.id] = loan.terms.name
+                    self._under_leases[job.id] = loan.job, loan.terms.name
                     # `tune` asks for its lease only once the job has worked for a moment.
                     process = loan.borrower.process
                     began_at = process.started_at if process else loan.record.created_at
                     self.ledger.rename(job, loan.terms.name, began_at - FIRST_READING_S)
-        shares = [
-            one._replace(job=one.job._replace(name=name), note="")
-            if (name := self._lease_names.get(one.job.id))
-            else one
-            for one in reading.shares
-        ]
-        return reading._replace(shares=shares)
+        shares: dict[NodeJob, Share] = {}
+        for job, fraction, note in reading.shares:
+            entered = self._as_entered(job)
+            fraction += shares[entered].fraction if entered in shares else 0.0
+            shares[entered] = Share(entered, fraction, "" if job.id in self._under_leases else note)
+        return reading._replace(shares=list(shares.values()), split=reading.split if len(shares) > 1 else None)
 
     def _take(self, report: NodeReport) -> None:
         for problem in set(report.problems) - set(self._watcher_problems):
             log.warning("%s", problem)
         self._watcher_problems = report.problems
         if self._holds.keeper.has_total:
-            tickets = self._queue.tickets.values()
+            tickets = [*self._queue.tickets.values(), *self._queue.spool.in_foreground()]
             self._holds.keeper.draws.swept = {uuid for one in tickets if one.state in ACTIVE for uuid in one.uuids}
         for reading in report.readings:
             power_w = None if reading.energy_j is None or not reading.time_s else reading.energy_j / reading.time_s
             self._holds.keeper.draws.add(reading.uuid, time.monotonic(), power_w, reading.limit_w)
             if self._claim:
                 self.ledger.enter(self._under_lease(reading))
-        if self._lease_names:
+        if self._under_leases:
             present = {share.job.id for _, share in self.ledger.jobs()}
-            self._lease_names = {job: name for job, name in self._lease_names.items() if job in present}
+            self._under_leases = {job: one for job, one in self._under_leases.items() if one[0] in present}
         for job, uid, lease in report.tuned:
             self.ledger.enter_tuning(job, lease)
             if lease.account.final:

@@ -20,7 +20,7 @@ from orchestrator.gpu.layers import AsFound, effective
 from orchestrator.gpu.lock_signs import SLOWING, is_off_lock, lock_seen
 from orchestrator.gpu.writes import Undo, differ, writes_for
 from orchestrator.hardware import GpuInfo
-from orchestrator.knobs import GRAPHICS_LOCK, LIMIT, LOCKS, MEMORY_LOCK, Value, control_named
+from orchestrator.knobs import GRAPHICS_LOCK, LIMIT, LOCKS, MEMORY_LOCK, POWER_LIMIT, Value, control_named
 from orchestrator.paths import write_durably
 from orchestrator.records import Json, Setting
 
@@ -35,6 +35,19 @@ class Wanted:
     source: str
     """The folder of the holds, since a machine may have several installations."""
     setting: Setting
+    even_w: float | None = None
+    """Under a total, the cap with the card's even share, which it gets back when it needs it."""
+
+    @property
+    def is_uneven(self) -> bool:
+        return self.even_w is not None and self.even_w != self.setting.power_limit_w
+
+    @property
+    def assured(self) -> Setting:
+        """With any watts that the card has lent to others."""
+        if self.even_w is None or self.even_w <= (self.setting.power_limit_w or math.inf):
+            return self.setting
+        return Setting.of(self.setting.to_json() | {POWER_LIMIT.name: self.even_w})
 
 
 @dataclass(frozen=True)
@@ -109,7 +122,7 @@ def write(uuid: str, standing: HeldSetting) -> None:
 def wanted(uuid: str) -> Wanted | None:
     """None leaves what stands as it is. The keeper of the holds writes a damaged record again."""
     try:
-        return _read(uuid, WANTED, lambda data: Wanted(data["source"], _setting_in(data)))
+        return _read(uuid, WANTED, lambda data: Wanted(data["source"], _setting_in(data), data.get("even_w")))
     except (OSError, journal.DamagedJournalError):
         return None
 
@@ -150,12 +163,15 @@ def beneath_hold(gpu: GpuInfo) -> GpuInfo:
 
 
 def with_hold(gpu: GpuInfo) -> GpuInfo:
-    """The card under the hold that is wanted now, even if the driver has lost it or has yet to be given it."""
+    """The card under the hold that is wanted now, even if the driver has lost it or has yet to be given it.
+
+    Watts that it has lent count as its own, since asking for them brings them back.
+    """
     stands, wish = read_quietly(gpu.uuid), wanted(gpu.uuid)
-    if wish is not None and wish.setting != stands.setting:
+    if wish is not None and wish.assured != stands.setting:
         gpu = beneath_hold(gpu)
         with contextlib.suppress(UnsupportedError):
-            stands = replace(stands, writes=writes_for(gpu, wish.setting, ranged=True))
+            stands = replace(stands, writes=writes_for(gpu, wish.assured, ranged=True))
     writes = stands.in_force(gpu)
     return replace(_described_with(gpu, writes), held={name: list(value) for name, value in writes.items()})
 

@@ -219,8 +219,8 @@ class HoldKeeper:
         need_w = self.draws.need_w(uuid, in_force_w, time.monotonic())
         return Card(min(low_w, high_w), high_w, in_force_w, need_w, uuid in self._troubles or not is_allowed)
 
-    def _layers(self, on_file: OnFile) -> dict[str, list[Setting]]:
-        """By UUID, the holds that are in force, with each total's next step."""
+    def _layers(self, on_file: OnFile) -> tuple[dict[str, list[Setting]], dict[str, list[Setting]]]:
+        """By UUID, the holds in force: with each total's next step, and for a total's cards also with even shares."""
         layers: dict[str, list[Setting]] = defaultdict(list)
         totals: dict[tuple[float, float], list[tuple[Hold, bool]]] = defaultdict(list)
         for name, hold in on_file.holds.items():
@@ -228,7 +228,7 @@ class HoldKeeper:
                 totals[hold.total_w, hold.created_at].append((hold, not self._allowed(name, hold).untouched))
             elif hold.is_due:
                 layers[hold.gpu_uuid].append(self._allowed(name, hold))
-        now_s, self.has_total = time.monotonic(), bool(totals)
+        now_s, self.has_total, even = time.monotonic(), bool(totals), dict[str, list[Setting]]()
         for (total_w, _), holds in sorted(totals.items()):
             cards = {
                 hold.gpu_uuid: self._sharer(hold, is_allowed, stacked(layers[hold.gpu_uuid]))
@@ -238,20 +238,21 @@ class HoldKeeper:
             if any(caps_w[uuid] < card.in_force_w and not card.is_stuck for uuid, card in cards.items()):
                 self._lowered_s = now_s
             for hold in (hold for hold, is_allowed in holds if is_allowed):
+                even.setdefault(hold.gpu_uuid, list(layers[hold.gpu_uuid])).append(hold.setting)
                 layers[hold.gpu_uuid].append(Setting(power_limit_w=float(caps_w[hold.gpu_uuid])))
         self._share_due_s = now_s + SHARE_PERIOD_S
-        return layers
+        return layers, even
 
     def _publish(self, on_file: OnFile) -> tuple[dict[str, Setting], dict[str, str]]:
         """Put on record what should stand on each GPU. Returns that, and why it cannot be for the others."""
         records = {uuid: standing.wanted(uuid) or standing.read_quietly(uuid) for uuid in standing.recorded_uuids()}
         uuids = {uuid for uuid, record in records.items() if record.source == self._source}
         uuids |= {hold.gpu_uuid for hold in on_file.holds.values()}
-        wanted, troubles, layers = {}, {}, self._layers(on_file)
+        wanted, troubles, (layers, even) = {}, {}, self._layers(on_file)
         for uuid in uuids - {*map(uuid_in, on_file.damaged)}:
             setting = stacked(layers[uuid])
             try:
-                standing.want(uuid, standing.Wanted(self._source, setting))
+                standing.want(uuid, standing.Wanted(self._source, setting, stacked(even.get(uuid, ())).power_limit_w))
                 wanted[uuid] = setting
             except (SweepctlError, OSError) as error:
                 troubles[uuid] = str(error)
@@ -393,8 +394,13 @@ class HoldKeeper:
                     self._check_right(caller, other)
                 holds[card.uuid], self._cards[card.uuid] = self._draft(asked_hold, card, caller, terms, now, told), card
             replaced = [earlier.holds[hold.file_name] for hold in holds.values() if hold.file_name in earlier.holds]
-            left_out = [hold for hold in earlier.with_totals(replaced).values() if hold.gpu_uuid not in holds]
-            self._make_stand([*holds.values(), *(replace(hold, expires_at=now) for hold in left_out)], earlier)
+            sharers = earlier.with_totals(hold for hold in replaced if not hold.over).values()
+            if left_out := next((hold for hold in sharers if hold.gpu_uuid not in holds), None):
+                raise InputError(
+                    f"--total: this would end the total of {left_out.total_w:g} W, and leave {left_out.gpu} with none. "
+                    "Name that GPU too, or first run `sweepctl release --total`."
+                )
+            self._make_stand(list(holds.values()), earlier)
         for uuid, hold in holds.items():
             if hold.is_due and not hold.total_w:
                 told += _surprises(hold, earlier.holds.get(hold.file_name), standing.with_hold(self._cards[uuid]))
@@ -417,8 +423,11 @@ class HoldKeeper:
             on_file = self._files.read()
             uuids = self._named(gpus, {*map(uuid_in, [*on_file.holds, *on_file.damaged])})
             ended = {name: hold for uuid in uuids for name, hold in on_file.of(uuid).items()}
+            other_windows = sorted({", ".join(hold.windows) for hold in ended.values() if hold.windows})
             if windows:
                 ended = {name: one for name, one in ended.items() if weekly_hours(one.windows) == weekly_hours(windows)}
+                if other_windows and not ended:
+                    raise InputError(f"--window: no hold has just these hours. There are: {'; '.join(other_windows)}.")
             if only_totals:
                 ended = {name: hold for name, hold in ended.items() if hold.total_w}
             ended |= on_file.with_totals(ended.values())

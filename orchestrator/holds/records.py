@@ -54,13 +54,14 @@ class Hold:
 
     @property
     def file_name(self) -> str:
-        """A GPU has one standing hold and any number of timed ones. For given hours it has one more, and one total."""
+        """A GPU has one standing hold, and for given hours one more and one total. It has any number of timed ones."""
+        name = self.gpu_uuid
         if self.windows or self.total_w:
             from orchestrator.spec.nights import weekly_hours
 
             hours = hashlib.sha256(repr(weekly_hours(self.windows)).encode()).hexdigest()[:8]
-            return f"{self.gpu_uuid}@{'total' if self.total_w else 'window'}-{hours}"
-        return self.gpu_uuid if self.expires_at is None else f"{self.gpu_uuid}@{self.created_at:.6f}"
+            name += f"@{'total' if self.total_w else 'window'}-{hours}"
+        return name if self.expires_at is None else f"{name}@{self.created_at:.6f}"
 
     def to_json(self) -> Json:
         return asdict(self) | {"setting": self.setting.to_json()}

@@ -28,6 +28,7 @@ OUTAGE_S = 60.0
 def _moment(text: str, days_after_a_date: int) -> float:
     if text in DAYS_AGO:
         text = (date.today() - timedelta(days=DAYS_AGO[text])).isoformat()
+    text = re.sub(r"(?<=[0-9]-)[0-9](?![0-9])", r"0\g<0>", text)  # as in 2026-3-1
     try:
         if month := re.fullmatch(r"([0-9]{4})-(0[1-9]|1[0-2])", text.strip()):
             year, months = divmod(12 * int(month[1]) + int(month[2]) - 1 + days_after_a_date, 12)

@@ -143,6 +143,14 @@ class Spool:
         """Where a foreground sweep tells other terminals what it is doing."""
         return self._home.private("live") / f"{sweep_id}.status"
 
+    def in_foreground(self) -> Iterator[Ticket]:
+        """The sweeps that some `run` is supervising."""
+        pattern = self.status_file("*")
+        for sweep_id in (path.stem for path in pattern.parent.glob(pattern.name)):
+            with contextlib.suppress(DamagedError):
+                if self.claimed(sweep_id) and (ticket := self.load(sweep_id)):
+                    yield ticket
+
     def status_from_outside(self, ticket: Ticket) -> Status:
         """How a sweep stands that this process does not supervise."""
         status = ticket.status()

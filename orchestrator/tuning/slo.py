@@ -266,12 +266,6 @@ class _Arrivals:
         return is_known and bool(served.waiting) and self._rate_hz > SURGE * self._peak_hz + SURGE_REQUESTS / SURGE_S
 
 
-def _is_stale(served: Served, seen: Observation) -> bool:
-    """Whether the card works while its page says that nothing has happened and nothing is there."""
-    news = (served.requests, served.tokens, served.waiting, *(new.total for new in served.latencies if new))
-    return not seen.is_idle and served.running == 0 and not any(news)
-
-
 class SloPolicy:
     def __init__(self, slos: Sequence[Slo]) -> None:
         self.account = SloAccount()
@@ -300,6 +294,11 @@ class SloPolicy:
             self._worked_s += seen.duration_s
             self._unread_s += seen.duration_s
 
+    def _is_stale(self, served: Served, seen: Observation) -> bool:
+        """Whether the card works, or long has, while its page says that nothing has happened and nothing is there."""
+        news = (served.requests, served.tokens, served.waiting, *(new.total for new in served.latencies if new))
+        return served.running == 0 and not any(news) and (not seen.is_idle or self._unread_s > SILENT_S)
+
     def _hear(self, served: Served) -> None:
         """A page that comes back counts the requests of its absence, unless its server has started again."""
         if not self.is_heard and not any(new and new.total for new in served.latencies):
@@ -308,7 +307,7 @@ class SloPolicy:
 
     def add(self, seen: Observation, at_baseline: bool) -> None:
         self._add_time(seen, at_baseline)
-        if (served := seen.served) is None or _is_stale(served, seen):
+        if (served := seen.served) is None or self._is_stale(served, seen):
             return
         if busy_s := seen.busy_share * seen.duration_s:
             self._load.add(seen.busy_share, busy_s)

@@ -7,7 +7,7 @@ import secrets
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 
 from orchestrator.leases.records import LeaseRecord, lease_note
 from orchestrator.spec.nights import wall_moment
@@ -112,10 +112,10 @@ class NodeLedger:
             self._tunings[lease.id] = job, lease
         for place, uuid in enumerate(uuids):
             row = self._new_row(f"{lease.id}-{place}", uuid, job, lease.granted_at)
-            row.ended_at, row.note = (
-                lease.ended_at,
-                f"tuned as {lease.id} for {duration_text(account.time_s)}: {figures}",
-            )
+            # A job shows the greatest of its rows' notes, which this makes the latest.
+            when = f"{datetime.fromtimestamp(lease.granted_at):%F %T}"
+            row.ended_at = lease.ended_at
+            row.note = f"tuned on {when} as {lease.id} for {duration_text(account.time_s)}: {figures}"
             if account.saved_j is not None and account.saved_ci_j is not None:
                 row.tunings = int(place == 0)
                 row.saved_j, row.saved_low_j, row.saved_high_j = (

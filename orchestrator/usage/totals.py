@@ -219,6 +219,8 @@ class Totals:
                 watched, details = rows.get(key, {}), self._leased_jobs[key] if by == "job" else {}
                 # A lease knows its job's name best, and the watcher all else.
                 told = {name: value for name, value in details.items() if name == "name" or not watched.get(name)}
+                if watched.get("note"):
+                    told["note"] = f"{details['note']}; also {watched['note']}"
                 figures = vars(total.plus(watched) if watched else total)
                 rows[key] = watched | dict(zip(names, key, strict=True)) | told | figures
             merged = pa.Table.from_pylist(list(rows.values()), table.schema)

@@ -75,7 +75,7 @@ def test_a_job_is_adopted_gives_way_and_leaves_an_account(machine):
     until(lambda: not notes(machine))
     assert machine.restored() and not machine.journals()
     row, (lease,) = by_job(machine)["train"], machine.client().call("leases", kind="auto")
-    assert re.match(rf"tuned as {lease['id']} for \w+: saving .* in that time", row["note"]) and lease["final"]
+    assert re.match(rf"tuned on .* as {lease['id']} for \w+: saving .* in that time", row["note"]) and lease["final"]
     assert KWH * row["saved_kwh"] == pytest.approx(lease["saved_j"]) and KWH * row["energy_kwh"] > lease["energy_j"]
     assert "The site tuned this job unasked" in machine.read("show", "train")
 
@@ -135,12 +135,14 @@ def test_leases_that_follow_each_other_on_a_watched_node_are_counted_once_under_
     until(lambda: by_job(machine))
     commands = {"first": ("exec", "--clock", 1500), "(no job)": ("exec", "--clock", 1500), "third": ("tune",)}
     for name, words in commands.items():
-        machine.cli(*words, "--gpus", 0, "--name", name, "--", "standin", "job", 0, 1, 7000)
+        steps = "standin job 0 1 7000" if name == "first" else "standin job 0 1 4000; standin job 0 1 3000; true"
+        machine.cli(*words, "--gpus", 0, "--name", name, "--", "sh", "-c", steps)
     until(lambda: not notes(machine))
     found = machine.json("savings", "--by", "job,name")
     assert sorted(row["name"] for row in found["by_name"]) == ["(no job)", "(no job)", "first", "third"]
     assert sum(row["energy_kwh"] for row in found["by_name"]) == pytest.approx(found["energy_kwh"], rel=0.01)
-    rows = {row["name"]: row for row in found["by_job"]}
+    rows = {row["name"]: row for row in found["by_job"] if row["job"] != "(no job)"}
+    assert len(found["by_job"]) == 4
     for lease in machine.client().call("leases"):
         row = rows[lease["name"]]
         whole_j = lease["energy_j"] * max(1.0, 7 / lease["time_s"])  # `tune` takes the GPU once the job is on it

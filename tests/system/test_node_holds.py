@@ -100,3 +100,27 @@ def test_a_window_is_corrected_and_released_however_it_is_spelt_and_slips_are_po
         "before its window opens"
         in machine.cli("hold", "--cap", 500, "--window", later, "--for", "1m", status=2).stderr
     )
+
+
+def test_a_timed_total_lies_over_the_standing_one_and_no_total_or_release_ends_another_by_mistake(machine):
+    machine.daemon()
+    machine.cli("hold", "--total", 1200)
+    assert "leave GPU 2" in machine.cli("hold", "--total", 600, "--gpus", "0,1", status=2).stderr
+    machine.cli("hold", "--total", 750, "--for", "3s")
+    assert caps_w(machine) == [250] * 3
+    until(lambda: caps_w(machine) == [400] * 3)
+    assert highest_sum_w(machine, after_calls=3) <= 1200
+    machine.cli("hold", "--cap", 500, "--window", "weekdays 17:00-19:00")
+    assert "weekdays 17:00-19:00" in machine.cli("release", "--window", "17:00-19:00", status=2).stderr
+
+
+def test_a_sweep_and_a_lease_get_back_the_watts_that_their_cards_have_lent(machine):
+    machine.daemon()
+    machine.cli("hold", "--total", 1100)
+    plain_job(machine, gpu=0)
+    until(lambda: caps_w(machine) == [700, 200, 200], what="the move")
+    machine.cli("run", machine.spec(["standin", "burn", "1", "0.4"], gpus=[1], sweep={"power_limit_w": [300]}))
+    assert sorted(row["enforced_limit_w"] for row in machine.json("export", "test", "--all")) == [300, 366]
+    machine.start("exec", "--gpus", 2, "--cap", "max", "--", "standin", "job", 2, 1, 600_000)
+    until(lambda: caps_w(machine)[2] == 366, what="the even share")
+    assert highest_sum_w(machine, after_calls=3) <= 1100

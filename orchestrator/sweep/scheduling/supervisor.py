@@ -44,6 +44,7 @@ LOOK_AROUND_S = 0.5
 """How often we look at what sends no event: tied processes, the configuration file and the database."""
 RETRY_S = 2.0
 HOLD_CHANGED = "a hold on its GPU has changed"
+UNEVEN_SHARE = "the daemon has yet to bring its GPU back to an even share of the total"
 log = logging.getLogger("sweepctl")
 log.addHandler(logging.NullHandler())  # only the daemon keeps a log
 
@@ -57,9 +58,12 @@ def waits_when_busy(ticket: Ticket) -> bool:
     return changes_settings or not ticket.foreground
 
 
+def _wanted_on(ticket: Ticket) -> list[standing.Wanted | None]:
+    return [] if ticket.simulate else list(map(standing.wanted, ticket.uuids))
+
+
 def _holds_on(ticket: Ticket) -> list[Setting]:
-    requests = () if ticket.simulate else map(standing.wanted, ticket.uuids)
-    return [wanted.setting if wanted else Setting() for wanted in requests]
+    return [wanted.setting if wanted else Setting() for wanted in _wanted_on(ticket)]
 
 
 class Supervisor:
@@ -297,6 +301,9 @@ class Supervisor:
             self.queue.change(ticket, State.QUEUED)
             for uuid in ticket.uuids:  # so that a sweep on several GPUs gets its turn
                 taken.setdefault(uuid, self._claim_of(ticket))
+        elif any(wanted and wanted.is_uneven for wanted in _wanted_on(ticket)):  # its baseline is about to move
+            self._wake_at(now + RETRY_S)
+            self.queue.change(ticket, State.WAITING, UNEVEN_SHARE)
         elif self._pass_gate(ticket):
             self._start(ticket, slot)
             taken |= dict.fromkeys(ticket.uuids, self._claim_of(ticket))

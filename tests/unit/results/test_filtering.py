@@ -65,3 +65,10 @@ def test_eight_cards_have_a_line_each_at_80_columns(names, nodes):
 
 def test_a_month_runs_from_its_first_day_to_the_end_of_its_last():
     assert (start_of("2026-12"), end_of("2026-12")) == (start_of("2026-12-01"), end_of("2026-12-31"))
+
+
+@pytest.mark.parametrize(
+    ("typed", "clean"), [("2027-1", "2027-01"), ("2027-1-4", "2027-01-04"), ("2027-1-4 18:00", "2027-01-04 18:00")]
+)
+def test_a_date_needs_no_leading_zeros(typed, clean):
+    assert (start_of(typed), end_of(typed)) == (start_of(clean), end_of(clean))

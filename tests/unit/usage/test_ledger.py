@@ -5,6 +5,8 @@ from collections import Counter
 
 import pytest
 
+from orchestrator.leases.records import Account, LeaseKind, LeaseRecord
+from orchestrator.records import State
 from orchestrator.usage.ledger import MOST_USERS, NodeLedger
 from orchestrator.usage.records import CardReading, NodeJob, Share
 
@@ -34,3 +36,12 @@ def test_a_burst_between_two_idle_readings_is_not_idle_energy(energy_j, idle_w, 
     ledger = NodeLedger("a")
     ledger.enter(CardReading("G0", 1.8e9, 2, energy_j, 0, idle_w=idle_w))
     assert ledger.to_store()[0].idle_j == pytest.approx(idle_j)
+
+
+def test_the_greatest_note_of_a_job_is_that_of_its_latest_tuning():
+    ledger = NodeLedger("a")
+    for lease_id, granted_at in (("lf", 1.8e9), ("l0", 1.8e9 + 60)):
+        lease = LeaseRecord(lease_id, "train", LeaseKind.AUTO, State.DONE, "ann", "a", "G0", granted_at)
+        lease.granted_at, lease.ended_at, lease.account = granted_at, granted_at + 30, Account(30, final=True)
+        ledger.enter_tuning(NodeJob("j1", "ann"), lease)
+    assert " as l0 " in max(row.note for row in ledger.to_store())
