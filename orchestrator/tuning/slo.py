@@ -315,7 +315,7 @@ class SloPolicy:
         steps, spare = [], max(0.0, 1 - (self._load.value or 1.0) / LIGHT_LOAD)
         for budget, new in zip(self._budgets, served.latencies, strict=False):
             if new is not None:
-                at_top = self._at_top_s >= budget.slo.threshold_s + seen.duration_s
+                at_top = self.is_heard and self._at_top_s >= budget.slo.threshold_s + seen.duration_s
                 budget.add(new, seen.duration_s, at_top)
                 steps.append(budget.step(new, seen.duration_s, at_top, self._depth, spare))
         queue_share = (served.waiting or 0.0) / max((self._served_hz.value or 0.0) * self._wait_s, SHORT_QUEUE)

@@ -1,7 +1,9 @@
 """What a tuning leaves: stored as the account of its lease, and read by its report, `exec --best` and the next job."""
 
-from collections import defaultdict
+import math
+from bisect import bisect_left
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -10,6 +12,10 @@ from orchestrator.errors import InputError
 from orchestrator.leases.records import LeaseRecord
 from orchestrator.records import Json, Setting
 from orchestrator.tuning.records import Span, TuningResult
+
+
+def _height(setting: Setting) -> tuple[float, float]:
+    return setting.graphics_mhz or math.inf, setting.power_limit_w or math.inf
 
 
 @dataclass(frozen=True)
@@ -37,11 +43,10 @@ class Tuning:
 
     @property
     def usual_setting(self) -> Setting:
-        """The one under which the job spent most of its time."""
-        times_s: defaultdict[Setting, float] = defaultdict(float)
-        for span in self.timeline:
-            times_s[span.setting] += span.end_s - span.start_s
-        return max(times_s, key=times_s.__getitem__, default=Setting())
+        """The median over its time. Tuned time is spread over many settings, so the commonest would be the baseline."""
+        spans = sorted(self.timeline, key=lambda span: _height(span.setting))
+        times_s = list(accumulate(span.end_s - span.start_s for span in spans))
+        return spans[bisect_left(times_s, times_s[-1] / 2)].setting if spans else Setting()
 
     def summary(self) -> Json:
         """The figures that every listing carries."""

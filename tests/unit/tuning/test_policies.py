@@ -173,6 +173,11 @@ def test_an_objective_is_met_through_a_burst_and_is_the_only_limit():
     assert "limit of" not in told(tuner, None) and "ttft p99 < 500ms was met" in told(tuner, None)
 
 
+def test_a_clock_that_wanders_is_not_said_to_have_been_mostly_at_the_baseline():
+    tuner, *_ = served(requests(60, 4), TTFT)
+    assert Tuning(tuner.outcome(), "", None, None, (), tuner.timeline()).usual_setting.graphics_mhz < 1500
+
+
 def test_the_tightest_of_several_objectives_decides():
     itl = Slo("itl p90 < 10ms", "itl", 90, 0.01)
     (_, _, _, loose_pct), (_, job, _, tight_pct) = (served(requests(300, 2), *slos) for slos in ([TTFT], [TTFT, itl]))
@@ -308,6 +313,12 @@ def test_a_queue_that_a_low_clock_left_behind_is_not_blamed_on_the_baseline():
         return " ".join(policy.notes())
 
     assert "even at the baseline" in notes(is_lowered_at_first=False) and not notes(is_lowered_at_first=True)
+
+
+def test_requests_that_were_late_while_the_page_was_silent_are_not_blamed_on_the_baseline():
+    late = iter([Served((Latencies(100, 50, 50, 0.5),), 100, waiting=0, running=0)])
+    tuner, *_ = paged(lambda at_s, page: page if at_s < 40 else NOTHING_NEW if at_s < 80 else next(late, page))
+    assert tuner.outcome().limit_kept is False and not any("even at" in note for note in tuner.outcome().notes)
 
 
 def clock_after(busy_pcts, late=0, waiting=0, last_requests=20):
