@@ -36,6 +36,7 @@ class Task:
         for program, script in PROGRAMS.items():
             (programs / program).write_text(f"#!/bin/sh\n{script}\n")
             (programs / program).chmod(0o755)
+        (machine.root / "train.py").touch()
         machine.env |= {"PATH": f"{programs}:{machine.env['PATH']}", "JOB_S": str(job_s), "PORT": self._port}
         for spec in blocks(self._page, "toml"):
             protocol = '[protocol]\nsettle = "0s"\nmin_measure = "0s"\nwarmup_runs = 0\n' if quickly else ""
