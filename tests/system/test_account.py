@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 from datetime import datetime
 
 import pytest
@@ -87,7 +88,8 @@ def test_a_lease_adds_its_saving_and_only_the_energy_that_no_watcher_counted(mon
     mine.account = LenderReadings(4 * HOUR_S, {"G0": 4 * KWH}, 9 * KWH, {}, 3 * KWH, "slurm-1").entered_in(account)
     put_lease(month.database, mine)
     key, total, job = savings(groupings=["job"]).totals.largest_first("job")[0]
-    assert key == ("slurm-1", "ann") and job["place"] == "Slurm job 1" and " as l1" in job["note"]
+    assert key == ("slurm-1", "ann") and job["place"] == "Slurm job 1"
+    assert re.fullmatch(r"run at baseline as l2; also tuned on [\d-]{10} [\d:]{8} as l1 for .*", job["note"])
     assert (total.energy_kwh, total.watched_kwh, total.saved_kwh) == pytest.approx((9, 8, 2))
 
 
@@ -103,7 +105,8 @@ def test_the_command_gives_a_table_csv_and_json(month, tmp_path):
     assert lines[1].startswith("slurm-1,ann,train.py,Slurm job 1,b,evenly,") and ",5,10,2.5,0.5,0.25,1," in lines[1]
     assert lines[3].startswith("j2,bob,'=serve,,a,evenly,,2026-12-01,1,2,0.5,,,,")
     assert [row["host"] for row in json.loads(told("--by", "host", "--json"))["by_host"]] == ["a", "b"]
-    assert "slurm-1: tuned on " in told("--by", "job") and "the GPUs used 10 kWh" in told()
+    assert re.search(r"slurm-1: tuned on [\d-]{10} [\d:]{8} as l1", told("--by", "job"))
+    assert "the GPUs used 10 kWh" in told()
     assert "one table" in told("--by", "gpu", "--by", "user", "--format", "csv", status=2)
     assert "--until: 'soon' is no time" in told("--until", "soon", status=2)
     assert "not after --since" in told("--since", "2026-12-02", "--until", "2026-11-01", status=2)

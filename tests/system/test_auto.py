@@ -75,7 +75,8 @@ def test_a_job_is_adopted_gives_way_and_leaves_an_account(machine):
     until(lambda: not notes(machine))
     assert machine.restored() and not machine.journals()
     row, (lease,) = by_job(machine)["train"], machine.client().call("leases", kind="auto")
-    assert re.match(rf"tuned on .* as {lease['id']} for \w+: saving .* in that time", row["note"]) and lease["final"]
+    assert re.match(rf"tuned on [\d-]+ [\d:]+ as {lease['id']} for \w+: saving .* in that time", row["note"])
+    assert lease["final"]
     assert KWH * row["saved_kwh"] == pytest.approx(lease["saved_j"]) and KWH * row["energy_kwh"] > lease["energy_j"]
     assert "The site tuned this job unasked" in machine.read("show", "train")
 

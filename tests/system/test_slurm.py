@@ -210,9 +210,10 @@ def test_a_plain_job_is_adopted_unless_its_comment_says_otherwise_and_is_told_it
     until_tuned = (
         "standin job 0 1 100000 & until standin show 0 | grep -q '\"lock_mhz\": [1-9]'; do sleep 0.2; done; kill $!"
     )
-    assert "It was tuned on 2" in with_comment(slurm, user, "plain", until_tuned)
+    tuned = r"It was tuned on [\d-]{10} [\d:]{8} as l"
+    assert re.search(tuned, with_comment(slurm, user, "plain", until_tuned))
     configure(machine, "watch", f'socket_group = "{NOBODY}"')
-    assert "It was tuned on 2" in with_comment(slurm, user, "sweepctl:tune", until_tuned)
+    assert re.search(tuned, with_comment(slurm, user, "sweepctl:tune", until_tuned))
     rows = machine.json("savings", "--by", "job", "--user", pwd.getpwuid(NOBODY).pw_name)["by_job"]
     assert sorted(row["place"] for row in rows) == [f"Slurm job {job}" for job in (1, 2, 3)] and machine.restored()
 

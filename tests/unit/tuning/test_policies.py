@@ -193,7 +193,7 @@ def test_an_objective_that_the_baseline_misses_leaves_the_gpu_there_and_is_said_
     tuner, _, _, saving_pct = served(requests(120, 4), Slo("ttft p99 < 50ms", "ttft", 99, 0.05))
     outcome = tuner.outcome()
     assert (outcome.limit_kept, outcome.tuned, round(saving_pct)) == (False, False, 0)
-    assert outcome.saved_j is None
+    assert outcome.saved_j is None and "energy saving" not in told(tuner, None)
     assert any("missed even at the baseline" in note for note in outcome.notes)
     assert any("over 40 ms counted as late" in note for note in outcome.notes)
 
