@@ -423,8 +423,8 @@ class HoldKeeper:
             on_file = self._files.read()
             uuids = self._named(gpus, {*map(uuid_in, [*on_file.holds, *on_file.damaged])})
             ended = {name: hold for uuid in uuids for name, hold in on_file.of(uuid).items()}
-            other_windows = sorted({", ".join(hold.windows) for hold in ended.values() if hold.windows})
             if windows:
+                other_windows = sorted({", ".join(hold.windows) for hold in ended.values() if hold.windows})
                 ended = {name: one for name, one in ended.items() if weekly_hours(one.windows) == weekly_hours(windows)}
                 if other_windows and not ended:
                     raise InputError(f"--window: no hold has just these hours. There are: {'; '.join(other_windows)}.")

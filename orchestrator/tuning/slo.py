@@ -312,7 +312,8 @@ class SloPolicy:
         if busy_s := seen.busy_share * seen.duration_s:
             self._load.add(seen.busy_share, busy_s)
             self._served_hz.add(None if served.requests is None else served.requests / busy_s, busy_s)
-        steps, spare = [], max(0.0, 1 - (self._load.value or 1.0) / LIGHT_LOAD)
+        load = self._load.value or 1.0
+        steps, spare = [], max(0.0, 1 - load / LIGHT_LOAD)
         for budget, new in zip(self._budgets, served.latencies, strict=False):
             if new is not None:
                 at_top = self.is_heard and self._at_top_s >= budget.slo.threshold_s + seen.duration_s
@@ -323,7 +324,7 @@ class SloPolicy:
             self._hear(served)
             step = min(*steps, 0.0) if queue_share > STANDING_QUEUE else min(steps)
             self._depth = min(max(self._depth + step, 0.0), DEEPEST + spare)
-        if self._arrivals.is_surging(served, seen.duration_s) and (self._load.value or 1.0) < SATURATED:
+        if self._arrivals.is_surging(served, seen.duration_s) and load < SATURATED:
             self._depth = 0.0
         if served.waiting:
             low, high = (share * min(one.patience for one in self._budgets) for share in QUEUE_SHARES)
