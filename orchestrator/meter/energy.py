@@ -234,8 +234,8 @@ class _Window:
         if energy_j <= 0:
             energy_j = self.curve.integral_j(self.start_s, self.end_s)
         if self.bracketed(True, self.quiet_s):
-            # A poll shows one snapshot of several, so each end falls anywhere between two polls.
-            aliasing_j = 0.5 * min(self.smear_s, 0.1) * self.height_w(energy_j)
+            # A poll shows one snapshot of several, so each end falls anywhere between two polls. The two add up.
+            aliasing_j = min(self.smear_s, 0.1) * self.height_w(energy_j)
             ends_j = math.hypot(self.burst_error_j(energy_j), aliasing_j)
         else:
             ends_j = self.blur_error_j()

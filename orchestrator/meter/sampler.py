@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from orchestrator.clock import Clock
 from orchestrator.gpu.device import Gpu
 from orchestrator.meter.energy import Energy, refresh_of, series_energy
-from orchestrator.meter.sensor import HUNT_STEP_S, Edge, Window, learn
+from orchestrator.meter.sensor import EDGE_SLACK_S, HUNT_STEP_S, Edge, Window, learn
 from orchestrator.meter.trace import CounterReading, Trace
 
 _EDGE_STALE_S = 60.0
@@ -109,10 +109,12 @@ class Sampler:
         last = self._hunted
         reading = self._hunted = self._read()
         self._hunt_due_s = self._clock.now() + HUNT_STEP_S / 3
-        if last and reading and reading.energy_j > last.energy_j:
+        if last and reading and reading.energy_j > last.energy_j and (known := self.trace.edge):
             low_s, high_s = last.t_s - last.error_s, reading.t_s + reading.error_s
-            if high_s - low_s < self.sensor.counter_period_s / 2:
-                self.trace.edge = Edge((low_s + high_s) / 2, (high_s - low_s) / 2)
+            found = Edge((low_s + high_s) / 2, (high_s - low_s) / 2)
+            doubt_s = known.error_s + (found.t_s - known.t_s) * self.sensor.period_error
+            if found.error_s < min(self.sensor.counter_period_s / 4, doubt_s + EDGE_SLACK_S):
+                self.trace.edge = found
                 self._hunt_due_s = math.inf
         if self._clock.now() > self._hunt_until_s:
             self._hunt_due_s = math.inf

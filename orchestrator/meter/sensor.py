@@ -4,7 +4,7 @@ import math
 import statistics
 from dataclasses import dataclass
 from enum import StrEnum, auto
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from orchestrator.clock import Clock
@@ -13,6 +13,8 @@ from orchestrator.gpu.device import Gpu, GpuState
 Window = tuple[float, float]
 """A start and an end, in seconds on the meter's clock."""
 HUNT_STEP_S = 0.003
+EDGE_SLACK_S = 0.005
+"""A busy machine blurs an edge by up to this much. More is a stall."""
 _EDGES_WANTED = 5
 _SHORTEST_WATCH_S = 0.2
 _ABSENT_AFTER_S = 0.35
@@ -23,6 +25,8 @@ _FADING_S = 0.06
 """An H100's reading falls to within 1% of its rest in this time."""
 _SHORTEST_LEVEL_S = 0.12
 _ROUND_WITHIN = 0.005
+_SURE_WITHIN_S = 0.005
+"""Firmware timers are whole hundredths of a second. A period that is known this well can be only one of those."""
 _TIMER_ERROR = 2e-5
 """An H100 holds its 100 ms to about one part in 100,000."""
 _CONTINUOUS_SHARE = 0.7
@@ -81,18 +85,33 @@ class Sensor:
         return self.tail_s(buffered) + self.level_s(buffered)
 
 
+def _sharp_stretches(edges: list[Edge]) -> list[list[Edge]]:
+    """The edges between stalls. A stall blurs one edge, and may hide any number of others."""
+    bluntest_s = 2 * statistics.median_low(edge.error_s for edge in edges) + EDGE_SLACK_S
+    return [list(some) for is_sharp, some in groupby(edges, lambda edge: edge.error_s <= bluntest_s) if is_sharp]
+
+
 def _period(edges: list[Edge]) -> tuple[float, float]:
     """The refresh period and its relative error. A late poll may have skipped an edge."""
-    intervals_s = [b.t_s - a.t_s for a, b in pairwise(edges)]
+    stretches = [some for some in _sharp_stretches(edges) if len(some) > 1] or [edges]
+    intervals_s = [b.t_s - a.t_s for some in stretches for a, b in pairwise(some)]
     span_s = sum(intervals_s)
-    period_s = span_s / max(1, round(span_s / statistics.median_low(intervals_s)))
+    usual_s = statistics.median_low(intervals_s)
+    period_s = span_s / sum(max(1, round(interval_s / usual_s)) for interval_s in intervals_s)
     # A refresh may show late, so the ends are in doubt by as much as the intervals scatter.
     scatter_s = max(abs(math.remainder(interval_s, period_s)) for interval_s in intervals_s)
-    error = (edges[0].error_s + edges[-1].error_s + scatter_s) / span_s
-    round_s = round(period_s, 2)  # firmware timers are round numbers
-    if abs(round_s - period_s) <= max(error, _ROUND_WITHIN) * period_s:
+    error = (sum(some[0].error_s + some[-1].error_s for some in stretches) + scatter_s) / span_s
+    round_s = round(period_s, 2)
+    if error * period_s < _SURE_WITHIN_S and abs(round_s - period_s) <= max(error, _ROUND_WITHIN) * period_s:
         return round_s, _TIMER_ERROR
     return period_s, error
+
+
+def _show_the_period(edges: list[Edge]) -> bool:
+    if len(edges) < _EDGES_WANTED:
+        return False
+    period_s, error = _period(edges)
+    return error * period_s < _SURE_WITHIN_S
 
 
 def _change_period_s(states: list[GpuState], highest_w: float) -> float | None:
@@ -116,6 +135,8 @@ def _watch(gpu: Gpu, clock: Clock) -> _Watched:
     states: list[GpuState] = []
     counter_reads = 0
     last_j = None
+    is_shown = False
+    polled_s, longest_poll_s = began_s, 0.0
     while True:
         before_s = clock.now()
         energy_j = gpu.energy_j()
@@ -125,16 +146,18 @@ def _watch(gpu: Gpu, clock: Clock) -> _Watched:
             if last_j is not None and energy_j > last_j:
                 edges.append(Edge((last_s + now_s) / 2, (now_s - last_s) / 2))
                 edges_j.append(energy_j)
+                is_shown = _show_the_period(edges)
             counter_reads += 1
             last_j = energy_j
             last_s = before_s
-        if len(edges) >= _EDGES_WANTED:
+        if is_shown:
             enough_s = _SHORTEST_WATCH_S
         elif edges:
             enough_s = _LONGEST_WATCH_S
         else:
             enough_s = _FROZEN_AFTER_S if counter_reads else _ABSENT_AFTER_S
-        if now_s - began_s > enough_s:
+        polled_s, longest_poll_s = now_s, max(longest_poll_s, now_s - polled_s)
+        if now_s - began_s - longest_poll_s > enough_s:  # a stall is no time spent watching
             return _Watched(edges, states, counter_reads, edges_j)
         clock.wait(HUNT_STEP_S - (now_s - before_s))
 
@@ -175,7 +198,7 @@ def _idle_w(states: list[GpuState], highest_w: float) -> float | None:
 
 
 def learn(gpu: Gpu, clock: Clock) -> tuple[Sensor, Edge | None, list[tuple[float, float]]]:
-    """Watch the card for about half a second. Returns its sensor, the last counter edge and the buffer so far."""
+    """Watch the card for about half a second. Returns its sensor, the last sharp counter edge and the buffer so far."""
     watched = _watch(gpu, clock)
     counter = _counter(watched)
     period_s, period_error = _period(watched.edges) if counter is Counter.STEPPED else (0.0, 0.0)
@@ -191,4 +214,4 @@ def learn(gpu: Gpu, clock: Clock) -> tuple[Sensor, Edge | None, list[tuple[float
         buffer_period_s=_buffer_period_s(buffered, power_period_s),
         idle_w=_idle_w(watched.states, highest_w),
     )
-    return sensor, watched.edges[-1] if counter is Counter.STEPPED else None, buffered
+    return sensor, _sharp_stretches(watched.edges)[-1][-1] if counter is Counter.STEPPED else None, buffered

@@ -12,6 +12,8 @@ from tests.support.standin import HANG, IGNORE, NO_PERMISSION, NOT_SUPPORTED, un
 from tests.support.standin.profiles import CLOCK_TABLE, PROFILES
 
 WORK = ["standin", "work", "0", "0.35"]
+REPEATS = 3
+"""A hiccup of the machine can double so short a run. It takes two others to outvote it."""
 LOCK, APPLICATION = "graphics_lock", "application_clocks"
 LOW = "clock_below_request"
 METERS_FLAGS = {"sampling_gap", "sensor_disagreement"}  # a starved sampler raises these on any card
@@ -43,7 +45,7 @@ CONFORMANCE = {
 def test_every_card_ends_a_sweep_with_an_answer_or_a_true_explanation_and_is_restored(machine, name):
     sweep, mechanism, expected = CONFORMANCE[name]
     machine.become(name)
-    spec = machine.spec(WORK, sweep=sweep, protocol={"when_busy": "measure"})
+    spec = machine.spec(WORK, sweep=sweep, repeats=REPEATS, protocol={"when_busy": "measure"})
     if mechanism is None:
         assert expected in machine.cli("run", spec, status=2).stderr
     else:
@@ -51,7 +53,8 @@ def test_every_card_ends_a_sweep_with_an_answer_or_a_true_explanation_and_is_res
         rows = [row for row in machine.json("export", "test") if not row["baseline"]]
         rows.sort(key=lambda row: row["achieved_mhz"])
         flags = [sorted(set(row["flags"].split(";")) - METERS_FLAGS - {""}) for row in rows]
-        assert [(r["graphics_mhz"], r["achieved_mhz"], f) for r, f in zip(rows, flags, strict=True)] == expected
+        seen = [(r["graphics_mhz"], r["achieved_mhz"], f) for r, f in zip(rows, flags, strict=True)]
+        assert seen == [run for run in expected for _ in range(REPEATS)]
         assert {row["mechanism"] for row in rows} == {mechanism}
         assert answer.get("beats_baseline") and answer["apply"], machine.read("logs", "test")
         warned = any("Persistence mode is off" in caveat for caveat in answer["notes"])

@@ -323,6 +323,69 @@ def test_a_refresh_that_is_seen_late_does_not_skew_the_period():
     assert Meter([gpu], gpu.clock).samplers[0].sensor.counter_period_s == 0.1
 
 
+def stall_once(gpu, at_s, stall_s):
+    """The machine stands still just before the first read of the counter after a time."""
+    read, clock = gpu.energy_j, gpu._clock
+
+    def late():
+        if clock.now() >= at_s:
+            gpu.energy_j = read
+            clock.wait(stall_s)
+        return read()
+
+    gpu.energy_j = late
+
+
+@pytest.mark.parametrize("stall_s", [0.04, 0.09, 0.16, 0.33, 3.0])
+@pytest.mark.parametrize(("model", "period_s"), [("h100", 0.1), ("v100", 0.02)])
+def test_a_stall_while_the_sensor_is_learned_spoils_no_later_window(model, period_s, stall_s):
+    for after_s in np.arange(0.005, 0.55, 0.031):
+        clock, gpu = simulated(model)
+        gpu.drain = list
+        stall_once(gpu, clock.now() + after_s, stall_s)
+        meter = Meter([gpu], clock)
+        gpu.__dict__.pop("energy_j")
+        assert meter.samplers[0].sensor.counter_period_s == period_s
+        energy, truth_j = simulated_burst(meter, gpu, 0.35)
+        assert energy.source == "counter_bracket"
+        assert abs(energy.energy_j - truth_j) <= energy.uncertainty_j < 0.05 * truth_j
+
+
+def test_a_stall_while_the_phase_is_learned_again_does_not_blur_it():
+    for after_s in np.arange(0, 0.12, 0.004):
+        clock, gpu = simulated()
+        meter = Meter([gpu], clock)
+        meter.sleep(61)
+        meter.mark()
+        stall_once(gpu, clock.now() + after_s, 0.04)
+        meter.sleep(0.3)
+        assert meter.samplers[0].trace.edge.error_s < 0.008
+
+
+@pytest.mark.parametrize("read_s", [0.004, 0.017, 0.025])
+def test_a_slow_driver_is_watched_until_its_period_is_sure(read_s):
+    for phase_s in np.arange(0, 0.1, 0.007):
+        clock, gpu = simulated()
+        clock.wait(phase_s)
+        chance = random.Random(phase_s)
+        gpu.energy_j = lambda c=clock, r=chance, read=gpu.energy_j: c.wait(r.uniform(0.5, 1.5) * read_s) or read()
+        assert Meter([gpu], clock).samplers[0].sensor.counter_period_s == 0.1
+
+
+@pytest.mark.parametrize("has_counter", [True, False])
+def test_polls_that_miss_most_of_a_refresh_are_within_their_uncertainty_and_no_disagreement(has_counter):
+    for length_s in (0.22, 0.29, 0.35, 0.41, 0.48):
+        for phase_s in np.arange(0, 0.1, 0.009):
+            clock, gpu = simulated()
+            gpu.drain = list
+            if not has_counter:
+                gpu.energy_j = lambda: None
+            meter = Meter([gpu], clock)
+            meter.sleep(0.5 + phase_s)
+            energy, truth_j = loaded(meter, gpu, length_s)
+            assert abs(energy.energy_j - truth_j) <= energy.uncertainty_j and not energy.disagreement
+
+
 def test_a_trace_of_hours_stays_bounded_and_keeps_its_integral(monkeypatch):
     monkeypatch.setattr(trace, "MOST_POWER_SAMPLES", 5000)
     long = trace.Trace()
