@@ -32,6 +32,10 @@ def undo_one(gpu: Gpu, name: str, value: Value | None) -> None:
         # A crash can come between journalling a write and learning that the card refuses it.
         if control.readable and (wanted is None or gpu.controls().values.get(name) != wanted):
             raise
+    except GpuError:
+        # A card that fails every write never left its value. A reset does more than the value shows.
+        if not control.readable or value is None or gpu.controls().values.get(name) != value:
+            raise
     # Drivers that deprecate a control can answer with success and do nothing.
     if control.readable and wanted is not None and differ(name, gpu.controls().values.get(name), wanted):
         raise GpuError(f"{gpu.info}: the {control.label} did not return to {control.text(wanted)}")

@@ -1,5 +1,6 @@
 """Custody and its journal, on a simulated card."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -120,6 +121,19 @@ def test_a_put_back_that_fails_keeps_the_journal(gpu, journal):
         custody.restore(retry_s=0)
     custody.release()
     assert journal.read().undo == {"power_limit": (650_000,)}
+
+
+@pytest.mark.parametrize(("setting", "is_known"), [(Setting(power_limit_w=400), True), (CLOCK, False)])
+def test_a_card_that_fails_every_write_is_restored_only_if_it_can_be_seen_not_to_have_changed(
+    gpu, journal, setting, is_known
+):
+    custody, gpu.error = Custody(gpu, journal, TOKEN), GpuError("unknown error")
+    with pytest.raises(GpuError, match="unknown error"):
+        custody.apply(setting)
+    with contextlib.nullcontext() if is_known else pytest.raises(RestoreError, match="NOT restored"):
+        custody.restore(retry_s=0)
+    custody.release()
+    assert gpu.controls() == custody.found and journal.path.exists() != is_known
 
 
 @pytest.mark.parametrize(("setting", "limit_mw"), [(CLOCK, 650_000), (Setting(), 680_000)])
