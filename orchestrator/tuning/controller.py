@@ -34,7 +34,7 @@ from orchestrator.tuning.records import (
     TuningResult,
 )
 from orchestrator.tuning.signals import LABELS, SignalVerdict, work_done
-from orchestrator.tuning.slo import SloPolicy
+from orchestrator.tuning.slo import MOST_UNREAD, SloPolicy
 from orchestrator.tuning.timeline import Timeline
 from orchestrator.tuning.traits import Mean
 from orchestrator.tuning.veto import Guards, Settling
@@ -65,20 +65,22 @@ class _Fixed(NamedTuple):
 
 
 class _Tokens:
-    """A server's tokens, and the energy of the times in which its page could not count them."""
+    """A server's tokens, and the energy of the work whose tokens its page never gave."""
 
     def __init__(self) -> None:
-        self._count = self._since_page_j = self._uncounted_j = 0.0
+        self._count = self._since_count_j = self._uncounted_j = 0.0
 
     def add(self, seen: Observation) -> None:
-        self._since_page_j += (seen.energy_j or 0.0) if self._count else 0.0
-        if seen.served:
+        self._since_count_j += (seen.energy_j or 0.0) if self._count and not seen.is_idle else 0.0
+        if seen.served and seen.served.tokens != 0:
             self._count += seen.served.tokens or 0.0
-            self._uncounted_j += self._since_page_j if seen.served.tokens is None else 0.0
-            self._since_page_j = 0.0
+            self._uncounted_j += self._since_count_j if seen.served.tokens is None else 0.0
+            self._since_count_j = 0.0
 
     def each_j(self, energy_j: float | None) -> float | None:
-        return (energy_j - self._uncounted_j - self._since_page_j) / self._count if energy_j and self._count else None
+        """None unless nearly all were counted. Time without a page is spent at the baseline, so it is not typical."""
+        is_whole = energy_j and self._count and self._uncounted_j + self._since_count_j <= MOST_UNREAD * energy_j
+        return energy_j / self._count if energy_j and is_whole else None
 
 
 class Tuner:
@@ -158,9 +160,10 @@ class Tuner:
     def _add_served(self, seen: Observation) -> None:
         self._tokens.add(seen)
         if self._slos:
-            at_baseline = seen.setting == self._ladder.baseline
+            at_baseline, was_heard = seen.setting == self._ladder.baseline, self._slos.is_heard
             self._slos.add(seen, at_baseline)
-            if not seen.parked and self._slos.is_heard:
+            # A page that comes back brings the tokens of a time whose energy the account lacks.
+            if not seen.parked and was_heard and self._slos.is_heard:
                 self._slos.account.add(seen, at_baseline)
 
     @property
@@ -282,10 +285,16 @@ class Tuner:
             return Decision(ladder.baseline, TunerState.IDLE, "comparing idle power with the baseline", IDLE)
         return Decision(ladder.setting(level), TunerState.PARKED, "the GPU is idle", IDLE)
 
+    def _unmet(self) -> str | None:
+        if unmet := self.requirements.unmet:
+            self._notes[f"The GPU was at the baseline whenever {unmet} was not known to hold."] = None
+        return unmet
+
     def _serve(self, slos: SloPolicy) -> Decision:
         """The objectives are the only limit."""
         ladder, number = self._ladder, self._detector.current
-        unmet = self.requirements.unmet
+        if (unmet := self._unmet()) and self._decision.state is TunerState.TUNED:
+            slos.back_off()
         if reason := slos.holds_back or (unmet and f"{unmet} is not known to hold"):
             return Decision(ladder.baseline, TunerState.BASELINE, reason, number)
         if not ladder.values:
@@ -305,8 +314,7 @@ class Tuner:
         if number is None:
             return Decision(baseline, TunerState.WATCHING, "learning the job at the baseline")
         learner = self._learner(number)
-        if unmet := self.requirements.unmet:
-            self._notes[f"The GPU was at the baseline whenever {unmet} was not known to hold."] = None
+        if unmet := self._unmet():
             learner.back_off()
             learner.rest_s = REST_S
             return Decision(

@@ -9,6 +9,9 @@ from orchestrator.tuning.traits import Mean
 
 JUDGED_OVER_S = 5.0
 """One observation's power and pace are too rough to hold a rule to."""
+BACK_OFF = 0.7
+RECOVERY_S = 3000.0
+"""A broken requirement limits the depth to BACK_OFF of what broke it. The limit then rises by 1/RECOVERY_S a second."""
 LOWERED = {
     "energy": (1, 0),
     "energy_per_unit_j": (1, 0),

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from orchestrator.meter.activity import Signal
 from orchestrator.tuning import ranks
+from orchestrator.tuning.goals import BACK_OFF, RECOVERY_S
 from orchestrator.tuning.kind import ALWAYS, Evidence
 from orchestrator.tuning.ladder import BASELINE, Ladder
 from orchestrator.tuning.ledger import (
@@ -40,9 +41,6 @@ SLICE_NOISE = 0.04
 ALARM = 4.0
 """A comparison this many deviations slower than expected cancels its hold."""
 MOST_CUT_SHORT = 4
-BACK_OFF = 0.7
-RECOVERY_S = 3000.0
-"""A broken requirement limits the depth to BACK_OFF of what broke it. The limit then rises by 1/RECOVERY_S a second."""
 BURSTIEST = 0.5
 """A cap binds on the draw while the card is busy, which is taken to be at most the mean over this."""
 LEAST_CHANGE = 0.08

@@ -127,7 +127,7 @@ class Delays:
     def add(self, seen: Observation) -> None:
         if (served := seen.served) is None or served.requests is None or served.running is None:
             return
-        self._present = served.running + (served.waiting or 0.0)
+        self._present = served.present
         self._latency_s += self._present * seen.duration_s
         self._felt_s += self._open_s * served.requests
         self._requests += served.requests

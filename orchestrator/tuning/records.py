@@ -132,6 +132,14 @@ class Served(NamedTuple):
     running: float | None = None
     """These two are numbers of requests, as they last stood."""
 
+    @property
+    def present(self) -> float:
+        return (self.waiting or 0.0) + (self.running or 0.0)
+
+    @property
+    def has_counted(self) -> bool:
+        return any((self.requests, self.tokens, self.prompt_tokens, *(new.total for new in self.latencies if new)))
+
     def then(self, later: "Served") -> "Served":
         def both(first: float | None, second: float | None) -> float | None:
             return second if first is None else first + (second or 0.0)

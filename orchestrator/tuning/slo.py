@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from orchestrator.tuning.goals import BACK_OFF, RECOVERY_S
 from orchestrator.tuning.ladder import BASELINE, Ladder
 from orchestrator.tuning.ledger import LedgerEntry, LedgerEstimate, student_widening
 from orchestrator.tuning.records import Latencies, Observation, Served, Slo, SloResult
@@ -66,6 +67,10 @@ SILENT_S = 3.0
 """With no page for this long, the GPU goes to the baseline."""
 MOST_UNREAD = 0.05
 """No objective is said to be met if the page told nothing of this share of the work, and of 2 × SILENT_S."""
+LULLS_KEPT = 20
+LULL_PATIENCE = 2.0
+"""Some servers count a request only at its end. A page has frozen once the card has worked this many times as long
+as it lately has between two changes of the page."""
 SURGE = 1.5
 SURGE_REQUESTS = 2
 SURGE_S = 1.5
@@ -254,16 +259,35 @@ class _Arrivals:
         """Times and rates that do not count towards the peak yet, or a surge would raise it as it grew."""
 
     def is_surging(self, served: Served, duration_s: float) -> bool:
-        present = (served.waiting or 0.0) + (served.running or 0.0)
-        came = (served.requests or 0.0) + present - self._present
+        came = (served.requests or 0.0) + served.present - self._present
         self._rate_hz = math.exp(-duration_s / SURGE_S) * self._rate_hz + came / SURGE_S
-        self._time_s, self._present = self._time_s + duration_s, present
+        self._time_s, self._present = self._time_s + duration_s, served.present
         self._peak_hz *= math.exp(-duration_s / PEAK_MEMORY_S)
         self._latest.append((self._time_s, self._rate_hz))
         while self._latest[0][0] < self._time_s - 2 * SURGE_S:
             self._peak_hz = max(self._peak_hz, self._latest.popleft()[1])
         is_known = self._time_s > 6 * SURGE_S
         return is_known and bool(served.waiting) and self._rate_hz > SURGE * self._peak_hz + SURGE_REQUESTS / SURGE_S
+
+
+class _Freshness:
+    """Whether a page that answers still follows its server."""
+
+    def __init__(self) -> None:
+        self.last = Served()
+        self._lull_s = 0.0
+        self._lulls_s = deque([0.0], maxlen=LULLS_KEPT)
+
+    def is_stale(self, served: Served, seen: Observation) -> bool:
+        last, self.last = self.last, served
+        if served.has_counted or (served.waiting, served.running) != (last.waiting, last.running):
+            self._lulls_s.append(self._lull_s)
+            self._lull_s = 0.0
+            return False
+        self._lull_s += 0.0 if seen.is_idle else seen.duration_s
+        if served.running == 0 and not served.waiting:  # it denies the work
+            return not seen.is_idle or self._lull_s > SILENT_S
+        return self._lull_s > LULL_PATIENCE * max(self._lulls_s) and (not seen.is_idle or self._lull_s > SILENT_S)
 
 
 class SloPolicy:
@@ -275,7 +299,8 @@ class SloPolicy:
         self._served_hz = Mean()
         self._load = Mean(LOAD_MEMORY_S)
         """The card's busy share. Like the rate of serving it is a mean over the busy time, so bursts decide it."""
-        self._arrivals = _Arrivals()
+        self._arrivals, self._freshness = _Arrivals(), _Freshness()
+        self._deepest_allowed = math.inf
         self._at_top_s = 0.0
         """Since the baseline ended any queue that a lower clock had left to it."""
         self._inherits_queue = False
@@ -290,28 +315,29 @@ class SloPolicy:
         self._at_top_s = 0.0 if self._inherits_queue else self._at_top_s + seen.duration_s
         self._boost *= math.exp(-seen.duration_s / BOOST_DECAY_S)
         self._silent_s += seen.duration_s
+        self._deepest_allowed += seen.duration_s / RECOVERY_S
         if not seen.is_idle and self._silent_s < math.inf:
             self._worked_s += seen.duration_s
             self._unread_s += seen.duration_s
 
-    def _is_stale(self, served: Served, seen: Observation) -> bool:
-        """Whether the card works, or long has, while its page says that nothing has happened and nothing is there."""
-        news = (served.requests, served.tokens, served.waiting, *(new.total for new in served.latencies if new))
-        return served.running == 0 and not any(news) and (not seen.is_idle or self._unread_s > SILENT_S)
-
-    def _hear(self, served: Served) -> None:
+    def _hear(self, served: Served, was_serving: bool) -> None:
         """A page that comes back counts the requests of its absence, unless its server has started again."""
-        if not self.is_heard and not any(new and new.total for new in served.latencies):
+        has_gone_on = (was_serving and served.requests is not None) or any(
+            new and new.total for new in served.latencies
+        )
+        if not self.is_heard and not has_gone_on:
             self._lost_s += self._unread_s
         self._silent_s = self._unread_s = 0.0
 
     def add(self, seen: Observation, at_baseline: bool) -> None:
         self._add_time(seen, at_baseline)
-        if (served := seen.served) is None or self._is_stale(served, seen):
+        was_serving = self._freshness.last.present > 0
+        if (served := seen.served) is None or self._freshness.is_stale(served, seen):
             return
         if busy_s := seen.busy_share * seen.duration_s:
             self._load.add(seen.busy_share, busy_s)
-            self._served_hz.add(None if served.requests is None else served.requests / busy_s, busy_s)
+            is_timed = served.requests is not None and self.is_heard
+            self._served_hz.add((served.requests or 0.0) / busy_s if is_timed else None, busy_s)
         load = self._load.value or 1.0
         steps, spare = [], max(0.0, 1 - load / LIGHT_LOAD)
         for budget, new in zip(self._budgets, served.latencies, strict=False):
@@ -321,14 +347,18 @@ class SloPolicy:
                 steps.append(budget.step(new, seen.duration_s, at_top, self._depth, spare))
         queue_share = (served.waiting or 0.0) / max((self._served_hz.value or 0.0) * self._wait_s, SHORT_QUEUE)
         if len(steps) == len(self._budgets):
-            self._hear(served)
+            self._hear(served, was_serving)
             step = min(*steps, 0.0) if queue_share > STANDING_QUEUE else min(steps)
-            self._depth = min(max(self._depth + step, 0.0), DEEPEST + spare)
+            self._depth = min(max(self._depth + step, 0.0), DEEPEST + spare, self._deepest_allowed)
         if self._arrivals.is_surging(served, seen.duration_s) and load < SATURATED:
             self._depth = 0.0
         if served.waiting:
             low, high = (share * min(one.patience for one in self._budgets) for share in QUEUE_SHARES)
             self._boost = min(max(self._boost, (queue_share - low) / (high - low)), 2.0)
+
+    def back_off(self) -> None:
+        """The clock in force broke a requirement."""
+        self._depth = self._deepest_allowed = BACK_OFF * self._depth
 
     @property
     def is_heard(self) -> bool:

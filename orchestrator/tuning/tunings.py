@@ -51,7 +51,7 @@ class StoredTuning:
         outcome = self.tuning.outcome
         if self.tuning.max_slowdown_pct is None:
             raise InputError(
-                f"The tuning {self.lease.name} followed its server's queue, so no one setting stands for it. "
+                f"The tuning {self.lease.name} had objectives as its only limit, and no one setting keeps those. "
                 "Run the server under `sweepctl tune` again."
             )
         if not outcome.comparisons:

@@ -31,9 +31,9 @@ LARGEST_PAGE = 8 << 20
 
 SECONDS_IN = {"seconds": 1.0, "s": 1.0, "milliseconds": 1e-3, "ms": 1e-3, "microseconds": 1e-6, "us": 1e-6, "ns": 1e-9}
 _RATE = re.compile(r"throughput|(^|_)(rate|qps|rps|tps)(_|$)|per_?s(ec(ond)?s?)?(_|$)|tokens_seconds$")
-_OBJECTIVE = re.compile(
-    r"\s*([A-Za-z_:][\w:]*)\s+p(\d{1,2}(?:\.\d{1,4})?)\s*<=?\s*(\S.*?[a-z])\s*", re.ASCII | re.IGNORECASE
-)
+_NAME, _PERCENTILE = r"([A-Za-z_:][\w:]*)", r"p(\d{1,3}(?:\.\d{1,4})?)"
+_OBJECTIVE = re.compile(rf"\s*{_NAME}\s+{_PERCENTILE}\s*(?:<=?|≤)\s*(\S.*?[a-z])\s*", re.ASCII | re.IGNORECASE)
+_PERCENTILE_FIRST = re.compile(rf"^\s*(p[\d.]+)\s+{_NAME}", re.ASCII | re.IGNORECASE)
 _TIME = re.compile(r"latency|duration|delay|wait(_|$)|time|ttft|itl|tpot|e2e")
 
 Totals = Mapping[str, float]
@@ -113,7 +113,11 @@ def slo_from(text: str) -> Slo:
     example = "Write it like 'ttft p99 < 500ms', in quotes and with a unit."
     if text.count("<") > 1:
         raise InputError(f"--slo: {text[:200]!r} has several objectives. Give --slo once for each.")
-    if (found := _OBJECTIVE.fullmatch(text[:500])) is None:
+    if "{" in text:
+        raise InputError(f"--slo: {text[:200]!r} has labels. An objective is on all of a page's requests: drop them.")
+    if ">" in text:
+        raise InputError(f"--slo: {text[:200]!r} has the wrong sign. An objective is a time to stay under. {example}")
+    if (found := _OBJECTIVE.fullmatch(_PERCENTILE_FIRST.sub(r"\2 \1", text[:500]))) is None:
         raise InputError(f"--slo: {text[:200]!r} is no objective. {example}")
     metric = found[1].lower() if found[1].lower() in LATENCIES else found[1].removesuffix("_bucket")
     check_latency_name("--slo", metric)
@@ -123,6 +127,8 @@ def slo_from(text: str) -> Slo:
         raise InputError(f"--slo: {error}.") from None
     if not (percentile > 0 and threshold_s > 0):
         raise InputError(f"--slo: no server can meet {text[:200]!r}. {example}")
+    if percentile >= 100:
+        raise InputError(f"--slo: p{found[2]} lets no request be late, so no lower clock can be tried. Take p99.9.")
     if percentile < 1:
         raise InputError(f"--slo: a percentile is in percent, so p{found[2]} would let nearly all be late. {example}")
     if threshold_s > LONGEST_THRESHOLD_S:
@@ -151,6 +157,8 @@ class PageReader(PaceSource):
         self._has_latency = False
         self._types: dict[str, str] = {}
         self._averaged: set[str] = set()
+        self._models: set[str] = set()
+        self._has_missed = False
         self._problems: dict[Slo, str] = {}
         self._know(UNKNOWN)
 
@@ -176,6 +184,8 @@ class PageReader(PaceSource):
                 if labels.get("tp_rank", "0") != "0" and "dp_rank" not in labels:  # it repeats the first rank's figures
                     continue
                 totals[_plain(name)] += value
+                if name.endswith("_bucket") and value and (model := labels.get("model_name") or labels.get("model")):
+                    self._models.add(model)
                 if part := labels.get("le") or labels.get("mode"):
                     totals[f"{_plain(name)}{{{part}}}"] += value
         return {name: total for name, total in totals.items() if math.isfinite(total)}
@@ -252,7 +262,7 @@ class PageReader(PaceSource):
         )
         self._averaged |= {name for name in self._metric_names if f"{_plain(name)}_count" in totals}
         work_name = next((name for name in self._work_names if _plain(name) in totals), None)
-        if work_name and (work := self._rise(totals, work_name)) is not None:
+        if work_name and not self._has_missed and (work := self._rise(totals, work_name)) is not None:
             self.label = f"the counter {work_name.partition('{')[0]}"
             self.count(work, t_s)
         else:
@@ -263,11 +273,13 @@ class PageReader(PaceSource):
         self._has_latency = self._has_latency or latency_s is not None
         levels = {name: level for name in self._metric_names if (level := self._level(totals, name)) is not None}
         self.tell(latency_s, levels, self._served(totals) if self._slos or self._engine is not UNKNOWN else None)
-        self._before = totals
+        self._before, self._has_missed = totals, False
 
     def miss(self) -> None:
-        """The next page still shows which requests were late meanwhile."""
-        self._before = {name: total for name, total in self._before.items() if "_bucket{" in name}
+        """The next page still shows which requests were late meanwhile, and the tokens. It shows no rate."""
+        lasting = set(map(_plain, self._engine.work)) if self._engine.work_is_tokens else set()
+        self._before = {name: total for name, total in self._before.items() if "_bucket{" in name or name in lasting}
+        self._has_missed = True
         self.lose_count()
 
     def notes(self) -> list[str]:
@@ -278,6 +290,11 @@ class PageReader(PaceSource):
         if not self.label and not self._slos:
             missing = f"has no counter {self._work_names[0]}" if self._work_names else "is of no server that is known"
             notes.append(f"The metrics page {missing}. Name the job's work with --work.")
+        if len(self._models) > 1:
+            notes.append(
+                f"--slo: the objectives are on the requests of {len(self._models)} models together, "
+                "so one with few requests may miss them."
+            )
         if self._latency_name and not self._has_latency:
             notes.append(f"--latency: {self._latency_problem(self._latency_name)}")
         return notes + [
@@ -304,6 +321,7 @@ class ScrapedWork(PageReader):
         super().__init__(work_name, latency_name, metric_names, slos)
         self._page = page
         self._failure = "it was never asked"
+        self._was_reached = False
         self._has_answered = False
         self._wanted: queue.SimpleQueue[float | None] = queue.SimpleQueue()
         start_thread("scrape", self._scrape)
@@ -325,9 +343,17 @@ class ScrapedWork(PageReader):
                 self.read(fetch(self._page), time.monotonic())
                 self._has_answered = True
             except (OSError, ValueError, IndexError, http.client.HTTPException) as error:
-                self._failure = str(error)[:200]
+                self._note_failure(error)
                 self.miss()
             took_s, due_s = time.monotonic() - began_s, time.monotonic() + PERIOD_S
+
+    def _note_failure(self, error: Exception) -> None:
+        """Every server refuses connections as it starts and ends, which says less than any other failure."""
+        if not isinstance(error, ConnectionError):
+            self._was_reached = True
+            self._failure = f"it took over {TIMEOUT_S:g} s" if isinstance(error, TimeoutError) else str(error)[:200]
+        elif not self._was_reached:
+            self._failure = str(error)[:200]
 
     def notes(self) -> list[str]:
         return super().notes() if self._has_answered else [f"--metrics: {self._page} was not read: {self._failure}."]

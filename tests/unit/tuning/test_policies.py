@@ -1,5 +1,6 @@
 """Uneven jobs, idle cards, servers with objectives, and the rest of the node."""
 
+import functools
 import json
 import random
 
@@ -289,19 +290,67 @@ NOTHING_NEW = Served((Latencies(0, 0, 0, 0.5),), 0, 0, waiting=0, running=0)
     [
         lambda at_s, page: page if at_s < 40 else None,
         lambda at_s, page: page if at_s < 40 else NOTHING_NEW,
+        lambda at_s, page: page if at_s < 40 else NOTHING_NEW._replace(running=3),
+        lambda at_s, page: page if at_s < 40 else NOTHING_NEW._replace(running=None),
         lambda at_s, page: None if 40 < at_s < 80 else Served(NOTHING_NEW.latencies) if 80 < at_s < 81 else page,
     ],
-    ids=["gone", "stale", "back after a restart"],
+    ids=["gone", "stale", "frozen with requests in flight", "frozen with no count of those", "back after a restart"],
 )
 def test_an_objective_is_not_said_to_be_met_by_a_page_that_missed_much_of_the_work(change):
     tuner, _, clocks_mhz = paged(change)
     assert clocks_mhz[39] and not any(clocks_mhz[at_s] for at_s in range(45, 79))
     assert tuner.outcome().limit_kept is None and "cannot be shown to have been met" in told(tuner, None)
+    assert tuner.outcome().energy_per_token_j is None
 
 
-def test_the_energy_of_a_token_leaves_out_the_time_in_which_none_could_be_counted():
-    tuner, true_j, _ = paged(lambda at_s, page: page if at_s < 60 else None)
-    assert tuner.outcome().energy_per_token_j == pytest.approx(true_j, rel=0.3)
+def counting_only_when(is_fresh):
+    """A page that shows all that has happened at those times, and at the others stands still."""
+    unshown = []
+
+    def change(at_s, page):
+        unshown.append(page)
+        if not is_fresh(at_s):
+            return NOTHING_NEW._replace(running=3)
+        whole = functools.reduce(Served.then, unshown)._replace(running=3, waiting=0)
+        unshown.clear()
+        return whole
+
+    return change
+
+
+def test_a_page_that_thaws_gives_the_true_energy_of_a_token():
+    tuner, true_j, clocks_mhz = paged(counting_only_when(lambda at_s: not 40 < at_s < 80))
+    assert not any(clocks_mhz[at_s] for at_s in range(45, 79)) and tuner.outcome().limit_kept is True
+    assert tuner.outcome().energy_per_token_j == pytest.approx(true_j, rel=0.01)
+
+
+def test_the_tokens_that_a_thawed_page_brings_are_no_saving():
+    arrivals, change = requests(600, 4), counting_only_when(lambda at_s: not 250 < at_s < 400)
+    tuner, job = tuner_for(server=True, slos=[TTFT]), ModelServer(arrivals, [TTFT])
+
+    def decide(seen):
+        page = change(seen.end_s, seen.served)
+        return tuner.observe(seen._replace(served=page, work=page.tokens)).setting
+
+    true_pct = 100 * (1 - job.run(decide).energy_j / ModelServer(arrivals).run(lambda seen: AS_FOUND).energy_j)
+    assert tuner.outcome().energy_saving_pct == pytest.approx(true_pct, abs=3)
+
+
+def test_a_server_that_counts_only_at_the_end_of_long_requests_is_still_tuned():
+    tuner, _, clocks_mhz = paged(counting_only_when(lambda at_s: at_s % 8 < 0.6))
+    assert sum(bool(clocks_mhz[at_s]) for at_s in range(60, 120)) > 40 and tuner.outcome().limit_kept is True
+
+
+def test_a_rule_that_a_low_clock_breaks_keeps_the_objectives_from_going_back_there():
+    tuner, met = tuner_for(server=True, slos=[TTFT], goal=Goal(require=["achieved_mhz > 1400"])), []
+
+    def decide(seen):
+        met.append(seen.achieved_mhz > 1400)
+        return tuner.observe(seen).setting
+
+    ModelServer(requests(300, 4), [TTFT]).run(decide)
+    assert sum(met) > 0.98 * len(met) and tuner.outcome().tuned
+    assert any("whenever achieved_mhz > 1400" in note for note in tuner.outcome().notes)
 
 
 def test_a_queue_that_a_low_clock_left_behind_is_not_blamed_on_the_baseline():

@@ -280,6 +280,7 @@ def test_a_time_is_taken_as_a_latency(name):
     ("text", "parts"),
     [
         ("ttft p99 < 500ms", ("ttft", 99, 0.5)),
+        ("p99 ttft ≤ 500 ms", ("ttft", 99, 0.5)),
         (" ITL  P99.9<=50 MS ", ("itl", 99.9, 0.05)),
         ("my:queue_time_seconds_bucket p50 < 1m30s", ("my:queue_time_seconds", 50, 90)),
     ],
@@ -301,6 +302,7 @@ def test_an_objective_is_read_as_people_type_it(text, parts):
         "tokens p9 < 1s",
         "ttft p99 < 500m",
         "ttft p0.99 < 1s",
+        'ttft{model="big"} p99 < 1s',
         "ttft p99 < 500ms, itl p95 < 50ms",
     ],
 )
@@ -331,7 +333,10 @@ def test_a_known_server_is_judged_by_the_last_bucket_within_the_threshold(engine
         counter.inc(5)
         reader.read(generate_latest(registry).decode(), t_s)
     served = reader.take().served
-    assert (reader.engine_name, reader.notes(), served.waiting) == (engine, [], 2)
+    assert (reader.engine_name, served.waiting) == (engine, 2)
+    assert reader.notes() == [
+        "--slo: the objectives are on the requests of 2 models together, so one with few requests may miss them."
+    ]
     assert served.latencies == (Latencies(total=4, late=2, near=3, edge_s=0.5),)
     assert served.tokens == (10 if tokens else None)
 
@@ -366,3 +371,12 @@ def test_requests_that_were_late_while_the_page_was_silent_still_count():
     server.latency.observe(3)
     reader.read(server.page(), 9.0)
     assert reader.take().served.latencies[0].late == 1
+
+
+def test_the_tokens_of_a_silence_are_counted_but_give_no_pace():
+    reader = PageReader(None, None)
+    reader.read("llamacpp:tokens_predicted_total 10\n", 0.0)
+    reader.miss()
+    reader.read("llamacpp:tokens_predicted_total 900\n", 30.0)
+    told = reader.take()
+    assert (told.served.tokens, told.work) == (890, None)
