@@ -86,6 +86,7 @@ class MeteredLease:
             self._lease = leasing.kept_lease(replace(terms, setting=choice.setting), gpus, self._hear)
             granted = self._lease.take()
             self._grant = granted.grant
+            self._note_moves()
             self._lease.keep()
             self.outcome.setting, self.outcome.lease, self.outcome.held_s = granted.setting, granted.grant.id, 0.0
         self._first = self._gpus.read(START_TIMEOUT_S)
@@ -99,10 +100,13 @@ class MeteredLease:
     def _hear(self, text: str) -> None:
         """News of the lease comes on its own thread. Reading at once keeps what follows out of the time in force."""
         self.look()
-        if self._lease and self._lease.latest and text in self._lease.latest.moves:
-            self._warn(text)
-        else:
-            self._tell(text)
+        self._note_moves()
+        self._tell(text)
+
+    def _note_moves(self) -> None:
+        """The first can be heard before the grant has been handed over."""
+        moves = self._lease.latest.moves if self._lease and self._lease.latest else []
+        self.outcome.warnings += [text for text in dict.fromkeys(moves) if text not in self.outcome.warnings]
 
     def _warn(self, text: str) -> None:
         self.outcome.warnings.append(text)

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 
@@ -34,10 +34,15 @@ def _identified(client: GpuProcess, ignore_patterns: Sequence[str]) -> JobProces
         return unseen(client.pid)
 
 
-def shares_of(jobs: Iterable[NodeJob], weights: Counter[NodeJob]) -> list[Share]:
-    jobs = list(dict.fromkeys(jobs))
-    total = sum(weights[job] for job in jobs)
-    return [Share(job, weights[job] / total if total else 1 / len(jobs)) for job in jobs]
+def shares_of(processes: Iterable[JobProcess], weights: Counter[NodeJob]) -> list[Share]:
+    lineages: dict[NodeJob, frozenset[int]] = defaultdict(frozenset)
+    for process in processes:
+        lineages[process.job] |= process.lineage
+    total = sum(weights[job] for job in lineages)
+    return [
+        Share(job, weights[job] / total if total else 1 / len(lineages), lineage=lineage)
+        for job, lineage in lineages.items()
+    ]
 
 
 class CardWatch:
@@ -94,12 +99,12 @@ class CardWatch:
     def _divided(self, processes: Sequence[JobProcess]) -> tuple[list[Share], Split | None]:
         jobs, weights = [process.job for process in processes], Counter[NodeJob]()
         if len(set(jobs)) < 2:
-            return shares_of(jobs, weights), None
+            return shares_of(processes, weights), None
         utilised = utilization_by_process(self.gpu)
         for client, (_, found) in self._known.items():
             if isinstance(found, JobProcess) and found.job in jobs:
                 weights[found.job] += utilised.get(client.pid, 0)
-        return shares_of(jobs, weights), Split.BY_UTILISATION if weights.total() else Split.EVENLY
+        return shares_of(processes, weights), Split.BY_UTILISATION if weights.total() else Split.EVENLY
 
     def read(self, processes: Sequence[JobProcess], is_last: bool = False) -> None:
         """Give the time since the reading before to these processes' jobs."""

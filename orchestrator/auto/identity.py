@@ -51,6 +51,8 @@ class JobProcess(NamedTuple):
     slurm_job: str | None = None
     objection: str | None = None
     """Why no card that it is on may be tuned."""
+    lineage: frozenset[int] = frozenset()
+    """Its own number and its ancestors'."""
 
     @property
     def tenant(self) -> tuple[int | None, str | None]:
@@ -158,7 +160,8 @@ def _examine(client: GpuProcess, process: psutil.Process) -> JobProcess:
     job = NodeJob(job_id, user_name(own.uid), root.program, place.label)
     names = [name for one in (own, root) for name in (one.name, one.program)]
     objection = _objection(client, members, ancestors)
-    return JobProcess(job, root_id, own.uid, place.container, names, place.slurm_job, objection)
+    lineage = frozenset(one.process.pid for one in (*members, *ancestors))
+    return JobProcess(job, root_id, own.uid, place.container, names, place.slurm_job, objection, lineage)
 
 
 def identify(client: GpuProcess, ignore_patterns: Sequence[str]) -> JobProcess | Resident:

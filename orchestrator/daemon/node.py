@@ -5,9 +5,10 @@ import contextlib
 import gc
 import json
 import logging
+import math
 import socket
 import time
-from typing import IO
+from typing import IO, NamedTuple
 
 from orchestrator.auto.messages import NodeOrder, NodeReport
 from orchestrator.children import Child
@@ -39,6 +40,14 @@ FIRST_READING_S = 3.0
 log = logging.getLogger("sweepctl")
 
 
+class _LeasedJob(NamedTuple):
+    """What a job under a lease is entered as."""
+
+    id: str
+    name: str
+    lease: str
+
+
 class NodeTask:
     def __init__(self, supervisor: Supervisor, holds: HoldsTask, simulate: str | None) -> None:
         self._supervisor, self._holds, self._simulate = supervisor, holds, simulate
@@ -53,8 +62,8 @@ class NodeTask:
         self._tasks: list[asyncio.Task[None]] = []
         self._storing = asyncio.Lock()
         self._closing = False
-        self._under_leases: dict[str, tuple[str, str]] = {}
-        """By job, the id and name that its lease gives it. A job's last reading comes after its lease has ended."""
+        self._under_leases: dict[str, _LeasedJob] = {}
+        """By the job's own id. A job's last reading comes after its lease has ended."""
 
     @property
     def problems(self) -> list[str]:
@@ -141,34 +150,37 @@ class NodeTask:
             self._claim = None
 
     def _as_entered(self, job: NodeJob) -> NodeJob:
-        job_id, name = self._under_leases.get(job.id, (job.id, job.name))
-        return job._replace(id=job_id, name=name)
+        entered = self._under_leases.get(job.id)
+        return job._replace(id=entered.id, name=entered.name) if entered else job
 
-    def _runs_under(self, loan: Loan, reading: CardReading, job: NodeJob) -> bool:
-        """A job is seen to have gone only at the next look, when the card may already be another lease's."""
-        granted_at, before = loan.record.granted_at, self.ledger.latest.get(reading.uuid)
-        if not loan.granted or granted_at is None or reading.ended_at < granted_at:
+    def _runs_under(self, loan: Loan, reading: CardReading, share: Share) -> bool:
+        """Other jobs of the same user may be on the card, and keep their own rows."""
+        terms, process, job = loan.terms, loan.borrower.process, share.job
+        if not loan.granted or reading.ended_at < (loan.record.granted_at or math.inf):
             return False
-        entered_as = self._as_entered(job).id
-        is_new = before is None or all(share.job.id != entered_as for share in before.shares)
-        is_welcome = loan.job in (None, job.id) or job.owner == loan.record.owner
-        return is_welcome and (is_new or reading.ended_at - reading.time_s >= granted_at)
+        if (terms.for_pid or (process and process.pid)) in share.lineage:
+            return True
+        if entered := self._under_leases.get(job.id):
+            return entered.lease == loan.record.id
+        # What Slurm or a container's runtime starts for the lease is known only by its coming afterwards.
+        before = self.ledger.latest.get(reading.uuid)
+        is_new = before is None or all(earlier.job.id != job.id for earlier in before.shares)
+        return is_new and bool(terms.attach or (terms.for_uid is not None and job.owner == loan.record.owner))
 
     def _under_lease(self, reading: CardReading) -> CardReading:
         """All the steps under one `exec` or `tune` are one job of its name, so that its saving stands beside them."""
         for loan in self._supervisor.leases.loans.values():
             if loan.terms.kind in (LeaseKind.SWEEP, LeaseKind.AUTO) or reading.uuid not in loan.terms.gpus:
                 continue
-            for job in (share.job for share in reading.shares):
-                if self._runs_under(loan, reading, job):
-                    loan.job = loan.job or job.id
-                    self._under_leases[job.id] = loan.job, loan.terms.name
-                    # `tune` asks for its lease only once the job has worked for a moment.
-                    process = loan.borrower.process
-                    began_at = process.started_at if process else loan.record.created_at
-                    self.ledger.rename(job, loan.terms.name, began_at - FIRST_READING_S)
+            for job in (share.job for share in reading.shares if self._runs_under(loan, reading, share)):
+                loan.job = loan.job or job.id
+                self._under_leases[job.id] = _LeasedJob(loan.job, loan.terms.name, loan.record.id)
+                # `tune` asks for its lease only once the job has worked for a moment.
+                process = loan.borrower.process
+                began_at = process.started_at if process else loan.record.created_at
+                self.ledger.rename(job, loan.terms.name, began_at - FIRST_READING_S)
         shares: dict[NodeJob, Share] = {}
-        for job, fraction, note in reading.shares:
+        for job, fraction, note, _ in reading.shares:
             entered = self._as_entered(job)
             fraction += shares[entered].fraction if entered in shares else 0.0
             shares[entered] = Share(entered, fraction, "" if job.id in self._under_leases else note)
@@ -188,7 +200,7 @@ class NodeTask:
                 self.ledger.enter(self._under_lease(reading))
         if self._under_leases:
             present = {share.job.id for _, share in self.ledger.jobs()}
-            self._under_leases = {job: one for job, one in self._under_leases.items() if one[0] in present}
+            self._under_leases = {job: one for job, one in self._under_leases.items() if one.id in present}
         for job, uid, lease in report.tuned:
             self.ledger.enter_tuning(job, lease)
             if lease.account.final:

@@ -43,11 +43,8 @@ class Wanted:
         return self.even_w is not None and self.even_w != self.setting.power_limit_w
 
     @property
-    def assured(self) -> Setting:
-        """With any watts that the card has lent to others."""
-        if self.even_w is None or self.even_w <= (self.setting.power_limit_w or math.inf):
-            return self.setting
-        return Setting.of(self.setting.to_json() | {POWER_LIMIT.name: self.even_w})
+    def is_lending(self) -> bool:
+        return self.even_w is not None and self.even_w > (self.setting.power_limit_w or math.inf)
 
 
 @dataclass(frozen=True)
@@ -162,18 +159,33 @@ def beneath_hold(gpu: GpuInfo) -> GpuInfo:
     return replace(_described_with(gpu, effective(gpu, AsFound(stands.undo, stands.outside), {}, {})), held={})
 
 
-def with_hold(gpu: GpuInfo) -> GpuInfo:
-    """The card under the hold that is wanted now, even if the driver has lost it or has yet to be given it.
-
-    Watts that it has lent count as its own, since asking for them brings them back.
-    """
-    stands, wish = read_quietly(gpu.uuid), wanted(gpu.uuid)
-    if wish is not None and wish.assured != stands.setting:
+def _under(gpu: GpuInfo, setting: Setting | None) -> GpuInfo:
+    """The card under holds that add up to this setting, or with None under those that stand."""
+    stands = read_quietly(gpu.uuid)
+    if setting is not None and setting != stands.setting:
         gpu = beneath_hold(gpu)
         with contextlib.suppress(UnsupportedError):
-            stands = replace(stands, writes=writes_for(gpu, wish.assured, ranged=True))
+            stands = replace(stands, writes=writes_for(gpu, setting, ranged=True))
     writes = stands.in_force(gpu)
     return replace(_described_with(gpu, writes), held={name: list(value) for name, value in writes.items()})
+
+
+def with_hold(gpu: GpuInfo) -> GpuInfo:
+    """The card under the hold that is wanted now, even if the driver has lost it or has yet to be given it."""
+    wish = wanted(gpu.uuid)
+    return _under(gpu, wish.setting if wish else None)
+
+
+def at_even_share(gpu: GpuInfo) -> GpuInfo:
+    """The card as a sweep will find it, since that waits until no watts of a total are lent or borrowed."""
+    wish = wanted(gpu.uuid)
+    return _under(gpu, wish.setting.with_value(POWER_LIMIT, wish.even_w)) if wish and wish.is_uneven else gpu
+
+
+def with_lent_watts(gpu: GpuInfo) -> GpuInfo:
+    """The card for judging what may be asked of it. Watts that it has lent come back once it needs them."""
+    wish = wanted(gpu.uuid)
+    return at_even_share(gpu) if wish and wish.is_lending else gpu
 
 
 def with_found_lock(gpu: Gpu) -> GpuInfo:

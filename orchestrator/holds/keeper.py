@@ -104,10 +104,22 @@ class HoldKeeper:
         wanted, now = standing.wanted(uuid), standing.read_quietly(uuid)
         return wanted is None or wanted.setting == now.setting
 
+    def _is_kept(self, hold: Hold) -> bool:
+        """While a total's watts move, what is wanted is not yet set, and yet no hold is passed."""
+        uuid = hold.gpu_uuid
+        wanted, now = standing.wanted(uuid), standing.read_quietly(uuid).setting
+        if wanted is None or wanted.setting == now:
+            return True
+        if wanted.even_w is None or wanted.setting != now.with_value(POWER_LIMIT, wanted.setting.power_limit_w):
+            return False
+        sharers = self._files.read().with_totals([hold]).values() if hold.total_w else [hold]
+        caps_w = [standing.read_quietly(one.gpu_uuid).setting.power_limit_w or math.inf for one in sharers]
+        return sum(caps_w) <= (hold.total_w or hold.setting.power_limit_w or math.inf)
+
     def _status(self, name: str, hold: Hold) -> HoldStatus:
         uuid = hold.gpu_uuid
-        trouble = self._troubles.get(uuid)
-        if uuid in self._in_use and not self._stands(uuid):
+        trouble, is_kept = self._troubles.get(uuid), not hold.over and self._is_kept(hold)
+        if uuid in self._in_use and not (is_kept or self._stands(uuid)):
             trouble = f"{Journal(uuid).holder() or 'another process'} has the GPU, and has not given way"
         if hold.over:
             return HoldStatus(hold, HoldState.ENDING, trouble)
@@ -118,7 +130,7 @@ class HoldKeeper:
         now = standing.read_quietly(uuid)
         if hold.total_w and now.setting.power_limit_w and not trouble:
             hold = replace(hold, setting=Setting(power_limit_w=now.setting.power_limit_w))
-        if trouble or now.source != self._source or not self._stands(uuid):
+        if trouble or now.source != self._source or not is_kept:
             return HoldStatus(hold, HoldState.UNSET, trouble)
         return HoldStatus(hold, HoldState.HELD)
 

@@ -21,6 +21,7 @@ from orchestrator.errors import (
 from orchestrator.gpu import allocation, rights
 from orchestrator.gpu.backend import backend_for
 from orchestrator.gpu.journal import still_changed
+from orchestrator.gpu.standing import with_lent_watts
 from orchestrator.hardware import GpuInfo
 from orchestrator.leases.borrower import KeptLease, Lease, Lender
 from orchestrator.leases.daemon_lender import DaemonLender
@@ -45,8 +46,9 @@ def check_writable(option: str, path: Path | None) -> None:
 
 
 def chosen_gpus(wanted: Sequence[int | str] | None) -> list[GpuInfo]:
-    """The wanted GPUs, or with None those that the caller can see."""
-    return allocation.usable(backend_for().survey(), None if wanted is None else list(wanted))
+    """The wanted GPUs, or with None those that the caller can see, as a setting is chosen for them."""
+    present = list(map(with_lent_watts, backend_for().survey()))
+    return allocation.usable(present, None if wanted is None else list(wanted))
 
 
 def are_restored(gpus: Sequence[GpuInfo]) -> bool:

@@ -12,7 +12,7 @@ import psutil
 
 from orchestrator.errors import DeniedError, InputError, LeaseEndedError
 from orchestrator.gpu.quarantine import Quarantine
-from orchestrator.gpu.standing import Baseline, with_hold
+from orchestrator.gpu.standing import Baseline, with_hold, with_lent_watts
 from orchestrator.hardware import GpuInfo
 from orchestrator.knobs import Value, every_knob
 from orchestrator.leases.events import Cause, Ended, Event, Granted, Notice, Waiting
@@ -42,7 +42,7 @@ from orchestrator.units import duration_text
 from orchestrator.users import user_name
 
 END_STATES = {Cause.RELEASED: State.DONE, Cause.EXPIRED: State.DONE, Cause.REVOKED: State.CANCELLED}
-"""Any other end is a failure."""
+"""Any other end is a failure, unless an adopted job's lease gives way as it should."""
 READINGS_LAG_S = 1.0
 log = logging.getLogger("sweepctl")
 
@@ -178,6 +178,7 @@ class Loan:
             self.holder.dismiss()
 
     def admitted(self, asked: Asked, gpus: list[GpuInfo]) -> Setting:
+        gpus = list(map(with_lent_watts, gpus))
         setting = one_setting(asked, gpus, mechanism=self.terms.mechanism)
         if self.terms.resumes and self.terms.kind != LeaseKind.SWEEP:  # a refusal would leave the card higher still
             setting = self._lending.site.config.policy.lowered(setting, gpus)
@@ -201,8 +202,9 @@ class Loan:
             return
         self._policy, setting = policy, self.record.setting
         try:
-            lowered = policy.lowered(setting, [with_hold(gpu) for gpu in self._gpus])
-            self._admit(setting if self.terms.kind == LeaseKind.SWEEP else lowered, self._gpus)
+            gpus = [with_lent_watts(with_hold(gpu)) for gpu in self._gpus]
+            lowered = policy.lowered(setting, gpus)
+            self._admit(setting if self.terms.kind == LeaseKind.SWEEP else lowered, gpus)
         except InputError as refusal:
             self.end(Cause.DENIED, f"Site policy has changed. {refusal}")
             return
@@ -322,7 +324,9 @@ class Loan:
         self.ending = ended
         if self.granted:
             record = self.record
-            record.state = END_STATES.get(ended.cause, State.FAILED) if ended.restored else State.FAILED
+            has_given_way = ended.cause == Cause.BUSY and self.terms.kind == LeaseKind.AUTO
+            state = State.DONE if has_given_way else END_STATES.get(ended.cause, State.FAILED)
+            record.state = state if ended.restored else State.FAILED
             record.reason, record.ended_at = ended.reason or None, time.time()
             log.info("%s has ended (%s). %s", self.label, ended.cause, ended.reason)
             self._lending.spool.enter(self._entry)

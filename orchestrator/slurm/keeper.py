@@ -12,6 +12,7 @@ from orchestrator.applying.choosing import Choice
 from orchestrator.applying.metered_lease import LOOK_S, MeteredLease
 from orchestrator.errors import InputError, SweepctlError
 from orchestrator.gpu import allocation, probe
+from orchestrator.gpu.standing import with_lent_watts
 from orchestrator.leases.records import LeaseKind, Terms, asked_for
 from orchestrator.paths import Home
 from orchestrator.records import LONGEST_NAME
@@ -37,7 +38,7 @@ def leave_the_jobs_cgroups(listing: Path = Path("/proc/self/cgroup"), root: Path
 
 def _lease_for(files: JobFiles) -> MeteredLease:
     asked, config = submitting.asked_in(os.environ["SLURM_JOB_COMMENT"]), load_config(Home.find().config)
-    gpus = allocation.allocated(probe.survey(config.driver_timeout_s))
+    gpus = allocation.allocated(list(map(with_lent_watts, probe.survey(config.driver_timeout_s))))
     if not gpus:
         raise InputError("It has no GPU on this node. Ask for one with --gres=gpu:1.")
     if "SLURM_SHARDS_ON_NODE" in os.environ or any(gpu.mig for gpu in gpus):

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from orchestrator.errors import DeniedError, InputError
-from orchestrator.gpu.standing import with_hold
+from orchestrator.gpu.standing import with_hold, with_lent_watts
 from orchestrator.hardware import GpuInfo
 from orchestrator.records import Origin
 from orchestrator.spec.policy import Config
@@ -27,7 +27,7 @@ def admit(demand: Demand, config: Config, simulated_only: bool = False) -> None:
     if real and simulated_only:
         raise DeniedError("This is for a real GPU, and the daemon runs with --simulate. Start it without, and resume.")
     if real or demand.through_daemon:
-        gpus = [with_hold(gpu) if real and not demand.is_hold else gpu for gpu in demand.gpus]
+        gpus = [with_lent_watts(with_hold(gpu)) if real and not demand.is_hold else gpu for gpu in demand.gpus]
         config.policy.check_values(gpus, demand.knob_values)
     if demand.through_daemon:
         config.policy.check_not_raised(demand.gpus, demand.knob_values)

@@ -17,6 +17,7 @@ from orchestrator.errors import DeniedError, InputError
 from orchestrator.gpu.device import select, select_each
 from orchestrator.gpu.probe import Survey
 from orchestrator.gpu.simulated import cards
+from orchestrator.gpu.standing import at_even_share
 from orchestrator.hardware import GpuInfo
 from orchestrator.processes import Identity
 from orchestrator.records import Origin, new_id
@@ -45,7 +46,7 @@ def canonical(simulate: str | None) -> str | None:
 
 def gpus_of(simulate: str | None, survey: Callable[[], list[GpuInfo]]) -> tuple[list[GpuInfo], Replay | None]:
     if simulate is None:
-        return survey(), None
+        return list(map(at_even_share, survey())), None
     if simulate in cards.CARDS:
         return cards.survey(simulate), None
     replay = Replay.open(simulate)

@@ -8,6 +8,7 @@ from typing import Annotated, Protocol, TypeVar
 from pydantic import Field, StrictBool, StrictInt
 
 from orchestrator.errors import DeniedError, InputError, UnavailableError
+from orchestrator.gpu.standing import at_even_share
 from orchestrator.hardware import GpuInfo
 from orchestrator.processes import Identity, ProcessId
 from orchestrator.records import Json, Labelled, State
@@ -173,7 +174,7 @@ class SweepsService:
         supervision = self._supervision
         extending.check_extendable(ticket, identity.uid)
         supervision.admit(ticket)  # before the driver is asked anything
-        present = [] if ticket.simulate else await supervision.survey(ticket.uuids)
+        present = [] if ticket.simulate else list(map(at_even_share, await supervision.survey(ticket.uuids)))
         recorded = await self._archive.ask(self._archive.store.sweep, ticket.id)
         ticket.take_labels(Labelled.of(recorded.name, recorded.provenance))
         wanted = extending.request_for(

@@ -75,7 +75,7 @@ class NodeLedger:
 
     def enter(self, reading: CardReading) -> None:
         self.latest[reading.uuid] = reading
-        for job, fraction, note in reading.shares or NOBODY:
+        for job, fraction, note, _ in reading.shares or NOBODY:
             row = self._row_for(reading, job)
             self.unstored[row.id] = row
             row.time_s += reading.time_s

@@ -36,6 +36,8 @@ class Share(NamedTuple):
     fraction: float = 1.0
     note: str = ""
     """Why it is not being tuned, where the site tunes jobs."""
+    lineage: frozenset[int] = frozenset()
+    """The numbers of its processes on the card, and of their ancestors."""
 
 
 class CardReading(NamedTuple):

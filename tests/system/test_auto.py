@@ -152,6 +152,21 @@ def test_leases_that_follow_each_other_on_a_watched_node_are_counted_once_under_
     assert "No job of that user or name" in machine.read("savings", "--name", "caf\udce9")
 
 
+def test_a_lease_leaves_its_owners_other_jobs_their_own_rows(machine):
+    configure(machine, "watch")
+    machine.daemon()
+    jobs = [plain_job(machine, "before", gpu=0)]
+    until(lambda: notes(machine))
+    lease = machine.start("exec", "--clock", 1800, "--name", "probe", "--", "standin", "job", 0, 1, 600_000)
+    until(lambda: "probe" in notes(machine))
+    jobs.append(plain_job(machine, "meanwhile", gpu=1))
+    until(lambda: len(notes(machine)) == 3)
+    for process in (*jobs, lease):
+        process.terminate()
+    until(lambda: not notes(machine))
+    assert {"before", "meanwhile", "probe"} <= by_job(machine).keys()
+
+
 def test_a_card_that_hangs_costs_no_other_figures(machine):
     configure(machine, "watch")
     daemon = machine.daemon()

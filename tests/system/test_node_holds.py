@@ -1,9 +1,12 @@
 """Holds in a window of hours, and a total that the node's cards share."""
 
+import json
 import time
+from unittest import mock
 
 import pytest
 
+from orchestrator.sweep.scheduling import supervisor
 from tests.support.auto import become_h100s, plain_job
 from tests.support.node import WE_MAY_HOLD, clock_time
 from tests.support.standin import UNKNOWN, until
@@ -124,3 +127,34 @@ def test_a_sweep_and_a_lease_get_back_the_watts_that_their_cards_have_lent(machi
     machine.start("exec", "--gpus", 2, "--cap", "max", "--", "standin", "job", 2, 1, 600_000)
     until(lambda: caps_w(machine)[2] == 366, what="the even share")
     assert highest_sum_w(machine, after_calls=3) <= 1100
+
+
+def test_a_card_that_has_lent_its_watts_is_shown_at_its_true_limit_and_no_saving_is_claimed_on_it(machine):
+    daemon = machine.daemon()
+    machine.cli("hold", "--total", 1050)
+    machine.cli("run", machine.spec(["standin", "job", "0", "1", "400"], repeats=3, sweep={"graphics_mhz": [1200]}))
+    plain_job(machine, gpu=0)
+    until(lambda: caps_w(machine) == [650, 200, 200], what="the move")
+    daemon.kill()
+    daemon.wait()
+    assert [gpu["power_limit_w"] for gpu in machine.json("gpus")] == [650, 200, 200]
+
+    def summary_of(*setting):
+        machine.cli("exec", "--gpus", 2, *setting, "--summary", "job.json", "--", "standin", "job", 2, 1, 1000)
+        return json.loads((machine.root / "job.json").read_text())
+
+    best = summary_of("--best", "test")
+    assert best["saved_j"] is None and any("no saving is claimed" in warning for warning in best["warnings"])
+    assert any("is now at 200 W" in warning for warning in summary_of("--cap", 315)["warnings"])
+    with mock.patch.object(supervisor, "EVENING_S", 0.0):
+        stuck = machine.cli("run", machine.spec(name="stuck", gpus=[1], sweep={"graphics_mhz": [1200]}), status=1)
+    assert "See that the daemon runs" in stuck.stderr and caps_w(machine) == [650, 200, 200]
+
+
+def test_a_total_is_in_force_while_its_watts_move_under_a_lease(machine):
+    machine.daemon()
+    machine.cli("hold", "--total", 1050)
+    machine.start("exec", "--gpus", 0, "--clock", 1965, "--", "standin", "job", 0, 1, 600_000)
+    states = set()
+    until(lambda: states.update(one["state"] for one in machine.json("hold")["holds"]) or caps_w(machine)[0] == 650)
+    assert states == {"held"}

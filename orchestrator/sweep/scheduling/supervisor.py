@@ -45,6 +45,12 @@ LOOK_AROUND_S = 0.5
 RETRY_S = 2.0
 HOLD_CHANGED = "a hold on its GPU has changed"
 UNEVEN_SHARE = "the daemon has yet to bring its GPU back to an even share of the total"
+EVENING_S = 30.0
+"""How long a sweep in the foreground waits for that. The daemon needs about ten seconds."""
+NEVER_EVEN = (
+    "Its GPU has not come back to its even share of the total. See that the daemon runs and that `sweepctl hold` "
+    "shows no fault, and resume."
+)
 log = logging.getLogger("sweepctl")
 log.addHandler(logging.NullHandler())  # only the daemon keeps a log
 
@@ -302,12 +308,19 @@ class Supervisor:
             for uuid in ticket.uuids:  # so that a sweep on several GPUs gets its turn
                 taken.setdefault(uuid, self._claim_of(ticket))
         elif any(wanted and wanted.is_uneven for wanted in _wanted_on(ticket)):  # its baseline is about to move
-            self._wake_at(now + RETRY_S)
-            self.queue.change(ticket, State.WAITING, UNEVEN_SHARE)
+            self._await_even_share(ticket, now)
         elif self._pass_gate(ticket):
             self._start(ticket, slot)
             taken |= dict.fromkeys(ticket.uuids, self._claim_of(ticket))
         return slot.until if isinstance(slot, Wait) else now
+
+    def _await_even_share(self, ticket: Ticket, now: float) -> None:
+        if ticket.reason != UNEVEN_SHARE:
+            self.queue.change(ticket, State.WAITING, UNEVEN_SHARE)
+            ticket.changed_at = now
+        if ticket.foreground and now - (ticket.changed_at or now) > EVENING_S:
+            self._settle(ticket, State.FAILED, NEVER_EVEN)
+        self._wake_at(now + RETRY_S)
 
     def note_baseline(self, ticket: Ticket) -> None:
         """Record what the sweep's GPUs are kept at now, which may not be what they were when it was submitted."""
