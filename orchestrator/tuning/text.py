@@ -108,7 +108,7 @@ def evidence_sentence(tuning: Tuning) -> str:
     if not outcome.comparisons:
         if tuning.max_slowdown_pct is None:
             return (
-                "No saving is claimed yet: that takes two minutes, with five returns to the baseline in typical work."
+                "No saving is claimed yet: that takes three minutes, with five returns to the baseline in typical work."
             )
         return "No setting was compared with the baseline, so no saving is claimed."
     comparisons = "1 comparison" if outcome.comparisons == 1 else f"{outcome.comparisons} comparisons"
