@@ -234,7 +234,7 @@ def _series(readings: GpuRows, layout: Layout, options: LogOptions, warnings: li
     if readings.t_s is not None and (order := timeline.sorting_order(readings.t_s)) is not None:
         readings = readings.take(order)
     series = PowerSeries(readings.gpu, readings.power_w)
-    if readings.t_s is not None and np.ptp(readings.t_s) > 1e-6:
+    if readings.t_s is not None and not timeline.is_too_coarse(readings.t_s):
         series.t_s, series.breaks = timeline.tidy(readings.t_s, warnings)
     else:
         warnings.append(NO_TIMES)

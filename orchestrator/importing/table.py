@@ -46,13 +46,36 @@ LARGEST_VALUE = 1e15
 PROSE_WORDS = 3
 _NOT_SET = ("default", "baseline", "stock", "auto", "unlimited", "unlocked", "uncapped")
 _MARKED_STOCK = re.compile(r"\((stock|default|baseline)\)", re.IGNORECASE)
-_SUMMARIES = ("total", "totals", "sum", "mean", "average")
-_FAILURES = ("failed", "fail", "failure", "error", "oom", "timeout", "crashed")
+_SUMMARIES = {"total", "totals", "sum", "mean", "average", "avg", "median", "stdev", "std", "sd", "stddev", "std dev"}
+_REPEAT_SUMMARIES = {*_SUMMARIES, "min", "max", "minimum", "maximum"}
+"""What sums up other rows where a repeat's number should stand. Elsewhere a setting may be called max."""
+_FAILURES = {"failed", "fail", "failure", "error", "oom", "timeout", "crashed", "killed"}
+_SUCCESSES = {"ok", "success", "succeeded", "successful", "pass", "passed", "done", "complete", "completed", "finished"}
+_ANSWERS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_EXIT_CODE = re.compile(r"(exit|return|ret)_?(code|status)|rc")
 
 
 def label_key(text: str) -> str:
     """The same for labels that differ only in how they were typed."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".")
+
+
+def _failures_in(path: Path, name: str, cells: Iterable[str]) -> set[str]:
+    """The values of a column of statuses that mark a failed run. The column's name says how to read a number."""
+    keys, words = {cell: label_key(cell) for cell in set(cells) if not is_missing(cell)}, column_name(name)[0]
+    values = set(keys.values())
+    if _EXIT_CODE.fullmatch(words):
+        failed = {value for value in values if quantity(value)[0] != 0} - _SUCCESSES
+    elif values & _SUCCESSES:
+        failed = values - _SUCCESSES
+    elif values <= _ANSWERS.keys() and (words in _SUCCESSES | _FAILURES or not values & {"0", "1"}):
+        failed = {value for value in values if _ANSWERS[value] == (words in _FAILURES)}
+    elif len(values - (failed := values & _FAILURES)) > 1:
+        raise InputError(
+            f"{path}: {name!r} holds {listed(sorted(values))}, and it is not clear which of them mark a failed run. "
+            "Write ok and failed, or name the column exit_code or success, or drop it with `--column status=`."
+        )
+    return {cell for cell, key in keys.items() if key in failed}
 
 
 def _costs_differ(cells: Sequence[str], places: Sequence[Hashable], costs: Sequence[float | None]) -> bool:
@@ -194,6 +217,13 @@ class _Reader:
         columns = [*filled, *roles.repeats, *(self._table.column("workload", i) for i in self._by)]
         return Imported("sweepctl export" if roles.exported else "table", columns, sweeps, self._warnings)
 
+    def _statuses(self) -> list[int]:
+        """The column with that role, or else any of exit codes. An export has verdicts for this."""
+        if status := self._roles.columns.get("status"):
+            return [status.index]
+        others = [] if self._roles.exported else self._roles.others
+        return [i for i in others if _EXIT_CODE.fullmatch(column_name(self._table.names[i])[0])]
+
     def _rows_of_runs(self, blocks: Iterable[str]) -> Rows:
         """All rows but remarks, totals and failures."""
         table, parts, left_out = self._table, list[Rows](), LeftOut()
@@ -207,13 +237,17 @@ class _Reader:
             raise InputError(f"{table.path} has rows with more cells than the header. Mend the header.")
         if not parts:
             raise InputError(f"{table.path} has a header and no rows.")
-        rows, status, kept = concatenated(parts), self._roles.columns.get("status"), []
+        rows, kept = concatenated(parts), []
+        texts = [column.to_pylist() for column in rows.cells.values()]
+        repeats = [i for i, name in enumerate(table.names) if _REPEAT.fullmatch(column_name(name)[0])]
+        repeats += [column.index for column in [self._roles.columns.get("repeat")] if column]
+        failures = {i: _failures_in(table.path, table.names[i], texts[i]) for i in self._statuses()}
         same: dict[tuple[str, ...], list[int]] = defaultdict(list)
-        for at, cells in enumerate(zip(*(column.to_pylist() for column in rows.cells.values()), strict=True)):
-            first = next(filter(None, cells))
-            if status and cells[status.index].lower() in _FAILURES:
+        for at, cells in enumerate(zip(*texts, strict=True)):
+            first = next(filter(None, cells)).lower().rstrip(":.")
+            if any(cells[i] in failed for i, failed in failures.items()):
                 left_out.add("their status says that they failed", [rows.lines[at]])
-            elif first.lower().rstrip(":") in _SUMMARIES:
+            elif first in _SUMMARIES or any(cells[i].lower().rstrip(":.") in _REPEAT_SUMMARIES for i in repeats):
                 left_out.add("they sum up other rows", [rows.lines[at]])
             elif not _is_remark(cells):
                 kept.append(at)

@@ -16,6 +16,7 @@ EXAMINED_SAMPLES = 4096
 MOST_JOINED_LOGS = 100
 HOUR_S = 3600
 REPEATED_HOUR_SLACK_S = 300
+MINUTE_S = 60.0
 GAP_STEPS = 10
 """A step this many times as long as those around it is a gap, unless it is shorter than SHORTEST_GAP_S."""
 SHORTEST_GAP_S = 2.0
@@ -50,7 +51,8 @@ def turns_by_time(t_s: np.ndarray) -> tuple[int, np.ndarray] | None:
         between_s = typical(steps_s[: len(steps_s) // count * count].reshape(-1, count).max(axis=1))
         within_s = min(between_s / 2, LONGEST_QUERY_S)
         sizes = _tick_sizes(head_s, within_s)
-        if len(sizes) > 1 and np.mean(sizes[:-1] == count) >= 0.85:
+        whole = sizes[:-1] if sizes[-1] <= count else sizes  # the last may have been cut short
+        if len(sizes) > 1 and np.mean(whole == count) >= 0.85:
             return count, _tick_sizes(t_s, within_s)
     return None
 
@@ -150,6 +152,7 @@ def tidy(t_s: np.ndarray, warnings: list[str]) -> tuple[np.ndarray, list[int]]:
     if moving is not None:
         for period_s in np.split(t_s, breaks):
             _spread(period_s)
+        t_s -= t_s[0]
     return t_s, breaks
 
 
@@ -166,9 +169,20 @@ def _gaps(steps_s: np.ndarray) -> np.ndarray:
     return long[steps_s[long] > GAP_STEPS * usual_s]
 
 
+def is_too_coarse(t_s: np.ndarray) -> bool:
+    """Whether the stamps span no whole tick, from which the time between rows could be told."""
+    if np.ptp(t_s) <= 1e-6:
+        return True
+    return bool(np.ptp(t_s) >= MINUTE_S and len(t_s) > 2 and ((t_s == t_s[0]) | (t_s == t_s[-1])).all())
+
+
 def _spread(t_s: np.ndarray) -> None:
-    """Space out, in place, samples that share one coarse stamp."""
+    """Space out, in place, samples that share one coarse stamp. The log may begin and end within a tick."""
     firsts = np.flatnonzero(np.diff(t_s, prepend=-np.inf))
     if 1 < len(firsts) < len(t_s):
-        end_s = t_s[-1] + typical(np.diff(t_s[firsts]) / np.diff(firsts)) * (len(t_s) - firsts[-1])
-        t_s[:] = np.interp(np.arange(len(t_s)), np.append(firsts, len(t_s)), np.append(t_s[firsts], end_s))
+        stamps_s = t_s[firsts]
+        steps_s = np.diff(stamps_s) / np.diff(firsts)
+        step_s = typical(steps_s[1:] if len(steps_s) > 1 else steps_s)
+        stamps_s[0] = max(stamps_s[0], stamps_s[1] - step_s * firsts[1])
+        end_s = t_s[-1] + step_s * (len(t_s) - firsts[-1])
+        t_s[:] = np.interp(np.arange(len(t_s)), np.append(firsts, len(t_s)), np.append(stamps_s, end_s))

@@ -259,6 +259,20 @@ def test_one_gpu_twice_a_second_is_not_two(tmp_path):
     assert energies(described(tmp_path, text)[0]) == {"0": 560}
 
 
+def stamped_to_the_minute(first_s, count):
+    return "timestamp,power\n" + "".join(f"09:{(first_s + n) // 60:02},300\n" for n in range(count))
+
+
+@pytest.mark.parametrize("first_s", [0, 30, 50, 59])
+def test_a_log_that_begins_within_a_coarse_stamp_keeps_its_length(tmp_path, first_s):
+    assert energies(described(tmp_path, stamped_to_the_minute(first_s, 151))[0]) == {"0": 150 * 300}
+
+
+def test_stamps_that_span_no_whole_minute_give_no_energy(tmp_path):
+    (gpu,), warning = described(tmp_path, stamped_to_the_minute(50, 60))
+    assert gpu["energy_j"] is None and "--period" in warning
+
+
 def test_each_dropped_row_has_its_true_cause(tmp_path):
     text = (
         "time, power.draw [W]\n"

@@ -192,6 +192,33 @@ def test_rows_that_are_no_runs_are_reported(table):
     ] * 3
 
 
+def runs_beside(table, name, cells):
+    """The clocks that are kept of three rows with these cells in one more column."""
+    rows = (f"{clock},{1400 / clock},{clock / 7},{cell}\n" for clock, cell in zip((1400, 900, 600), cells, strict=True))
+    return [run.graphics_mhz for run in table(f"clock,time_s,power_w,{name}\n{''.join(rows)}").sweeps[0].runs]
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("exit_code", ["0", "0", "137"]),
+        ("Return Code", ["0", "0.0", "-9"]),
+        ("status", ["OK", "ok", "segfault"]),
+        ("status", ["True", "TRUE", "False"]),
+        ("status", ["", "", "killed"]),
+        ("run", ["1", "1", "Mean"]),
+        ("trial", ["1", "1", "StDev"]),
+    ],
+)
+def test_a_failed_run_or_a_summary_is_known_as_people_mark_it(table, name, cells):
+    assert runs_beside(table, name, cells) == [1400, 900]
+
+
+def test_a_status_that_could_mean_either_is_refused(table):
+    with pytest.raises(InputError, match="not clear which of them mark a failed run"):
+        runs_beside(table, "status", ["0", "0", "1"])
+
+
 def test_an_export_keeps_its_parameters_and_active_values(table):
     text = (
         "sweep,gpu_uuid,graphics_mhz,memory_mhz,power_limit_w,model,repeat,time_s,energy_j,verdict,rate,active_time_s,active_energy_j\n"
