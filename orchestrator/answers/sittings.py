@@ -20,11 +20,11 @@ from orchestrator.answers.quantities import (
     number,
     quantities_of,
 )
-from orchestrator.answers.summary import Summary, baselines
+from orchestrator.answers.summary import Summary, baselines, metric_names
 from orchestrator.records import Json, Run, params_key
 
 NEGLIGIBLE_PCT = 1.0
-LEVELLED = (*COSTS, POWER, *WHOLE, *ACTIVE)
+LEVELLED = (*COSTS, POWER, *WHOLE, *ACTIVE, "time_s", "energy_j", "power_w")
 SAME_LIMIT_WITHIN = 0.02
 
 
@@ -42,6 +42,7 @@ class Shift:
     sitting: int
     energy: Estimate
     time: Estimate
+    under_another_limit: bool = False
 
     @property
     def significant(self) -> bool:
@@ -55,6 +56,8 @@ class Shift:
         change = (
             f"Extension {self.sitting} found the baseline's energy changed by {self.energy} and its time by {self.time}"
         )
+        if self.under_another_limit:
+            return f"{change}. The card's power limit has changed, so all runs are set against the newest baseline."
         if self.significant:
             return f"{change}. The sittings differ, so each run is set against the baseline of its own sitting."
         if self.energy.interval_pct is None and self.time.interval_pct is None:
@@ -105,7 +108,10 @@ def shifts(runs: Iterable[Run]) -> list[Shift]:
     usable = [run for run in runs if run.baseline and run.usable]
     sittings = sorted({run.sitting for run in usable} - {0})
     measured = [(run, quantities_of(run)) for run in usable] if sittings else []
-    found = [Shift(n, _change(measured, n, ENERGY), _change(measured, n, TIME)) for n in sittings]
+    old = _under_other_limits(usable) if sittings else set()
+    found = [
+        Shift(n, _change(measured, n, ENERGY), _change(measured, n, TIME), bool(old & {n - 1, n})) for n in sittings
+    ]
     return [shift for shift in found if shift.energy.pct is not None or shift.time.pct is not None]
 
 
@@ -116,13 +122,19 @@ def _levelling_variance(summary: Summary, baseline: Summary) -> float:
     return max(0.0, within - 1 / baseline.count)
 
 
+def _under_other_limits(baseline_runs: Iterable[Run]) -> set[int]:
+    """The sittings whose baselines had another power limit than the latest's."""
+    limits_w: dict[int, list[float]] = defaultdict(list)
+    for run in baseline_runs:
+        if run.enforced_limit_w:
+            limits_w[run.sitting].append(run.enforced_limit_w)
+    usual_w = {sitting: statistics.median(some) for sitting, some in limits_w.items()}
+    return {n for n in usual_w if not math.isclose(usual_w[n], usual_w[max(usual_w)], rel_tol=SAME_LIMIT_WITHIN)}
+
+
 def _with_todays_baseline(summaries: list[Summary]) -> list[Summary]:
     """A baseline under another power limit was another setting. It says nothing of a shift, nor of the card now."""
-    limits_w: dict[int, list[float]] = defaultdict(list)
-    for run in (run for summary in summaries if summary.baseline for run in summary.runs if run.enforced_limit_w):
-        limits_w[run.sitting].append(run.enforced_limit_w or 0)
-    usual_w = {sitting: statistics.median(some) for sitting, some in limits_w.items()}
-    old = {n for n in usual_w if not math.isclose(usual_w[n], usual_w[max(usual_w)], rel_tol=SAME_LIMIT_WITHIN)}
+    old = _under_other_limits(run for summary in summaries if summary.baseline for run in summary.runs)
     recent = (one.only(lambda run: run.sitting not in old) if one.baseline else one for one in summaries)
     return [new if new.runs else one for new, one in zip(recent, summaries, strict=True)]
 
@@ -132,12 +144,14 @@ def levelled(summaries: list[Summary], objective: str) -> list[Summary]:
     summaries = _with_todays_baseline(summaries)
     references = baselines(summaries)
     measured = [pair for one in references.values() for pair in zip(one.runs, one.each, strict=True)]
+    names = {*LEVELLED, objective, *metric_names(list(references.values()))}
     any_moved = False
     for sitting in sorted({run.sitting for run, _ in measured} - {0}):
-        changes_pct = {name: _change(measured, sitting, name).pct or 0.0 for name in {*LEVELLED, objective}}
-        if all(abs(changes_pct[name]) <= NEGLIGIBLE_PCT for name in (ENERGY, TIME, ACTIVE_TIME, objective)):
-            continue
-        any_moved = True
+        changes = {name: _change(measured, sitting, name) for name in names}
+        moved = any(abs(changes[name].pct or 0.0) > NEGLIGIBLE_PCT for name in (ENERGY, TIME, ACTIVE_TIME, objective))
+        any_moved = any_moved or moved
+        # A limit may be on any metric, and one may have moved by itself.
+        changes_pct = {name: change.pct or 0.0 for name, change in changes.items() if moved or _is_clear(change)}
         earlier = (seen for s in summaries for run, seen in zip(s.runs, s.each, strict=True) if run.sitting < sitting)
         for seen in earlier:
             seen |= {name: old * (1 + pct / 100) for name, pct in changes_pct.items() if (old := number(seen, name))}

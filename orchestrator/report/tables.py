@@ -72,7 +72,9 @@ class Table(NamedTuple):
 def _with_spread(mean: float | None, spread: float | None) -> str | None:
     if mean is None:
         return None
-    return f"{number_text(mean)} ±{spread:.2g}" if spread and spread > ROUNDING_NOISE * abs(mean) else number_text(mean)
+    if not spread or spread <= ROUNDING_NOISE * abs(mean):
+        return number_text(mean)
+    return f"{number_text(mean)} ±{float(f'{spread:.2g}'):,g}"
 
 
 def _milliseconds(time_s: float | None) -> float | None:

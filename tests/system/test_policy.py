@@ -59,6 +59,13 @@ def test_a_limit_that_the_administrator_has_lowered_on_the_card_is_not_raised_by
     assert machine.calls() == calls
 
 
+def test_an_extension_in_the_foreground_warns_before_it_raises_a_limit_that_has_been_lowered(machine):
+    machine.cli("run", machine.spec(sweep={"power_limit_w": [500]}))
+    machine.set(limit_mw=300_000)
+    assert "500 W is above the 300 W" in machine.cli("extend", "test", "--repeats", "+1", "--accept-changes").stderr
+    assert machine.controls()["limit_mw"] == 300_000
+
+
 def test_a_simulating_daemon_calls_no_setter_for_a_real_sweep_that_it_finds(machine):
     daemon, paused = paused_sweep(machine)
     queued = machine.submit(machine.spec(name="queued", sweep=BOTH, schedule={"cron": "0 3 29 2 *"}))

@@ -6,6 +6,7 @@ import functools
 import signal
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from orchestrator import boot, processes
@@ -158,14 +159,16 @@ def _only_runner(home: Home, sweep_id: str) -> Iterator[None]:
         yield
 
 
-def _check_against_card(order: RunnerOrder, plan: Plan, measurer: Measurer) -> None:
+def _check_against_card(order: RunnerOrder, plan: Plan, measurer: Measurer, channel: Channel) -> None:
     """The gate knows the limit that the card had at submission. The administrator may have lowered it since."""
+    gpus = [sampler.gpu.info for sampler in measurer.meter.samplers]
     try:
-        order.config.policy.check_not_raised(
-            [sampler.gpu.info for sampler in measurer.meter.samplers], knob_values(plan.settings)
-        )
+        if order.through_daemon:
+            order.config.policy.check_not_raised(gpus, knob_values(plan.settings))
     except DeniedError as refusal:
         raise Interrupted(RunnerOutcome.REFUSED, str(refusal)) from None
+    if not plan.raised_limit and (raised := replace(plan, gpus=gpus).raised_limit):
+        channel.caution(f"{raised}, which has been lowered since; make sure that its supply and cooling allow that.")
 
 
 def _as_found(gpu: Gpu) -> Json:
@@ -190,8 +193,7 @@ def _measurer(
             measurer = simulated_measurer(plan, order.simulate, order.seed, channel, finished)
         else:
             measurer = stack.enter_context(real_measurer(plan, order, channel, take, earlier))
-            if order.through_daemon:
-                _check_against_card(order, plan, measurer)
+            _check_against_card(order, plan, measurer, channel)
         sensors = {sampler.gpu.info.uuid: vars(sampler.sensor) for sampler in measurer.meter.samplers}
         cards = {} if order.simulate else {one.gpu.info.uuid: _as_found(one.gpu) for one in measurer.meter.samplers}
         channel.emit(CardsFound(sensors, cards, has_runs=any(run.usable for run in earlier)))

@@ -6,8 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from orchestrator.answers.points import points_of
 from orchestrator.answers.sittings import shifts
 from orchestrator.errors import InputError
+from orchestrator.flags import Verdict
 from orchestrator.records import Run, Setting
 from orchestrator.spec.extension import Additions, plan_extension
 from orchestrator.sweep.channel import Channel
@@ -122,3 +124,22 @@ def test_a_shift_is_the_change_of_the_baseline_with_student_s_interval():
     interval = stats.ttest_ind(np.log(after), np.log(before)).confidence_interval()
     assert shift.energy.interval_pct == pytest.approx(100 * np.expm1(interval), rel=1e-3)
     assert shift.significant and "The sittings differ" in str(shift)
+
+
+def two_sittings(later_limit_w=700):
+    """1200 MHz was measured only in the first, since when the job has become half as slow again."""
+    first = Run(verdict=Verdict.VALID, baseline=True, energy_j=100.0, time_s=1.0, metrics={"p99_ms": 100.0})
+    first.enforced_limit_w = 700
+    tried = replace(first, baseline=False, graphics_mhz=1200, energy_j=80.0, time_s=1.2, metrics={"p99_ms": 120.0})
+    later = replace(first, energy_j=150.0, time_s=1.5, metrics={"p99_ms": 150.0}, details={"sitting": 1})
+    return [first, tried, replace(later, enforced_limit_w=later_limit_w)]
+
+
+def test_what_a_limit_is_judged_on_is_levelled_like_the_costs():
+    _, tried = points_of(two_sittings())
+    assert [tried.mean[name] for name in ("p99_ms", "time_s", "energy_j")] == pytest.approx([180, 1.8, 120])
+
+
+def test_a_shift_under_another_limit_says_that_nothing_was_levelled():
+    runs = two_sittings(later_limit_w=300)
+    assert points_of(runs)[1].mean["time_s"] == 1.2 and "against the newest baseline" in str(shifts(runs)[0])
