@@ -6,7 +6,7 @@ and `least` the lowest such share of any job that had 2% or more to save.
 `covered` is how often the 95% intervals of the slowdown and of the saving held the truth.
 `false` is how many jobs were said to have kept the limit, and ended more than half a point past it.
 GEEPAFS's best setting is chosen for each job with hindsight, among bounds from a fifth of the limit to twice it.
-`behind` is how many jobs it kept the limit on and saved more than sweepctl.
+`behind` is how many jobs it kept the limit on and saved more than sweepctl, as published and at its best.
 The recorded jobs need the public table under SWEEPCTL_DATA.
 """
 
@@ -79,8 +79,8 @@ def _geepafs(case, limit_pct):
     return results[1.0], max(kept, key=lambda result: result[1], default=min(results.values()))
 
 
-def _is_behind(one, limit_pct):
-    slowdown_pct, saving_pct = one.results.get("GEEPAFS at its best", (0.0, -100.0))
+def _is_behind(one, limit_pct, peer):
+    slowdown_pct, saving_pct = one.results.get(peer, (0.0, -100.0))
     return slowdown_pct <= limit_pct + GRACE_PCT and saving_pct >= one.results["sweepctl"][1]
 
 
@@ -123,6 +123,7 @@ def row(label, trials, limit_pct, method="sweepctl"):
     shares = [100 * one.results[method][1] / one.best_pct for one in trials if one.best_pct >= WORTHWHILE_PCT]
     past = [one for one in trials if one.results[method][0] > limit_pct + GRACE_PCT]
     ours = method == "sweepctl"
+    behind = [sum(_is_behind(one, limit_pct, peer) for one in trials) for peer in ("GEEPAFS", "GEEPAFS at its best")]
     return {
         "jobs": label,
         "n": len(trials),
@@ -135,7 +136,7 @@ def row(label, trials, limit_pct, method="sweepctl"):
         "covered %": f"{_covered(trials, 0)} / {_covered(trials, 1)}" if ours else "",
         "shown kept %": f"{100 * fmean(one.outcome.limit_kept is True for one in trials):.0f}" if ours else "",
         "false": sum(bool(one.outcome.limit_kept) for one in past) if ours else "",
-        "behind": sum(_is_behind(one, limit_pct) for one in trials) if ours else "",
+        "behind": "{} / {}".format(*behind) if ours else "",
     }
 
 

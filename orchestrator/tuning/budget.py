@@ -3,6 +3,7 @@
 The job may end at any moment, so time is spent only after it has been earned.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,6 +25,11 @@ LEAST_GAIN = 0.003
 BASELINE_SHARE = (0.02, 1 / 3)
 PLENTY = 0.1
 """With this share of the limit still unspent, a margin costs nothing, and the baseline's share is halved."""
+HALVINGS = 3
+LEAST_SHARE = 0.01
+SURE = 3.0
+"""The share may be halved further, down to LEAST_SHARE, for a level that would then still end SURE deviations short of
+the limit plus its grace. That saves more where the last of the limit buys little."""
 LONGEST_HOLD = 0.5
 """As a share of the time that the phase has run, so that a young belief is soon tested again."""
 LEAST_LIMIT = 0.004
@@ -81,14 +87,20 @@ class Proposal(NamedTuple):
     hold_s: float
 
 
-def _hold_s(own: PhaseDemand, allowance: Slack, slice_s: float) -> float:
-    """A baseline share b forgoes b of the saving, and leaves a margin that falls as √b. This balances the two."""
-    noise = own.time.noise_variance * slice_s / (max(allowance.rate, LEAST_LIMIT) ** 2 * allowance.job_s)
-    share = noise ** (1 / 3)
+def _noise(own: PhaseDemand, allowance: Slack, slice_s: float) -> float:
+    """Over the baseline's share of the time, this is the variance of the job's slowdown as a share of the limit."""
+    return own.time.noise_variance * slice_s / (max(allowance.rate, LEAST_LIMIT) ** 2 * allowance.job_s)
+
+
+def _baseline_shares(own: PhaseDemand, allowance: Slack, slice_s: float) -> list[float]:
+    """A share b forgoes b of the saving, and leaves a margin that falls as √b. The first balances the two."""
+    share = _noise(own, allowance, slice_s) ** (1 / 3)
     if allowance.in_hand_s > PLENTY * allowance.rate * allowance.job_s:
         share /= 2
     share = min(max(share, BASELINE_SHARE[0]), BASELINE_SHARE[1])
-    return float(min(slice_s / share - 3 * slice_s, LONGEST_HOLD * own.time_s))
+    if allowance.steady or own.time is own.belief.bound:  # only comparisons can win a signal its trust
+        return [share]
+    return [halved for halvings in range(HALVINGS + 1) if (halved := share / 2**halvings) >= LEAST_SHARE]
 
 
 def _comparable(own: PhaseDemand, allowance: Slack, slice_s: float) -> np.ndarray:
@@ -103,20 +115,29 @@ def plan(own: PhaseDemand, phases_s: float, aim: Objective, allowance: Slack, sl
     `phases_s` is the time of all phases together. They share the limit equally, and what one leaves comes to hand.
     """
     rate, job_s, in_hand_s = allowance.rate, allowance.job_s, allowance.in_hand_s
-    hold_s = _hold_s(own, allowance, slice_s)
-    round_s = hold_s + 3 * slice_s
-    target = rate + in_hand_s / max(round_s, SPEND_OVER * job_s)
-    most = rate + in_hand_s / round_s if in_hand_s > 0 else target
-    tuned_share = 1 - slice_s / round_s
-    fits = tuned_share * own.loss <= min(most, target * job_s / phases_s)
-    # Were the belief too hopeful, the whole job should still end within the grace.
-    fits &= tuned_share * own.worst_loss <= most + allowance.grace * (job_s + round_s) / round_s
-    fits &= _comparable(own, allowance, slice_s)
+    cost = np.where(_comparable(own, allowance, slice_s), own.cost(aim), np.inf)
     if allowance.steady:
-        fits &= own.worst_loss <= allowance.steady_loss
-    cost = np.where(fits, own.cost(aim), np.inf)
-    level = int(cost.argmin())
-    return Proposal(level, hold_s) if np.isfinite(cost[level]) else None
+        cost[own.worst_loss > allowance.steady_loss] = np.inf
+    gains: dict[Proposal, float] = {}
+    for share in _baseline_shares(own, allowance, slice_s):
+        hold_s = float(min(slice_s / share - 3 * slice_s, LONGEST_HOLD * own.time_s))
+        round_s = hold_s + 3 * slice_s
+        target = rate + in_hand_s / max(round_s, SPEND_OVER * job_s)
+        most = rate + in_hand_s / round_s if in_hand_s > 0 else target
+        tuned_share, allowed = 1 - slice_s / round_s, min(most, target * job_s / phases_s)
+        if gains:
+            deviation = rate * math.sqrt(_noise(own, allowance, slice_s) / (1 - tuned_share))
+            allowed -= max(0.0, SURE * deviation - allowance.grace)
+        fits = tuned_share * own.loss <= allowed
+        # Were the belief too hopeful, the whole job should still end within the grace.
+        fits &= tuned_share * own.worst_loss <= most + allowance.grace * (job_s + round_s) / round_s
+        level = int(np.where(fits, cost, np.inf).argmin())
+        if not (fits[level] and np.isfinite(cost[level])):
+            break
+        gains[Proposal(level, hold_s)] = -math.expm1(cost[level]) * tuned_share
+        if own.change(aim, own.time)[level] > -LEAST_GAIN:  # it is only being tried
+            break
+    return max(gains, key=gains.__getitem__, default=None)
 
 
 def probe(own: PhaseDemand, depth: float, allowance: Slack, slice_s: float) -> Proposal | None:

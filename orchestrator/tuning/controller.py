@@ -453,6 +453,9 @@ class Tuner:
         from orchestrator.tuning import budget
 
         demands = [demand for learner in measured if (demand := learner.demand())]
+        if self.requirements.rules:  # they are known to hold only as deep as a comparison has gone
+            proven = min(learner.deepest_measured for learner in measured if learner.comparisons)
+            demands = [demand._replace(deepest=min(demand.deepest, proven)) for demand in demands]
         longest = max(measured, key=lambda learner: learner.time_s)
         allowance = self._allowance(longest)
         unmeasured_s = max(0.0, self.evidence.busy_s - sum(demand.time_s for demand in demands))

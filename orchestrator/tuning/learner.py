@@ -289,6 +289,7 @@ class Learner:
         """The level in force broke a requirement."""
         if self.round and self.belief:
             self._deepest_allowed = BACK_OFF * float(self.belief.depths[self.round.level])
+            self.deepest_measured = min(self.deepest_measured, self._deepest_allowed)
         self.close()
 
     def close(self) -> None:

@@ -22,6 +22,8 @@ BATCHING_ERROR_PER_DEPTH = 0.02
 """A slower server forms larger batches, which hides a part of the slowdown from its busy time."""
 DISAGREEMENT = 0.25
 """Two signals disagree when their slowdowns differ, beyond noise, by this share of the clock's bound."""
+OTHER_WORK = 0.7
+"""No clock parts two signals by this much more than its bound. The slices of that comparison held different work."""
 SIGNIFICANT = 3.0
 """In standard errors."""
 NOISE_ERRORS = 3.0
@@ -168,7 +170,7 @@ class Trust:
 
         `is_blended` says that the slowdown was taken as the mean of the two.
         """
-        if bound > 0:
+        if bound > 0 and abs(excess) < bound + OTHER_WORK:
             for slope in (self._difference, self._recent_difference):
                 slope.add(bound, excess, max(variance, LEAST_DIFFERENCE_NOISE**2))
             self._second_share.add(bound, bound / 2 if is_blended else 0.0, 0.0)

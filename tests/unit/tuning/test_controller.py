@@ -75,6 +75,16 @@ def test_intervals_cover_the_truth_and_are_not_idly_wide():
     assert sum(error > 0.4 for error in errors) >= 8
 
 
+def test_the_baseline_is_seldom_visited_where_the_last_of_the_limit_buys_little():
+    def baseline_share(work):
+        tuner = tuner_for(max_slowdown="5%")
+        job = Job([Stage(work, 1800)], scatter=0.04).tuned_by(tuner)
+        assert job.slowdown_pct <= 5.5
+        return tuner.outcome().baseline_s / job.time_s
+
+    assert baseline_share(modelled("h100", Load(1.0, 2.0, 0.04, 0.7), (10, 0, 10))) < 0.6 * baseline_share(COMPUTE)
+
+
 def test_a_steady_drift_is_not_taken_for_a_slowdown():
     class Fading(Job):
         def disturbance(self, duration_s):
@@ -171,8 +181,9 @@ def test_a_ceiling_that_nothing_keeps_is_admitted():
     assert any("nothing that could be set kept" in note for note in tuner.outcome().notes)
 
 
-def test_a_requirement_limits_the_depth():
-    tuner, job = tuner_for(require=["p99_ms < 130"]), Job([Stage(MEMORY, 300)])
+@pytest.mark.parametrize("length_s", [60, 300, 500])
+def test_a_requirement_limits_the_depth(length_s):
+    tuner, job = tuner_for(require=["p99_ms < 130"]), Job([Stage(MEMORY, length_s)])
     run_altered(job, tuner, lambda seen: seen._replace(metrics={"p99_ms": 100 * 1980 / seen.achieved_mhz}))
     assert 1980 / 1.3 < tuner.outcome().setting.graphics_mhz < 1800
 

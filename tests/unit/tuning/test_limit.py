@@ -399,3 +399,10 @@ def test_a_clock_that_is_read_in_a_gap_between_two_steps_is_not_the_clock_of_the
     busy, gap, waiting = (GpuState(0, 100, mhz, 2619, 50, pct, 0) for mhz, pct in ((1500, 100), (345, 0), (1980, 0)))
     assert working_clocks_mhz([busy, gap, waiting], None) == [1500, 1980]
     assert working_clocks_mhz([gap], Activity(graphics_pct=97)) == [] and working_clocks_mhz([gap], None) == [345]
+
+
+def test_slices_that_fell_on_different_work_do_not_discredit_a_signal():
+    trust = Trust(Signal.DRAM)
+    for excess in (-1.9, 0.02, -2.0, -1.9, -0.03):
+        trust.add_check(0.15, excess, 0.1**2)
+    assert trust.verdict is SignalVerdict.TRUSTED
