@@ -30,7 +30,7 @@ from orchestrator.tuning.traits import Mean
 from orchestrator.tuning.wrapper import TuneOptions
 from orchestrator.usage.records import TUNED, CardReading
 
-ASK_SLURM_S = 300.0
+ASK_SLURM_S = 60.0
 """How often a job's comment is read again, since its owner can change it."""
 RETRY_S = 60.0
 """After a tuning that ended by itself."""
@@ -120,8 +120,6 @@ class _Known:
             said = run_slurm("squeue", "--noheader", f"--jobs={self.process.slurm_job}", "--format=%U %k")
             comments = [line.partition(" ")[2] for line in said.splitlines() if line.startswith(f"{self.process.uid} ")]
             self.word = auto_word_in(" ".join(comments)) or ""
-            return
-        self.asked_s -= ASK_SLURM_S - RETRY_S
 
 
 def _manner_of(root: ProcessId) -> Manner:
@@ -196,7 +194,10 @@ class Adopter:
         wanted = {root: one for root, one in self._chosen.items() if "tune" in (auto_.mode, here[root].word)}
         self._follow(wanted, auto_, now_s)
         self._limit_pct = auto_.max_slowdown_pct
-        self._notes = {job: f"not tuned: {why}" for job, why in self._reasons.items() if auto_.mode == "tune"}
+        opted_in = {known.process.job.id for known in here.values() if known.word == "tune"}
+        self._notes = {
+            job: f"not tuned: {why}" for job, why in self._reasons.items() if auto_.mode == "tune" or job in opted_in
+        }
         for adoption in self._adoptions.values():
             if why := adoption.tuning.why_untuned:
                 self._notes[adoption.job.id] = f"not tuned: {why}"

@@ -8,10 +8,12 @@ from orchestrator.usage.records import CardReading, NodeJob
 
 
 class NodeOrder(NamedTuple):
-    """The daemon sends one at the start, and another whenever the configuration changes."""
+    """The daemon sends one at the start, and another whenever it would differ."""
 
     home: str
     config: Config
+    taken: frozenset[str] = frozenset()
+    """The UUIDs of the cards that a sweep is running on, or that somebody has asked a lease for."""
 
 
 class Tuned(NamedTuple):

@@ -112,6 +112,8 @@ class _Node:
         info = card.gpu.info
         if card.processes is None or self._is_silent(card):
             return "the processes on its GPU cannot be listed"
+        if info.uuid in self.order.taken:
+            return "a sweep, exec or tune had its GPU"
         if info.mig:
             return "its GPU is divided by MIG"
         # Where the site only watches, the estimate is of what a daemon with the rights would save.

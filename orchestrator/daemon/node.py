@@ -18,7 +18,7 @@ from orchestrator.job.wrapper import LEAN
 from orchestrator.leases.loan import Loan
 from orchestrator.leases.records import LeaseKind
 from orchestrator.paths import write_durably
-from orchestrator.records import ACTIVE
+from orchestrator.records import ACTIVE, State
 from orchestrator.store.spool import WATCHING
 from orchestrator.sweep.scheduling.supervisor import Supervisor
 from orchestrator.usage import notices
@@ -36,6 +36,8 @@ STORE_PERIOD_S = 30.0
 STORE_TIMEOUT_S = 10.0
 FIRST_READING_S = 3.0
 """A job's first reading can begin this long before the job does."""
+LAST_READING_S = 8.0
+"""Readings come in batches, so a job's last can end this long after the last that was seen under its lease."""
 
 log = logging.getLogger("sweepctl")
 
@@ -46,6 +48,8 @@ class _LeasedJob(NamedTuple):
     id: str
     name: str
     lease: str
+    seen_at: float
+    """When it last ran under that lease."""
 
 
 class NodeTask:
@@ -123,13 +127,14 @@ class NodeTask:
 
     async def _follow(self, child: Child) -> None:
         """Until it ends or falls silent."""
-        site, ordered = self._supervisor.site, None
+        site = self._supervisor.site
+        ordered: NodeOrder | None = None
         while True:
             config = site.config
             if not self._is_wanted:
                 child.hang_up()
-            elif config is not ordered:
-                child.post(NodeOrder(str(self._home.root), ordered := config))
+            elif ordered is None or config is not ordered.config or self._taken() != ordered.taken:
+                child.post(ordered := NodeOrder(str(self._home.root), config, self._taken()))
             if self._is_wanted:
                 self._claim_account(config.auto.mode != "off")
             try:
@@ -139,6 +144,13 @@ class NodeTask:
             if report is None:
                 return
             self._take(report)
+
+    def _taken(self) -> frozenset[str]:
+        leased = (
+            loan.terms.gpus for loan in self._supervisor.leases.loans.values() if loan.terms.kind != LeaseKind.AUTO
+        )
+        swept = (ticket.uuids for ticket in self._queue.tickets.values() if ticket.state == State.RUNNING)
+        return frozenset().union(*leased, *swept)
 
     def _claim_account(self, is_kept: bool) -> None:
         """While the lock is held, lenders leave their leases' energy to the account."""
@@ -160,12 +172,13 @@ class NodeTask:
             return False
         if (terms.for_pid or (process and process.pid)) in share.lineage:
             return True
+        if (job.id, job.owner) == (loan.job, loan.record.owner):
+            return True
         if entered := self._under_leases.get(job.id):
             return entered.lease == loan.record.id
-        # What Slurm or a container's runtime starts for the lease is known only by its coming afterwards.
+        # What a container's runtime starts for the lease is known only by its coming afterwards.
         before = self.ledger.latest.get(reading.uuid)
-        is_new = before is None or all(earlier.job.id != job.id for earlier in before.shares)
-        return is_new and bool(terms.attach or (terms.for_uid is not None and job.owner == loan.record.owner))
+        return bool(terms.attach) and (before is None or all(one.job.id != job.id for one in before.shares))
 
     def _under_lease(self, reading: CardReading) -> CardReading:
         """All the steps under one `exec` or `tune` are one job of its name, so that its saving stands beside them."""
@@ -174,7 +187,7 @@ class NodeTask:
                 continue
             for job in (share.job for share in reading.shares if self._runs_under(loan, reading, share)):
                 loan.job = loan.job or job.id
-                self._under_leases[job.id] = _LeasedJob(loan.job, loan.terms.name, loan.record.id)
+                self._under_leases[job.id] = _LeasedJob(loan.job, loan.terms.name, loan.record.id, reading.ended_at)
                 # `tune` asks for its lease only once the job has worked for a moment.
                 process = loan.borrower.process
                 began_at = process.started_at if process else loan.record.created_at
@@ -198,9 +211,9 @@ class NodeTask:
             self._holds.keeper.draws.add(reading.uuid, time.monotonic(), power_w, reading.limit_w)
             if self._claim:
                 self.ledger.enter(self._under_lease(reading))
-        if self._under_leases:
-            present = {share.job.id for _, share in self.ledger.jobs()}
-            self._under_leases = {job: one for job, one in self._under_leases.items() if one.id in present}
+            self._under_leases = {
+                job: one for job, one in self._under_leases.items() if reading.ended_at - one.seen_at < LAST_READING_S
+            }
         for job, uid, lease in report.tuned:
             self.ledger.enter_tuning(job, lease)
             if lease.account.final:

@@ -4,6 +4,7 @@ import contextlib
 import heapq
 import itertools
 import os
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -114,6 +115,8 @@ class _Borrower:
 def kept_lease(terms: Terms, gpus: Sequence[GpuInfo], tell: Callable[[str], None]) -> KeptLease:
     """Nothing is asked for yet. `gpus` are all that it may come to want."""
     check_terms(terms.name, terms.duration_s)
+    if terms.kind != LeaseKind.AUTO and re.fullmatch(r"[0-9]{1,9}", job := os.environ.get("SLURM_JOB_ID", "")):
+        terms = replace(terms, slurm_job=int(job))
     return KeptLease(terms, _Borrower(gpus, tell).open, tell)
 
 

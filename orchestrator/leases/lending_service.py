@@ -72,6 +72,7 @@ class TermsBody(SettingBody):
     for_pid: Annotated[StrictInt, Field(gt=0, le=LARGEST_LIMIT)] | None = None
     resumes: Uuid | None = None
     attach_if_allowed: list[Word] = Field([], max_length=64)
+    slurm_job: Annotated[StrictInt, Field(ge=0, le=LARGEST_LIMIT)] | None = None
 
     def terms(self) -> Terms:
         return Terms(
@@ -86,6 +87,7 @@ class TermsBody(SettingBody):
             for_pid=self.for_pid,
             resumes=self.resumes,
             attach_if_allowed=self.attach_if_allowed,
+            slurm_job=self.slurm_job,
         )
 
     def borrower(self, caller: Caller) -> Borrower:

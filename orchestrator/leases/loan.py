@@ -142,7 +142,7 @@ class Loan:
             created_at=time.time(),
         )
         self.power_w: float | None = None
-        self.job: str | None = None
+        self.job = None if terms.slurm_job is None else f"slurm-{terms.slurm_job}"
         """The id of its job in the node's account."""
         self._read_j = self._watched_j = 0.0
         self.holder: HolderProcess | None = None

@@ -73,6 +73,8 @@ class Terms:
     """The id of the borrower's lease that has ended and is to go on, with its record."""
     attach_if_allowed: Sequence[str] = ()
     """Those that the sweep whose answer is applied took for the job's. Where policy forbids it, they are left out."""
+    slurm_job: int | None = None
+    """The Slurm job that it is for, or is asked for within. It names the owner's row in the account, and no more."""
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,11 @@ A row holds sums and is stored whole under its own id, so storing it twice count
 """
 
 import secrets
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import replace
 from datetime import date, datetime, timedelta
+from typing import NamedTuple
 
 from orchestrator.leases.records import LeaseRecord, lease_note
 from orchestrator.spec.nights import wall_moment
@@ -17,6 +18,9 @@ from orchestrator.usage.records import CardReading, NodeJob, Share, Usage
 NOBODY = (Share(NodeJob()),)
 KEPT_S = 120.0
 """A stored row is forgotten after this long with no reading. A job that comes back begins another."""
+MOST_EARLIER = 2
+MOST_REMEMBERED = 256
+"""A job's note tells of its latest tuning, and of its MOST_EARLIER longest among the node's last MOST_REMEMBERED."""
 MOST_USERS = 100
 OTHERS = "(others)"
 """The running totals name no more users than that, and count the rest under this name."""
@@ -27,6 +31,12 @@ def figures_text(lease: LeaseRecord) -> str:
     figures = lease_note(replace(lease, reason=None))
     text = f"{figures} in that time" if figures else "no saving is claimed"
     return f"{text}. {lease.reason.removesuffix('.')}" if lease.reason else text
+
+
+class _EndedTuning(NamedTuple):
+    time_s: float
+    job: str
+    text: str
 
 
 class NodeLedger:
@@ -41,6 +51,7 @@ class NodeLedger:
         """Joules since the start, by the names of a row's fields."""
         self._tunings: dict[str, tuple[NodeJob, LeaseRecord]] = {}
         """By lease, those whose last account is yet to come."""
+        self._ended: deque[_EndedTuning] = deque(maxlen=MOST_REMEMBERED)
 
     def jobs(self) -> list[tuple[str, Share]]:
         """With its card, each job of which more is to be entered."""
@@ -105,17 +116,20 @@ class NodeLedger:
         account, uuids = lease.account, lease.uuids
         if lease.granted_at is None or lease.ended_at is None or not uuids:
             return
-        figures = figures_text(lease)
+        text = f"as {lease.id} for {duration_text(account.time_s)}: {figures_text(lease)}"
+        before = sorted((one for one in self._ended if one.job == job.id), reverse=True)[:MOST_EARLIER]
+        # A job shows the greatest of its rows' notes, which the date makes the latest.
+        when = f"{datetime.fromtimestamp(lease.granted_at):%F %T}"
+        note = ". Earlier it was tuned ".join([f"tuned on {when} {text}", *(one.text for one in before)])
         earlier = self._tunings.pop(lease.id, None)
         new_j = (account.saved_j or 0.0) - ((earlier[1].account.saved_j or 0.0) if earlier else 0.0)
-        if not account.final:
+        if account.final:
+            self._ended.append(_EndedTuning(account.time_s or 0.0, job.id, text))
+        else:
             self._tunings[lease.id] = job, lease
         for place, uuid in enumerate(uuids):
             row = self._new_row(f"{lease.id}-{place}", uuid, job, lease.granted_at)
-            # A job shows the greatest of its rows' notes, which this makes the latest.
-            when = f"{datetime.fromtimestamp(lease.granted_at):%F %T}"
-            row.ended_at = lease.ended_at
-            row.note = f"tuned on {when} as {lease.id} for {duration_text(account.time_s)}: {figures}"
+            row.ended_at, row.note = lease.ended_at, note
             if account.saved_j is not None and account.saved_ci_j is not None:
                 row.tunings = int(place == 0)
                 row.saved_j, row.saved_low_j, row.saved_high_j = (

@@ -19,6 +19,7 @@ from orchestrator.usage.records import AMOUNTS, GROUPINGS, JOB_DETAILS, JOULES_P
 
 KEY_NAMES = {"user": ("user",), "job": ("job", "user"), "gpu": ("gpu_uuid",)}
 """In JSON and CSV, where that is not the grouping's own name."""
+MOST_LEASES_NOTED = 3
 
 Key = tuple[str, ...]
 
@@ -203,8 +204,10 @@ class Totals:
                 group[key].add(use)
                 day = date.fromtimestamp(lease.ended_at or lease.granted_at).isoformat()
                 done = f"{'tuned' if lease.account.summary.get('tuned') else f'run at {lease.setting}'} as {lease.id}"
-                details = self._leased_jobs.setdefault(key, {"host": lease.host, "day": day, "note": done})
-                details["name"] = lease.name
+                details = self._leased_jobs.setdefault(key, {"host": lease.host, "day": day, "name": lease.name})
+                if group[key].leases <= MOST_LEASES_NOTED + 1:
+                    done = done if group[key].leases <= MOST_LEASES_NOTED else "under other leases too"
+                    details["note"] = ", ".join(filter(None, [details.get("note"), done]))
             elif name == "day":
                 group[date.fromtimestamp(lease.granted_at).isoformat(),].add(use)
             else:

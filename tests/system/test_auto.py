@@ -66,18 +66,25 @@ def test_a_job_is_adopted_gives_way_and_leaves_an_account(machine):
     job = plain_job(machine)
     until(lambda: is_tuned(machine))
     assert notes(machine) == {"train": "tuned"} and "control has never been verified" in machine.cli("doctor").stdout
-    shown = machine.cli("exec", "--gpus", 0, "--clock", 1500, "--name", "mine", "--", "standin", "show", 0).stdout
-    assert '"lock_mhz": 1500' in shown
+    mine = machine.start("exec", "--gpus", 0, "--clock", 1500, "--name", "mine", "--", "sleep", 600)
+    until(lambda: notes(machine) == {"train": "not tuned: a sweep, exec or tune had its GPU"})
+    until(lambda: machine.controls()["lock_mhz"] == 1500)
+    (first,) = until(lambda: [one for one in machine.client().call("leases", kind="auto") if one["final"]])
+    assert first["state"] == "done" and "gave way" in first["reason"]
+    mine.terminate()
     until(lambda: is_tuned(machine), what="the tuning's return")
     machine.reach("done", machine.submit(machine.spec(protocol={"when_busy": "measure"})))
     until(lambda: by_job(machine)["train"]["saved_kwh"] > 0)
     job.terminate()
     until(lambda: not notes(machine))
     assert machine.restored() and not machine.journals()
-    row, (lease,) = by_job(machine)["train"], machine.client().call("leases", kind="auto")
-    assert re.match(rf"tuned on [\d-]+ [\d:]+ as {lease['id']} for \w+: saving .* in that time", row["note"])
-    assert lease["final"]
-    assert KWH * row["saved_kwh"] == pytest.approx(lease["saved_j"]) and KWH * row["energy_kwh"] > lease["energy_j"]
+    row, leases = by_job(machine)["train"], machine.client().call("leases", kind="auto")
+    latest, saving = (max(leases, key=lambda one: one[key] or 0) for key in ("created_at", "saved_j"))
+    assert latest["id"] != first["id"] and all(lease["final"] for lease in leases)
+    assert re.match(rf"tuned on [\d-]+ [\d:]+ as {latest['id']} for ", row["note"])
+    assert re.search(rf"as {saving['id']} for \w+: saving .* in that time", row["note"])
+    assert KWH * row["saved_kwh"] == pytest.approx(sum(lease["saved_j"] or 0 for lease in leases))
+    assert KWH * row["energy_kwh"] > sum(lease["energy_j"] for lease in leases)
     assert "The site tuned this job unasked" in machine.read("show", "train")
 
 

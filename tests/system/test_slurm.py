@@ -214,8 +214,10 @@ def test_a_plain_job_is_adopted_unless_its_comment_says_otherwise_and_is_told_it
     assert re.search(tuned, with_comment(slurm, user, "plain", until_tuned))
     configure(machine, "watch", f'socket_group = "{NOBODY}"')
     assert re.search(tuned, with_comment(slurm, user, "sweepctl:tune", until_tuned))
+    with_comment(slurm, user, "sweepctl:clock=900", "standin job 0 1 4000")
     rows = machine.json("savings", "--by", "job", "--user", pwd.getpwuid(NOBODY).pw_name)["by_job"]
-    assert sorted(row["place"] for row in rows) == [f"Slurm job {job}" for job in (1, 2, 3)] and machine.restored()
+    assert sorted(row["place"] for row in rows) == [f"Slurm job {job}" for job in (1, 2, 3, 4)] and machine.restored()
+    assert [row["job"] for row in rows if row["note"].startswith("run at 900 MHz")] == ["slurm-4"]
 
 
 def test_the_epilog_restores_after_all_that_held_a_jobs_setting_is_killed(machine, slurm, user):

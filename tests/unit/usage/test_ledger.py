@@ -1,6 +1,7 @@
 """From readings to the rows of the account."""
 
 import random
+import re
 from collections import Counter
 
 import pytest
@@ -38,10 +39,11 @@ def test_a_burst_between_two_idle_readings_is_not_idle_energy(energy_j, idle_w, 
     assert ledger.to_store()[0].idle_j == pytest.approx(idle_j)
 
 
-def test_the_greatest_note_of_a_job_is_that_of_its_latest_tuning():
+def test_the_greatest_note_of_a_job_is_that_of_its_latest_tuning_and_tells_of_the_earlier():
     ledger = NodeLedger("a")
     for lease_id, granted_at in (("lf", 1.8e9), ("l0", 1.8e9 + 60)):
         lease = LeaseRecord(lease_id, "train", LeaseKind.AUTO, State.DONE, "ann", "a", "G0", granted_at)
         lease.granted_at, lease.ended_at, lease.account = granted_at, granted_at + 30, Account(30, final=True)
         ledger.enter_tuning(NodeJob("j1", "ann"), lease)
-    assert " as l0 " in max(row.note for row in ledger.to_store())
+    note = max(row.note for row in ledger.to_store())
+    assert re.fullmatch(r"tuned on .* as l0 for 30s: .*\. Earlier it was tuned as lf for 30s: .*", note)
