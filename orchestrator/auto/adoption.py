@@ -177,8 +177,15 @@ class Adopter:
     def _note_jobs(self, present: Mapping[str, Sequence[JobProcess]], now_s: float) -> dict[ProcessId, _Known]:
         """A job keeps its age while it is off the GPUs, as a server does between two models."""
         here = {one.root: one for processes in present.values() for one in processes if one.root}
+        # A Slurm job's new step must not count as unread, which would end the tuning of its other steps.
+        words = {
+            (one.process.job.id, one.process.uid): one.word for one in self._known.values() if one.word is not None
+        }
         self._known = {root: known for root, known in self._known.items() if root in here or root.is_running()}
-        return {root: self._known.setdefault(root, _Known(process, now_s)) for root, process in here.items()}
+        return {
+            root: self._known.setdefault(root, _Known(process, now_s, word=words.get((process.job.id, process.uid))))
+            for root, process in here.items()
+        }
 
     def step(self, present: Mapping[str, Sequence[JobProcess]], card_refusals: Mapping[str, str], auto_: Auto) -> None:
         now_s = time.monotonic()
@@ -209,7 +216,7 @@ class Adopter:
         if latest is not None and latest is not self._told.get(root) and latest.lease.id:
             self._told[root] = latest
             lease = latest.lease.without_details()
-            if not lease.reason and (why := self._reasons.get(adoption.job.id)):
+            if not lease.reason and root in self._known and (why := self._reasons.get(adoption.job.id)):
                 lease.reason = f"It stopped because {why}."
             self.tuned.append(Tuned(adoption.job, adoption.request.adopted_for or 0, lease))
 
