@@ -54,6 +54,8 @@ class PhaseDemand(NamedTuple):
     """How many comparisons running the veto has ended. Each makes the next wait for twice as much time in hand."""
     rest_share: float = 0.0
     """The share of the baseline's power that the rest of the node draws."""
+    past: np.ndarray | None = None
+    """See `PastSlowdown`."""
 
     @property
     def loss(self) -> np.ndarray:
@@ -74,11 +76,14 @@ class PhaseDemand(NamedTuple):
             log_energy = np.log((1 - self.rest_share) * np.exp(log_energy) + self.rest_share * np.exp(time.mean))
         return np.asarray(aim.energy * log_energy + aim.time * time.mean)
 
+    def doubt(self, aim: Objective) -> np.ndarray:
+        """The deviation of the change that is hoped for."""
+        power, time = self.belief.power, self.hoped
+        return np.asarray(np.hypot(aim.energy * power.deviation, (aim.energy + aim.time) * time.deviation))
+
     def cost(self, aim: Objective) -> np.ndarray:
         """The change in the objective at each level. It is infinite where the level is not worth taking."""
-        belief, time = self.belief, self.hoped
-        cost = self.change(aim, time)
-        cost -= OPTIMISM * np.hypot(aim.energy * belief.power.deviation, (aim.energy + aim.time) * time.deviation)
+        belief, cost = self.belief, self.change(aim, self.hoped) - OPTIMISM * self.doubt(aim)
         return np.where((belief.depths > 0) & (belief.depths <= self.deepest) & (cost < -LEAST_GAIN), cost, np.inf)
 
 
@@ -134,9 +139,9 @@ def plan(own: PhaseDemand, phases_s: float, aim: Objective, allowance: Slack, sl
         level = int(np.where(fits, cost, np.inf).argmin())
         if not (fits[level] and np.isfinite(cost[level])):
             break
+        if (own.change(aim, own.hoped) + own.doubt(aim))[level] > 0:  # it is worth trying, and not staying at
+            return max(gains, key=gains.__getitem__, default=Proposal(level, 0.0))
         gains[Proposal(level, hold_s)] = -math.expm1(cost[level]) * tuned_share
-        if own.change(aim, own.time)[level] > -LEAST_GAIN:  # it is only being tried
-            break
     return max(gains, key=gains.__getitem__, default=None)
 
 
@@ -164,16 +169,19 @@ def shared_level(own: PhaseDemand, aim: Objective, allowance: Slack, unmeasured_
     return max((level for level in usable if fits[level]), default=None)
 
 
-def fixed_level(demands: Sequence[PhaseDemand], unmeasured_s: float, aim: Objective, allowance: Slack) -> int | None:
-    """The best level that keeps the limit if the whole job runs at it. Work in no phase is taken at the bound."""
+def fixed_level(
+    demands: Sequence[PhaseDemand], values: Sequence[float], unmeasured_s: float, aim: Objective, allowance: Slack
+) -> int | None:
+    """The best level that keeps the limit if the whole job runs at it. Work in no known phase is taken at the bound."""
     longest = max(demands, key=lambda demand: demand.time_s)
-    lost_s, cost = unmeasured_s * -np.expm1(-longest.belief.depths), np.zeros(len(longest.belief.depths))
+    lost_s, cost = unmeasured_s * (1 - np.array(values) / values[0]), np.zeros(len(values))
     for demand in demands:
-        lost_s += demand.time_s * demand.worst_loss
+        past_loss = 0.0 if demand.past is None else -np.expm1(-demand.past)
+        lost_s += demand.time_s * np.maximum(demand.worst_loss, past_loss)
         cost += demand.time_s * demand.change(aim, demand.time)
     cost = np.where((lost_s <= allowance.rate * allowance.job_s) & np.isfinite(longest.cost(aim)), cost, np.inf)
     level = int(cost.argmin())
-    return level if cost[level] < 0 else None
+    return level if cost[level] < -longest.doubt(aim)[level] * longest.time_s else None
 
 
 def hopeless(demand: PhaseDemand, aim: Objective) -> bool:

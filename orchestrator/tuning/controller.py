@@ -33,7 +33,7 @@ from orchestrator.tuning.records import (
     TunerState,
     TuningResult,
 )
-from orchestrator.tuning.signals import LABELS, SignalVerdict, work_done
+from orchestrator.tuning.signals import LABELS, FrozenCounters, SignalVerdict, work_done
 from orchestrator.tuning.slo import MOST_UNREAD, SloPolicy
 from orchestrator.tuning.timeline import Timeline
 from orchestrator.tuning.traits import Mean
@@ -94,6 +94,7 @@ class Tuner:
         self._ladder = Ladder(options)
         self._guards = Guards(options)
         self._settling = Settling()
+        self._frozen = FrozenCounters()
         self._detector = Phases()
         self._detector.expects_rhythm = any(phase.is_rhythm for phase in self._remembered)
         self._timeline = Timeline(options.most_spans)
@@ -127,7 +128,7 @@ class Tuner:
         """`may_set` is false while the GPUs are not ours. What has been learned then waits for their return."""
         if not seen.duration_s > 0:
             return self._decision
-        seen = self._latest = seen.plausible()
+        seen = self._latest = self._frozen.without(seen.plausible())
         self._time_s += seen.duration_s
         self._printing_s += seen.printing_s
         self._has_set = self._has_set or not seen.setting.untouched
@@ -452,14 +453,14 @@ class Tuner:
             return _Fixed(self._ladder.baseline)
         from orchestrator.tuning import budget
 
-        demands = [demand for learner in measured if (demand := learner.demand())]
+        demands = [one._replace(past=learner.past_slowdown) for learner in measured if (one := learner.demand())]
         if self.requirements.rules:  # they are known to hold only as deep as a comparison has gone
             proven = min(learner.deepest_measured for learner in measured if learner.comparisons)
             demands = [demand._replace(deepest=min(demand.deepest, proven)) for demand in demands]
         longest = max(measured, key=lambda learner: learner.time_s)
         allowance = self._allowance(longest)
         unmeasured_s = max(0.0, self.evidence.busy_s - sum(demand.time_s for demand in demands))
-        level = budget.fixed_level(demands, unmeasured_s, self._aim, allowance)
+        level = budget.fixed_level(demands, self._ladder.values, unmeasured_s, self._aim, allowance)
         if level is None:
             return _Fixed(self._ladder.baseline)
         saved = LedgerEntry(saved_j=reduce(LedgerEstimate.plus, (one.saving_at_j(level) for one in measured)))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from orchestrator.meter.activity import Signal
 from orchestrator.tuning import ranks
+from orchestrator.tuning.drift import PastSlowdown, Stay
 from orchestrator.tuning.goals import BACK_OFF, RECOVERY_S
 from orchestrator.tuning.kind import ALWAYS, Evidence
 from orchestrator.tuning.ladder import BASELINE, Ladder
@@ -24,6 +25,8 @@ from orchestrator.tuning.traits import OVERDUE, Mean, Traits, bound_share
 from orchestrator.tuning.veto import CAP_SETTLE_S, CAUTION
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from orchestrator.tuning.belief import Belief, Residual
     from orchestrator.tuning.budget import PhaseDemand
 
@@ -79,6 +82,8 @@ class Learner:
         self._seconds_at: Counter[int] = Counter()
         self._scatter = Mean()
         self._retry_at_s: float | None = None
+        self._stay: Stay | None = None
+        self._past = PastSlowdown()
 
     @property
     def belief(self) -> "Belief | None":
@@ -192,9 +197,12 @@ class Learner:
     def _open_account(self, signal: Signal | None, belief: "Belief | None") -> None:
         old = self.account
         self._ledger.close(old)
+        self._stay = None
         self.account = BeliefAccount(old.kind, signal, belief, has_bound=self._peers is Peers.NONE)
         if signal is old.signal:
             self.account.trust = old.trust
+        else:
+            self._scatter = Mean()
 
     def reconsider(self) -> None:
         """Nothing seems worth trying, so no comparison will correct the belief. One unlucky reading can cause that."""
@@ -296,6 +304,8 @@ class Learner:
         """End the round in progress."""
         if (round_ := self.round) is None:
             return
+        if self._stay and self.account.effect:
+            self._stay = self._stay.lasting(round_)
         self.account.close(round_)
         self._seconds_at[round_.level] += round(round_.spent.time_s)
         self.round = None
@@ -328,12 +338,21 @@ class Learner:
                 round_.hold_s = 0.0
             error = self._systematic_error(depth)
         effect = effect_of(belief, level, slowed, drawn, error)
+        if slowed and drawn and self._peers is Peers.NONE:
+            if stay := self._stay:
+                self.account.amend(*stay.correction(Stay.at(stay.level, belief, slowed, drawn)))
+            self._stay = Stay.at(level, belief, slowed, drawn)
+        self._past.add(self.working_s, belief, level, -pace.log_ratio if pace and self.account.trusted else None)
         if round_.design.gaps:
             effect = effect.with_hidden(*(share * -math.expm1(bound.log_ratio) for share in self.account.trust.hidden))
         self.account.effect = effect
         if not self._server:
             noises = (curve.noise_variance**0.5 for curve in (belief.time, belief.power))
             round_.leeway = Tolerance(*(max(LEAST_CHANGE, ALARM * noise) for noise in noises))
+
+    @property
+    def past_slowdown(self) -> "np.ndarray | None":
+        return self._past.mean(self.working_s)
 
     def _learn_pace(self, belief: "Belief", round_: Round, pace: Contrast, bound: float) -> "Residual":
         slices, trust = round_.slices, self.account.trust
@@ -383,6 +402,8 @@ class Learner:
         if belief.depths[measured] > belief.depths[level]:
             line = belief.power.mean[measured] * belief.depths[level] / belief.depths[measured]
             doubt = max(0.0, line - belief.power.mean[level])
+        if (past := self.past_slowdown) is not None and not self._server:
+            doubt += max(0.0, past[level] - time.mean[level])
         saved = LedgerEstimate(-math.expm1(log_energy), systematic=error, believed=noise, below=float(doubt))
         return saved.times(baseline_j)
 

@@ -179,6 +179,13 @@ class BeliefAccount:
         for entries in self._provisional:
             self._provisional_sum = self._provisional_sum.plus(entries)
 
+    def amend(self, lost_s: float, saved_j: float) -> None:
+        """Add to what was measured of the last round that was closed."""
+        if self._provisional:
+            more = Entries(measured=LedgerEntry(LedgerEstimate(lost_s), LedgerEstimate(saved_j)))
+            self._provisional[-1] = self._provisional[-1].plus(more)
+            self._provisional_sum = self._provisional_sum.plus(more)
+
     def entries(self, round_: Round | None) -> Entries:
         """`measured` is already the bound wherever the signal is not trusted."""
         entries, unmatched = self._provisional_sum, self.unmatched

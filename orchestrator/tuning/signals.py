@@ -7,6 +7,7 @@ only once a second one has agreed with it, or it has been seen to fall with the 
 import math
 from enum import Enum, auto
 
+from orchestrator.gpu.device import Activity
 from orchestrator.meter.activity import Signal
 from orchestrator.tuning.records import Observation
 
@@ -38,6 +39,7 @@ TRUST_MEMORY = 0.9
 """The share of its weight that a comparison keeps at each later one, so that a signal which goes wrong is noticed."""
 LEAST_DIFFERENCE_NOISE = 0.003
 LEAST_GAP_ROUNDS = 8
+MOVED_CLOCK = 0.02
 
 LABELS = {
     Signal.WORK: "the job's own count of work",
@@ -87,6 +89,24 @@ def systematic_error(signal: Signal, depth: float, dram_pct: float | None, serve
         return error
     background = depth * BACKGROUND_DRAM_PCT / (dram_pct or 100.0)
     return math.hypot(error, DRAM_ERROR_PER_DEPTH * depth, background, min(depth, LEAST_DRAM_ERROR))
+
+
+class FrozenCounters:
+    """Counters that read exactly the same at another clock have stopped, and are left out until they move again."""
+
+    def __init__(self) -> None:
+        self._last: Observation | None = None
+        self._is_frozen = False
+
+    def without(self, seen: Observation) -> Observation:
+        last, self._last = self._last, seen
+        if last is None or seen.counters != last.counters or not seen.counters.dram_pct:
+            self._is_frozen = False
+        elif seen.setting != last.setting and not math.isclose(
+            seen.achieved_mhz or 0.0, last.achieved_mhz or 0.0, rel_tol=MOVED_CLOCK
+        ):
+            self._is_frozen = True
+        return seen._replace(counters=Activity()) if self._is_frozen else seen
 
 
 class _Slope:

@@ -141,6 +141,8 @@ class Traits:
         self._dips = Mean(2 * MEMORY_S)
         self.work = ArrivalRate()
         self.latencies = ArrivalRate()
+        self._count_has_broken = False
+        """A count that breaks off, as a bar for each epoch does, may not be of the same work throughout."""
         self.unevenness = Unevenness()
 
     def mean(self, name: str) -> float | None:
@@ -161,6 +163,7 @@ class Traits:
 
     def add_reports(self, seen: Observation) -> None:
         self.work.add(seen, bool(seen.work))
+        self._count_has_broken |= seen.work is None and self.work.usual_gap_s is not None
         if self._server:
             self.latencies.add(seen, bool(seen.latency_s))
 
@@ -206,7 +209,7 @@ class Traits:
         offered = [
             (Signal.LATENCY, self.latencies.usual_gap_s is not None),
             # A server counts its work as requests end, and does more of it at a time when it is slowed.
-            (Signal.WORK, gap_s is not None and gap_s <= FREQUENT_S and not self._server),
+            (Signal.WORK, gap_s is not None and gap_s <= FREQUENT_S and not (self._server or self._count_has_broken)),
             (Signal.DRAM, (self.mean("dram_pct") or 0.0) >= LEAST_DRAM_PCT),
             (Signal.WORK, gap_s is not None),
         ]

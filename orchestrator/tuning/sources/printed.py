@@ -63,6 +63,8 @@ class PrintedWork(PaceSource):
             return
         self._reached = reached
         continues = before is not None and before.stretch == reached.stretch
+        if before and not continues:  # another bar has begun, and the work between the two is unknown
+            self.lose_count()
         self.count(reached.done - before.done if before and continues else 0.0, reached.t_s)
 
     def notes(self) -> list[str]:

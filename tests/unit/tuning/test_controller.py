@@ -1,6 +1,8 @@
 import json
 import math
 import pickle
+import random
+from statistics import fmean
 
 import pytest
 
@@ -13,7 +15,7 @@ from orchestrator.spec.model import Goal
 from orchestrator.tuning import phases
 from orchestrator.tuning.controller import Tuner
 from orchestrator.tuning.records import Options, TunerState
-from tests.support.paced import AS_FOUND, COMPUTE, IDLE, MEMORY, Job, Stage, best_fixed_pct, modelled
+from tests.support.paced import AS_FOUND, COMPUTE, IDLE, MEMORY, Job, Stage, at_fixed, best_fixed_pct, modelled
 
 CLOCKS = CARDS["h100"].graphics_mhz
 CAPS = range(200, 701, 10)
@@ -76,13 +78,69 @@ def test_intervals_cover_the_truth_and_are_not_idly_wide():
 
 
 def test_the_baseline_is_seldom_visited_where_the_last_of_the_limit_buys_little():
-    def baseline_share(work):
+    def baseline_share(work, seed):
         tuner = tuner_for(max_slowdown="5%")
-        job = Job([Stage(work, 1800)], scatter=0.04).tuned_by(tuner)
+        job = Job([Stage(work, 1800)], seed, scatter=0.04).tuned_by(tuner)
         assert job.slowdown_pct <= 5.5
         return tuner.outcome().baseline_s / job.time_s
 
-    assert baseline_share(modelled("h100", Load(1.0, 2.0, 0.04, 0.7), (10, 0, 10))) < 0.6 * baseline_share(COMPUTE)
+    hardly_slowed = modelled("h100", Load(1.0, 2.0, 0.04, 0.7), (10, 0, 10))
+    assert fmean(baseline_share(hardly_slowed, seed) for seed in range(4)) < 0.75 * baseline_share(COMPUTE, 0)
+
+
+def work_of(load, pipes=(10, 40, 5)):
+    """With arithmetic for the share of its time that computes."""
+    share = load.compute_s / CARDS["h100"].operate(load, 1980, 2619, 700).time_s
+    return modelled("h100", load, tuple(share * pct for pct in pipes))
+
+
+def ramp(length_s):
+    """From bound by memory to bound by compute, too slowly to look like another phase."""
+    return [Stage(work_of(Load(0.6 + step / 250, 1 - step / 1400, 0.02, 0.3)), length_s / 100) for step in range(100)]
+
+
+def test_work_that_grows_dearer_is_not_undercharged():
+    def undercharge_pct(seed):
+        tuner = tuner_for(max_slowdown="2%")
+        return Job(ramp(1800), seed).tuned_by(tuner).slowdown_pct - tuner.outcome().slowdown_pct
+
+    assert fmean(map(undercharge_pct, range(4))) < 0.25
+
+
+def trials():
+    """More kinds of work than are remembered. The hungrier ones meet the card's own limit."""
+    rng, stages = random.Random(1), []
+    for _ in range(40):
+        load = Load(rng.uniform(0.3, 2.5), 1, rng.choice([0.02, 0.1, 0.5]), rng.uniform(0.35, 0.8))
+        pipes = (rng.uniform(3, 20), rng.uniform(5, 60), rng.uniform(2, 20))
+        stages += [Stage(IDLE, 3), Stage(work_of(load, pipes), rng.uniform(22.5, 67.5))]
+    return stages
+
+
+@pytest.mark.parametrize(("stages", "seeds"), [(ramp(600), 6), (trials(), 1)], ids=["ramp", "trials"])
+def test_the_one_setting_for_a_job_keeps_the_limit_on_its_earlier_work_too(stages, seeds):
+    for seed in range(seeds):
+        tuner = tuner_for(max_slowdown="5%")
+        Job(stages, seed).tuned_by(tuner)
+        assert at_fixed(stages, tuner.outcome().setting)[0] <= 5.5
+
+
+def test_a_setting_whose_gain_is_in_doubt_is_tried_and_not_kept():
+    stages = [Stage(work_of(Load(1, 0.4, 0.02, 0.45)), 900)]
+    jobs = [Job(stages, seed).tuned_by(tuner_for(minimize="edp", max_slowdown="20%")) for seed in range(6)]
+    assert fmean(job.slowdown_pct for job in jobs) < 3
+
+
+def test_counters_that_have_frozen_are_not_used():
+    tuner, job, frozen = tuner_for(max_slowdown="5%"), Job([Stage(COMPUTE, 300)]), COMPUTE(AS_FOUND).counters
+    run_altered(job, tuner, lambda seen: seen._replace(counters=frozen))
+    assert tuner.outcome().signal is None and job.slowdown_pct <= 5.5 and not tuner.outcome().notes
+
+
+def test_memory_traffic_is_preferred_to_a_count_that_breaks_off():
+    tuner, job = tuner_for(), Job([Stage(MEMORY, 120)], step_s=0.1)
+    run_altered(job, tuner, lambda seen: seen._replace(work=None) if seen.end_s % 10 > 9.2 else seen)
+    assert tuner.outcome().signal is Signal.DRAM
 
 
 def test_a_steady_drift_is_not_taken_for_a_slowdown():

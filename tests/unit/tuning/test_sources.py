@@ -29,12 +29,14 @@ def test_printed_work_is_unknown_then_counted_and_zero_between_lines():
     assert source.notes() == []
 
 
-def test_a_count_that_starts_again_is_never_negative_work():
+def test_a_count_that_starts_again_leaves_the_work_in_between_unknown():
     source = PrintedWork(r"step (\d+)", "a log")
     hear = source.hearer()
+    works = []
     for t_s, step in enumerate([1, 2, 3, 4, 1, 2, 3, 4]):
         hear(b"step %d\n" % step, t_s)
-    assert source.take()[:2] == (4, 7)
+        works.append(source.take().work)
+    assert works == [None, 0, 1, 1, 0, None, 1, 1]
 
 
 def test_a_real_progress_bar_is_counted():
