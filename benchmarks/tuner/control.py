@@ -2,7 +2,7 @@
 
 `kept` is the share of jobs that ended no more than half a point past the limit, and `worst` the most by which any
 passed it. `of best` is the mean saving over that of the best fixed setting within the limit, found with hindsight,
-and `least` the lowest such share of any job that had 2% or more to save.
+and `least` the lowest such share of any job that had 2% or more to save. `poor` is how many got under 85%.
 `covered` is how often the 95% intervals of the slowdown and of the saving held the truth.
 `false` is how many jobs were said to have kept the limit, and ended more than half a point past it.
 GEEPAFS's best setting is chosen for each job with hindsight, among bounds from a fifth of the limit to twice it.
@@ -29,6 +29,7 @@ from tests.support.paced import Ranks, Server, at_fixed, best_fixed_pct
 
 GRACE_PCT = 0.5
 WORTHWHILE_PCT = 2.0
+POOR_PCT = 85.0
 FIXED_CAP = 0.7
 CAP_STEPS = 50
 GEEPAFS_BOUNDS = (2.0, 1.0, 0.6, 0.2)
@@ -133,6 +134,7 @@ def row(label, trials, limit_pct, method="sweepctl"):
         "saved %": f"{fmean(savings):.1f}",
         "of best %": f"{100 * fmean(savings) / best_pct:.0f}" if best_pct else "-",
         "least %": f"{min(shares):.0f}" if shares else "-",
+        "poor": sum(share < POOR_PCT for share in shares),
         "covered %": f"{_covered(trials, 0)} / {_covered(trials, 1)}" if ours else "",
         "shown kept %": f"{100 * fmean(one.outcome.limit_kept is True for one in trials):.0f}" if ours else "",
         "false": sum(bool(one.outcome.limit_kept) for one in past) if ours else "",

@@ -103,7 +103,8 @@ def _baseline_shares(own: PhaseDemand, allowance: Slack, slice_s: float) -> list
     if allowance.in_hand_s > PLENTY * allowance.rate * allowance.job_s:
         share /= 2
     share = min(max(share, BASELINE_SHARE[0]), BASELINE_SHARE[1])
-    if allowance.steady or own.time is own.belief.bound:  # only comparisons can win a signal its trust
+    is_in_doubt = own.time is own.belief.bound or own.dispute > 0  # only comparisons can settle a signal's trust
+    if allowance.steady or is_in_doubt:
         return [share]
     return [halved for halvings in range(HALVINGS + 1) if (halved := share / 2**halvings) >= LEAST_SHARE]
 
