@@ -130,11 +130,11 @@ class NodeTask:
         site = self._supervisor.site
         ordered: NodeOrder | None = None
         while True:
-            config = site.config
+            config, taken = site.config, self._taken()
             if not self._is_wanted:
                 child.hang_up()
-            elif ordered is None or config is not ordered.config or self._taken() != ordered.taken:
-                child.post(ordered := NodeOrder(str(self._home.root), config, self._taken()))
+            elif ordered is None or config is not ordered.config or taken != ordered.taken:
+                child.post(ordered := NodeOrder(str(self._home.root), config, taken))
             if self._is_wanted:
                 self._claim_account(config.auto.mode != "off")
             try:

@@ -171,9 +171,11 @@ def _gaps(steps_s: np.ndarray) -> np.ndarray:
 
 def is_too_coarse(t_s: np.ndarray) -> bool:
     """Whether the stamps span no whole tick, from which the time between rows could be told."""
-    if np.ptp(t_s) <= 1e-6:
+    if (span_s := np.ptp(t_s)) <= 1e-6:
         return True
-    return bool(np.ptp(t_s) >= MINUTE_S and len(t_s) > 2 and ((t_s == t_s[0]) | (t_s == t_s[-1])).all())
+    if span_s < MINUTE_S or len(t_s) <= 2 or t_s[len(t_s) // 2] not in (t_s[0], t_s[-1]):  # spares a long log the scan
+        return False
+    return bool(((t_s == t_s[0]) | (t_s == t_s[-1])).all())
 
 
 def _spread(t_s: np.ndarray) -> None:

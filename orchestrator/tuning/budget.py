@@ -121,9 +121,11 @@ def plan(own: PhaseDemand, phases_s: float, aim: Objective, allowance: Slack, sl
     `phases_s` is the time of all phases together. They share the limit equally, and what one leaves comes to hand.
     """
     rate, job_s, in_hand_s = allowance.rate, allowance.job_s, allowance.in_hand_s
+    loss, worst_loss = own.loss, own.worst_loss
     cost = np.where(_comparable(own, allowance, slice_s), own.cost(aim), np.inf)
+    is_doubtful = own.change(aim, own.hoped) + own.doubt(aim) > 0
     if allowance.steady:
-        cost[own.worst_loss > allowance.steady_loss] = np.inf
+        cost[worst_loss > allowance.steady_loss] = np.inf
     gains: dict[Proposal, float] = {}
     for share in _baseline_shares(own, allowance, slice_s):
         hold_s = float(min(slice_s / share - 3 * slice_s, LONGEST_HOLD * own.time_s))
@@ -134,13 +136,13 @@ def plan(own: PhaseDemand, phases_s: float, aim: Objective, allowance: Slack, sl
         if gains:
             deviation = rate * math.sqrt(_noise(own, allowance, slice_s) / (1 - tuned_share))
             allowed -= max(0.0, SURE * deviation - allowance.grace)
-        fits = tuned_share * own.loss <= allowed
+        fits = tuned_share * loss <= allowed
         # Were the belief too hopeful, the whole job should still end within the grace.
-        fits &= tuned_share * own.worst_loss <= most + allowance.grace * (job_s + round_s) / round_s
+        fits &= tuned_share * worst_loss <= most + allowance.grace * (job_s + round_s) / round_s
         level = int(np.where(fits, cost, np.inf).argmin())
         if not (fits[level] and np.isfinite(cost[level])):
             break
-        if (own.change(aim, own.hoped) + own.doubt(aim))[level] > 0:  # it is worth trying, and not staying at
+        if is_doubtful[level]:  # it is worth trying, and not staying at
             return max(gains, key=gains.__getitem__, default=Proposal(level, 0.0))
         gains[Proposal(level, hold_s)] = -math.expm1(cost[level]) * tuned_share
     return max(gains, key=gains.__getitem__, default=None)
